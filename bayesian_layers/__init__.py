@@ -1,0 +1,1 @@
+"""Keras layers and models that know what they do not know."""
