@@ -1,0 +1,1 @@
+"""One `LayerFactory` for each method that is made of layers."""

@@ -1,0 +1,102 @@
+"""The layers of the plain network, dropout, mean-field VI, BatchEnsemble, rank-1 and SNGP."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import keras
+
+import bayesian_layers as bl
+from bayesian_layers.models.factory import LayerFactory, register
+
+register("deterministic")(LayerFactory)
+
+
+@register("mc-dropout")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MonteCarloDropout(LayerFactory):
+    """Dropout that stays on at inference (Gal and Ghahramani, 2016)."""
+
+    dropout_rate: float = 0.1
+
+    def dropout(self, rate: float = 0.0, *, by_channel: bool = False, **kwargs: Any) -> keras.Layer:
+        return bl.MCDropout(self.dropout_rate, by_channel=by_channel, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Swapped(LayerFactory):
+    """Swaps every linear layer for its namesake in one family; `layer_options` goes to each of them."""
+
+    family: ClassVar[str]
+    layer_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def _options(self) -> dict[str, Any]:
+        return dict(self.layer_options)
+
+    def dense(self, units: int, **kwargs: Any) -> keras.Layer:
+        return getattr(bl, f"Dense{self.family}")(units, **self._options() | kwargs)
+
+    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
+        return getattr(bl, f"Conv2D{self.family}")(filters, kernel_size, **self._options() | kwargs)
+
+
+@register("mfvi")
+class MeanField(_Swapped):
+    """Mean-field variational inference with Flipout (Wen et al., 2018)."""
+
+    family = "Flipout"
+
+
+@register("batch-ensemble")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchEnsemble(_Swapped):
+    """Members that share each kernel and own a rank-1 factor of it (Wen et al., 2020)."""
+
+    family = "BatchEnsemble"
+    ensemble_size: int = 4
+
+    def _options(self) -> dict[str, Any]:
+        return {"ensemble_size": self.ensemble_size, **self.layer_options}
+
+
+@register("rank1")
+class Rank1(BatchEnsemble):
+    """BatchEnsemble with a Normal posterior over the factors (Dusenberry et al., 2020)."""
+
+    family = "Rank1"
+
+
+@register("rank1-cauchy")
+class Rank1Cauchy(Rank1):
+    """Rank-1 with Cauchy factors."""
+
+    def _options(self) -> dict[str, Any]:
+        return {"posterior": "cauchy", **super()._options()}
+
+
+@register("sngp")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpectralNormalizedGP(LayerFactory):
+    """Hidden layers of bounded spectral norm under a random-feature GP head (Liu et al., 2020).
+
+    `head_options` goes to `RandomFeatureGaussianProcess`.
+    """
+
+    spectral_bound: float = 6.0
+    head_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def dense(self, units: int, **kwargs: Any) -> keras.Layer:
+        return bl.SpectralNormalization(super().dense(units, **kwargs), bound=self.spectral_bound)
+
+    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
+        layer = super().conv2d(filters, kernel_size, **kwargs)
+        return bl.SpectralNormalization(layer, bound=self.spectral_bound)
+
+    def head(self, units: int, **kwargs: Any) -> keras.Layer:
+        return bl.RandomFeatureGaussianProcess(units, **self.head_options, **kwargs)
+
+
+@register("mcd-gp")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DropoutGP(MonteCarloDropout, SpectralNormalizedGP):
+    """SNGP with Monte Carlo dropout in its hidden layers."""

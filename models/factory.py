@@ -1,0 +1,71 @@
+"""The layer factory: an architecture asks it for layers, and so never needs to know the method.
+
+To add a method, put a subclass in a module of `models/factories/` under `@register("name")`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from bayesian_layers._registry import Registry
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerFactory:
+    """Makes the layers of a plain network. A method overrides the kinds of layer that it changes.
+
+    Every `**kwargs` holds arguments of the stock Keras layer (`activation`, `use_bias`, `name`, ...).
+    A subclass declares its options as dataclass fields.
+    """
+
+    def dense(self, units: int, **kwargs: Any) -> keras.Layer:
+        """A hidden layer in place of `keras.layers.Dense`."""
+        return keras.layers.Dense(units, **kwargs)
+
+    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
+        """A hidden layer in place of `keras.layers.Conv2D`."""
+        return keras.layers.Conv2D(filters, kernel_size, **kwargs)
+
+    def dropout(self, rate: float = 0.0, *, by_channel: bool = False, **kwargs: Any) -> keras.Layer:
+        """A place where dropout may go.
+
+        Args:
+            rate: the dropout that the architecture trains with under any method; 0 for none. Monte Carlo
+                dropout puts its own rate here instead, and keeps it on at inference.
+            by_channel: drop whole channels of a `[batch, height, width, channels]` input.
+        """
+        if not rate:
+            return keras.layers.Identity(**kwargs)
+        return (keras.layers.SpatialDropout2D if by_channel else keras.layers.Dropout)(rate, **kwargs)
+
+    def head(self, units: int, **kwargs: Any) -> keras.Layer:
+        """The last layer, which gives logits or the likelihood's parameters. Takes `name` and `dtype`."""
+        return self.dense(units, **kwargs)
+
+
+_FACTORIES: Registry[type[LayerFactory]] = Registry("bayesian_layers.models.factories")
+_Factory = TypeVar("_Factory", bound=type[LayerFactory])
+
+
+def register(name: str) -> Callable[[_Factory], _Factory]:
+    """A class decorator that makes a factory known to `layer_factory`. Write the name as a literal."""
+
+    def add(factory: _Factory) -> _Factory:
+        _FACTORIES.add(name, factory)
+        return factory
+
+    return add
+
+
+def layer_factory(method: str | LayerFactory, **options: Any) -> LayerFactory:
+    """The factory of a method, with `options` (such as `ensemble_size=2`) in place of its defaults."""
+    factory = method if isinstance(method, LayerFactory) else _FACTORIES.get(method)()
+    known = [field.name for field in dataclasses.fields(factory)]
+    if unknown := sorted(set(options) - set(known)):
+        raise ValueError(
+            f"Expected options of {type(factory).__name__} ({', '.join(known) or 'it has none'}); "
+            f"got {', '.join(unknown)}. Remove them or choose another method."
+        )
+    return dataclasses.replace(factory, **options)
