@@ -1,0 +1,91 @@
+"""Everything that training and scoring need to know about the data."""
+
+import dataclasses
+from typing import Any
+
+from bayesian_layers.experiments.data.schema import Kind, Schema, Task
+from bayesian_layers.experiments.data.splits import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Splits of raw inputs, and the preprocessing that a network starts with.
+
+    ```python
+    inputs = problem.keras_inputs()
+    features = problem.preprocess(inputs)   # float32 [rows, *problem.feature_shape]
+    network = keras.Model(inputs, body(features))
+    ```
+
+    Attributes:
+        name: The sources, for titles.
+        schema: Saved beside each model, by `schema.save(folder)`.
+        statistics: Arguments of the preprocessing layer, from the training rows alone.
+        target_mean, target_scale: Of the training targets, for a regression likelihood.
+        fingerprint: Changes when the content or order of any split does.
+        notes: Sentences for the user on how the data was read.
+    """
+
+    name: str
+    schema: Schema
+    train: Split
+    validation: Split
+    test: Split
+    ood: Split | None
+    statistics: dict[str, Any]
+    target_mean: float
+    target_scale: float
+    fingerprint: str
+    notes: tuple[str, ...]
+
+    @property
+    def kind(self) -> Kind:
+        return self.schema.kind
+
+    @property
+    def task(self) -> Task:
+        return self.schema.task
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.schema.class_names
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of classes, or 1 for regression."""
+        return len(self.class_names) or 1
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        """The shape of one row after `preprocess`."""
+        return tuple(self.preprocess(self.keras_inputs()).shape[1:])
+
+    @property
+    def has_strings(self) -> bool:
+        """Whether inputs hold strings, which XLA cannot compile."""
+        return self.kind == "text" or bool(self.schema.named("category"))
+
+    def keras_inputs(self) -> Any:
+        """A fresh `keras.Input`, or a dict of them, that matches the splits' `x`."""
+        import keras
+
+        if self.kind == "text":
+            return keras.Input((), dtype="string", name="text")
+        if categories := self.schema.named("category"):
+            inputs = {"categories": keras.Input((len(categories),), dtype="string", name="categories")}
+            if self.schema.named("number", "date"):
+                inputs["numbers"] = keras.Input(self.schema.shape, dtype="float32", name="numbers")
+            return inputs
+        return keras.Input(self.schema.shape, dtype="float32", name="image" if self.kind == "image" else "x")
+
+    def preprocess(self, inputs: Any) -> Any:
+        """Applies a fresh, weightless preprocessing layer. Text passes through, for the model's tokenizer."""
+        import keras
+
+        if self.kind == "text":
+            return inputs
+        if self.kind == "table":
+            from bayesian_layers.preprocessing import TableEncoder
+
+            return TableEncoder(**self.statistics)(inputs)
+        return keras.layers.Rescaling(**self.statistics, dtype="float32")(inputs)

@@ -1,0 +1,60 @@
+"""What a model expects of its inputs and what its outputs mean; saved as JSON beside the model."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from bayesian_layers._files import atomic_path
+from bayesian_layers.experiments.data.errors import DataError
+
+FILE_NAME = "schema.json"
+
+Kind = Literal["numeric", "table", "image", "text"]
+Task = Literal["classification", "regression"]
+Meaning = Literal["number", "date", "category", "text"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The contract between files and a model.
+
+    | kind | one row of `x` |
+    |---|---|
+    | `numeric` | float32 `shape` |
+    | `image` | float32 `[height, width, channels]`, from 0 to `pixel_max` |
+    | `table` | float32 `shape`, NaN where missing; with categories, `{"numbers": that, "categories": strings}` |
+    | `text` | a string |
+    """
+
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    pixel_max: float | None = None
+    columns: dict[str, Meaning] = dataclasses.field(default_factory=dict)
+    target: str = "label"
+    task: Task = "classification"
+    class_names: tuple[str, ...] = ()
+
+    def named(self, *meanings: Meaning) -> list[str]:
+        """The columns with one of these meanings, in the model's order."""
+        return [name for name, meaning in self.columns.items() if meaning in meanings]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `folder/schema.json`, which `bayesian-layers predict` reads."""
+        with atomic_path(Path(folder, FILE_NAME)) as path:
+            path.write_text(json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Reads what `save` wrote."""
+        path = Path(folder, FILE_NAME)
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8"))
+            if fields.pop("format") != 1:
+                raise ValueError("it was written by a newer version")
+            return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DataError(
+                f"Cannot read {path} ({error}). Give the folder of one trained method, such as OUT/rank1."
+            ) from error

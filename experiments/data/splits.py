@@ -1,0 +1,90 @@
+"""A split: a known number of rows, served as `tf.data`. TensorFlow is imported on first use."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Features = np.ndarray | dict[str, np.ndarray]
+
+
+def take_rows(x: Features, rows: np.ndarray | slice) -> Features:
+    """Indexes an array, or each array of a dict, along the first axis."""
+    return {name: part[rows] for name, part in x.items()} if isinstance(x, dict) else x[rows]
+
+
+def count_rows(x: Features) -> int:
+    """The length of an array, or of the arrays of a dict."""
+    return len(next(iter(x.values())) if isinstance(x, dict) else x)
+
+
+class Split(abc.ABC):
+    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, and float32 `[rows, 1]` in the target's units otherwise.
+
+    An out-of-distribution split has no labels: its `y` is zero throughout.
+    """
+
+    rows: int
+
+    @abc.abstractmethod
+    def dataset(
+        self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
+    ) -> tf.data.Dataset:
+        """Every row once, as `(x, y)`, with known cardinality; single rows without `batch_size`.
+
+        Without `seed` rows come in stored order. With it they are shuffled, in an order that is the same on each
+        pass. It may be a scalar tensor: `Dataset.range(epochs).flat_map(lambda e: split.dataset(seed=e))`.
+        """
+
+    @abc.abstractmethod
+    def arrays(self, limit: int | None = None) -> tuple[Features, np.ndarray]:
+        """The first `limit` rows (all by default) in memory, with the types and order of `dataset()`."""
+
+    def inputs(self, batch_size: int) -> tf.data.Dataset:
+        """Batches of `x` alone, in stored order."""
+        return self.dataset(batch_size).map(lambda x, y: x)
+
+
+class ArraySplit(Split):
+    """Rows held in memory. Pixels stay uint8 until they are batched."""
+
+    def __init__(self, x: Features, y: np.ndarray) -> None:
+        self.x, self.y, self.rows = x, y, len(y)
+
+    @functools.cached_property
+    def _tensors(self) -> Any:
+        import tensorflow as tf
+
+        with tf.init_scope(), tf.device("CPU"):
+            return tf.nest.map_structure(tf.constant, (self.x, self.y))
+
+    def dataset(
+        self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
+    ) -> tf.data.Dataset:
+        import tensorflow as tf
+
+        tensors = self._tensors
+        order = tf.range(self.rows)
+        if seed is not None:
+            order = tf.random.experimental.stateless_shuffle(order, tf.stack([tf.cast(seed, tf.int64), 0]))
+
+        def gather(rows: tf.Tensor) -> Any:
+            parts = tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)
+            return tf.nest.map_structure(lambda p: tf.cast(p, "float32") if p.dtype == tf.uint8 else p, parts)
+
+        batches = tf.data.Dataset.from_tensor_slices(order).batch(batch_size or 256).map(gather)
+        if batch_size:
+            return batches
+        return batches.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))
+
+    def arrays(self, limit: int | None = None) -> tuple[Features, np.ndarray]:
+        x = take_rows(self.x, slice(limit))
+        if isinstance(x, np.ndarray) and x.dtype == np.uint8:
+            x = x.astype(np.float32)
+        return x, self.y[:limit]
