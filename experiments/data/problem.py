@@ -24,6 +24,7 @@ class Problem:
         target_mean, target_scale: Of the training targets, for a regression likelihood.
         fingerprint: Changes when the content or order of any split does.
         notes: Sentences for the user on how the data was read.
+        shifted: Labelled rows held out by a column, such as the latest ones, to score under natural shift.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Problem:
     target_scale: float
     fingerprint: str
     notes: tuple[str, ...]
+    shifted: Split | None = None
 
     @property
     def kind(self) -> Kind:
