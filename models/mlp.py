@@ -1,0 +1,38 @@
+"""The multi-layer perceptron."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from bayesian_layers.models._inputs import Source, finish, start
+from bayesian_layers.models.factory import LayerFactory, layer_factory
+
+
+def mlp(
+    input_shape: Source,
+    num_outputs: int,
+    *,
+    hidden_units: Sequence[int] = (128, 128),
+    dropout: float = 0.0,
+    method: str | LayerFactory = "deterministic",
+    **options: Any,
+) -> keras.Model:
+    """ReLU layers over the flattened input: `[batch, ...] -> [batch, num_outputs]`.
+
+    Args:
+        input_shape: the shape of one example, or a Keras tensor to build on.
+        num_outputs: the number of logits or likelihood parameters.
+        hidden_units: the width of each hidden layer.
+        dropout: the rate of training-only dropout after each hidden layer.
+        method: a method's name or a `LayerFactory`.
+        **options: the method's options, such as `ensemble_size`.
+    """
+    layers = layer_factory(method, **options)
+    x = start(input_shape)
+    if len(x.shape) != 2:
+        x = keras.layers.Flatten()(x)
+    for units in hidden_units:
+        x = layers.dense(units, activation="relu")(x)
+        x = layers.dropout(dropout)(x)
+    return finish(x, num_outputs, layers, "mlp")
