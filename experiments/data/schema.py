@@ -24,7 +24,7 @@ class Schema:
     |---|---|
     | `numeric` | float32 `shape` |
     | `image` | float32 `[height, width, channels]`, from 0 to `pixel_max` |
-    | `table` | float32 `shape`, NaN where missing; with categories, `{"numbers": that, "categories": strings}` |
+    | `table` | float32 `shape`, NaN where missing; or `{"numbers": that, "categories": strings}` |
     | `text` | a string |
     """
 
@@ -32,6 +32,7 @@ class Schema:
     shape: tuple[int, ...] = ()
     pixel_max: float | None = None
     columns: dict[str, Meaning] = dataclasses.field(default_factory=dict)
+    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     target: str = "label"
     task: Task = "classification"
     class_names: tuple[str, ...] = ()

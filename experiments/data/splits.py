@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
+import hashlib
+import json
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,13 +21,20 @@ def take_rows(x: Features, rows: np.ndarray | slice) -> Features:
     return {name: part[rows] for name, part in x.items()} if isinstance(x, dict) else x[rows]
 
 
+def join_rows(parts: list[Any]) -> Features:
+    """Concatenates arrays, or dicts of arrays."""
+    if isinstance(parts[0], dict):
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def count_rows(x: Features) -> int:
     """The length of an array, or of the arrays of a dict."""
     return len(next(iter(x.values())) if isinstance(x, dict) else x)
 
 
 class Split(abc.ABC):
-    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, and float32 `[rows, 1]` in the target's units otherwise.
+    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, else float32 `[rows, 1]` in the target's units.
 
     An out-of-distribution split has no labels: its `y` is zero throughout.
     """
@@ -38,13 +47,21 @@ class Split(abc.ABC):
     ) -> tf.data.Dataset:
         """Every row once, as `(x, y)`, with known cardinality; single rows without `batch_size`.
 
-        Without `seed` rows come in stored order. With it they are shuffled, in an order that is the same on each
-        pass. It may be a scalar tensor: `Dataset.range(epochs).flat_map(lambda e: split.dataset(seed=e))`.
+        Without `seed` rows come in stored order. With it they are shuffled, in the same order on each pass.
+        It may be a scalar tensor: `Dataset.range(epochs).flat_map(lambda e: split.dataset(seed=e))`.
         """
 
     @abc.abstractmethod
     def arrays(self, limit: int | None = None) -> tuple[Features, np.ndarray]:
         """The first `limit` rows (all by default) in memory, with the types and order of `dataset()`."""
+
+    @abc.abstractmethod
+    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[Split]:
+        """Disjoint seeded splits: the rows left over, then one for each count."""
+
+    @abc.abstractmethod
+    def digest(self) -> bytes:
+        """Changes when the rows or their order do."""
 
     def inputs(self, batch_size: int) -> tf.data.Dataset:
         """Batches of `x` alone, in stored order."""
@@ -88,3 +105,25 @@ class ArraySplit(Split):
         if isinstance(x, np.ndarray) and x.dtype == np.uint8:
             x = x.astype(np.float32)
         return x, self.y[:limit]
+
+    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[Split]:
+        """With `stratify`, each split has the classes in proportion, and the first has every class."""
+        random = np.random.default_rng(seed)
+        order = random.permutation(self.rows)
+        if stratify:  # Spread each class evenly along the order, with one of its rows at the very end.
+            place = np.empty(self.rows)
+            for rows in np.split(
+                np.argsort(self.y[order], kind="stable"), np.cumsum(np.bincount(self.y))[:-1]
+            ):
+                place[rows] = (np.arange(len(rows)) + random.random()) / max(1, len(rows))
+                place[rows[-1:]] = 1
+            order = order[np.argsort(place, kind="stable")]
+        *taken, rest = (random.permutation(rows) for rows in np.split(order, np.cumsum(counts, dtype=int)))
+        return [ArraySplit(take_rows(self.x, rows), self.y[rows]) for rows in (rest, *taken)]
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for part in [*(self.x.values() if isinstance(self.x, dict) else [self.x]), self.y]:
+            is_text = part.dtype == object
+            digest.update(json.dumps(part.tolist()).encode() if is_text else np.ascontiguousarray(part).data)
+        return digest.digest()

@@ -1,0 +1,113 @@
+"""From the labels as stored to a task, classes and the `y` that a model trains on."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from bayesian_layers.experiments.data.errors import DataError, listed
+from bayesian_layers.experiments.data.schema import Schema, Task
+from bayesian_layers.experiments.data.source import Labels
+from bayesian_layers.experiments.data.spelling import look_alikes, respell
+
+_FEW_VALUES = 20
+
+
+def _spelled(labels: Labels) -> tuple[np.ndarray, list[str]]:
+    """Each row's index into the distinct labels, written as text. 1 and 1.0 are one label."""
+    codes, values = pd.factorize(labels.values, use_na_sentinel=False)
+    if labels.are_text:
+        return codes, list(values)
+    if not labels.names:
+        return codes, [np.format_float_positional(value + 0.0, trim="-") for value in values]
+    if (bad := ~np.isin(labels.values, np.arange(len(labels.names)))).any():
+        row = int(bad.argmax())
+        raise DataError(
+            f"{labels.where(row)}: label {labels.values[row]:g} is not in 0..{len(labels.names) - 1}."
+        )
+    return codes, [labels.names[int(value)] for value in values]
+
+
+def _infer_task(parts: Sequence[Labels]) -> Task:
+    """Text is classes; so are whole numbers with few values, or that count up from 0 and repeat."""
+    if any(part.are_text or part.are_classes for part in parts):
+        return "classification"
+    values = np.concatenate([part.values for part in parts])
+    distinct = np.unique(values)
+    few = len(distinct) <= min(_FEW_VALUES, max(2, len(values) / 3))
+    indices = np.array_equal(distinct, np.arange(len(distinct))) and len(values) >= 10 * len(distinct)
+    balanced = np.ptp(np.unique(values, return_counts=True)[1]) <= len(values) / len(distinct)
+    whole = (distinct == distinct.round()).all()
+    return "classification" if whole and (few or (indices and balanced)) else "regression"
+
+
+def _in_order(names: set[str]) -> list[str]:
+    try:
+        return sorted(names, key=lambda name: (float(name), name))
+    except ValueError:
+        return sorted(names)
+
+
+def describe_target(schema: Schema, parts: Sequence[Labels], task: Task | None) -> Schema:
+    """Adds the task and the classes, from the training sources' labels, none of them missing."""
+    target, rows = schema.target, sum(len(part.values) for part in parts)
+    if (task or _infer_task(parts)) == "regression":
+        values = np.concatenate([regression_targets(part) for part in parts])
+        if np.ptp(values) == 0:
+            raise DataError(
+                f"The target {target!r} is {values[0, 0]:g} in every row: there is nothing to learn."
+            )
+        return dataclasses.replace(schema, task="regression")
+    found = {name for part in parts for name in _spelled(part)[1]}
+    if len(found) < 2:
+        raise DataError(
+            f"The target {target!r} has one class only, {listed(found)}; at least two are needed."
+        )
+    if len(found) > max(_FEW_VALUES, rows / 2):
+        raise DataError(
+            f"The target {target!r} has {len(found):,} different values in {rows:,} rows, too many for "
+            "classes. Choose another column with --target, or pass --task regression."
+        )
+    if (alike := look_alikes(sorted(found))) and not any(part.are_classes for part in parts):
+        raise DataError(
+            f"The target {target!r} has the labels {listed(alike)}, which differ only in how they are typed. "
+            f"Make them the same, or pass --categorical {target!r} if they are different classes."
+        )
+    declared = [name for part in parts for name in part.names]
+    names = dict.fromkeys([*declared, *_in_order(found)])
+    return dataclasses.replace(schema, task="classification", class_names=tuple(names))
+
+
+def regression_targets(labels: Labels) -> np.ndarray:
+    """float32 `[rows, 1]`."""
+    values = pd.to_numeric(labels.values, errors="coerce") if labels.are_text else labels.values
+    if (bad := ~(np.abs(values) <= np.finfo(np.float32).max)).any():
+        row = int(bad.argmax())
+        raise DataError(
+            f"{labels.where(row)}: regression needs a number, not {listed(labels.values[[row]])}."
+        )
+    return values.astype(np.float32)[:, None]
+
+
+def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
+    """int32 `[rows]`, by name. Where one side has names and the other only numbers from 0, by position."""
+    classes = schema.class_names
+    codes, names = _spelled(labels)
+    spelling = respell(names, classes)
+    if not spelling and not labels.are_text and (labels.names or labels.are_classes):
+        numbered = classes == tuple(map(str, range(len(classes))))
+        if numbered == bool(labels.names) and np.isin(labels.values, np.arange(len(classes))).all():
+            return labels.values.astype(np.int32)
+    for code, name in enumerate(names):
+        if name not in spelling:
+            raise DataError(
+                f"{labels.where(int(np.argmax(codes == code)))}: the label {name!r} is not in the training data, "
+                f"which has {listed(classes)}. Correct it, or move such rows to --ood."
+            )
+    position = {name: i for i, name in enumerate(classes)}
+    return np.array([position[spelling[name]] for name in names], np.int32)[codes]
+
+
+def encode_target(labels: Labels, schema: Schema) -> np.ndarray:
+    return regression_targets(labels) if schema.task == "regression" else class_indices(labels, schema)
