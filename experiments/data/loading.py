@@ -18,7 +18,14 @@ from bayesian_layers.experiments.data.options import Options
 from bayesian_layers.experiments.data.problem import Problem
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels, Role, Source
-from bayesian_layers.experiments.data.splits import ArraySplit, Split, count_rows, join_rows, take_rows
+from bayesian_layers.experiments.data.splits import (
+    ArraySplit,
+    Split,
+    StoredSplit,
+    count_rows,
+    join_rows,
+    take_rows,
+)
 from bayesian_layers.experiments.data.statistics import learn_categories, learn_statistics
 from bayesian_layers.experiments.data.targets import describe_target, encode_target
 
@@ -53,7 +60,7 @@ def _known_labels(source: Source, schema: Schema) -> tuple[Labels, np.ndarray]:
     ), rows
 
 
-def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True) -> Split:
+def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True) -> StoredSplit:
     """The sources' rows, joined, in the schema's form."""
     if stream := _stream(sources):
         return stream.stream(schema, labelled=labelled)
@@ -91,19 +98,19 @@ def _describe(sources: Sequence[Source], task: Task | None, options: Options) ->
     return describe_target(schema, [_known_labels(source, schema)[0] for source in sources], task)
 
 
-def _hold_out(pool: Split, mask: np.ndarray, schema: Schema) -> tuple[Split, Split]:
+def _hold_out(pool: Split, mask: np.ndarray, schema: Schema) -> tuple[StoredSplit, StoredSplit]:
     x, y = pool.arrays()
     if mask.all() or not mask.any():
         raise DataError("--split-by leaves no labelled rows on one side. Choose other values.")
     if schema.task == "classification" and len(lost := np.setdiff1d(y, y[~mask])):
         raise DataError(
-            f"--split-by leaves no training rows with the label {listed(schema.class_names[i] for i in lost)}. "
+            f"--split-by leaves no training rows labelled {listed(schema.class_names[i] for i in lost)}. "
             "Choose another column or other values."
         )
     return ArraySplit(take_rows(x, ~mask), y[~mask]), ArraySplit(take_rows(x, mask), y[mask])
 
 
-def _summary(schema: Schema, splits: dict[str, Split], inferred: bool) -> list[str]:
+def _summary(schema: Schema, splits: dict[str, StoredSplit], inferred: bool) -> list[str]:
     what = (
         f"{len(schema.class_names)} classes ({listed(schema.class_names, 5)})"
         if schema.class_names

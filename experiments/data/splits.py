@@ -55,20 +55,24 @@ class Split(abc.ABC):
     def arrays(self, limit: int | None = None) -> tuple[Features, np.ndarray]:
         """The first `limit` rows (all by default) in memory, with the types and order of `dataset()`."""
 
+    def inputs(self, batch_size: int) -> tf.data.Dataset:
+        """Batches of `x` alone, in stored order."""
+        return self.dataset(batch_size).map(lambda x, y: x)
+
+
+class StoredSplit(Split):
+    """A split straight from its source, rather than a view of another."""
+
     @abc.abstractmethod
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[Split]:
+    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
         """Disjoint seeded splits: the rows left over, then one for each count."""
 
     @abc.abstractmethod
     def digest(self) -> bytes:
         """Changes when the rows or their order do."""
 
-    def inputs(self, batch_size: int) -> tf.data.Dataset:
-        """Batches of `x` alone, in stored order."""
-        return self.dataset(batch_size).map(lambda x, y: x)
 
-
-class ArraySplit(Split):
+class ArraySplit(StoredSplit):
     """Rows held in memory. Pixels stay uint8 until they are batched."""
 
     def __init__(self, x: Features, y: np.ndarray) -> None:
@@ -106,7 +110,7 @@ class ArraySplit(Split):
             x = x.astype(np.float32)
         return x, self.y[:limit]
 
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[Split]:
+    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
         """With `stratify`, each split has the classes in proportion, and the first has every class."""
         random = np.random.default_rng(seed)
         order = random.permutation(self.rows)

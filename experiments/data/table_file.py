@@ -89,19 +89,17 @@ def read_parquet(path: Path) -> Table:
 
 
 def _separator(lines: list[str]) -> str:
-    """Asks DuckDB, showing it neither titles nor decimal commas: it takes both for signs of a comma."""
-    lines = [line.rstrip("\r\n") for line in lines if line.strip()]
-    start = min(20, len(lines) // 2)
-    while sum(line.count('"') for line in lines[:start]) % 2:  # Do not start inside a quoted cell.
-        start -= 1
-    lines = lines[start:]
+    """Asks DuckDB, showing it no titles, quoted text or decimal commas, each of which misleads it."""
+    unquoted = re.sub(r'(?<![^,;|\s])"(?:[^"]|"")*"', "text", "".join(lines)).replace('"', "")
+    lines = unquoted.rstrip("\n").split("\n")
+    lines = lines[min(20, len(lines) // 2) :]
     masked = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]
     if sum("," not in line and (";" in line or "\t" in line) for line in masked) > len(lines) / 2:
         lines = masked
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
         sample = Path(folder, "sample.csv")
         sample.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        query = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true, quote = '\"')"
+        query = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true, quote = '')"
         return database.execute(query, [str(sample)]).fetchall()[0][0]
 
 
@@ -165,8 +163,8 @@ def _cells(path: Path, titles: list[str], rows: Iterator[_Row]) -> pd.DataFrame:
         for line, row in chunk:
             if len(row) < width or "".join(row[width:]).strip():
                 raise DataError(
-                    f"{path}, line {line} has {len(row)} cells ({listed(row, 4)}), and the header has {width}. "
-                    "Remove the line if it is not data, and quote any cell that holds the separator."
+                    f"{path}, line {line} has {len(row)} cells ({listed(row, 4)}), and the header has "
+                    f"{width}. Remove the line if it is not data; quote any cell that holds the separator."
                 )
         count += len(chunk)
         limits.refuse_past(limits.CELLS, count * width, "cells or more", str(path))

@@ -84,9 +84,7 @@ def regression_targets(labels: Labels) -> np.ndarray:
     values = pd.to_numeric(labels.values, errors="coerce") if labels.are_text else labels.values
     if (bad := ~(np.abs(values) <= np.finfo(np.float32).max)).any():
         row = int(bad.argmax())
-        raise DataError(
-            f"{labels.where(row)}: regression needs a number, not {listed(labels.values[[row]])}."
-        )
+        raise DataError(f"{labels.where(row)}: {listed(labels.values[[row]])} is not a finite number.")
     return values.astype(np.float32)[:, None]
 
 
@@ -102,8 +100,8 @@ def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
     for code, name in enumerate(names):
         if name not in spelling:
             raise DataError(
-                f"{labels.where(int(np.argmax(codes == code)))}: the label {name!r} is not in the training data, "
-                f"which has {listed(classes)}. Correct it, or move such rows to --ood."
+                f"{labels.where(int(np.argmax(codes == code)))}: the label {name!r} is not in the "
+                f"training data, which has {listed(classes)}. Correct it, or move such rows to --ood."
             )
     position = {name: i for i, name in enumerate(classes)}
     return np.array([position[spelling[name]] for name in names], np.int32)[codes]

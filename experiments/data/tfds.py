@@ -20,7 +20,7 @@ from bayesian_layers.experiments.data.images import DEFAULT_SIDE, image_shape
 from bayesian_layers.experiments.data.options import Options
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
-from bayesian_layers.experiments.data.splits import Features, Split
+from bayesian_layers.experiments.data.splits import Features, StoredSplit
 from bayesian_layers.experiments.data.table_file import from_arrow
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.experiments.data.targets import class_indices
@@ -29,7 +29,7 @@ _SPLITS = {"train": ("train",), "validation": ("validation", "dev"), "test": ("t
 _SHUFFLE_ROWS = 10_000
 
 
-class StreamSplit(Split):
+class StreamSplit(StoredSplit):
     """Images decoded and resized as they are read. `classes` maps stored labels to the model's."""
 
     def __init__(self, source: "TfdsSource", split: str, schema: Schema, classes: np.ndarray | None) -> None:
@@ -69,7 +69,7 @@ class StreamSplit(Split):
         x, y = next(iter(self.dataset().take(rows).batch(rows)))
         return x.numpy(), y.numpy()
 
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[Split]:
+    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
         """Takes runs of rows from a seeded place: TFDS stores records in a random order."""
         if self._split not in self._source.builder.info.splits:
             raise DataError(f"{self._source.name} is already a slice. Pass --validation and --test with it.")

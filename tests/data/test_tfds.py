@@ -1,0 +1,107 @@
+"""TensorFlow Datasets by name, on small sets built here."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from bayesian_layers.experiments.data import ArraySplit, DataError, load_problem, load_split
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_sets(tmp_path_factory):
+    parity = tfds.features.ClassLabel(names=["even", "odd"])
+
+    def images(levels, side):
+        return [{"image": np.full((side(i), 6, 3), i, np.uint8), "label": i % 2} for i in levels]
+
+    def register(name, features, keys, **splits):
+        class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+            VERSION = tfds.core.Version("1.0.0")
+
+            def _info(self):
+                return tfds.core.DatasetInfo(
+                    builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=keys
+                )
+
+            def _split_generators(self, manager):
+                return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+            def _generate_examples(self, rows):
+                yield from enumerate(rows)
+
+        Builder.name = name
+        Builder(data_dir=folder).download_and_prepare()
+
+    folder = tmp_path_factory.mktemp("tfds")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
+        patch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(folder))
+        register(
+            "toy_images",
+            {"image": tfds.features.Image(shape=(None, None, 3)), "label": parity},
+            ("image", "label"),
+            train=images(range(50), lambda i: 4 + i % 3),
+            test=images(range(100, 107), lambda i: 5),
+        )
+        register(
+            "toy_text",
+            {"text": tfds.features.Text(), "label": parity},
+            ("text", "label"),
+            train=[{"text": f"café {i}", "label": i % 2} for i in range(20)],
+            test=[{"text": "hidden", "label": -1}],
+        )
+        register(
+            "toy_table",
+            {"features": {"size": np.float32, "kind": parity}, "cost": np.float32},
+            ("features", "cost"),
+            train=[{"features": {"size": i, "kind": i % 2}, "cost": i / 2} for i in range(20)],
+        )
+        yield
+
+
+def levels(split, **options):
+    x, y = next(split.dataset(99, **options).as_numpy_iterator())
+    found = x.mean(axis=(1, 2, 3)).round().astype(int)
+    np.testing.assert_array_equal(y, found % 2)
+    return found.tolist()
+
+
+def test_images_are_streamed_resized_and_split():
+    problem = load_problem("toy_images", image_size=8, ood="toy_images@test[:3]")
+    assert not isinstance(problem.train, ArraySplit)
+    assert (problem.class_names, problem.feature_shape) == (("even", "odd"), (8, 8, 3))
+    assert (problem.train.rows, problem.validation.rows, problem.ood.rows) == (45, 5, 3)
+    assert sorted(levels(problem.train) + levels(problem.validation)) == list(range(50))
+    assert sorted(levels(problem.test)) == list(range(100, 107))
+    assert levels(load_split(problem, "toy_images")) == levels(problem.test)
+    seeds = tf.data.Dataset.from_tensor_slices([1, 2, 1])
+    passes = seeds.flat_map(lambda seed: problem.train.dataset(99, seed=seed))
+    first, second, again = (x[:, 0, 0, 0].tolist() for x, _ in passes.as_numpy_iterator())
+    assert first == again != second
+
+
+def test_joined_sets_keep_their_labels():
+    problem = load_problem(["toy_images@train", "toy_images@test"], image_size=8)
+    found = levels(problem.train) + levels(problem.validation) + levels(problem.test)
+    assert sorted(found) == [*range(50), *range(100, 107)]
+
+
+def test_text_with_a_hidden_test_set_gets_a_seeded_one():
+    problem = load_problem("toy_text", wants="text")
+    x, y = problem.test.arrays()
+    assert [int(text.removeprefix("café ")) % 2 for text in x] == list(y)
+    assert len(y) == 4
+
+
+def test_named_features_are_a_table():
+    x, y = load_problem("toy_table").train.arrays()
+    np.testing.assert_array_equal(x["numbers"], 2 * y)
+    assert list(x["categories"][:, 0]) == [("even", "odd")[int(2 * v) % 2] for v in y[:, 0]]
+
+
+def test_unknown_names_and_splits():
+    with pytest.raises(DataError, match="no split 'dev'"):
+        load_problem("toy_images@dev")
+    with pytest.raises(DataError, match="not a file, a folder"):
+        load_problem("toy_absent")
