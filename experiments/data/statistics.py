@@ -42,7 +42,7 @@ def _table_statistics(schema: Schema, train: Split, options: Options) -> dict[st
     x = train.arrays()[0]
     numbers = x["numbers"] if isinstance(x, dict) else x
     mean, scale = _moments(numbers)
-    for i in np.flatnonzero((np.abs(mean) > 1e6 * scale) & (scale != 1)):
+    for i in np.flatnonzero((np.abs(mean) > 1e6 * scale) & (scale != 1)).tolist():
         options.note(f"Column {names[i]!r} varies too little for 32-bit floats. Subtract a reference value.")
     cycles = []
     for i in (i for i, name in enumerate(names) if schema.columns[name] == "date"):

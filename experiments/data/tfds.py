@@ -95,10 +95,11 @@ class TfdsSource(Source):
             raise DataError(
                 f"{builder.name} has no split {split!r}. It has {listed(builder.info.splits)}."
             ) from error
-        x_key, y_key = (builder.info.supervised_keys or (None, None))[:2]
+        x_key, y_key = (builder.info.supervised_keys or (None, ""))[:2]
         if not isinstance(x_key, str):
-            x_key = next((key for key in ("image", "text", "sentence") if key in features), None)
-        self.x_key, self.y_key = options.text_column or x_key, options.target or y_key or "label"
+            x_key = next((key for key in ("image", "text", "sentence") if key in features), "")
+        self.x_key: str = options.text_column or x_key
+        self.y_key: str = options.target or y_key or "label"
         if self.x_key not in features:
             raise DataError(
                 f"{builder.name} has no input that can be read; its features are {listed(features)}."
