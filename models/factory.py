@@ -24,9 +24,13 @@ class LayerFactory:
         """A hidden layer in place of `keras.layers.Dense`."""
         return keras.layers.Dense(units, **kwargs)
 
-    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
-        """A hidden layer in place of `keras.layers.Conv2D`."""
-        return keras.layers.Conv2D(filters, kernel_size, **kwargs)
+    def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
+        """A hidden layer in place of `keras.layers.Conv1D`, `Conv2D` or `Conv3D`."""
+        return getattr(keras.layers, f"Conv{rank}D")(filters, kernel_size, **kwargs)
+
+    def conv2d(self, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
+        """`conv` of rank 2."""
+        return self.conv(2, filters, kernel_size, **kwargs)
 
     def dropout(self, rate: float = 0.0, *, by_channel: bool = False, **kwargs: Any) -> keras.Layer:
         """A place where dropout may go.

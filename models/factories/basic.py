@@ -36,8 +36,8 @@ class _Swapped(LayerFactory):
     def dense(self, units: int, **kwargs: Any) -> keras.Layer:
         return getattr(bl, f"Dense{self.family}")(units, **self._options() | kwargs)
 
-    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
-        return getattr(bl, f"Conv2D{self.family}")(filters, kernel_size, **self._options() | kwargs)
+    def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
+        return getattr(bl, f"Conv{rank}D{self.family}")(filters, kernel_size, **self._options() | kwargs)
 
 
 @register("mfvi")
@@ -88,8 +88,8 @@ class SpectralNormalizedGP(LayerFactory):
     def dense(self, units: int, **kwargs: Any) -> keras.Layer:
         return bl.SpectralNormalization(super().dense(units, **kwargs), bound=self.spectral_bound)
 
-    def conv2d(self, filters: int, kernel_size: int | tuple[int, int], **kwargs: Any) -> keras.Layer:
-        layer = super().conv2d(filters, kernel_size, **kwargs)
+    def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
+        layer = super().conv(rank, filters, kernel_size, **kwargs)
         return bl.SpectralNormalization(layer, bound=self.spectral_bound)
 
     def head(self, units: int, **kwargs: Any) -> keras.Layer:
