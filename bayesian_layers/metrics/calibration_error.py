@@ -1,0 +1,114 @@
+"""Calibration errors of class predictions: how far confidence is from accuracy."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register, require_count
+from bayesian_layers.metrics.classes import ClassMetric
+from bayesian_layers.metrics.ranking import RANK_CELLS, rank_cell
+from bayesian_layers.metrics.streaming import Tally
+
+
+def bin_of(probability: tf.Tensor, num_bins: int) -> tf.Tensor:
+    """The index of the equal-width bin (lo, hi] that holds each probability; 0 is in the first."""
+    edges = tf.constant(np.arange(1, num_bins) / num_bins, probability.dtype)
+    return tf.reduce_sum(tf.cast(probability[..., None] > edges, tf.int32), -1)
+
+
+class _BinnedError(ClassMetric):
+    """Sums, in each bin, the count of rows and accuracy minus confidence."""
+
+    def __init__(self, num_bins: int = 15, **kwargs: Any) -> None:
+        require_count(num_bins=num_bins)
+        self.num_bins = num_bins
+        super().__init__(cells=self._cells(), **kwargs)
+
+    def _cells(self) -> int:
+        return self.num_bins
+
+    def _cell(self, confidence: tf.Tensor) -> tf.Tensor:
+        return bin_of(confidence, self.num_bins)
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        confidence, correct = self.classes(y_true, y_pred).top()
+        return Tally.of(correct - confidence, cell=self._cell(confidence))
+
+    def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        return super().summarise(mass, tf.abs(total))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_bins": self.num_bins}
+
+
+@register
+class ExpectedCalibrationError(_BinnedError):
+    """ECE = sum_b (n_b / n) |accuracy_b - confidence_b| (Naeini et al., 2015; Guo et al., 2017).
+
+    Confidence is that of the *top label*, also for two classes: p(positive) = 0.1 is a confidence of 0.9 in
+    the negative class. Bins have equal width and are closed on the right, with 0 in the first.
+    `ClassMetric` lists the inputs.
+    """
+
+
+@register
+class MaximumCalibrationError(_BinnedError):
+    """MCE = max_b |accuracy_b - confidence_b| over the non-empty bins of the ECE (Naeini et al., 2015)."""
+
+    def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        keeps_nan = 0 * tf.reduce_sum(total, -1)
+        return tf.reduce_max(tf.math.divide_no_nan(tf.abs(total), mass), -1) + keeps_nan
+
+
+@register
+class AdaptiveCalibrationError(_BinnedError):
+    """Top-label ECE over bins that each hold the same number of rows (Nguyen and O'Connor, 2015).
+
+    To stream, rows are ranked by `ranking.rank_cell` of 1 - confidence. Rows that tie there are shared in
+    proportion between the bins they straddle, so the order of the rows does not matter.
+    """
+
+    def _cells(self) -> int:
+        return RANK_CELLS
+
+    def _cell(self, confidence: tf.Tensor) -> tf.Tensor:
+        return rank_cell(1 - confidence)
+
+    def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        before, rows = tf.cumsum(mass, -1, exclusive=True), tf.reduce_sum(mass, -1, keepdims=True)
+        below_edges = [
+            tf.reduce_sum(
+                total * tf.clip_by_value(tf.math.divide_no_nan(rows * edge - before, mass), 0, 1), -1
+            )
+            for edge in np.linspace(0, 1, self.num_bins + 1).tolist()
+        ]
+        running = tf.stack(below_edges, -1)
+        return super().summarise(mass, running[..., 1:] - running[..., :-1])
+
+
+@register
+class ClasswiseCalibrationError(_BinnedError):
+    """(1 / K) sum_k sum_b (n_kb / n) |frequency_kb - probability_kb| (Kull et al., 2019).
+
+    Every class's probability is binned, not only the top one's. With two classes this is the positive-class
+    ECE, except for probabilities that lie exactly on a bin's edge.
+    """
+
+    def __init__(self, num_classes: int, *, num_bins: int = 15, **kwargs: Any) -> None:
+        require_count(num_classes=num_classes)
+        self.num_classes = num_classes
+        super().__init__(num_bins, **kwargs)
+
+    def _cells(self) -> int:
+        return self.num_classes * self.num_bins
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        labels, probabilities, _ = self.classes(y_true, y_pred)
+        if labels.shape[-1] != self.num_classes:
+            raise ValueError(f"Expected num_classes={self.num_classes} classes; got {labels.shape[-1]}.")
+        cell = tf.range(self.num_classes) * self.num_bins + self._cell(probabilities)
+        return Tally.of(labels - probabilities, cell=cell)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_classes": self.num_classes}

@@ -1,0 +1,70 @@
+"""Proper scoring rules: the true distribution minimises each of them."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.metrics.classes import ClassMetric
+from bayesian_layers.metrics.streaming import Tally, as_float
+from bayesian_layers.predictive import predictive_of
+
+
+@register
+class BrierScore(ClassMetric):
+    """mean_k (p_k - y_k)^2, at most 2 / K (Brier, 1950). `over_classes="sum"` gives the sum, at most 2.
+
+    With two classes the mean is the usual binary score (p - y)^2. `ClassMetric` lists the inputs.
+    """
+
+    def __init__(self, *, over_classes: str = "mean", **kwargs: Any) -> None:
+        if over_classes not in ("mean", "sum"):
+            raise ValueError(f'Expected over_classes to be "mean" or "sum"; got {over_classes!r}.')
+        super().__init__(**kwargs)
+        self.over_classes = over_classes
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        labels, probabilities, _ = self.classes(y_true, y_pred)
+        reduce = tf.reduce_mean if self.over_classes == "mean" else tf.reduce_sum
+        return Tally.of(reduce(tf.square(probabilities - labels), -1))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "over_classes": self.over_classes}
+
+
+@register
+class NegativeLogLikelihood(ClassMetric):
+    """-log p(y | x) in nats, summed over a row's outputs and averaged over rows.
+
+    Soft labels give the cross-entropy -sum_k y_k log p_k. Given a `Predictive`, or inside a `BayesianModel`,
+    p is the mixture over draws, for regression too. A probability of 0 counts as float32's smallest (87.3
+    nats). `ClassMetric` lists the inputs.
+    """
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        predictive = predictive_of(y_pred)
+        if predictive is not None and predictive.class_probabilities is None:
+            return Tally.of(-tf.cast(predictive.log_prob(y_true), self.dtype))
+        labels, _, log_probabilities = self.classes(y_true, y_pred)
+        each = Tally.of(-tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, labels), -1))
+        if predictive is None:
+            return each._replace(mass=each.mass / tf.cast(tf.shape(each.mass)[1], self.dtype))
+        # A row's outputs share a draw, so their joint probability is not the product of the marginals.
+        hard = tf.reduce_all(Tally.of(tf.reduce_max(labels, -1)).value == 1, -1)
+        joint = -tf.cast(predictive.log_prob(y_true), self.dtype)
+        return Tally.of(tf.where(hard, joint, tf.reduce_sum(each.value, -1)))
+
+
+@register
+class LabelCountCrossEntropy(NegativeLogLikelihood):
+    """Cross-entropy against people's votes, as in CIFAR-10H (Peterson et al., 2019).
+
+    `y_true` is `[rows, classes]` counts. Each row is divided by its sum, so rows weigh the same however many
+    people saw them.
+    """
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        counts = as_float(y_true, self.dtype)
+        if counts.shape.rank < 2 or counts.shape[-1] == 1:
+            raise ValueError(f"Expected counts of shape [rows, classes]; got {counts.shape}.")
+        return super().tally(counts / tf.reduce_sum(counts, -1, keepdims=True), y_pred)

@@ -1,0 +1,85 @@
+"""The base of every metric here: a table of sums, and a function of that table."""
+
+import re
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class Tally(NamedTuple):
+    """What a batch adds to a table: entry (i, j) adds `mass` and `value` to the table's row `cell`.
+
+    All three have shape `[rows, entries]`; a row has one entry for each thing it predicts.
+    """
+
+    cell: tf.Tensor
+    mass: tf.Tensor
+    value: tf.Tensor
+
+    @classmethod
+    def of(cls, value: tf.Tensor, *, cell: Any = 0, mass: Any = 1.0) -> "Tally":
+        """Broadcasts `cell` and `mass` against `value`, `[rows, ...]`, and flattens each row."""
+        shape = tf.shape(value)
+        flat = [shape[0], tf.reduce_prod(shape[1:])]
+        parts = (tf.cast(cell, tf.int32), tf.cast(mass, value.dtype), value)
+        return cls(*(tf.reshape(tf.broadcast_to(part, shape), flat) for part in parts))
+
+
+class StreamingMetric(keras.metrics.Metric):
+    """A metric whose state is two vectors of sums, so batches and replicas merge by addition.
+
+    A subclass says what a batch adds (`tally`) and how the sums become a figure (`summarise`, by default the
+    mean). `bayesian_layers.evaluation` bootstraps any such metric by reweighting the same tallies.
+    """
+
+    def __init__(self, *, cells: int = 1, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name=name or self.default_name(), dtype=dtype)
+        self.cells = cells
+        self.mass = self.add_variable((cells,), "zeros", dtype=self.dtype, name="mass")
+        self.total = self.add_variable((cells,), "zeros", dtype=self.dtype, name="total")
+
+    @classmethod
+    def default_name(cls) -> str:
+        """The class's name in snake case, without the counter that Keras appends to a second instance."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        """What each row of a batch adds to the sums."""
+        raise NotImplementedError
+
+    def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        """Turns sums of shape `[..., cells]` into figures of shape `[...]`."""
+        return tf.math.divide_no_nan(tf.reduce_sum(total, -1), tf.reduce_sum(mass, -1))
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        tally = self.tally(y_true, y_pred)
+        cell = tf.reshape(tf.clip_by_value(tally.cell, 0, self.cells - 1), [-1])
+        weight = _entry_weights(sample_weight, tally.value)
+        for variable, addend in ((self.mass, tally.mass), (self.total, tally.value)):
+            weighted = tf.reshape(tf.math.multiply_no_nan(addend, weight), [-1])  # Padding may hold NaN.
+            variable.assign_add(tf.math.unsorted_segment_sum(weighted, cell, self.cells))
+
+    def result(self) -> tf.Tensor:
+        return self.summarise(tf.convert_to_tensor(self.mass), tf.convert_to_tensor(self.total))
+
+
+def _entry_weights(sample_weight: Any, entries: tf.Tensor) -> tf.Tensor:
+    """Spreads a weight for each row, or for each position in a row, over `entries`, `[rows, entries]`."""
+    weight = as_float(1.0 if sample_weight is None else sample_weight, entries.dtype)
+    if weight.shape.rank == 0:
+        return weight
+    rows, count = tf.shape(entries)[0], tf.reduce_prod(tf.shape(weight)[1:])
+    width = tf.shape(entries)[1]
+    if tf.executing_eagerly() and (weight.shape[0] != entries.shape[0] or width % count):
+        raise ValueError(
+            f"Expected one sample weight for each of the {entries.shape[0]} rows; got shape {weight.shape}."
+        )
+    spread = tf.broadcast_to(tf.reshape(weight, [rows, count, 1]), [rows, count, width // count])
+    return tf.reshape(spread, [rows, width])
+
+
+def as_float(values: Any, dtype: Any) -> tf.Tensor:
+    """`values` (an array, a list or a tensor, of numbers or booleans) as a tensor of `dtype`."""
+    return tf.cast(values if tf.is_tensor(values) else np.asarray(values), dtype)
