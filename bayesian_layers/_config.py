@@ -1,0 +1,60 @@
+"""Serialisation shared by everything that goes into a `.keras` file."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+import keras
+
+T = TypeVar("T")
+
+
+def register(cls: type[T]) -> type[T]:
+    """Makes a class loadable by name. The name is part of the file format, the module is not."""
+    return keras.saving.register_keras_serializable("bayesian_layers")(cls)
+
+
+def register_as(group: str) -> Any:
+    """Like `register`, for classes whose short name is used in several groups (`Normal`)."""
+    return keras.saving.register_keras_serializable(f"bayesian_layers.{group}")
+
+
+@dataclasses.dataclass(eq=False)
+class Configurable:
+    """A dataclass whose fields are its config, so the two cannot drift apart."""
+
+    def get_config(self) -> dict[str, Any]:
+        fields = (field.name for field in dataclasses.fields(self) if field.init)
+        return {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in fields}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{name: keras.saving.deserialize_keras_object(value) for name, value in config.items()})
+
+
+def resolve(identifier: Any, base: type[T], names: Mapping[str, Any], argument: str) -> T:
+    """Turns a name, a saved config or an object into an instance of `base`."""
+    if isinstance(identifier, str) and identifier in names:
+        return names[identifier]()
+    if isinstance(identifier, dict):
+        identifier = keras.saving.deserialize_keras_object(identifier)
+    if not isinstance(identifier, base):
+        raise ValueError(
+            f"Expected `{argument}` to be one of {sorted(names)} or a {base.__name__} object. "
+            f"Received: {identifier!r}"
+        )
+    return identifier
+
+
+def require_positive(**values: Any) -> None:
+    """Raises unless every value is a finite number above zero, or None."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise ValueError(f"Expected `{name}` to be a positive number. Received: {value!r}")
+
+
+def require_count(**values: Any) -> None:
+    """Raises unless every value is a whole number above zero, or None."""
+    for name, value in values.items():
+        if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
+            raise ValueError(f"Expected `{name}` to be a positive integer. Received: {value!r}")

@@ -1,0 +1,169 @@
+"""Where layers get their random numbers: fresh in training, a fixed function of the draw in inference."""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+class Noise:
+    """A stream of float32 noise. Each request returns new, independent values."""
+
+    shared_by_rows = False  # True where one value must serve every row of the batch.
+
+    def uniform(self, shape: Any) -> tf.Tensor:
+        raise NotImplementedError
+
+    def normal(self, shape: Any) -> tf.Tensor:
+        raise NotImplementedError
+
+    def uniform_by_position(self, shape: Any) -> tf.Tensor:
+        """Uniform values that do not change when `shape` grows, as a padded sequence's does."""
+        return self.uniform(shape)
+
+    def signs(self, shape: Any) -> tf.Tensor:
+        return tf.where(self.uniform(shape) < 0.5, -1.0, 1.0)
+
+    def cauchy(self, shape: Any) -> tf.Tensor:
+        return tf.tan((math.pi - 1e-6) * (self.uniform(shape) - 0.5))
+
+    def seed(self) -> tf.Tensor:
+        """A seed for a TFP sampler. TFP's own noise differs with and without XLA, so keep it to training."""
+        return tf.cast(self.uniform([2]) * 2.0**23, tf.int32)
+
+
+class FreshNoise(Noise):
+    """Noise from the state of a `SeedGenerator`, different on each replica."""
+
+    def __init__(self, state: Callable[[], tf.Tensor]) -> None:
+        self._state = state
+        self._base: tf.Tensor | None = None
+        self._requests = 0
+
+    def seed(self) -> tf.Tensor:
+        if self._base is None:  # Read late: a layer that needs no noise writes no state.
+            self._base = tf.cast(self._state(), tf.int32)
+        replica = tf.distribute.get_replica_context()
+        replica_id = tf.cast(replica.replica_id_in_sync_group, tf.int32) if replica else 0
+        self._requests += 1
+        # Layers seeded 1, 2, 3... must not meet, so the offset moves the first word by a large odd step.
+        return self._base + (replica_id * 4096 + self._requests) * tf.constant([1_640_531_527, 0])
+
+    def uniform(self, shape: Any) -> tf.Tensor:
+        return tf.random.stateless_uniform(shape, self.seed())
+
+    def normal(self, shape: Any) -> tf.Tensor:
+        return tf.random.stateless_normal(shape, self.seed())
+
+
+class DrawNoise(Noise):
+    """Noise that depends on (seed, draw, stream) alone.
+
+    It is made from raw Philox bits, the one source on which TensorFlow's kernels and XLA agree.
+    """
+
+    shared_by_rows = True
+
+    def __init__(self, draw: "Draw", stream: int) -> None:
+        self._draw = draw
+        self._stream = stream
+        self._requests = 0
+
+    def _bits(self, shape: Any) -> tf.Tensor:
+        draw = self._draw
+        draw.noisy = True
+        self._requests += 1
+        # Philox counts up from the low word, so requests start 2^40 blocks apart.
+        low = tf.constant(self._requests << 40, tf.int64)
+        high = tf.cast(draw.index, tf.int64) + ((draw.network << 48) + (self._stream << 28))
+        return tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=tf.convert_to_tensor(shape, tf.int32),
+            key=tf.bitcast(tf.reshape(tf.cast(draw.seed, tf.int64), [1]), tf.uint64),
+            counter=tf.bitcast(tf.stack([low, high]), tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            dtype=tf.uint32,
+        )
+
+    def uniform(self, shape: Any) -> tf.Tensor:
+        return _open_unit_interval(self._bits(shape))
+
+    def normal(self, shape: Any) -> tf.Tensor:
+        return tf.math.ndtri(self.uniform(shape))
+
+    def uniform_by_position(self, shape: Any) -> tf.Tensor:
+        bits = self._bits([])
+        for size in shape:
+            bits = _scramble(tf.bitwise.bitwise_xor(bits[..., None], _scramble(_positions(size))))
+        return _open_unit_interval(bits)
+
+
+def _positions(size: Any) -> tf.Tensor:
+    return tf.bitcast(tf.range(1, size + 1), tf.uint32)
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """The finaliser of MurmurHash3: each input bit flips each output bit half of the time."""
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, tf.constant(shift, tf.uint32)))
+        bits = bits * tf.constant(multiplier, tf.uint32)
+    return bits
+
+
+def _open_unit_interval(bits: tf.Tensor) -> tf.Tensor:
+    top = tf.bitcast(tf.bitwise.right_shift(bits, tf.constant(9, tf.uint32)), tf.int32)
+    return (tf.cast(top, tf.float32) + 0.5) * 2.0**-23
+
+
+@dataclasses.dataclass
+class Draw:
+    """One function drawn from the posterior, while a network is being called for it.
+
+    Attributes:
+        seed: scalar integer tensor.
+        index: scalar int32 tensor, the draw's number. An ensemble layer uses member `index % ensemble_size`.
+        network: which network of a deep ensemble is running.
+        noisy: whether any layer has asked for noise so far.
+        taps: the inputs of each `PosteriorLayer` called so far, by the layer's `id`.
+    """
+
+    seed: tf.Tensor
+    index: tf.Tensor
+    network: int = 0
+    noisy: bool = False
+    taps: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    def noise(self, owner: object = None) -> Noise:
+        """The noise of `owner`, the same on each request in this draw; without an owner, a new stream.
+
+        Streams are numbered in the order of first use, so they survive saving, renaming and rebuilding.
+        """
+        key = object() if owner is None else id(owner)
+        return DrawNoise(self, self._streams.setdefault(key, len(self._streams)))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator["Draw"]:
+        token = _CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            _CURRENT.reset(token)
+
+
+_CURRENT: contextvars.ContextVar[Draw | None] = contextvars.ContextVar("draw", default=None)
+
+
+def current_draw() -> Draw | None:
+    """The draw that `BayesianModel` is making, or None in training and in a bare network."""
+    return _CURRENT.get()
+
+
+def noise_for(generator: keras.random.SeedGenerator, owner: object = None) -> Noise:
+    """The noise for one call of a layer: the current draw's, or else fresh from `generator`."""
+    draw = current_draw()
+    return draw.noise(owner) if draw else FreshNoise(generator.next)

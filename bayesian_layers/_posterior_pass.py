@@ -1,0 +1,107 @@
+"""The pass over the data that makes a GP head's posterior, and the check that it is still current."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._data import rows_in, unpack
+from bayesian_layers._private import layers_of
+from bayesian_layers._replicas import on_replicas
+from bayesian_layers._sampling import run_draws
+from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer
+from bayesian_layers.likelihoods import Likelihood
+
+PASS_SAMPLES = 4  # Draws of the layers below, where they are random.
+FINGERPRINT_ENTRIES = 4096  # Read from each tensor, evenly spaced, so that the check is cheap at any size.
+
+
+class Posteriors:
+    """The `PosteriorLayer`s of one network, which must be built."""
+
+    def __init__(self, network: keras.Layer, position: int) -> None:
+        self.network, self.position = network, position
+        self.layers = layers_of(network, PosteriorLayer)
+        self._fingerprint = tf.function(self._hash_weights, autograph=False)
+
+    def _hash_weights(self) -> tf.Tensor:
+        """Whole-number arithmetic on the weights' bits: the same on any machine, and never 0."""
+        ignored = {id(v) for layer in self.layers for v in layer.posterior_weights()}
+        ignored |= {id(layer.known_examples) for layer in layers_of(self.network, VariationalLayer)}
+        total = tf.constant(0, tf.int64)
+        for variable in self.network.weights:
+            size = math.prod(variable.shape)
+            if id(variable) not in ignored and "float" in variable.dtype and size:
+                stride = (size // FINGERPRINT_ENTRIES) | 1
+                values = tf.cast(tf.reshape(variable, [-1])[::stride], tf.float32)
+                places = tf.range(1, values.shape[0] + 1, dtype=tf.int64)
+                total += tf.reduce_sum(tf.cast(tf.bitcast(values, tf.int32), tf.int64) * places)
+        return 2 * total + 1
+
+    def clear(self) -> None:
+        for layer in self.layers:
+            layer.clear_posterior()
+            layer.fingerprint.assign(0)
+
+    def fit(
+        self,
+        dataset: tf.data.Dataset,
+        likelihood: Likelihood,
+        strategy: tf.distribute.Strategy,
+        limit: int | None,
+    ) -> None:
+        """Makes each layer's posterior from `dataset`, or from its first `limit` rows."""
+        for layer in self.layers:
+            layer.fingerprint.assign(0)
+            layer.fit_posterior(_Pass(on_replicas(strategy, self._tap(layer)), dataset, limit), likelihood)
+        self.stamp()
+
+    def stamp(self) -> None:
+        """Marks the posteriors as belonging to the present weights."""
+        for layer in self.layers:
+            layer.fingerprint.assign(self._fingerprint())
+
+    def _tap(self, layer: PosteriorLayer) -> Callable[[Any], tuple[Any, ...]]:
+        def inputs_of_layer(batch: Any) -> tuple[Any, ...]:
+            x, y, weight, _ = unpack(batch)
+            inputs = run_draws(
+                self.network,
+                x,
+                lambda _, draw: {"inputs": tf.identity(draw.taps[id(layer)])},
+                seed=tf.constant(0),
+                samples=PASS_SAMPLES,
+                position=self.position,
+            )["inputs"]
+            return inputs, y, tf.ones([rows_in(x)]) if weight is None else weight
+
+        return inputs_of_layer
+
+    def require_current(self) -> None:
+        for layer in self.layers:
+            stored = int(layer.fingerprint.numpy())
+            if not stored or stored != int(self._fingerprint()):
+                state = "is stale: the weights have changed since it was made" if stored else "is missing"
+                raise ValueError(
+                    f"The posterior of layer '{layer.name}' {state}. Call `model.fit_posterior(x, y)` with "
+                    "the training data."
+                )
+
+
+@dataclasses.dataclass
+class _Pass:
+    run: Callable[..., Iterator[Any]]
+    dataset: tf.data.Dataset
+    limit: int | None
+
+    def __iter__(self) -> Iterator[Features]:
+        left = self.limit
+        for batch in self.run(self.dataset):
+            inputs, y, weight = (None if part is None else part[:left] for part in batch)
+            draws = inputs.shape[1]
+            y = None if y is None else tf.repeat(y, draws, 0)
+            yield Features(tf.reshape(inputs, [-1, *inputs.shape[2:]]), y, tf.repeat(weight / draws, draws))
+            if left is not None and (left := left - inputs.shape[0]) <= 0:
+                return

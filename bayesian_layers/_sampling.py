@@ -1,0 +1,112 @@
+"""From a network to draws of the likelihood's parameters."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._hoisting import DrawGraph, Tensors
+from bayesian_layers._noise import Draw
+from bayesian_layers._private import is_squashed, layers_of
+from bayesian_layers.layers import DeepEnsemble
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.predictive import Parameters
+
+
+def networks_of(network: keras.Layer) -> list[keras.Layer]:
+    """The members of a deep ensemble, or the network alone."""
+    networks = list(network.members) if isinstance(network, DeepEnsemble) else [network]
+    if any(layers_of(member, DeepEnsemble) for member in networks):
+        raise ValueError(
+            "Expected a DeepEnsemble to be the whole network, but received one inside another model. "
+            "Move the surrounding layers into each member."
+        )
+    return networks
+
+
+def ensemble_size_of(network: keras.Layer) -> int:
+    """The number of members within each network: the `ensemble_size` on which its layers agree."""
+    layers = layers_of(network, keras.Layer)
+    sizes = {layer.ensemble_size: layer.name for layer in layers if hasattr(layer, "ensemble_size")}
+    if len(sizes) > 1:
+        found = ", ".join(f"{size} in '{name}'" for size, name in sizes.items())
+        raise ValueError(f"Expected one `ensemble_size` in all layers. Received: {found}. Make them equal.")
+    return next(iter(sizes), 1)
+
+
+def checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:
+    """A network's outputs as float32 `[rows, ..., width]`, if the likelihood can take them."""
+    if isinstance(outputs, list | tuple) and len(outputs) == 1:
+        (outputs,) = outputs
+    if not tf.is_tensor(outputs):
+        raise ValueError(
+            f"Expected the network to return one tensor. Received: {outputs!r}. Concatenate them."
+        )
+    if likelihood.is_classification and is_squashed(outputs):
+        raise ValueError(
+            "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
+            "probabilities. Remove that activation; in a trained network, set the last layer's "
+            "`activation = keras.activations.linear`."
+        )
+    outputs = tf.cast(outputs, tf.float32)
+    return outputs[:, None] if len(outputs.shape) == 1 else outputs
+
+
+def run_draws(
+    network: keras.Layer,
+    x: Any,
+    read: Callable[[Any, Draw], Tensors],
+    *,
+    seed: tf.Tensor,
+    samples: int,
+    position: int = 0,
+) -> Tensors:
+    """What `read(outputs, draw)` takes from each draw of one network, as `[rows, draws or 1, ...]`.
+
+    `samples` is rounded up to a multiple of the ensemble size; without noise, each member runs once.
+    """
+    draws: list[Draw] = []
+
+    def one_draw(index: tf.Tensor) -> Tensors:
+        with Draw(seed, index, network=position).active() as draw:
+            draws.append(draw)
+            return read(network(x, training=False), draw)
+
+    graph, members = DrawGraph(one_draw), ensemble_size_of(network)
+    return graph.run(tf.range(members * math.ceil(samples / members) if draws[0].noisy else members))
+
+
+def sample_parameters(
+    network: keras.Layer, likelihood: Likelihood, x: Any, *, seed: tf.Tensor, samples: int
+) -> Parameters:
+    """The predictive's parameters for one batch. Draw s belongs to member s % members."""
+
+    def read(outputs: Any, draw: Draw) -> Tensors:
+        found = {"draws": checked_outputs(outputs, likelihood)}
+        if likelihood.has_closed_form and hasattr(outputs, "gaussian_moments"):
+            found["mean"], found["variance"] = outputs.gaussian_moments
+        return found
+
+    networks = networks_of(network)
+    each = math.ceil(samples / len(networks))
+    found = [run_draws(net, x, read, seed=seed, samples=each, position=i) for i, net in enumerate(networks)]
+    draws = likelihood.parameters(_interleave([one["draws"] for one in found]))
+    if not any("mean" in one for one in found):
+        return Parameters(draws)
+    means = [one.get("mean", one["draws"]) for one in found]
+    variances = [one.get("variance", 0.0) for one in found]
+    mean = _interleave([m + tf.zeros_like(v) for m, v in zip(means, variances, strict=True)])
+    variance = _interleave([v + tf.zeros_like(m) for m, v in zip(means, variances, strict=True)])
+    return Parameters(draws, likelihood.parameters(mean, variance), likelihood.parameters(mean), variance)
+
+
+def _interleave(members: list[tf.Tensor]) -> tf.Tensor:
+    """Joins the members' `[rows, draws, ...]`, repeating the shorter ones so that all weigh the same."""
+    if len(members) == 1:
+        return members[0]
+    count = math.lcm(*(member.shape[1] for member in members))
+    stacked = tf.stack([tf.concat([member] * (count // member.shape[1]), 1) for member in members], 2)
+    rows, _, _, *rest = keras.ops.shape(stacked)
+    return tf.reshape(stacked, [rows, count * len(members), *rest])

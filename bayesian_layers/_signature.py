@@ -1,0 +1,186 @@
+"""What a network takes as input, and how users' arrays, frames and batches are brought to that form."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._checks import require
+from bayesian_layers._private import layers_of
+
+
+def to_array(values: Any) -> np.ndarray:
+    """A NumPy array from an array, a tensor, a list or a pandas object, without a copy where possible."""
+    if hasattr(values, "iloc"):
+        dtypes = list(values.dtypes) if values.ndim == 2 else [values.dtype]
+        if all(dtype.kind in "biuf" for dtype in dtypes) and values.to_numpy().dtype == object:
+            return values.to_numpy(np.float64, na_value=np.nan)  # Nullable or mixed numeric columns.
+    return np.asarray(values)
+
+
+def _spec(shape: Any, dtype: Any, name: str | None = None) -> tf.TensorSpec:
+    dtype = tf.as_dtype(dtype)
+    return tf.TensorSpec((None, *shape[1:]), tf.float32 if dtype.is_floating else dtype, name)
+
+
+class Signature:
+    """The inputs of one model.
+
+    Sequential and functional networks declare theirs. For a subclassed one they are learned from the data,
+    and a size that has been seen to vary becomes free.
+    """
+
+    def __init__(self, network: keras.Layer) -> None:
+        self._network = network
+        self._seen: Any = None
+        self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
+
+    def _declared(self) -> Any:
+        inputs = getattr(self._network, "inputs", None)
+        if not inputs:
+            return None
+        structure = inputs[0] if isinstance(self._network, keras.Sequential) else self._network.input
+        if isinstance(structure, list | tuple) and len(structure) == 1:
+            structure = structure[0]
+        return keras.tree.map_structure(lambda t: _spec(t.shape, t.dtype, t.name), structure)
+
+    @property
+    def spec(self) -> Any:
+        """A structure of `TensorSpec`s with a free batch size, or None while it is not known."""
+        for known in (self._declared(), self._seen):
+            if known is not None:
+                return known
+        shape = (self._network.get_build_config() or {}).get("input_shape")
+        return shape and keras.tree.map_shape_structure(lambda s: _spec(s, tf.float32), shape)
+
+    @property
+    def accepts_missing(self) -> bool:
+        return any(
+            getattr(layer, "accepts_missing", False) for layer in layers_of(self._network, keras.Layer)
+        )
+
+    def arrays(self, x: Any) -> Any:
+        """`x` as NumPy arrays in the network's structure, all of one length."""
+        declared = self._declared()
+        if hasattr(x, "columns"):
+            by_name = tf.nest.is_nested(declared)
+            x = {str(name): x[name] for name in x.columns} if by_name else self._in_fitted_order(x)
+        elif isinstance(x, list) and not (x and all(hasattr(item, "shape") for item in x)):
+            x = x if tf.nest.is_nested(declared) else np.asarray(x)
+        elif isinstance(x, list) and len(x) > 1 and isinstance(declared, tf.TensorSpec):
+            x = np.asarray(x)  # A list of rows.
+        if isinstance(x, Mapping):
+            x = {
+                k: v if isinstance(v, Mapping) else np.asarray(v) if isinstance(v, list) else v
+                for k, v in x.items()
+            }
+        arrays = keras.tree.map_structure(to_array, self._arrange(x, declared))
+        lengths = [array.shape[:1] for array in tf.nest.flatten(arrays)]
+        if len(set(lengths)) > 1 or () in lengths:
+            raise ValueError(f"Expected inputs with one and the same number of rows. Received: {lengths}")
+        return arrays
+
+    def _in_fitted_order(self, frame: Any) -> Any:
+        names = [str(name) for name in frame.columns]
+        if self.columns is None or names == self.columns:
+            return frame
+        if missing := [name for name in self.columns if name not in names]:
+            raise ValueError(f"Expected the columns that the model was fitted on. Missing: {missing}")
+        return frame.iloc[:, [names.index(name) for name in self.columns]]
+
+    @staticmethod
+    def _arrange(x: Any, declared: Any) -> Any:
+        if declared is None:
+            return tuple(x) if isinstance(x, list) else x
+        specs = tf.nest.flatten(declared)
+        if isinstance(x, Mapping):
+            names = sorted(declared) if isinstance(declared, Mapping) else [spec.name for spec in specs]
+            if missing := [name for name in names if name not in x]:
+                raise ValueError(f"Expected inputs named {names}. Received: {list(x)}; missing: {missing}")
+            x = [x[name] for name in names]
+        parts = list(x) if isinstance(x, list | tuple) else [x]
+        if len(parts) != len(specs):
+            parts = tf.nest.flatten(parts)
+        if len(parts) != len(specs):
+            raise ValueError(f"Expected {len(specs)} inputs. Received: {len(parts)}")
+        # A tuple, since `tf.data` would stack a list.
+        return tf.nest.pack_sequence_as(tuple(declared) if isinstance(declared, list) else declared, parts)
+
+    def tensors(self, x: Any) -> Any:
+        """One batch as tensors of the network's dtypes and shapes."""
+        declared = self._declared()
+        x = self._arrange(x, declared)
+        if declared is not None:
+            pairs = zip(tf.nest.flatten(x), tf.nest.flatten(declared), strict=True)
+            return tf.nest.pack_sequence_as(x, [_conform(value, spec) for value, spec in pairs])
+        x = tf.nest.map_structure(tf.convert_to_tensor, x)
+        x = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32) if t.dtype.is_floating else t, x)
+        self._learn(tf.nest.map_structure(lambda t: _spec(t.shape, t.dtype), x))
+        return x
+
+    def _learn(self, spec: Any) -> None:
+        def merge(old: tf.TensorSpec, new: tf.TensorSpec) -> tf.TensorSpec:
+            if old.shape.rank != new.shape.rank:
+                return new
+            return tf.TensorSpec(old.shape.most_specific_compatible_shape(new.shape), new.dtype)
+
+        self._seen = spec if self._seen is None else tf.nest.map_structure(merge, self._seen, spec)
+
+    def checked(self, x: Any) -> Any:
+        """`tensors(x)`, if its values are ones that the network can take. Not for a compiled step."""
+        x = self.tensors(x)
+        for value in tf.nest.flatten(x):
+            if value.dtype.is_floating:
+                require(
+                    self.is_usable(value),
+                    value,
+                    "Expected finite inputs (no NaN or infinity). Received: {}. Fill in or drop those rows.",
+                )
+        for layer in layers_of(self._network, keras.Layer):
+            if hasattr(layer, "check_inputs"):
+                layer.check_inputs(x)
+        return x
+
+    def is_usable(self, value: tf.Tensor) -> tf.Tensor:
+        return ~tf.math.is_inf(value) if self.accepts_missing else tf.math.is_finite(value)
+
+    def named_specs(self, spec: Any) -> Any:
+        """`spec` with the names that a serving request uses: the user's own, else `inputs`, `inputs_1`..."""
+
+        def name_of(position: int, path: tuple[Any, ...], one: tf.TensorSpec) -> str:
+            if path and isinstance(path[-1], str):
+                return path[-1]
+            if one.name and not re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", one.name):
+                return one.name
+            return f"inputs_{position}" if position else "inputs"
+
+        paths = keras.tree.flatten_with_path(spec)
+        named = [
+            tf.TensorSpec(one.shape, one.dtype, name_of(i, path, one)) for i, (path, one) in enumerate(paths)
+        ]
+        return keras.tree.pack_sequence_as(spec, named)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"seen": keras.saving.serialize_keras_object(self._seen), "columns": self.columns}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._seen = keras.saving.deserialize_keras_object(state["seen"])
+        self.columns = state["columns"]
+
+
+def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:
+    is_text = value.dtype == tf.string if tf.is_tensor(value) else np.asarray(value).dtype.kind in "OSU"
+    if is_text != (spec.dtype == tf.string):
+        wanted = "text" if spec.dtype == tf.string else "numbers. Encode text and categories first"
+        raise ValueError(f"Received an input of type {value.dtype}, but the network expects {wanted}.")
+    tensor = tf.convert_to_tensor(value)
+    if len(tensor.shape) == len(spec.shape) - 1 and spec.shape[-1] == 1:
+        tensor = tensor[..., None]
+    if not spec.shape.is_compatible_with(tensor.shape):
+        raise ValueError(
+            f"Expected inputs of shape {spec.shape}, where the first axis is the rows. Received: {value.shape}"
+        )
+    return tensor if is_text else tf.cast(tensor, spec.dtype)

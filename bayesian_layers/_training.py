@@ -1,0 +1,99 @@
+"""The objective of one training step: mean NLL + KL / N + whatever else was asked for."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._data import rows_in, unpack
+from bayesian_layers._sampling import checked_outputs, ensemble_size_of
+from bayesian_layers.layers.ledger import Account
+from bayesian_layers.likelihoods import Likelihood
+
+
+@dataclasses.dataclass
+class Step:
+    """One network's batch in training, as a penalty sees it.
+
+    Attributes:
+        extras: the fourth part of the data set's element, if it has one.
+        outputs: the network's, float32 `[rows, members, ...]`.
+    """
+
+    network: keras.Layer
+    likelihood: Likelihood
+    x: Any
+    y: tf.Tensor
+    weight: tf.Tensor
+    extras: Any
+    outputs: tf.Tensor = None
+
+    def forward(self, x: Any) -> tf.Tensor:
+        """Training-mode outputs `[rows, members, ...]`: the batch is repeated for the members and folded."""
+        members = ensemble_size_of(self.network)
+        if members > 1:
+            x = tf.nest.map_structure(lambda value: tf.concat([value] * members, 0), x)
+        outputs = checked_outputs(self.network(x, training=True), self.likelihood)
+        return tf.stack(tf.split(outputs, members), 1)
+
+
+Penalty = Callable[[Step], tf.Tensor]
+
+
+@dataclasses.dataclass
+class Objective:
+    """One network's terms on one replica.
+
+    Attributes:
+        loss: this replica's share of the mean over the whole batch; the shares add up to it.
+        nll, penalty: means over this replica's own `rows`.
+    """
+
+    step: Step
+    parameters: tf.Tensor
+    rows: tf.Tensor
+    nll: tf.Tensor
+    penalty: tf.Tensor
+    loss: tf.Tensor
+
+
+def objective_of(
+    network: keras.Layer, likelihood: Likelihood, batch: Any, penalties: Sequence[Penalty], samples: int
+) -> Objective:
+    """Runs the network `samples` times on a batch."""
+    x, y, weight, extras = unpack(batch)
+    rows = rows_in(x)
+    weight = tf.ones([rows]) if weight is None else tf.reshape(tf.cast(weight, tf.float32), [-1])
+    count = total = tf.cast(rows, tf.float32)
+    replica = tf.distribute.get_replica_context()
+    if replica.num_replicas_in_sync > 1:  # Rows weigh the same however unevenly the batch was split.
+        total = replica.all_reduce("SUM", count)
+        x, y, weight, extras = keras.tree.map_structure(_at_least_one_row, (x, y, weight, extras))
+    step = Step(network, likelihood, x, y, weight, extras)
+    with Account(rows).active():
+        step.outputs = tf.concat([step.forward(x) for _ in range(samples)], 1)
+        penalty = tf.add_n([tf.zeros([]), *(tf.cast(term(step), tf.float32) for term in penalties)])
+    parameters = likelihood.parameters(step.outputs)
+    nll = -tf.reduce_sum(weight * tf.reduce_mean(likelihood.log_prob(parameters, y), 1)) / tf.maximum(
+        count, 1
+    )
+    return Objective(step, parameters, rows, nll, penalty, (nll + penalty) * count / total)
+
+
+def _at_least_one_row(values: tf.Tensor | None) -> tf.Tensor | None:
+    """Gives an empty replica a row of zeros, with no weight: batch normalisation would turn NaN without."""
+    if values is None or values.shape[0]:
+        return values
+    filler = tf.zeros(
+        tf.concat([[tf.maximum(1 - tf.shape(values)[0], 0)], tf.shape(values)[1:]], 0), values.dtype
+    )
+    return tf.ensure_shape(tf.concat([values, filler], 0), [None, *values.shape[1:]])
+
+
+def regularization(losses: Callable[[], Sequence[tf.Tensor]], networks: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The sum of `losses()`, and the KL / N within it before any weight, averaged over `networks`."""
+    with Account().active() as account:
+        terms = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses()]
+    return tf.add_n([tf.zeros([]), *terms]), tf.add_n([tf.zeros([]), *account.terms]) / networks

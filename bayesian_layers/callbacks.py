@@ -1,0 +1,63 @@
+"""KL annealing."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesian_layers._config import require_count
+from bayesian_layers._private import layers_of
+from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.layers.deep_ensemble import DeepEnsemble
+
+
+class KLAnnealing(keras.callbacks.Callback):
+    """Raises the weight of the KL linearly from 0 to 1, with no retracing.
+
+    The weight follows the epoch's number or the optimizer's step count, so a resumed run goes on where it
+    stopped. It is 1 again after `fit`. Each epoch's logs get `kl_weight`, and `nll` and `kl` (KL / N, before
+    the weight) apart; for a bare network `nll` is the rest of the loss, other regularizers included.
+
+    Args:
+        epochs, steps: the length of the ramp. Give one.
+    """
+
+    def __init__(self, epochs: int | None = None, *, steps: int | None = None) -> None:
+        super().__init__()
+        if (epochs is None) == (steps is None):
+            raise ValueError(f"Expected one of `epochs` and `steps`. Received: {epochs=}, {steps=}")
+        require_count(epochs=epochs, steps=steps)
+        self.epochs, self.steps = epochs, steps
+
+    def _set(self, weight: float) -> None:
+        if weight != self._weight:
+            self._weight = weight
+            for ledger in self._ledgers:
+                ledger.scaling.annealing.assign(weight)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._weight = -1.0
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        self._ledgers = [layer.ledger for layer in layers_of(self.model, VariationalLayer)]
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self.steps:
+            progress = (int(self.model.optimizer.iterations.numpy()) + 1) / self.steps
+        else:
+            per_epoch = self.params.get("steps")
+            progress = (self._epoch + ((batch + 1) / per_epoch if per_epoch else 1)) / self.epochs
+        self._set(min(progress, 1.0))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs["kl_weight"] = self._weight
+        if "kl" not in logs:
+            means = [ledger.sums.numpy() / max(ledger.rows.numpy(), 1) for ledger in self._ledgers]
+            members = len(self.model.members) if isinstance(self.model, DeepEnsemble) else 1
+            plain, weighted = sum(means, np.zeros(2)) / members
+            logs.update(kl=float(plain), nll=float(logs["loss"] - weighted))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._ledgers = [layer.ledger for layer in layers_of(self.model, VariationalLayer)]
+        self._set(1.0)

@@ -1,0 +1,75 @@
+"""A stateless SavedModel for TF Serving."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+
+from bayesian_layers._files import atomic_path
+
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+WARMUP_LENGTH = 32  # Stands in for a free size, such as a sequence's length.
+
+
+def spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Marks the rows whose inputs are not all `usable`: NaN, or -1 and False where NaN does not exist.
+
+    A NaN cannot be left to spread by itself: a ReLU or a max-pool may turn it into a confident answer.
+    """
+    if not usable:
+        return outputs
+    good = tf.reduce_all([tf.reduce_all(u, list(range(1, len(u.shape)))) for u in usable], 0)
+
+    def spoil(value: tf.Tensor) -> tf.Tensor:
+        filler = float("nan") if value.dtype.is_floating else -1 if value.dtype.is_integer else False
+        rows = tf.reshape(good, [-1] + [1] * (len(value.shape) - 1))
+        return tf.where(rows, value, tf.constant(filler, value.dtype))
+
+    return {name: spoil(value) for name, value in outputs.items()}
+
+
+def write_saved_model(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    serve: Callable[[Any], dict[str, tf.Tensor]],
+    spec: Any,
+    preprocessors: Mapping[str, Any],
+) -> None:
+    """Writes `serve` as `serving_default`, and `serve(preprocessor(...))` under each preprocessor's name."""
+    module = tf.Module()
+    module.weights = [variable.value for variable in model.weights]
+    resources = tf.saved_model.experimental.TrackableResource
+    module.tables = [
+        item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)
+    ]
+    module.serve = tf.function(serve, input_signature=[spec], autograph=False)
+    signatures = {"serving_default": module.serve.get_concrete_function()}
+    for name, preprocessor in preprocessors.items():
+        signatures[name] = tf.function(
+            lambda *raw, first=preprocessor: module.serve(first(*raw)),
+            input_signature=preprocessor.input_signature,
+            autograph=False,
+        ).get_concrete_function()
+    module.preprocessors = dict(preprocessors)
+    with atomic_path(path) as folder:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(module, str(folder), signatures, options)
+        _write_warmup(folder / WARMUP_FILE, signatures)
+
+
+def _write_warmup(path: Path, signatures: Mapping[str, Any]) -> None:
+    """One row of zeros for each signature, which TF Serving replays before it takes traffic."""
+    path.parent.mkdir()
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for name, function in signatures.items():
+            log = prediction_log_pb2.PredictionLog()
+            request = log.predict_log.request
+            request.model_spec.signature_name = name
+            for spec in tf.nest.flatten(function.structured_input_signature):
+                row = tf.zeros([1, *(size or WARMUP_LENGTH for size in spec.shape[1:])], spec.dtype)
+                request.inputs[spec.name].CopyFrom(tf.make_tensor_proto(row.numpy(), spec.dtype))
+            writer.write(log.SerializeToString())

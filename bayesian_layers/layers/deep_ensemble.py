@@ -1,0 +1,62 @@
+"""Several whole networks as one."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.layers.base import member_of_rows
+
+
+@register
+class DeepEnsemble(keras.Model):
+    """A deep ensemble (Lakshminarayanan et al. 2017) of networks, new or already trained.
+
+    In a `BayesianModel` each member trains on the data in an order of its own, and every member predicts
+    every row. Bare, it gives its members contiguous, near-equal blocks of rows. The members' losses (KL,
+    regularizers) are averaged, as their NLLs are.
+
+    Args:
+        members: networks with the same inputs and output shape, each built by itself:
+            `DeepEnsemble([make_network() for _ in range(4)])`.
+    """
+
+    def __init__(self, members: Sequence[keras.Layer], **kwargs: Any) -> None:
+        super().__init__(autocast=kwargs.pop("autocast", False), **kwargs)
+        if (
+            not isinstance(members, Sequence)
+            or not members
+            or not all(isinstance(m, keras.Layer) for m in members)
+        ):
+            raise ValueError(f"Expected a list of one or more Keras models. Received: {members!r}")
+        if len({id(member) for member in members}) < len(members):
+            raise ValueError(
+                "Expected distinct networks, but received the same one twice. Build each by itself: "
+                "`[make_network() for _ in range(4)]`."
+            )
+        self.members = list(members)
+        self.built = all(member.built for member in members)
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        owner = member_of_rows(tf.shape(tf.nest.flatten(inputs)[0])[0], len(self.members))
+        blocks = []
+        for index, member in enumerate(self.members):
+            start, stop = (tf.reduce_sum(tf.cast(owner < edge, tf.int32)) for edge in (index, index + 1))
+            block = tf.nest.map_structure(lambda x, rows=slice(start, stop): x[rows], inputs)
+            blocks.append(member(block, training=training))
+        return tf.concat(blocks, 0)
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        return [loss / len(self.members) for loss in super().losses]
+
+    def get_config(self) -> dict[str, Any]:
+        members = [keras.saving.serialize_keras_object(member) for member in self.members]
+        return {"name": self.name, "trainable": self.trainable, "members": members}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        members = [keras.saving.deserialize_keras_object(member) for member in config["members"]]
+        return cls(**{**config, "members": members})

@@ -1,0 +1,77 @@
+"""Dropout that stays on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers._noise import noise_for
+from bayesian_layers.layers.base import Layer
+from bayesian_layers.layers.maps import Shape
+
+
+@register
+class MCDropout(Layer):
+    """y = x ∘ mask / (1 - rate), in training and in inference alike (Gal and Ghahramani 2016).
+
+    It ignores `training`, so batch normalisation can stay in inference mode. In a `BayesianModel`'s draw all
+    rows share one mask, and a position's mask does not depend on how long the sequence is.
+
+    Args:
+        rate, noise_shape, seed: as in `keras.layers.Dropout`.
+        by_channel: drop whole channels, as `SpatialDropout1D`, `2D` and `3D` do.
+        data_format: where the channels are, for `by_channel`.
+    """
+
+    def __init__(
+        self,
+        rate: float = 0.1,
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        *,
+        by_channel: bool = False,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not 0 <= rate < 1:
+            raise ValueError(f"Expected `rate` to be at least 0 and below 1. Received: {rate!r}")
+        if by_channel and noise_shape is not None:
+            raise ValueError("Expected `by_channel` or `noise_shape`. Received both.")
+        data_format = data_format or keras.config.image_data_format()
+        if data_format not in ("channels_last", "channels_first"):
+            raise ValueError(f"Expected 'channels_last' or 'channels_first'. Received: {data_format!r}")
+        self.set_options(
+            rate=rate,
+            noise_shape=noise_shape and tuple(noise_shape),
+            seed=seed,
+            by_channel=by_channel,
+            data_format=data_format,
+        )
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.supports_masking = True
+
+    def _mask_shape(self, inputs: tf.Tensor) -> list[Any]:
+        sizes = list(keras.ops.shape(inputs))
+        if self.by_channel:
+            kept = (0, len(sizes) - 1 if self.data_format == "channels_last" else 1)
+            return [size if axis in kept else 1 for axis, size in enumerate(sizes)]
+        if self.noise_shape is None:
+            return sizes
+        given = [1] * (len(sizes) - len(self.noise_shape)) + list(self.noise_shape)
+        return [size if wanted is None else wanted for size, wanted in zip(sizes, given, strict=True)]
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self.rate == 0:
+            return inputs
+        inputs = keras.ops.cast(inputs, self.compute_dtype)
+        noise, shape = noise_for(self.seed_generator), self._mask_shape(inputs)
+        kept = noise.uniform_by_position(shape[1:] if noise.shared_by_rows else shape) >= self.rate
+        outputs = inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - self.rate)))
+        outputs.set_shape(inputs.shape)
+        return outputs
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape

@@ -1,0 +1,136 @@
+"""Ensembles that share one kernel: rank-1 Bayesian layers, and BatchEnsemble as their noiseless case."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers import posteriors, priors
+from bayesian_layers._config import register, require_count
+from bayesian_layers._noise import Noise
+from bayesian_layers.layers.base import member_of_rows
+from bayesian_layers.layers.linear import LinearLayer
+from bayesian_layers.posteriors.base import get as get_posterior
+from bayesian_layers.posteriors.base import read
+from bayesian_layers.posteriors.mean_field import MeanField
+
+FACTOR_LIMIT = 10.0  # Random factors are clipped here, which a Cauchy's tails need.
+
+
+class Rank1(LinearLayer):
+    """y = map(x ∘ s_k, W) ∘ r_k + b_k for member k, with random factors s and r (Dusenberry et al. 2020).
+
+    `factors` is `[ensemble_size, input channels + output channels]`, each row s_k then r_k, and `posterior`
+    has that shape. Training draws factors for each row. The members' KLs are averaged.
+
+    A bare layer gives its members contiguous, near-equal blocks of rows; `BayesianModel` shows every row to
+    every member.
+
+    Args:
+        ensemble_size: the number of members, the same in all layers of a network.
+        posterior: of the factors: `"normal"` or `"cauchy"`.
+        prior: of the factors. By default N(1, 0.25²), or Cauchy(1, 0.1) for a Cauchy posterior.
+        factor_initializer: of the factors' locations. By default a Normal with mean 0.9 and mean square 1,
+            so members start apart and the outputs keep the scale of the stock layer's.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        ensemble_size: int = 4,
+        posterior: Any = "normal",
+        prior: Any = None,
+        factor_initializer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        require_count(ensemble_size=ensemble_size)
+        family = get_posterior(posterior)
+        if not isinstance(family, MeanField | posteriors.Point):
+            raise ValueError(f"Expected 'normal', 'cauchy' or 'point' factors. Received: {family}")
+        if prior is None:
+            prior = priors.Cauchy(1, 0.1) if isinstance(family, posteriors.Cauchy) else priors.Normal(1, 0.25)
+        super().__init__(*args, posterior=family, prior=prior, **kwargs)
+        initializer = factor_initializer or keras.initializers.RandomNormal(0.9, 0.19**0.5)
+        self.set_options(ensemble_size=ensemble_size, factor_initializer=keras.initializers.get(initializer))
+
+    def build_weights(self, channels: int) -> None:
+        outputs = self.map.output_channels(channels)
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=self.map.kernel_shape(channels),
+            **self.map.weight_options(self.map.kernel_prefix),
+        )
+        self.factor_weight = self.family.bind(
+            self,
+            "factors",
+            (self.ensemble_size, channels + outputs),
+            prior=self.given_prior,
+            spread=0.03,
+            initializer=self.factor_initializer,
+        )
+        self.factors, self.bias = self.factor_weight.loc, None
+        if self.use_bias:
+            shape = (self.ensemble_size, outputs)
+            self.bias = self.add_weight(name="bias", shape=shape, **self.map.weight_options("bias"))
+
+    def random_weights(self) -> list[posteriors.RandomWeight]:
+        return [self.factor_weight]
+
+    def kl(self) -> tf.Tensor:
+        return super().kl() / self.ensemble_size
+
+    def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        # A product, not a gather: optimizers mishandle the repeated indices of a gather's gradient.
+        choice = tf.one_hot(member_of_rows(tf.shape(inputs)[0], self.ensemble_size), self.ensemble_size)
+        factors, weight = choice @ read(self.factors), self.factor_weight
+        if isinstance(weight, MeanField):
+            factors += (choice @ weight.scale()) * weight.standard(noise, tf.shape(factors))
+            factors = tf.clip_by_value(factors, -FACTOR_LIMIT, FACTOR_LIMIT)
+        factors = self.cast(factors)
+        rank, channels = len(inputs.shape), inputs.shape[self.map.channel_axis]
+        inputs *= self.map.along_channels(factors[:, :channels], rank)
+        outputs = self.map.apply(inputs, self.cast(self.kernel))
+        outputs *= self.map.along_channels(factors[:, channels:], rank)
+        if self.bias is not None:
+            outputs += self.map.along_channels(self.cast(choice @ read(self.bias)), rank)
+        return outputs
+
+
+class BatchEnsemble(Rank1):
+    """Rank-1 with point factors, and so no prior and no KL (Wen et al. 2020)."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if given := sorted(kwargs.keys() & {"posterior", "prior"}):
+            raise ValueError(f"BatchEnsemble factors are points; use a rank-1 layer. Received: {given}")
+        super().__init__(*args, posterior="point", **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {k: v for k, v in super().get_config().items() if k not in ("posterior", "prior")}
+
+
+@register
+class DenseRank1(Rank1):
+    """`Dense` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Dense
+
+
+@register
+class Conv2DRank1(Rank1):
+    """`Conv2D` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv2D
+
+
+@register
+class DenseBatchEnsemble(BatchEnsemble):
+    """`Dense` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Dense
+
+
+@register
+class Conv2DBatchEnsemble(BatchEnsemble):
+    """`Conv2D` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv2D

@@ -1,0 +1,109 @@
+"""A bound on a linear layer's operator norm."""
+
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._noise import current_draw
+from bayesian_layers.layers.base import Layer
+from bayesian_layers.layers.linear import LinearLayer
+from bayesian_layers.layers.maps import MAPS, Shape
+from bayesian_layers.posteriors.base import read
+
+TOLERANCE = 1e-4  # Power iteration has converged when the norm grows by less than this share in a step.
+MAX_ITERATIONS = 100
+
+
+@register
+class SpectralNormalization(Layer):
+    """Calls `layer` as if its kernel were W · min(1, bound / ‖W‖) (Liu et al. 2020).
+
+    ‖W‖ is the true operator norm: for a convolution, that of the convolution at the input's size (32 where
+    a size is free), not of the reshaped kernel. It is found by power iteration, which approaches it from
+    below. Training takes `power_iterations` steps a call and keeps the vector; inference iterates from that
+    vector to convergence and writes nothing. The stored kernel is never changed.
+
+    Args:
+        layer: a dense, convolutional or depthwise layer, stock or from this package. For ours, the bound is
+            on `kernel`: the posterior's location, or the members' shared kernel.
+        power_iterations: steps in each training call.
+        bound: the largest operator norm allowed.
+    """
+
+    def __init__(
+        self, layer: keras.Layer, power_iterations: int = 1, *, bound: float = 6.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_count(power_iterations=power_iterations)
+        require_positive(bound=bound)
+        stock_maps = [kind(layer) for stock, kind in MAPS.items() if isinstance(layer, stock)]
+        if not stock_maps and not isinstance(layer, LinearLayer):
+            raise ValueError(f"Expected a dense, convolutional or depthwise layer. Received: {layer!r}")
+        self.map = stock_maps[0] if stock_maps else layer.map
+        self.set_options(layer=layer, power_iterations=power_iterations, bound=bound)
+        self.supports_masking = layer.supports_masking
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.layer.built:
+            self.layer.build(input_shape)
+        self.vector = self.add_weight(
+            name="singular_vector",
+            shape=self.map.probe_shape(input_shape),
+            initializer=keras.initializers.RandomNormal(seed=0),
+            dtype="float32",
+            trainable=False,
+            autocast=False,
+        )
+
+    def _kernel(self) -> tf.Tensor:
+        return read(self.layer.kernel)
+
+    def _step(self, vector: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """v → WᵀWv, normalised; and ‖Wv‖² for the v that came in."""
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(vector)
+            square = tf.reduce_sum(tf.square(self.map.apply(vector, kernel)))
+        gradient = tape.gradient(square, vector)
+        # A kernel of zeros must not erase the vector: it could never come back.
+        following = tf.where(square > 0, tf.math.l2_normalize(gradient, epsilon=1e-37), vector)
+        return tf.ensure_shape(following, vector.shape), square
+
+    def _converged_vector(self, kernel: tf.Tensor) -> tf.Tensor:
+        vector, square = self._step(tf.math.l2_normalize(read(self.vector)), kernel)
+        return tf.while_loop(
+            lambda _, new, old: new > old * (1 + 2 * TOLERANCE),
+            lambda vector, new, _: (*self._step(vector, kernel), new),
+            (vector, square, tf.zeros([])),
+            maximum_iterations=MAX_ITERATIONS,
+        )[0]
+
+    def settle(self) -> None:
+        self.vector.assign(self._converged_vector(self._kernel()))
+
+    def multiplier(self, training: bool | None = False) -> tf.Tensor:
+        """min(1, bound / ‖W‖), by which the kernel is in effect multiplied."""
+        kernel = self._kernel()
+        frozen = tf.stop_gradient(kernel)
+        if training and self.trainable and not current_draw():
+            vector = read(self.vector)
+            for _ in range(self.power_iterations):
+                vector, _ = self._step(vector, frozen)
+            self.vector.assign(vector)
+        else:
+            vector = self._converged_vector(frozen)
+        square = tf.reduce_sum(tf.square(self.map.apply(tf.stop_gradient(vector), kernel)))
+        return self.bound * tf.math.rsqrt(tf.maximum(square, float(self.bound) ** 2))
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        # The layer is linear in x and in W alike, so scaling its input spares touching its kernel.
+        inputs = keras.ops.cast(inputs, self.compute_dtype)
+        return self.layer(inputs * tf.cast(self.multiplier(training), inputs.dtype), training=training)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return self.layer.compute_output_shape(input_shape)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})

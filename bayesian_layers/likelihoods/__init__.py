@@ -1,0 +1,7 @@
+"""Likelihoods: what a network's outputs say about y."""
+
+from bayesian_layers.likelihoods.base import Likelihood
+from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
+from bayesian_layers.likelihoods.regression import Gaussian, Heteroscedastic
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Likelihood"]

@@ -1,0 +1,121 @@
+"""The random weight: one tensor's variational parameters, its distribution, a draw and its KL."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import keras
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import Configurable, register_as, resolve
+from bayesian_layers._noise import Noise
+from bayesian_layers.priors import Prior
+
+T = TypeVar("T")
+NAMES: dict[str, Any] = {}
+
+
+def family(name: str) -> Callable[[type[T]], type[T]]:
+    """Registers a family for saving, and as `posterior=name`."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        NAMES[name] = cls
+        return register_as("posteriors")(cls)
+
+    return decorate
+
+
+def get(identifier: Any) -> "RandomWeight":
+    """A family from its name, its config or itself."""
+    return resolve(identifier, RandomWeight, NAMES, "posterior")
+
+
+def read(variable: keras.Variable) -> tf.Tensor:
+    """A variable's present value in float32, in which all sampling and every KL is done."""
+    return tf.cast(keras.ops.convert_to_tensor(variable), tf.float32)
+
+
+@dataclasses.dataclass(eq=False)
+class RandomWeight(Configurable):
+    """A family of distributions over one tensor.
+
+    The object that a user passes holds settings only, and can be shared. `bind` returns a copy that owns
+    variables in a layer. A new family adds its variables in `build`, and gives `distribution` and `sample`.
+    """
+
+    def bind(
+        self,
+        layer: keras.Layer,
+        name: str,
+        shape: tuple[int, ...],
+        *,
+        prior: Prior,
+        spread: float,
+        **location_options: Any,
+    ) -> Self:
+        """Creates the variables of the weight `name` in `layer`.
+
+        Args:
+            spread: the initial standard deviation that suits this weight, for families that are given none.
+            **location_options: the `initializer`, `regularizer` and `constraint` of the location.
+        """
+        weight = copy.copy(self)
+        weight.name, weight.shape, weight.prior = name, shape, copy.copy(prior)
+        weight.loc = layer.add_weight(name=name, shape=shape, autocast=False, **location_options)
+        weight.build(layer, spread)
+        if weight.is_random:
+            weight.prior.build(layer, name, shape)
+        return weight
+
+    def __post_init__(self) -> None:
+        self.name: str
+        self.shape: tuple[int, ...]
+        self.prior: Prior
+        self.loc: keras.Variable
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+    def build(self, layer: keras.Layer, spread: float) -> None:
+        """Adds the family's variables other than `loc`."""
+
+    def distribution(self) -> tfd.Distribution:
+        """The posterior at the variables' present values; a sample of it has the weight's shape."""
+        raise NotImplementedError
+
+    def sample(self, noise: Noise) -> tf.Tensor:
+        """One float32 draw, differentiable in the variables."""
+        raise NotImplementedError
+
+    def kl(self, noise: Noise) -> tf.Tensor:
+        """KL(posterior ‖ prior) over the whole tensor: exact where TFP knows it, else from one draw."""
+        posterior = self.distribution()
+        prior = self.prior.distribution(posterior)
+        if prior.event_shape == posterior.event_shape:
+            try:
+                return tf.reduce_sum(tfd.kl_divergence(posterior, prior))
+            except NotImplementedError:
+                pass
+        value = self.sample(noise)
+        return tf.reduce_sum(posterior.log_prob(value)) - tf.reduce_sum(prior.log_prob(value))
+
+
+@family("point")
+class Point(RandomWeight):
+    """An ordinary weight: no noise and no KL."""
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def distribution(self) -> tfd.Distribution:
+        return tfd.Deterministic(read(self.loc))
+
+    def sample(self, noise: Noise) -> tf.Tensor:
+        return read(self.loc)
+
+    def kl(self, noise: Noise) -> tf.Tensor:
+        return tf.zeros([])

@@ -1,0 +1,231 @@
+"""The posterior predictive of a batch of rows, and stages that act on it."""
+
+import copy
+import dataclasses
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import Configurable
+from bayesian_layers.likelihoods.base import Likelihood, sum_over_outputs
+
+
+class Parameters(NamedTuple):
+    """The likelihood's parameters, each `[rows, draws or components, ...]`.
+
+    The last three are there when the network ends in a layer whose outputs are Gaussian given the layers
+    below. It has one component for each draw of those layers, and so just one if they are not random.
+
+    Attributes:
+        draws: of each joint function sample.
+        marginals: of each component, with its Gaussian integrated out.
+        centres: of each component, at its Gaussian's mean.
+        latent_variance: the variance of that Gaussian, in the network's own units.
+    """
+
+    draws: tf.Tensor
+    marginals: tf.Tensor | None = None
+    centres: tf.Tensor | None = None
+    latent_variance: tf.Tensor | None = None
+
+    @property
+    def components(self) -> tf.Tensor:
+        """The equally weighted parts of the predictive mixture."""
+        return self.draws if self.marginals is None else self.marginals
+
+    def map(self, function: Any) -> "Parameters":
+        return Parameters(*(None if value is None else function(value) for value in self))
+
+
+class Predictive:
+    """p(y | x, data) for a batch of rows, as `BayesianModel.predictive` returns it.
+
+    Every array is a tensor that leads with the rows, and `np.asarray` works on it. `len` counts the rows,
+    and a slice or an array of row numbers selects some.
+    """
+
+    def __init__(self, likelihood: Likelihood, parameters: Parameters) -> None:
+        self.likelihood = likelihood
+        self.parameters = parameters
+
+    def __len__(self) -> int:
+        return self.parameters.draws.shape[0]
+
+    def __getitem__(self, rows: Any) -> "Predictive":
+        numbers = tf.range(len(self)).numpy()[rows].reshape(-1)
+        return self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)))
+
+    def with_parameters(self, parameters: Parameters) -> "Predictive":
+        """A predictive of the same kind over other parameters."""
+        other = copy.copy(self)
+        for name in list(vars(other)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        other.parameters = parameters
+        return other
+
+    @cached_property
+    def _components(self) -> tfd.Distribution:
+        return self.likelihood.distribution(self.parameters.components)
+
+    @cached_property
+    def draws(self) -> tf.Tensor:
+        """Each draw's mean, `[rows, draws, ...]`. Draw s is one function: the same for every row."""
+        return self.likelihood.distribution(self.parameters.draws).mean()
+
+    @cached_property
+    def _component_means(self) -> tf.Tensor:
+        return self.draws if self.parameters.marginals is None else self._components.mean()
+
+    @cached_property
+    def mean(self) -> tf.Tensor:
+        """E[y]; for classes, their probabilities."""
+        return tf.reduce_mean(self._component_means, 1)
+
+    @cached_property
+    def variance(self) -> tf.Tensor:
+        """Var[y] = aleatoric + epistemic; for classes, of the one-hot outcome."""
+        if self.likelihood.is_classification:
+            return self.mean * (1 - self.mean)
+        return self.aleatoric_variance + self.epistemic_variance
+
+    @cached_property
+    def aleatoric_variance(self) -> tf.Tensor:
+        """The part of the variance that more data would not remove: the mean of the draws' variances."""
+        if self.likelihood.is_classification:
+            return self.variance - self.epistemic_variance
+        return tf.reduce_mean(self._noise_variances, 1)
+
+    @cached_property
+    def _noise_variances(self) -> tf.Tensor:
+        centres = self.parameters.centres
+        return (self._components if centres is None else self.likelihood.distribution(centres)).variance()
+
+    @cached_property
+    def epistemic_variance(self) -> tf.Tensor:
+        """The part of the variance that comes from not knowing the weights: that of the draws' means."""
+        if self.likelihood.is_classification:
+            return tf.minimum(tf.math.reduce_variance(self.draws, 1), self.variance)
+        between = tf.math.reduce_variance(self._component_means, 1)
+        if self.parameters.centres is None:
+            return between
+        return between + tf.reduce_mean(tf.maximum(self._components.variance() - self._noise_variances, 0), 1)
+
+    @cached_property
+    def distribution(self) -> tfd.Distribution:
+        """The mixture as a TFP distribution; for the categorical likelihood, over class numbers."""
+        return self.likelihood.mixture(self.parameters.components)
+
+    def log_prob(self, y: Any) -> tf.Tensor:
+        """log p(y | x, data), `[rows]`."""
+        if not tf.is_tensor(y):
+            y = tf.convert_to_tensor(y.to_numpy() if hasattr(y, "to_numpy") else y)
+        if tf.executing_eagerly():
+            self.likelihood.check_targets(y, self.mean.shape)
+        return self.likelihood.mixture_log_prob(self.parameters.components, y)
+
+    @cached_property
+    def class_probabilities(self) -> tf.Tensor | None:
+        """The mean as `[rows, ..., classes]` (Bernoulli: `[rows, labels, 2]`), or None for regression."""
+        return self.likelihood.class_probabilities(self.mean) if self.likelihood.is_classification else None
+
+    def _require_classes(self, name: str) -> None:
+        if not self.likelihood.is_classification:
+            raise AttributeError(f"`{name}` is for classes. For regression use `variance` or `interval`.")
+
+    def _for_each_output(self, values: tf.Tensor) -> tf.Tensor:
+        """Drops the output axis of a single Bernoulli logit, so that one decision a row is `[rows]`."""
+        return values[:, 0] if values.shape[1:] == [1] and len(self.mean.shape) == 2 else values
+
+    @cached_property
+    def confidence(self) -> tf.Tensor:
+        """The largest class probability, or raw score where scores are not normalised.
+
+        `[rows]`; with several decisions a row (labels, positions), one for each. So are the entropies.
+        """
+        self._require_classes("confidence")
+        scores = tf.reduce_mean(self.likelihood.class_scores(self.parameters.components), 1)
+        return self._for_each_output(tf.reduce_max(scores, -1))
+
+    @cached_property
+    def entropy(self) -> tf.Tensor:
+        """Of the averaged probabilities, in nats."""
+        self._require_classes("entropy")
+        return self._for_each_output(_entropy(self.class_probabilities))
+
+    @cached_property
+    def mutual_information(self) -> tf.Tensor:
+        """Between y and the weights (BALD): entropy of the draws' mean, less their mean entropy."""
+        self._require_classes("mutual_information")
+        draws = self.likelihood.class_probabilities(self.draws)
+        gap = _entropy(tf.reduce_mean(draws, 1)) - tf.reduce_mean(_entropy(draws), 1)
+        return tf.minimum(tf.maximum(self._for_each_output(gap), 0), self.entropy)
+
+    def cdf(self, y: Any) -> tf.Tensor:
+        """P(Y ≤ y) for each output, in the shape of `mean`. For regression."""
+        y = self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape)
+        return tf.reduce_mean(self._components.cdf(y[:, None]), 1)
+
+    def quantile(self, probability: float) -> tf.Tensor:
+        """The mixture's own quantile for each output, by bisection. For regression."""
+        if self.likelihood.is_classification:
+            raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
+        if not 0 < probability < 1:
+            raise ValueError(f"Expected a probability between 0 and 1. Received: {probability!r}")
+
+        def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            middle = (low + high) / 2
+            below = self.cdf(middle) < probability
+            return tf.where(below, middle, low), tf.where(below, high, middle)
+
+        # Cantelli's inequality brackets the quantile of any distribution with this mean and variance.
+        odds, deviation = (probability / (1 - probability)) ** 0.5, tf.sqrt(self.variance)
+        bracket = (self.mean - deviation / odds, self.mean + deviation * odds)
+        return tf.while_loop(lambda *_: True, halve, bracket, maximum_iterations=32)[1]
+
+    def interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
+        """The central `(lower, upper)` interval that holds y with probability `level`."""
+        if not 0 < level < 1:
+            raise ValueError(f"Expected `level` between 0 and 1, such as 0.9. Received: {level!r}")
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def summary(self) -> dict[str, tf.Tensor]:
+        """What `predict` and the export return."""
+        names = ["mean", "variance", "epistemic_variance"]
+        if self.likelihood.is_classification:
+            names += ["confidence", "entropy", "mutual_information"]
+        return {name: getattr(self, name) for name in names}
+
+
+def _entropy(probabilities: tf.Tensor) -> tf.Tensor:
+    return sum_over_outputs(-tf.math.xlogy(probabilities, probabilities), len(probabilities.shape) - 1)
+
+
+def mean_for_metrics(predictive: Predictive) -> tf.Tensor:
+    """The mean, from which `predictive_of` recovers the rest."""
+    mean = tf.identity(predictive.mean)
+    mean.predictive = predictive
+    return mean
+
+
+def predictive_of(y_pred: Any) -> Predictive | None:
+    """The `Predictive` behind what a metric was given as `y_pred`, if there is one."""
+    return y_pred if isinstance(y_pred, Predictive) else getattr(y_pred, "predictive", None)
+
+
+@dataclasses.dataclass(eq=False)
+class Stage(Configurable):
+    """Something fitted after training that is saved and exported with the model; see `BayesianModel.attach`.
+
+    A stage is a registered dataclass of plain values. Its methods use TensorFlow operations only.
+    """
+
+    def adjust(self, predictive: Predictive) -> Predictive:
+        """Changes the predictive, as recalibration does."""
+        return predictive
+
+    def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
+        """Further entries for `predict` and the export, from the fully adjusted predictive."""
+        return {}

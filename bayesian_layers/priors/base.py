@@ -1,0 +1,108 @@
+"""What a prior is, and the ones with fixed parameters."""
+
+import dataclasses
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import Configurable, register_as, require_positive, resolve
+
+
+@dataclasses.dataclass(eq=False)
+class Prior(Configurable):
+    """A distribution over one weight tensor. Each random weight works on a copy of its own."""
+
+    def build(self, layer: keras.Layer, name: str, shape: tuple[int, ...]) -> None:
+        """Adds to `layer` any variables that the prior needs for the weight `name`."""
+
+    def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
+        """The prior, given the weight's current posterior (which only empirical priors read)."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False)
+class _LocationScale(Prior):
+    loc: float = 0.0
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(scale=self.scale)
+
+
+@register_as("priors")
+class Normal(_LocationScale):
+    """Independent N(loc, scale²) on each entry."""
+
+    def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
+        return tfd.Normal(float(self.loc), float(self.scale))
+
+
+@register_as("priors")
+class Cauchy(_LocationScale):
+    """Independent Cauchy(loc, scale) on each entry."""
+
+    def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
+        return tfd.Cauchy(float(self.loc), float(self.scale))
+
+
+@register_as("priors")
+@dataclasses.dataclass(eq=False)
+class Fixed(Prior):
+    """A TFP distribution, held as its class name and its parameters' values so that it can be saved."""
+
+    description: dict[str, Any]
+
+    def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
+        return _rebuild(self.description)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"description": self.description}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, tfd.Distribution):
+        name = type(value).__name__
+        if not isinstance(value, getattr(tfd, name, ())):
+            raise ValueError(f"Expected a prior from `tfp.distributions`, or a `Prior`. Received: {name}")
+        given = {k: v for k, v in value.parameters.items() if v is not None and k not in ("name", "dtype")}
+        return {"distribution": name, "parameters": {k: _describe(v) for k, v in given.items()}}
+    if isinstance(value, list | tuple):
+        return [_describe(item) for item in value]
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"Expected a prior whose parameters are numbers or distributions. Received: {value!r}. "
+            "Subclass `bl.priors.Prior` for anything else."
+        )
+    return array.tolist()
+
+
+def _rebuild(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebuild(item) for item in value] if value and isinstance(value[0], dict) else list(value)
+    if not isinstance(value, dict):
+        return value
+    kind = getattr(tfd, value["distribution"], None)
+    if not (isinstance(kind, type) and issubclass(kind, tfd.Distribution)):
+        raise ValueError(f"Expected the name of a TFP distribution. Received: {value['distribution']!r}")
+    parameters = {k: _rebuild(v) for k, v in value["parameters"].items()}
+    for name in parameters.keys() & {"loc", "scale", "df", "scale_diag", "scale_tril", "low", "high"}:
+        parameters[name] = tf.constant(np.asarray(parameters[name], np.float32))
+    return kind(**parameters)
+
+
+NAMES: dict[str, Any] = {"normal": Normal, "cauchy": Cauchy}
+
+
+def get(identifier: Any) -> Prior:
+    """A prior from its name, its config, a TFP distribution or itself."""
+    if isinstance(identifier, tfd.Distribution):
+        return Fixed(_describe(identifier))
+    return resolve(identifier, Prior, NAMES, "prior")

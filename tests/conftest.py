@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+from hypothesis import HealthCheck, settings
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).absolute().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the real data sets in ../shared/data, which are not part of the repository")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """x_train, x_test, y_train, y_test, with pixels from 0 to 1."""
+    x, y = load_digits(return_X_y=True)
+    return train_test_split((x / 16).astype("float32"), y, test_size=0.2, random_state=0)
+
+
+@pytest.fixture
+def two_replicas():
+    return tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], cross_device_ops=tf.distribute.ReductionToOneDevice()
+    )
