@@ -1,0 +1,83 @@
+"""Turns a trained Keras model into its version under a method, keeping its weights."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from bayesian_layers.models.convert_graph import has_graph, rebuild
+from bayesian_layers.models.convert_layers import Converter
+from bayesian_layers.models.factory import LayerFactory, layer_factory
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """The result of `convert`. Printing it lists the layers.
+
+    Attributes:
+        network: the new, uncompiled network.
+        changed: what became of each changed layer, by its path in the original.
+        skipped: why each layer that the method would have changed was only copied.
+    """
+
+    network: keras.Model
+    changed: dict[str, str]
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = []
+        for title, notes in ("Changed", self.changed), ("Not changed", self.skipped):
+            lines += [f"{title}: {len(notes)}", *(f"  {path}: {note}" for path, note in notes.items())]
+        return "\n".join(lines)
+
+
+def convert(
+    model: keras.Model,
+    method: str | LayerFactory,
+    *,
+    layers: Iterable[str] | None = None,
+    logits: bool = True,
+    factor_spread: float = 0.0,
+    **options: Any,
+) -> Conversion:
+    """Copies a built Sequential or functional model, with the method's layers holding its trained weights.
+
+    BatchEnsemble starts from the same predictions; rank-1, mean-field and MC dropout add their noise around
+    them. A GP head replaces the last dense layer and needs training; the features below it stay the same,
+    because each spectral bound is raised to what the trained kernel needs. `model` is left as it was.
+
+    Args:
+        model: the trained model, with one output. Models nested in it are converted too.
+        method: a method's name or a `LayerFactory`.
+        layers: names or paths (`base/conv1`, or `base` for all of it) of the layers to convert; by default
+            all that are not frozen. MC dropout turns the `Dropout` layers on, and goes in front of any
+            other layer named here. With neither, it goes in front of the hidden dense layers and the head.
+        logits: remove a final softmax or sigmoid, since `BayesianModel` takes logits.
+        factor_spread: ensemble members' factors start at N(1, factor_spread^2). Above 0 the members
+            start further apart, and no longer from the same predictions.
+        **options: the method's options, such as `ensemble_size` or `dropout_rate`.
+    """
+    _check_model(model)
+    converter = Converter(model, layer_factory(method, **options), layers, logits)
+    network = rebuild(model, converter.replace)
+    if not converter.converted:
+        reasons = "".join(f" {path}: {reason}." for path, reason in list(converter.skipped.items())[:3])
+        raise ValueError(f"Expected layers that {method!r} can change; {model.name!r} has none.{reasons}")
+    converter.copy_weights(factor_spread)
+    return Conversion(network, converter.changed, converter.skipped)
+
+
+def _check_model(model: keras.Model) -> None:
+    if not has_graph(model):
+        raise ValueError(
+            f"Expected a Sequential or functional Keras 3 model; got {type(model).__name__}, whose wiring "
+            "cannot be read. Convert the models inside it, or swap its layers in its source."
+        )
+    if not getattr(model, "outputs", None):
+        raise ValueError(f"Expected a built model; {model.name!r} has no input shape. Load or call it first.")
+    if len(model.outputs) != 1:
+        raise ValueError(
+            f"Expected one output; {model.name!r} has {len(model.outputs)}. Choose one, as in "
+            "keras.Model(model.input, model.outputs[0])."
+        )

@@ -1,0 +1,65 @@
+"""Walks and rebuilds Sequential and functional models, through any models nested in them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+Replace = Callable[[keras.Layer], list[keras.Layer]]
+
+
+def has_graph(layer: Any) -> bool:
+    """Whether `layer` is a Sequential or functional model, whose wiring can be read."""
+    return isinstance(layer, keras.Sequential) or (
+        isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
+    )
+
+
+def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Operation]]:
+    """Each layer or `keras.ops` operation from input to output, under a path such as `base/conv1`."""
+    for step in model.layers if isinstance(model, keras.Sequential) else model.operations:
+        if has_graph(step):
+            yield from steps(step, f"{prefix}{step.name}/")
+        elif not isinstance(step, keras.layers.InputLayer):
+            yield prefix + step.name, step
+
+
+def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
+    """An uncompiled model of the same wiring, for any batch size, with each layer's replacements in a row.
+
+    `replace` is asked once for a layer, so one that is shared stays shared.
+    """
+    chains: dict[int, list[Any]] = {}
+
+    def chain(step: keras.Operation) -> list[Any]:
+        if id(step) not in chains:
+            if has_graph(step):
+                chains[id(step)] = [copy(step)]
+            else:
+                chains[id(step)] = replace(step) if isinstance(step, keras.Layer) else [step]
+        return chains[id(step)]
+
+    def call(step: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+        links = chain(step)
+        if len(links) == 1 and (has_graph(step) or type(links[0]) is type(step)):
+            return links[0](*args, **kwargs)
+        x = args[0] if args else kwargs["inputs"]
+        for link in links:
+            x = link(x)
+        return x
+
+    def copy(source: keras.Model) -> keras.Model:
+        if isinstance(source, keras.Sequential):
+            layers = [link for layer in source.layers for link in chain(layer)]
+            inputs = [_any_batch(tensor) for tensor in getattr(source, "inputs", ())]
+            return keras.Sequential(inputs + layers, name=source.name)
+        # A view without the source's compile settings, whose loss may expect probabilities.
+        view = keras.Model(source.input, source.output, name=source.name)
+        inputs = keras.tree.map_structure(_any_batch, source.input)
+        return keras.models.clone_model(view, inputs, clone_function=lambda step: step, call_function=call)
+
+    return copy(model)
+
+
+def _any_batch(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)

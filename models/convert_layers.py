@@ -1,0 +1,200 @@
+"""Which layer takes the place of which, when a trained model is converted."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesian_layers.layers import MCDropout
+from bayesian_layers.models.convert_graph import steps
+from bayesian_layers.models.convert_weights import adopt, norm_ceiling, unwrapped
+from bayesian_layers.models.factory import LayerFactory, layer_factory
+
+_RANKS = {keras.layers.Conv1D: 1, keras.layers.Conv2D: 2, keras.layers.Conv3D: 3}
+_LINEAR = (keras.layers.Dense, *_RANKS)
+_SPATIAL_DROPOUTS = (
+    keras.layers.SpatialDropout1D,
+    keras.layers.SpatialDropout2D,
+    keras.layers.SpatialDropout3D,
+)
+_ELEMENTWISE = (keras.layers.Activation, keras.layers.Softmax, keras.layers.Identity)
+_SQUASHES = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
+# Their configs do not rebuild them (a function, a fitted vocabulary), and training does not change them.
+_SHARED = (
+    keras.layers.Lambda,
+    keras.layers.IntegerLookup,
+    keras.layers.StringLookup,
+    keras.layers.TextVectorization,
+)
+
+
+def _squashes(step: keras.Operation) -> bool:
+    return isinstance(step, keras.layers.Softmax) or getattr(step, "activation", None) in _SQUASHES
+
+
+def _copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
+    try:
+        return type(layer).from_config(layer.get_config() | changes)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Expected layer {layer.name!r} to be rebuilt from its config, as saving it also needs; give "
+            f"{type(layer).__name__} a get_config that returns its arguments."
+        ) from error
+
+
+class Converter:
+    """Decides each layer's replacement, notes what it did, and afterwards moves the weights over."""
+
+    def __init__(
+        self, model: keras.Model, factory: LayerFactory, names: Iterable[str] | None, logits: bool
+    ) -> None:
+        self.changed: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+        self.converted = False
+        self._factory = factory
+        self._copies: list[tuple[keras.Layer, keras.Layer]] = []
+        self._adoptions: list[tuple[keras.Layer, keras.Layer]] = []
+        self._steps = list(steps(model))
+        self._paths = {id(step): path for path, step in self._steps}
+        self._named = None if names is None else self._resolve([names] if isinstance(names, str) else names)
+
+        # What the method changes is read off the layers that it makes.
+        hidden, head = factory.dense(1), factory.head(1)
+        self._swaps_hidden = type(hidden) is not keras.layers.Dense
+        self._swaps_head = type(head) is not type(unwrapped(hidden))
+        self._drops = isinstance(factory.dropout(), MCDropout)
+
+        order = [step for _, step in self._steps]
+        last = next((step for step in reversed(order) if not isinstance(step, keras.layers.Identity)), None)
+        self._squash = last if logits and last is not None and _squashes(last) else None
+        self._head = next((step for step in reversed(order) if not isinstance(step, _ELEMENTWISE)), None)
+        if self._swaps_head and type(self._head) is not keras.layers.Dense:
+            raise ValueError(
+                f"Expected {model.name!r} to end in a Dense layer, for the method's head to replace; "
+                f"it ends in {type(self._head).__name__}. Add pooling and a Dense layer first."
+            )
+        self._after_dropout = self._places_for_dropout(order) if self._drops else set()
+
+    def _resolve(self, names: Iterable[str]) -> set[int]:
+        chosen = set()
+        for name in names:
+            found = {id(step) for path, step in self._steps if f"/{name}/" in f"/{path}/"}
+            if not found:
+                known = ", ".join(path for path, step in self._steps if isinstance(step, _LINEAR))
+                raise ValueError(
+                    f"Expected names of the model's layers, such as {known[-200:]}; got {name!r}."
+                )
+            chosen |= found
+        return chosen
+
+    def _places_for_dropout(self, order: list[keras.Operation]) -> set[int]:
+        linear = [step for step in order if isinstance(step, _LINEAR)]
+        if self._named is not None:
+            return {id(step) for step in linear} & self._named
+        if any(isinstance(step, keras.layers.Dropout) and not self._obstacle(step) for step in order):
+            return set()
+        return {
+            id(step) for step in [s for s in linear[1:] if isinstance(s, keras.layers.Dense)] + linear[-1:]
+        }
+
+    def _obstacle(self, layer: keras.Layer) -> str | None:
+        """Why a layer cannot take the method's form, if it cannot."""
+        if type(layer) in (keras.layers.Dropout, *_SPATIAL_DROPOUTS):
+            if set((layer.noise_shape or ())[1:]) == {1}:
+                return "it drops whole branches (stochastic depth)"
+            return None if layer.rate else "its rate is 0"
+        if type(layer) not in _LINEAR:
+            return f"the method has no form of {type(layer).__name__}"
+        if getattr(layer, "lora_enabled", False) or layer.quantization_mode:
+            return "it is quantized or has LoRA"
+        if not layer.trainable and self._named is None:
+            return "it is frozen"
+        return None
+
+    def replace(self, layer: keras.Layer) -> list[keras.Layer]:
+        """The layers that take the place of `layer`, in order."""
+        changes = {"activation": "linear"} if layer is self._squash else {}
+        links = [self._converted(layer, changes) or self._copied(layer, changes)]
+        if changes:
+            self._note(layer, "now gives logits")
+        if id(layer) in self._after_dropout:
+            by_channel = isinstance(layer, tuple(_RANKS))
+            layout = {"data_format": layer.data_format} if by_channel else {}
+            links.insert(
+                0, self._factory.dropout(by_channel=by_channel, name=f"{layer.name}_dropout", **layout)
+            )
+            self._note(layer, f"MCDropout({links[0].rate}) in front", converted=True)
+        return links
+
+    def _converted(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer | None:
+        """The method's form of `layer`, or None if it is to be copied."""
+        if layer is self._head and self._swaps_head:
+            return self._new_head(layer, changes)
+        is_dropout = isinstance(layer, keras.layers.Dropout)
+        has_kernel = any(len(weight.shape) > 1 for weight in layer.weights)
+        wanted = self._drops if is_dropout else self._swaps_hidden and has_kernel
+        if not wanted or (self._named is not None and id(layer) not in self._named):
+            return None
+        if obstacle := self._obstacle(layer):
+            self.skipped[self._paths[id(layer)]] = obstacle
+            return None
+        new = self._new_dropout(layer) if is_dropout else self._new_linear(layer, changes)
+        self._note(layer, f"{type(layer).__name__} -> {type(new).__name__}", converted=True)
+        return new
+
+    def _new_head(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer:
+        if not changes and layer.activation is not keras.activations.linear:
+            raise ValueError(
+                f"Expected a last layer with no activation, or a softmax or sigmoid to remove; "
+                f"{layer.name!r} has {layer.get_config()['activation']}. Move it into a layer of its own."
+            )
+        new = self._factory.head(layer.units, name=layer.name, dtype="float32")
+        self._note(layer, f"Dense -> {type(new).__name__}, untrained", converted=True)
+        return new
+
+    def _new_dropout(self, layer: keras.Layer) -> keras.Layer:
+        shape = (
+            {"by_channel": True, "data_format": getattr(layer, "data_format", "channels_last")}
+            if isinstance(layer, _SPATIAL_DROPOUTS)
+            else {"noise_shape": layer.noise_shape}
+        )
+        return MCDropout(layer.rate, seed=layer.seed, name=layer.name, dtype=layer.dtype_policy, **shape)
+
+    def _new_linear(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer:
+        factory = self._factory
+        if bound := getattr(factory, "spectral_bound", None):
+            factory = layer_factory(
+                factory, spectral_bound=max(bound, norm_ceiling(np.asarray(layer.kernel)))
+            )
+        # Objects, not their configs: a user's own activation or regularizer need not be registered.
+        arguments = {key: getattr(layer, key, value) for key, value in layer.get_config().items()}
+        arguments |= {"dtype": layer.dtype_policy, "trainable": True, **changes}
+        rank = _RANKS.get(type(layer))
+        new = factory.conv(rank, **arguments) if rank else factory.dense(**arguments)
+        new.name = layer.name
+        self._adoptions.append((layer, new))
+        return new
+
+    def _copied(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer:
+        if changes and isinstance(layer, _ELEMENTWISE):
+            return keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy.name)
+        if isinstance(layer, _SHARED):
+            return layer
+        self._copies.append((layer, _copy(layer, **changes)))
+        return self._copies[-1][1]
+
+    def _note(self, layer: keras.Layer, note: str, *, converted: bool = False) -> None:
+        path = self._paths[id(layer)]
+        self.changed[path] = f"{self.changed[path]}; {note}" if path in self.changed else note
+        self.converted |= converted
+
+    def copy_weights(self, factor_spread: float) -> None:
+        """Fills the new layers, once they are built."""
+        for old, new in self._copies:
+            new.set_weights(old.get_weights())
+            if isinstance(new, keras.layers.Normalization) and new.weights:
+                new.finalize_state()
+        for old, new in self._adoptions:
+            bias = np.asarray(old.bias) if old.use_bias else None
+            adopt(new, np.asarray(old.kernel), bias, factor_spread=factor_spread)
