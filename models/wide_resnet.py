@@ -22,7 +22,8 @@ def wide_resnet(
     """WRN-depth-width with pre-activation blocks: `[batch, height, width, channels] -> [batch, num_classes]`.
 
     Three groups of `(depth - 4) / 6` blocks, with 16, 32 and 64 times `width` channels. A block is
-    `x + conv(relu(norm(dropout(conv(relu(norm(x)))))))`. Members of an ensemble share batch normalisation.
+    `x + conv(relu(norm(dropout(conv(relu(norm(x)))))))`. Members of an ensemble share batch normalisation,
+    whose statistics cover the rows of all replicas.
 
     Args:
         input_shape: `(height, width, channels)`, or a Keras tensor to build on.
@@ -47,7 +48,9 @@ def wide_resnet(
         )(x)
 
     def activate(x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.layers.ReLU()(keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5)(x))
+        return keras.layers.ReLU()(
+            keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, synchronized=True)(x)
+        )
 
     def block(x: keras.KerasTensor, filters: int, strides: int) -> keras.KerasTensor:
         y = conv(activate(x), filters, strides=strides)

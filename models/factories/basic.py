@@ -93,7 +93,7 @@ class SpectralNormalizedGP(LayerFactory):
         return bl.SpectralNormalization(layer, bound=self.spectral_bound)
 
     def head(self, units: int, **kwargs: Any) -> keras.Layer:
-        return bl.RandomFeatureGaussianProcess(units, **self.head_options, **kwargs)
+        return bl.RandomFeatureGaussianProcess(units, **{"use_bias": False, **self.head_options, **kwargs})
 
 
 @register("mcd-gp")

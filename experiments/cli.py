@@ -1,0 +1,171 @@
+"""The `bayesian-layers` command. Nothing heavy is imported until the flags have been read."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bayesian_layers.experiments.config import STRATEGIES, RunError, Settings
+from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.startup import import_tensorflow_quietly, silence_tensorflow
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. `BAYESIAN_LAYERS_DEBUG=1` shows an error's traceback."""
+    flags = vars(_parser().parse_args(argv))
+    command = flags.pop("command")
+    silence_tensorflow()
+    try:
+        return command(**flags) or 0
+    except KeyboardInterrupt:
+        print("\nInterrupted." + " The same command resumes the run." * (command is _run), file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RunError, ValueError, ImportError, OSError) as error:
+        if os.environ.get("BAYESIAN_LAYERS_DEBUG"):
+            raise
+        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+
+
+def _run(**flags: Any) -> None:
+    from bayesian_layers.experiments.runner import run
+
+    run(Settings(**flags))
+
+
+def _predict(**flags: Any) -> None:
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments.predict import predict
+
+    predict(**flags)
+
+
+def _check_device(strategy: str = "default") -> int:
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments import device_check
+
+    return device_check.main(strategy)
+
+
+def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}; got {text!r}")
+
+    return parse
+
+
+_COUNT = {"type": _number(int, "a whole number of at least 1", lambda n: n >= 1), "metavar": "N"}
+_SEED = {
+    "type": _number(int, "a whole number from 0 to 2147483647", lambda n: 0 <= n < 2**31),
+    "metavar": "N",
+}
+_RATE = {"type": _number(float, "a positive number", lambda r: 0 < r < math.inf), "metavar": "RATE"}
+_SOURCE = {"action": "append", "metavar": "SOURCE"}
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bayesian-layers", description="Train, compare and serve networks that report their uncertainty."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+        # A flag that is not given is left out, so each default is written once, where it is used.
+        sub = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+        sub.set_defaults(command=function)
+        return sub
+
+    _add_run_flags(
+        command("run", _run, "Train each method, score it, save and export it, and write a report.")
+    )
+
+    add = command("predict", _predict, "Print a CSV of predictions and their uncertainty.").add_argument
+    add("folder", metavar="OUT/METHOD", help="the folder of one trained method")
+    add("file", metavar="FILE", help="the rows to predict")
+    add("--samples", **_COUNT, help="posterior draws (default: as trained)")
+    add("--seed", **_SEED, help="of the draws (default: 0)")
+    add("--batch-size", **_COUNT, help="rows at a time")
+    _add_dialect_flags(add)
+
+    add = command("check-device", _check_device, "Check the layers on this GPU or TPU.").add_argument
+    add("--strategy", choices=STRATEGIES, help="as for `run`")
+    return parser
+
+
+def _add_dialect_flags(add: Callable[..., Any]) -> None:
+    add("--decimal", choices=("point", "comma"), help="only for a file whose numbers are ambiguous")
+    add("--date-order", choices=("dmy", "mdy"), help="only for a file whose dates are ambiguous")
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add: Callable[..., Any] = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        **_SOURCE,
+        help="digits (the default), a table, an .npz, an image folder or a TFDS name; repeat to join several",
+    )
+    add("--validation", **_SOURCE, help="default: a seeded split of --data")
+    add("--test", **_SOURCE, help="default: a seeded split of --data")
+    add("--ood", **_SOURCE, help="out-of-distribution inputs, to be told from the test rows")
+    add(
+        "--shift",
+        nargs="?",
+        const="corruptions",
+        metavar="SOURCE",
+        help="also score under 15 image corruptions at 5 severities, or on a published set: "
+        "cifar10_corrupted, imagenet2012_corrupted, mnist_corrupted",
+    )
+    add("--target", metavar="COLUMN", help="the column to predict (default: the last)")
+    add("--task", choices=("classification", "regression"), help="default: from the target")
+    add("--split-by", metavar="COLUMN[=VALUE,...]", help="hold out a column's latest fifth, or these values")
+    add("--text-column", metavar="COLUMN", help="the column that --model bert reads")
+    add("--categorical", action="append", metavar="COLUMN", help="read these numbers as categories")
+    add("--ignore", action="append", metavar="COLUMN", help="leave a column out")
+    add("--image-size", **_COUNT, help="resize images to this many pixels a side")
+    _add_dialect_flags(add)
+
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="mlp (the default), lenet, wrn-DEPTH-WIDTH or bert")
+    add(
+        "--method",
+        type=_names,
+        metavar="NAME,...",
+        help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
+    )
+    add(
+        "--pretrained",
+        metavar="NAME",
+        help=f"a Hugging Face name or a folder (default: {Settings.pretrained})",
+    )
+    add("--max-length", **_COUNT, help="the most tokens that BERT reads of a text")
+    add("--pooling", choices=("mean", "cls"), help=f"of BERT's tokens (default: {Settings.pooling})")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--recipe", choices=("cifar",), help="the published Wide-ResNet schedule of each method")
+    add("--epochs", **_COUNT, help="passes over the training rows (default: from their number)")
+    add("--batch-size", **_COUNT, help="rows in a step, over all replicas")
+    add("--learning-rate", **_RATE, help="the schedule's peak")
+    add("--augmix", action="store_true", help="train on images with AugMix and its consistency loss")
+    add("--samples", **_COUNT, help=f"posterior draws in a prediction (default: {Settings.samples})")
+    add("--seed", **_SEED, help=f"of the splits, the weights and the noise (default: {Settings.seed})")
+
+    add = parser.add_argument_group("devices and output").add_argument
+    add("--strategy", choices=STRATEGIES, help="the tf.distribute strategy; multi-worker reads TF_CONFIG")
+    add("--replicas", **_COUNT, help="for mirrored (default: every GPU; without one, 2 on the CPU)")
+    add("--tpu", metavar="NAME", help="the TPU's name or address (default: local, as on a TPU VM)")
+    add("--tensorboard", action="store_true", help="log to OUT/METHOD/tensorboard")
+    add("--out", metavar="FOLDER", help="default: runs/DATA-MODEL; the same command resumes a run in it")

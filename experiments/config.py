@@ -1,0 +1,102 @@
+"""The settings of a run: the flags of `bayesian-layers run`, checked, with their defaults."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bayesian_layers.experiments.methods import RECIPES
+
+STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
+_MODEL = re.compile(r"mlp|lenet|bert|wrn-(\d+)-(\d+)")
+
+
+class RunError(Exception):
+    """A run that cannot start or go on. The message names the cause and the fix."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each flag; `cli.py` says what each means. None leaves the choice to the data."""
+
+    data: Sequence[str] = ("digits",)
+    validation: Sequence[str] = ()
+    test: Sequence[str] = ()
+    ood: Sequence[str] = ()
+    shift: str | None = None
+    target: str | None = None
+    task: str | None = None
+    split_by: str | None = None
+    text_column: str | None = None
+    categorical: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    date_order: str | None = None
+    image_size: int | None = None
+
+    model: str = "mlp"
+    method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
+    pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
+    max_length: int | None = None
+    pooling: str = "mean"
+
+    recipe: str | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    augmix: bool = False
+    samples: int = 32
+    seed: int = 0
+
+    strategy: str = "default"
+    replicas: int | None = None
+    tpu: str | None = None
+    tensorboard: bool = False
+    out: str | None = None
+
+    def __post_init__(self) -> None:
+        model = _MODEL.fullmatch(self.model)
+        if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
+            raise RunError(
+                "Expected --model mlp, lenet, bert or wrn-DEPTH-WIDTH with a depth of 10, 16, 22, 28, ... "
+                f"(such as wrn-28-10); got {self.model!r}."
+            )
+        known = RECIPES.names()
+        if not self.method or not set(self.method) <= set(known):
+            unknown = ", ".join(repr(name) for name in self.method if name not in known) or "nothing"
+            raise RunError(f"Expected --method to list some of {', '.join(known)}; got {unknown}.")
+        if self.recipe and self.architecture != "wrn":
+            raise RunError(f"--recipe {self.recipe} is for Wide-ResNets; got --model {self.model}.")
+        if self.model == "bert" and (self.augmix or self.shift):
+            raise RunError("--augmix and --shift are for images; got --model bert. Leave them out.")
+        for flag, strategy in ("replicas", "mirrored"), ("tpu", "tpu"):
+            if getattr(self, flag) is not None and self.strategy != strategy:
+                raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")
+
+    @property
+    def architecture(self) -> str:
+        """`mlp`, `lenet`, `wrn` or `bert`."""
+        return self.model.split("-")[0]
+
+    @property
+    def folder(self) -> Path:
+        """`--out`, or else `runs/DATA-MODEL`."""
+        return Path(self.out or Path("runs", f"{Path(self.data[0]).stem or 'data'}-{self.model}"))
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The keyword arguments of `load_problem`."""
+        names = (
+            *("validation", "test", "ood", "target", "task", "split_by", "text_column", "categorical"),
+            *("ignore", "decimal", "date_order", "image_size", "seed"),
+        )
+        wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
+        wants = "image" if self.augmix or self.shift else wants
+        return {name: getattr(self, name) for name in names} | {"wants": wants}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the first. Data counts by its content, not by its path."""
+        free = {"data", "validation", "test", "ood", "shift", "method", "tpu", "tensorboard", "out"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

@@ -1,0 +1,149 @@
+"""What a method's recipe works with: the data, the architecture, the plan, and a `fit` that resumes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers import models
+from bayesian_layers.experiments import training
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.experiments.noise import fit_noise, learns_noise
+from bayesian_layers.experiments.optimizers import weights_by_role
+from bayesian_layers.experiments.plan import Plan
+
+if TYPE_CHECKING:
+    from bayesian_layers.experiments.text import TextModel
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """One method on one problem. The runner calls the recipe inside the strategy's scope.
+
+    Attributes:
+        members: for a job made by `member`, which member it is, outermost first.
+    """
+
+    method: str
+    problem: Problem
+    settings: Settings
+    plan: Plan
+    seed: int
+    strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
+    text: "TextModel | None" = None
+    members: tuple[int, ...] = ()
+    _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
+    _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
+
+    @property
+    def folder(self) -> Path:
+        """`OUT/METHOD`."""
+        return self.settings.folder / self.method
+
+    def member(self, index: int, **plan_changes: Any) -> "Job":
+        """A job with its own seed, data order and checkpoints, and with these fields of the plan changed."""
+        return dataclasses.replace(
+            self,
+            seed=self._derived_seed(0, index),
+            members=(*self.members, index),
+            plan=dataclasses.replace(self.plan, **plan_changes),
+        )
+
+    def dataset(self, split: str) -> tf.data.Dataset:
+        """One ordered, unaugmented pass over `"train"` or `"validation"`, in batches of `(x, y)`."""
+        return training.ordered_batches(self, getattr(self.problem, split))
+
+    def arrays(self, split: str) -> tuple[Any, np.ndarray]:
+        """`(x, y)` of `"train"` or `"validation"`, in memory."""
+        return getattr(self.problem, split).arrays()
+
+    def features(self) -> tuple[Any, keras.KerasTensor]:
+        """Fresh Keras inputs and their preprocessed, flat features, for a method with its own network."""
+        inputs = self.problem.keras_inputs()
+        features = self.problem.preprocess(inputs)
+        return inputs, features if len(features.shape) == 2 else keras.layers.Flatten()(features)
+
+    def network(
+        self, method: str | models.LayerFactory = "deterministic", outputs: int | None = None, **options: Any
+    ) -> keras.Model:
+        """The `--model` architecture with a method's layers: a functional model from raw inputs to head.
+
+        Each call starts from other weights. `options` go to the method's layer factory.
+        """
+        keras.utils.set_random_seed(self._derived_seed(1, next(self._networks)))
+        planned = self.plan.method_options if method == self.method else {}
+        layers = models.layer_factory(method, **{**planned, **options})
+        outputs = outputs or self.problem.num_outputs
+        if self.text:
+            return self.text.network(outputs, layers)
+        architecture, *sizes = self.settings.model.split("-")
+        builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": models.wide_resnet}[architecture]
+        shape = dict(zip(("depth", "width"), map(int, sizes), strict=False))
+        inputs = self.problem.keras_inputs()
+        body = builder(
+            self.problem.preprocess(inputs), outputs, method=layers, **shape, **self.plan.model_options
+        )
+        network = keras.Model(inputs, body.output, name=body.name)
+        if self.plan.random_signs:
+            for factors in weights_by_role(network)["factor"]:
+                factors.assign(np.random.choice([-1.0, 1.0], factors.shape))
+        return network
+
+    def likelihood(self, noise: float | None = None) -> Any:
+        """Categorical, or Gaussian in the target's units, whose noise is learned unless it is given."""
+        if self.problem.task == "classification":
+            return "categorical"
+        return bl.likelihoods.Gaussian(
+            noise, target_mean=self.problem.target_mean, target_scale=self.problem.target_scale
+        )
+
+    def wrap(self, network: Any, likelihood: Any = None) -> bl.BayesianModel:
+        """A `BayesianModel` of a network or a list of them, with `--samples` draws."""
+        likelihood = self.likelihood() if likelihood is None else likelihood
+        return bl.BayesianModel(network, likelihood, samples=self.settings.samples)
+
+    def combine(self, members: Sequence[bl.BayesianModel]) -> bl.BayesianModel:
+        """The deep ensemble of trained models. In regression its noise is set from the validation rows."""
+        model = self.wrap([member.network for member in members])
+        if learns_noise(model):
+            model.likelihood.set_weights(members[0].likelihood.get_weights())
+            fit_noise(model, self.problem.validation)
+        return model
+
+    def fit(
+        self,
+        model: bl.BayesianModel,
+        optimizer: keras.Optimizer | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        penalties: Sequence[Any] = (),
+        epochs: int | None = None,
+        keep_best: bool = True,
+    ) -> bl.BayesianModel:
+        """Compiles and trains `model` by the plan, from where a killed run stopped, and returns it.
+
+        Args:
+            optimizer: in place of the plan's optimiser and schedule.
+            callbacks: one with `get_state() -> dict of arrays` and `set_state(dict)` is checkpointed too.
+            penalties: as in `BayesianModel.compile`.
+            epochs: in place of the plan's.
+            keep_best: whether the plan may end with the best epoch on the validation rows, and set a
+                regression's noise from them. Samplers say no.
+        """
+        plan = dataclasses.replace(
+            self.plan, epochs=epochs or self.plan.epochs, keep_best=keep_best and self.plan.keep_best
+        )
+        number = next(self._fits)
+        stage = "-".join([*(f"member{index}" for index in self.members), f"fit{number}"])
+        job = dataclasses.replace(self, plan=plan, seed=self._derived_seed(2, number))
+        training.fit(job, model, stage, optimizer, callbacks, penalties)
+        return model
+
+    def _derived_seed(self, *path: int) -> int:
+        return int(np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1)[0] >> 1)

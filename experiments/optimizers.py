@@ -1,0 +1,93 @@
+"""A plan's optimiser, schedule and L2 penalty. Weights are picked by their role, never by their name."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._private import layers_of
+from bayesian_layers.experiments.plan import Plan
+
+_DECAY = 0.2
+
+
+def weights_by_role(model: keras.Layer) -> dict[str, list[keras.Variable]]:
+    """Trainable weights under `kernel`, `bias`, `normalization`, `factor` and `scale`.
+
+    Each member's own bias is also under `member_bias`. A weight with none of these roles is left out.
+    """
+    roles = collections.defaultdict(list)
+    for layer in layers_of(model, keras.Layer):
+        if hasattr(layer, "weights_by_role"):
+            own = layer.weights_by_role()
+        elif isinstance(layer, keras.layers.BatchNormalization | keras.layers.LayerNormalization):
+            own = {"normalization": layer.trainable_weights}
+        else:
+            own = {role: [getattr(layer, role, None)] for role in ("kernel", "bias")}
+        if "factor" in own:
+            own = own | {"member_bias": own.get("bias", [])}
+        for role, weights in own.items():
+            roles[role] += [w for w in weights if isinstance(w, keras.Variable) and w.trainable]
+    return roles
+
+
+def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
+    roles = weights_by_role(model)
+    if plan.momentum is not None:
+        return _TwoRateSGD(
+            roles["factor"] + roles["member_bias"] if plan.fast_rate != 1 else [],
+            plan.fast_rate,
+            learning_rate=Schedule(plan),
+            momentum=plan.momentum,
+            nesterov=True,
+            global_clipnorm=plan.clip_norm,
+        )
+    optimizer = keras.optimizers.AdamW(Schedule(plan), plan.weight_decay, global_clipnorm=plan.clip_norm)
+    # Decay would pull factors towards 0 and raw scales towards a standard deviation of 0.7.
+    kernels = {id(weight) for weight in roles["kernel"]}
+    optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if id(w) not in kernels])
+    return optimizer
+
+
+def l2_penalties(model: keras.Layer, plan: Plan) -> list[Callable[[Any], tf.Tensor]]:
+    """`plan.l2 * sum(w ** 2)` as a penalty for `BayesianModel.compile`; none if the plan has no L2."""
+    roles = weights_by_role(model)
+    weights = [weight for role in plan.l2_roles for weight in roles[role]]
+
+    def l2(step: Any) -> tf.Tensor:
+        return plan.l2 * tf.add_n([tf.reduce_sum(tf.square(weight.value)) for weight in weights])
+
+    return [l2] if plan.l2 and weights else []
+
+
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A linear warm-up, then a fifth of the rate at each milestone or, without any, a cosine to zero."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        plan, step = self._plan, tf.cast(step, tf.float32)
+        if plan.milestones:
+            edges = [float(round(share * plan.steps)) for share in plan.milestones]
+            decay = _DECAY ** tf.reduce_sum(tf.cast(step >= edges, tf.float32))
+        else:
+            decay = keras.optimizers.schedules.CosineDecay(1.0, plan.steps)(step)
+        return plan.learning_rate * decay * tf.minimum((step + 1) / max(plan.warmup * plan.steps, 1), 1)
+
+
+class _TwoRateSGD(keras.optimizers.SGD):
+    """SGD that multiplies the gradients of the `fast` weights by `multiplier`."""
+
+    def __init__(self, fast: Iterable[keras.Variable], multiplier: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._fast, self._multiplier = frozenset(map(id, fast)), multiplier
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        scaled = [
+            gradient * self._multiplier if id(variable) in self._fast else gradient
+            for gradient, variable in zip(grads, trainable_variables, strict=True)
+        ]
+        super().apply(scaled, trainable_variables)

@@ -1,0 +1,99 @@
+"""How long and how fast a method trains: defaults from the size of the data, overridden by the flags."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from bayesian_layers.experiments.config import RunError, Settings
+
+_EPOCH_STEPS = 100  # Fewer steps than this are not worth a validation pass and a checkpoint.
+_MOST_STEPS = 50_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One method's training schedule. Times within it are shares of all its steps.
+
+    Attributes:
+        epochs: how many times it validates and checkpoints.
+        steps_per_epoch: a whole number of passes over the training rows.
+        batch_size: distinct rows in a step, over all replicas.
+        learning_rate: the peak, reached linearly after `warmup`.
+        milestones: the rate is multiplied by 0.2 at each; without any, it follows a cosine to zero.
+        momentum: Nesterov SGD with this momentum; None for AdamW.
+        weight_decay: AdamW's decoupled decay, of kernels alone.
+        l2: adds `l2 * sum(w ** 2)` to the loss, over the weights whose role is in `l2_roles`.
+        fast_rate: multiplies SGD's rate for ensemble members' own weights.
+        kl_annealing: the KL's weight rises linearly from 0 over this time.
+        random_signs: ensemble members' factors start at +1 or -1.
+        crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
+        keep_best: ends with the best epoch on the validation rows, not the last.
+        model_options: further arguments of the architecture's builder.
+        method_options: options of the method's layer factory.
+    """
+
+    epochs: int
+    steps_per_epoch: int = 0
+    batch_size: int
+    learning_rate: float
+    warmup: float = 0.02
+    milestones: tuple[float, ...] = ()
+    momentum: float | None = None
+    clip_norm: float | None = None
+    weight_decay: float = 0.01
+    l2: float = 0.0
+    l2_roles: tuple[str, ...] = ("kernel", "bias", "normalization")
+    fast_rate: float = 1.0
+    kl_annealing: float = 0.0
+    random_signs: bool = False
+    crop_and_flip: bool = False
+    keep_best: bool = True
+    model_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    method_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+
+# For each architecture: the fewest steps, and the plan for data large enough to give them.
+_DEFAULTS = {
+    "mlp": (2000, Plan(epochs=10, batch_size=64, learning_rate=5e-3)),
+    "lenet": (2000, Plan(epochs=8, batch_size=128, learning_rate=4e-3)),
+    "wrn": (2000, Plan(epochs=20, batch_size=128, learning_rate=3e-3, weight_decay=0.05)),
+    "bert": (200, Plan(epochs=3, batch_size=32, learning_rate=1e-4, warmup=0.1, clip_norm=1.0)),
+}
+
+
+def default_plan(settings: Settings, rows: int, replicas: int = 1) -> Plan:
+    """The plan for `rows` training rows: a small table gets many passes, and a huge one few."""
+    fewest_steps, plan = _DEFAULTS[settings.architecture]
+    plan = fit_to_rows(plan, settings, rows, replicas)
+    if settings.epochs:
+        return plan
+    steps_per_pass = plan.steps_per_epoch
+    steps_per_epoch = steps_per_pass * math.ceil(min(_EPOCH_STEPS, fewest_steps / 10) / steps_per_pass)
+    steps = max(fewest_steps, min(plan.steps, _MOST_STEPS))
+    return dataclasses.replace(
+        plan, epochs=math.ceil(steps / steps_per_epoch), steps_per_epoch=steps_per_epoch
+    )
+
+
+def fit_to_rows(plan: Plan, settings: Settings, rows: int, replicas: int) -> Plan:
+    """Applies the flags, and makes an epoch one pass in full batches."""
+    batch_size = settings.batch_size or plan.batch_size
+    if batch_size > rows:
+        batch_size = rows - rows % replicas
+    if batch_size < replicas or (settings.strategy == "tpu" and batch_size % replicas):
+        raise RunError(
+            f"Expected a batch that gives each of the {replicas} replicas some rows, and on a TPU equally "
+            f"many; got {batch_size} of {rows} training rows. Set --batch-size to a multiple of {replicas}."
+        )
+    return dataclasses.replace(
+        plan,
+        epochs=settings.epochs or plan.epochs,
+        steps_per_epoch=rows // batch_size,
+        batch_size=batch_size,
+        learning_rate=settings.learning_rate or plan.learning_rate,
+    )

@@ -1,0 +1,116 @@
+"""The one call of `model.fit` behind every method."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers import shift
+from bayesian_layers._private import layers_of
+from bayesian_layers.experiments import batches
+from bayesian_layers.experiments.checkpoints import Checkpoint, KeepBest
+from bayesian_layers.experiments.data import Split
+from bayesian_layers.experiments.noise import fit_noise, learns_noise
+from bayesian_layers.experiments.optimizers import l2_penalties, make_optimizer
+from bayesian_layers.experiments.progress import Progress
+from bayesian_layers.experiments.strategies import agree, is_chief
+from bayesian_layers.layers.base import PosteriorLayer
+
+if TYPE_CHECKING:
+    from bayesian_layers.experiments.job import Job
+
+CHECKPOINTS = "checkpoints"
+_VALIDATION_SAMPLES = 8  # Enough to rank epochs, at a fraction of the cost.
+_TPU_STEPS_PER_EXECUTION = 50
+
+
+def fit(
+    job: "Job",
+    model: bl.BayesianModel,
+    stage: str,
+    optimizer: keras.Optimizer | None,
+    callbacks: Sequence[keras.callbacks.Callback],
+    penalties: Sequence[Any],
+) -> None:
+    """Trains `model` by `job.plan`, with `stage` naming its checkpoint and its logs."""
+    plan, problem, chief = job.plan, job.problem, is_chief(job.strategy)
+    on_tpu = job.settings.strategy == "tpu"
+    # The noise is then set last, so an epoch is judged by its errors and not by the noise it had reached.
+    refits_noise = plan.keep_best and learns_noise(model)
+    penalties = [*penalties, *l2_penalties(model, plan)]
+    if job.settings.augmix:
+        penalties.append(shift.JensenShannonConsistency())
+    bl.set_num_examples(model, problem.train.rows)
+    model.compile(
+        optimizer or make_optimizer(model, plan),
+        penalties=penalties,
+        metrics=[keras.metrics.MeanSquaredError("mse")] if refits_noise else None,
+        jit_compile=False if problem.has_strings else "auto",
+        # Batch callbacks run once an execution, and a sampler's need to see each step.
+        steps_per_execution=steps_per_execution(plan.steps_per_epoch) if on_tpu and not callbacks else 1,
+    )
+
+    callbacks = list(callbacks)
+    if plan.kl_annealing:
+        callbacks.append(bl.KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
+    if plan.keep_best:
+        callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll"))
+    checkpoint = Checkpoint(job.folder / CHECKPOINTS / f"{stage}.npz", callbacks, writes=chief)
+    agree(job.strategy, checkpoint.epochs_done, "the checkpoint to resume from")
+    if chief and job.settings.tensorboard:
+        logs = str(job.folder / "tensorboard" / stage)
+        callbacks.append(keras.callbacks.TensorBoard(logs, write_graph=False))
+    callbacks.append(checkpoint)
+    if chief:  # After the checkpoint: an epoch that has been shown has been saved.
+        label = job.method if stage == "fit0" else f"{job.method} {stage.removesuffix('-fit0')}"
+        callbacks.append(Progress(label))
+        if checkpoint.epochs_done:
+            print(f"{label}  resumes after epoch {checkpoint.epochs_done} of {plan.epochs}", flush=True)
+
+    stream = batches.training_batches(
+        problem.train,
+        plan,
+        seed=job.seed,
+        first_epoch=checkpoint.epochs_done,
+        augmix_pixel_max=problem.schema.pixel_max if job.settings.augmix else None,
+    )
+    samples, model.samples = model.samples, min(model.samples, _VALIDATION_SAMPLES)
+    try:
+        model.fit(
+            stream,
+            epochs=plan.epochs,
+            initial_epoch=checkpoint.epochs_done,
+            steps_per_epoch=plan.steps_per_epoch,
+            validation_data=ordered_batches(job, problem.validation, static=on_tpu, keep_mean=True),
+            callbacks=callbacks,
+            verbose=0,
+        )
+    finally:
+        model.samples = samples
+    if refits_noise:
+        fit_noise(model, problem.validation)
+    if layers_of(model, PosteriorLayer):  # `fit` saw an augmented stream, which is not each row once.
+        model.fit_posterior(ordered_batches(job, problem.train, static=on_tpu))
+
+
+def ordered_batches(
+    job: "Job", split: Split, *, static: bool = False, keep_mean: bool = False
+) -> tf.data.Dataset:
+    """Each row once. With `static`, weightless rows fill the last batch; `keep_mean` makes up for them."""
+    size = (
+        job.plan.batch_size if static or job.settings.architecture != "mlp" else max(job.plan.batch_size, 512)
+    )
+    dataset = split.dataset(size)
+    if static:
+        dataset = batches.filled(
+            dataset, size, math.ceil(split.rows / size) * size / split.rows if keep_mean else 1
+        )
+    return batches.sharded(dataset)
+
+
+def steps_per_execution(steps_per_epoch: int) -> int:
+    """The most steps to send to a TPU at once that divide an epoch: any other number would overrun it."""
+    return max(n for n in range(1, _TPU_STEPS_PER_EXECUTION + 1) if steps_per_epoch % n == 0)
