@@ -45,7 +45,35 @@ class DenseFlipout(Flipout):
 
 
 @register
+class Conv1DFlipout(Flipout):
+    """`Conv1D` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.Conv1D
+
+
+@register
 class Conv2DFlipout(Flipout):
     """`Conv2D` with a random kernel, decorrelated over the rows of a batch."""
 
     replaces = keras.layers.Conv2D
+
+
+@register
+class Conv3DFlipout(Flipout):
+    """`Conv3D` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.Conv3D
+
+
+@register
+class DepthwiseConv1DFlipout(Flipout):
+    """`DepthwiseConv1D` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.DepthwiseConv1D
+
+
+@register
+class DepthwiseConv2DFlipout(Flipout):
+    """`DepthwiseConv2D` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.DepthwiseConv2D

@@ -116,10 +116,38 @@ class DenseRank1(Rank1):
 
 
 @register
+class Conv1DRank1(Rank1):
+    """`Conv1D` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv1D
+
+
+@register
 class Conv2DRank1(Rank1):
     """`Conv2D` as an ensemble with random rank-1 factors."""
 
     replaces = keras.layers.Conv2D
+
+
+@register
+class Conv3DRank1(Rank1):
+    """`Conv3D` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv3D
+
+
+@register
+class DepthwiseConv1DRank1(Rank1):
+    """`DepthwiseConv1D` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.DepthwiseConv1D
+
+
+@register
+class DepthwiseConv2DRank1(Rank1):
+    """`DepthwiseConv2D` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.DepthwiseConv2D
 
 
 @register
@@ -130,7 +158,35 @@ class DenseBatchEnsemble(BatchEnsemble):
 
 
 @register
+class Conv1DBatchEnsemble(BatchEnsemble):
+    """`Conv1D` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv1D
+
+
+@register
 class Conv2DBatchEnsemble(BatchEnsemble):
     """`Conv2D` as an ensemble with rank-1 factors."""
 
     replaces = keras.layers.Conv2D
+
+
+@register
+class Conv3DBatchEnsemble(BatchEnsemble):
+    """`Conv3D` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv3D
+
+
+@register
+class DepthwiseConv1DBatchEnsemble(BatchEnsemble):
+    """`DepthwiseConv1D` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.DepthwiseConv1D
+
+
+@register
+class DepthwiseConv2DBatchEnsemble(BatchEnsemble):
+    """`DepthwiseConv2D` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.DepthwiseConv2D

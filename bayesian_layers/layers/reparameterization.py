@@ -83,7 +83,35 @@ class DenseReparameterization(Reparameterization):
 
 
 @register
+class Conv1DReparameterization(Reparameterization):
+    """`Conv1D` with a random kernel."""
+
+    replaces = keras.layers.Conv1D
+
+
+@register
 class Conv2DReparameterization(Reparameterization):
     """`Conv2D` with a random kernel."""
 
     replaces = keras.layers.Conv2D
+
+
+@register
+class Conv3DReparameterization(Reparameterization):
+    """`Conv3D` with a random kernel."""
+
+    replaces = keras.layers.Conv3D
+
+
+@register
+class DepthwiseConv1DReparameterization(Reparameterization):
+    """`DepthwiseConv1D` with a random kernel."""
+
+    replaces = keras.layers.DepthwiseConv1D
+
+
+@register
+class DepthwiseConv2DReparameterization(Reparameterization):
+    """`DepthwiseConv2D` with a random kernel."""
+
+    replaces = keras.layers.DepthwiseConv2D

@@ -45,6 +45,9 @@ class RandomWeight(Configurable):
     variables in a layer. A new family adds its variables in `build`, and gives `distribution` and `sample`.
     """
 
+    has_moments = True  # Whether `distribution` knows its mean and standard deviation.
+    frozen = False  # True in a copy that serves as a prior.
+
     def bind(
         self,
         layer: keras.Layer,
@@ -64,23 +67,50 @@ class RandomWeight(Configurable):
         weight = copy.copy(self)
         weight.name, weight.shape, weight.prior = name, shape, copy.copy(prior)
         weight.loc = layer.add_weight(name=name, shape=shape, autocast=False, **location_options)
+        weight.variables = [weight.loc]
         weight.build(layer, spread)
         if weight.is_random:
-            weight.prior.build(layer, name, shape)
+            weight.prior.build(layer, weight)
         return weight
+
+    def add_variable(
+        self,
+        layer: keras.Layer,
+        role: str,
+        shape: tuple[int, ...],
+        *,
+        value: float = 0.0,
+        jitter: float = 0.0,
+    ) -> keras.Variable:
+        """Adds one of the family's variables. It starts at `value`, plus Normal noise of scale `jitter`.
+
+        With no jitter anywhere, a family must start as independent entries about `loc`.
+        """
+        initializers = keras.initializers
+        random = jitter and not self.frozen
+        variable = layer.add_weight(
+            name=f"{self.name}_{role}",
+            shape=shape,
+            initializer=initializers.RandomNormal(value, jitter) if random else initializers.Constant(value),
+            trainable=not self.frozen,
+            autocast=False,
+        )
+        self.variables.append(variable)
+        return variable
 
     def __post_init__(self) -> None:
         self.name: str
         self.shape: tuple[int, ...]
         self.prior: Prior
         self.loc: keras.Variable
+        self.variables: list[keras.Variable]
 
     @property
     def is_random(self) -> bool:
         return True
 
     def build(self, layer: keras.Layer, spread: float) -> None:
-        """Adds the family's variables other than `loc`."""
+        """Adds the family's variables other than `loc`, with `add_variable`."""
 
     def distribution(self) -> tfd.Distribution:
         """The posterior at the variables' present values; a sample of it has the weight's shape."""

@@ -1,5 +1,7 @@
 """Priors over a layer's weights. Wherever one is expected, a TFP distribution will do."""
 
 from bayesian_layers.priors.base import Cauchy, Normal, Prior
+from bayesian_layers.priors.empirical import EmpiricalBayes, Previous, Tied
+from bayesian_layers.priors.shrinkage import Horseshoe, ScaleMixture
 
-__all__ = ["Cauchy", "Normal", "Prior"]
+__all__ = ["Cauchy", "EmpiricalBayes", "Horseshoe", "Normal", "Previous", "Prior", "ScaleMixture", "Tied"]

@@ -1,7 +1,8 @@
 """What a prior is, and the ones with fixed parameters."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import keras
 import numpy as np
@@ -10,13 +11,26 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import Configurable, register_as, require_positive, resolve
 
+T = TypeVar("T")
+NAMES: dict[str, Any] = {}
+
+
+def named(name: str) -> Callable[[type[T]], type[T]]:
+    """Registers a prior for saving, and as `prior=name`."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        NAMES[name] = cls
+        return register_as("priors")(cls)
+
+    return decorate
+
 
 @dataclasses.dataclass(eq=False)
 class Prior(Configurable):
     """A distribution over one weight tensor. Each random weight works on a copy of its own."""
 
-    def build(self, layer: keras.Layer, name: str, shape: tuple[int, ...]) -> None:
-        """Adds to `layer` any variables that the prior needs for the weight `name`."""
+    def build(self, layer: keras.Layer, weight: Any) -> None:
+        """Checks that the prior suits the `RandomWeight`, and adds to `layer` any variables that it needs."""
 
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
         """The prior, given the weight's current posterior (which only empirical priors read)."""
@@ -32,7 +46,7 @@ class _LocationScale(Prior):
         require_positive(scale=self.scale)
 
 
-@register_as("priors")
+@named("normal")
 class Normal(_LocationScale):
     """Independent N(loc, scale²) on each entry."""
 
@@ -40,7 +54,7 @@ class Normal(_LocationScale):
         return tfd.Normal(float(self.loc), float(self.scale))
 
 
-@register_as("priors")
+@named("cauchy")
 class Cauchy(_LocationScale):
     """Independent Cauchy(loc, scale) on each entry."""
 
@@ -54,6 +68,17 @@ class Fixed(Prior):
     """A TFP distribution, held as its class name and its parameters' values so that it can be saved."""
 
     description: dict[str, Any]
+
+    def build(self, layer: keras.Layer, weight: Any) -> None:
+        with tf.init_scope():
+            prior = _rebuild(self.description)
+        shape = tuple(prior.batch_shape + prior.event_shape)
+        sizes = zip(reversed(shape), reversed(weight.shape), strict=False)
+        if len(shape) > len(weight.shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"Expected a prior that broadcasts to the shape of '{weight.name}', {weight.shape}. "
+                f"Received one of shape {shape}. A scalar distribution applies to every entry."
+            )
 
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
         return _rebuild(self.description)
@@ -96,9 +121,6 @@ def _rebuild(value: Any) -> Any:
     for name in parameters.keys() & {"loc", "scale", "df", "scale_diag", "scale_tril", "low", "high"}:
         parameters[name] = tf.constant(np.asarray(parameters[name], np.float32))
     return kind(**parameters)
-
-
-NAMES: dict[str, Any] = {"normal": Normal, "cauchy": Cauchy}
 
 
 def get(identifier: Any) -> Prior:

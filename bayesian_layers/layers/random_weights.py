@@ -1,0 +1,56 @@
+"""Layers whose KL is that of their random weights."""
+
+import keras
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._private import layers_of
+from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.posteriors import RandomWeight
+
+
+class RandomWeightLayer(VariationalLayer):
+    """A layer that shows the posterior, the prior and the KL of its `random_weights`."""
+
+    def random_weights(self) -> list[RandomWeight]:
+        """The weights that have a posterior; the first is the one that `posterior` shows."""
+        raise NotImplementedError
+
+    def charge_kl(self) -> None:
+        """Puts the KL into `losses`, if any weight is random. Call it last in `build`."""
+        if random := [weight for weight in self.random_weights() if weight.is_random]:
+            self.charge_kl_to(random[0].loc)
+
+    @property
+    def posterior(self) -> tfd.Distribution:
+        """The posterior at the present values of the variables."""
+        if not self.built:
+            raise AttributeError(f"Layer '{self.name}' has no posterior until it is built.")
+        return self.random_weights()[0].distribution()
+
+    @property
+    def prior(self) -> tfd.Distribution:
+        """The prior of the weight that `posterior` describes."""
+        posterior = self.posterior
+        return self.random_weights()[0].prior.distribution(posterior)
+
+    def kl(self) -> tf.Tensor:
+        noise = self.kl_noise()
+        return tf.add_n([weight.kl(noise) for weight in self.random_weights()])
+
+    def locations(self) -> dict[str, list[keras.Variable | None]]:
+        """The variables that stand for the stock layer's weights, by role."""
+        raise NotImplementedError
+
+    def weights_by_role(self) -> dict[str, list[keras.Variable]]:
+        roles = {role: found for role, found in self.locations().items() if found[0] is not None}
+        taken = {id(variable) for found in roles.values() for variable in found}
+        return {**roles, "scale": [v for v in self.trainable_weights if id(v) not in taken]}
+
+
+def random_weights_of(model: keras.Layer) -> list[RandomWeight]:
+    """Each weight in `model` that has been built and is not a point."""
+    layers = [layer for layer in layers_of(model, keras.Layer) if hasattr(layer, "random_weights")]
+    return [
+        weight for layer in layers if layer.built for weight in layer.random_weights() if weight.is_random
+    ]

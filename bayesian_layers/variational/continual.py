@@ -1,0 +1,21 @@
+"""Sequential Bayes: what has been learned becomes the prior for the next data."""
+
+import keras
+
+from bayesian_layers import priors
+from bayesian_layers.layers.random_weights import random_weights_of
+
+
+def posterior_to_prior(model: keras.Layer) -> None:
+    """Makes the present posterior the prior of each weight in `model` that has `prior="previous"`.
+
+    Call it between the tasks of variational continual learning (Nguyen et al. 2018). Nothing is retraced.
+    """
+    found = [w.prior for w in random_weights_of(model) if isinstance(w.prior, priors.Previous)]
+    if not found:
+        raise ValueError(
+            f"Expected built layers with prior='previous', but '{model.name}' has none. Pass that prior to "
+            "the layers, and train before the update."
+        )
+    for prior in found:
+        prior.update()
