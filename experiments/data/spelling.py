@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 def fold(text: str) -> str:
     """Drops letter case, character width, runs of spaces or underscores, and a final period."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split()).removesuffix(".")
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split()).removesuffix(
+        "."
+    )
 
 
 def _by_fold(values: Iterable[str]) -> dict[str, list[str]]:
