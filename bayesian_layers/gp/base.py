@@ -1,0 +1,74 @@
+"""What the Gaussian-process layers share."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import require_count
+from bayesian_layers._noise import Noise
+from bayesian_layers.kernels import Kernel
+from bayesian_layers.layers.base import Layer, with_moments
+from bayesian_layers.layers.maps import Shape
+from bayesian_layers.layers.random_features import RandomFourierFeatures
+
+SMALLEST_VARIANCE = 1e-20  # Keeps the gradient of a standard deviation finite.
+
+
+def read64(variable: keras.Variable) -> tf.Tensor:
+    return tf.cast(keras.ops.convert_to_tensor(variable), tf.float64)
+
+
+def squares(values: tf.Tensor) -> tf.Tensor:
+    """The squared norm of each row, `[rows, 1]`."""
+    return tf.reduce_sum(tf.square(values), -1, keepdims=True)
+
+
+def with_variance(deviation: tf.Tensor, has: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """Rescales a draw's deviation from the mean, so that random features do not distort its variance."""
+    return deviation * tf.sqrt((tf.cast(wanted, has.dtype) + SMALLEST_VARIANCE) / (has + SMALLEST_VARIANCE))
+
+
+class GaussianProcessLayer(Layer):
+    """`units` functions of the last axis, with one kernel and its random features."""
+
+    def __init__(
+        self, units: int, *, kernel: Any, num_features: int, feature_seed: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_count(units=units, num_features=num_features)
+        self.set_options(units=units, num_features=num_features)
+        self.random_features = RandomFourierFeatures(
+            num_features, kernel=kernel or "rbf", seed=feature_seed, dtype="float32"
+        )
+        self.input_spec = keras.InputSpec(min_ndim=2)
+        self.supports_masking = True
+
+    @property
+    def covariance(self) -> Kernel:
+        """The kernel, with its present `length_scale` and `amplitude`."""
+        return self.random_features.covariance
+
+    def build(self, input_shape: Shape) -> None:
+        self.random_features.build(input_shape)
+        self.input_spec = self.random_features.input_spec
+
+    def draw(self, rows: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """For `[rows, width]`: the mean, the variance and a sample's deviation from the mean."""
+        raise NotImplementedError
+
+    def outputs_for(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """One draw for inputs of any rank, marked with its mean and variance."""
+        leading = keras.ops.shape(inputs)[:-1]
+        parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise)
+        mean, variance, deviation = (
+            tf.reshape(tf.cast(part, tf.float32) * tf.ones(self.units), [*leading, self.units])
+            for part in parts
+        )
+        return with_moments(tf.cast(mean + deviation, self.compute_dtype), mean, variance)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.units)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "kernel": keras.saving.serialize_keras_object(self.covariance)}

@@ -1,0 +1,8 @@
+"""Covariance functions, each with its exact matrix and its random features."""
+
+from bayesian_layers.kernels.arc_cosine import ArcCosine
+from bayesian_layers.kernels.base import Kernel
+from bayesian_layers.kernels.nngp import NNGP
+from bayesian_layers.kernels.stationary import RBF, Matern
+
+__all__ = ["NNGP", "RBF", "ArcCosine", "Kernel", "Matern"]
