@@ -1,0 +1,23 @@
+"""Posteriors over the weights of a plain Keras network. Each one ends in a new `BayesianModel`."""
+
+from bayesian_layers.inference._collector import SampleCollector
+from bayesian_layers.inference._hmc import hmc
+from bayesian_layers.inference._hyper_ensemble import hyper_ensemble
+from bayesian_layers.inference._laplace import laplace
+from bayesian_layers.inference._noise import refit_noise
+from bayesian_layers.inference._sghmc import CyclicalSGHMC
+from bayesian_layers.inference._sgld import SGLD
+from bayesian_layers.inference._svgd import svgd
+from bayesian_layers.inference._swag import SWAG
+
+__all__ = [
+    "SGLD",
+    "SWAG",
+    "CyclicalSGHMC",
+    "SampleCollector",
+    "hmc",
+    "hyper_ensemble",
+    "laplace",
+    "refit_noise",
+    "svgd",
+]

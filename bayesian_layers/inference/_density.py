@@ -1,0 +1,80 @@
+"""A model's log posterior as a function of one flat vector, which is all that HMC and SVGD see."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._data import unpack
+from bayesian_layers._sampling import checked_outputs
+from bayesian_layers.inference._posterior import Samples, learned_noise
+from bayesian_layers.inference._prior import check_prior_scale, natural_scale, prior_precision
+from bayesian_layers.model import BayesianModel
+
+
+class Density:
+    """log p(θ | data) = Σ log p(y | x, θ) + log N(θ | 0, prior) - N · regularizers, up to a constant.
+
+    θ is the trainable weights and any learned Gaussian noise. A position holds each in units of its
+    `natural_scale`, so that one step size suits all layers. The network runs in inference mode: dropout is
+    off, and batch normalisation is a fixed affine map.
+    """
+
+    def __init__(self, model: BayesianModel, rows: int, prior_scale: float | None) -> None:
+        check_prior_scale(prior_scale)
+        self.model, self.rows = model, rows
+        noise = learned_noise(model)
+        self.variables = [*model.network.trainable_weights, *([] if noise is None else [noise])]
+        if not self.variables:
+            raise ValueError("Expected a network with trainable weights. Received one with none.")
+        self._sizes = [math.prod(variable.shape) for variable in self.variables]
+        self._units = self._spread([natural_scale(variable) for variable in self.variables])
+        self._precision = self._spread([prior_precision(v, prior_scale) for v in self.variables])
+        self._is_weight = self._spread([variable is not noise for variable in self.variables])
+
+    def _spread(self, values: list[Any]) -> tf.Tensor:
+        return tf.repeat(tf.constant(np.float32(values)), self._sizes)
+
+    def starts(self, count: int, jitter: float, seed: int) -> tf.Tensor:
+        """`[count, size]`: the model's weights, plus Normal noise of `jitter` natural scales."""
+        here = tf.concat([tf.reshape(tf.cast(v, tf.float32), [-1]) for v in self.variables], 0) / self._units
+        return here + jitter * self._is_weight * tf.random.stateless_normal([count, len(here)], [seed, 0])
+
+    def _values(self, positions: tf.Tensor) -> list[tf.Tensor]:
+        parts = zip(self.variables, tf.split(positions * self._units, self._sizes, -1), strict=True)
+        return [tf.reshape(part, [*positions.shape[:-1], *variable.shape]) for variable, part in parts]
+
+    def _at(self, position: tf.Tensor) -> keras.StatelessScope:
+        return keras.StatelessScope(list(zip(self.variables, self._values(position), strict=True)))
+
+    def samples(self, positions: tf.Tensor) -> Samples:
+        return {id(v): part.numpy() for v, part in zip(self.variables, self._values(positions), strict=True)}
+
+    def parameters(self, position: tf.Tensor, x: Any) -> tf.Tensor:
+        """The likelihood's parameters, `[rows, 1, ...]`."""
+        likelihood = self.model.likelihood
+        with self._at(position):
+            outputs = checked_outputs(self.model.network(x, training=False), likelihood)
+            return likelihood.parameters(outputs[:, None])
+
+    def _log_prior(self, position: tf.Tensor) -> tf.Tensor:
+        with self._at(position):
+            penalty = sum(tf.cast(v.regularizer(v), tf.float32) for v in self.variables if v.regularizer)
+        return -tf.reduce_sum(self._precision * tf.square(position * self._units)) / 2 - self.rows * penalty
+
+    def share(self, positions: tf.Tensor, batch: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """A batch's share of the log density, `[positions]`, and its gradient. The shares add up to it."""
+        x, y, weight, _ = unpack(batch)
+        fraction = tf.cast(tf.shape(y)[0], tf.float32) / self.rows
+
+        def one(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(position)
+                terms = self.model.likelihood.log_prob(self.parameters(position, x), y)[:, 0]
+                value = tf.reduce_sum(terms if weight is None else weight * terms)
+                value += fraction * self._log_prior(position)
+            return value, tape.gradient(value, position)
+
+        return tf.map_fn(one, positions, fn_output_signature=(tf.float32, tf.float32), parallel_iterations=2)

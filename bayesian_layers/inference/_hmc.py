@@ -1,0 +1,135 @@
+"""Hamiltonian Monte Carlo (Neal 2011) and the No-U-Turn sampler (Hoffman and Gelman 2014)."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability import mcmc
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._data import rows_in
+from bayesian_layers._predictor import join
+from bayesian_layers.inference._density import Density
+from bayesian_layers.inference._diagnostics import convergence, faults
+from bayesian_layers.inference._posterior import posterior_from, training_data
+from bayesian_layers.model import BayesianModel
+
+MONITORED_ROWS = 64
+DIVERGENCE = 1000.0  # The rise in energy at which a trajectory has left the posterior.
+
+
+def hmc(
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    chains: int = 4,
+    warmup: int = 200,
+    draws: int = 100,
+    thin: int = 1,
+    leapfrog_steps: int | None = None,
+    max_tree_depth: int = 8,
+    target_acceptance: float = 0.8,
+    prior_scale: float | None = None,
+    jitter: float = 0.5,
+    monitor: Any = None,
+    batch_size: int = 2048,
+    seed: int = 0,
+) -> BayesianModel:
+    """Samples the posterior of a plain model, which is left as it is, with gradients over all the rows.
+
+    The result averages over `chains · draws` samples, and its `network.diagnostics` holds `r_hat`,
+    `effective_samples`, `acceptance`, `divergences` and `step_size`. A warning says when they are poor.
+
+    Args:
+        x, y: the training rows, as arrays or a finite data set. They are held in memory.
+        warmup: iterations that are thrown away, while dual averaging tunes each chain's step size.
+        draws, thin: each chain keeps `draws` samples, `thin` iterations apart.
+        leapfrog_steps: a trajectory's length. By default NUTS chooses it, up to 2 ** `max_tree_depth`.
+        prior_scale: of the Normal prior on every weight; by default sqrt(2 / fan-in) for kernels, else 1.
+        jitter: chains start at the model's weights, plus noise of this many default prior scales.
+        monitor: inputs at whose predictions convergence is judged; by default, some training rows.
+        batch_size: rows in the network at once. It bounds the memory and does not change the posterior.
+    """
+    require_count(chains=chains, warmup=warmup, draws=draws, thin=thin, batch_size=batch_size)
+    require_count(leapfrog_steps=leapfrog_steps, max_tree_depth=max_tree_depth)
+    require_positive(jitter=jitter)
+    if draws < 4 or not 0 < target_acceptance < 1:
+        raise ValueError(
+            "Expected at least 4 draws, for R-hat, and a `target_acceptance` between 0 and 1. "
+            f"Received: {draws=}, {target_acceptance=}"
+        )
+    with as_value_errors():
+        rows = join(list(training_data(model, x, y).batches(batch_size)))
+    if monitor is None:
+        spacing = -(-int(rows_in(rows)) // MONITORED_ROWS)
+        monitor = tf.nest.map_structure(lambda part: part[::spacing], rows[0])
+    else:
+        monitor = join(
+            [b[0] for b in training_data(model, monitor, None, labelled=False).batches(batch_size)]
+        )
+    density = Density(model, int(rows_in(rows)), prior_scale)
+
+    log_prob, step_size = (
+        _over_all_rows(density, rows, batch_size),
+        tf.fill([chains, 1], 0.1 / density.rows**0.5),
+    )
+    if leapfrog_steps:
+        kernel = mcmc.HamiltonianMonteCarlo(log_prob, step_size, leapfrog_steps)
+    else:
+        kernel = mcmc.NoUTurnSampler(log_prob, step_size, max_tree_depth, max_energy_diff=DIVERGENCE)
+    kernel = mcmc.DualAveragingStepSizeAdaptation(kernel, warmup, target_accept_prob=target_acceptance)
+
+    def trace(position: tf.Tensor, results: Any) -> tuple[tf.Tensor, ...]:
+        inner = results.inner_results
+        diverged = ~(inner.log_accept_ratio > -DIVERGENCE) if leapfrog_steps else inner.has_divergence
+        acceptance = tf.where(diverged, 0.0, tf.exp(tf.minimum(inner.log_accept_ratio, 0)))
+        parameters = tf.map_fn(lambda one: density.parameters(one, monitor), position)
+        return model.likelihood.distribution(parameters).mean(), acceptance, diverged, results.new_step_size
+
+    @tf.function(autograph=False)
+    def run(start: tf.Tensor) -> Any:
+        schedule = {"num_burnin_steps": warmup, "num_steps_between_results": thin - 1}
+        return mcmc.sample_chain(draws, start, kernel=kernel, trace_fn=trace, seed=(seed, 1), **schedule)
+
+    positions, (predictions, acceptance, diverged, step_sizes) = run(density.starts(chains, jitter, seed))
+    diagnostics = convergence(predictions.numpy()) | {
+        "acceptance": float(np.mean(acceptance)),
+        "divergences": int(np.sum(diverged)),
+        "step_size": float(np.mean(step_sizes[-1])),
+    }
+    if found := faults(diagnostics):
+        warnings.warn(
+            f"The chains may not represent the posterior: {'; '.join(found)}. Raise `warmup`, `thin` or the "
+            "trajectories' length; against divergences, raise `target_acceptance`.",
+            stacklevel=2,
+        )
+    samples = density.samples(tf.reshape(positions, [draws * chains, -1]))
+    return posterior_from(model, samples, diagnostics=diagnostics)
+
+
+def _over_all_rows(density: Density, rows: Any, batch_size: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """The log density of each chain. Its gradient is summed batch by batch, so no activations pile up."""
+
+    @tf.custom_gradient
+    def log_prob(positions: tf.Tensor) -> Any:
+        def add_batch(start: tf.Tensor, value: tf.Tensor, gradient: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            batch = tf.nest.map_structure(lambda part: part[start : start + batch_size], rows)
+            more, slope = density.share(positions, batch)
+            return start + batch_size, value + more, gradient + slope
+
+        zeros = (0, tf.zeros_like(positions[:, 0]), tf.zeros_like(positions))
+        _, value, gradient = tf.while_loop(
+            lambda start, *_: start < density.rows, add_batch, zeros, parallel_iterations=1
+        )
+
+        def backward(upstream: tf.Tensor, variables: Any = ()) -> Any:
+            result = upstream[:, None] * gradient
+            return (result, [None] * len(variables)) if variables else result
+
+        return value, backward
+
+    return log_prob

@@ -1,0 +1,88 @@
+"""Hyperparameter ensembles (Wenzel et al. 2020), with the greedy selection of Caruana et al. (2004)."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._config import require_count
+from bayesian_layers.inference._posterior import model_like, with_own_noise
+from bayesian_layers.model import BayesianModel
+
+
+def hyper_ensemble(
+    train: Callable[..., BayesianModel],
+    space: Mapping[str, tuple[float, float] | list[Any]],
+    x: Any,
+    y: Any = None,
+    *,
+    trials: int = 12,
+    ensemble_size: int = 4,
+    seed: int = 0,
+) -> BayesianModel:
+    """Trains models with random hyperparameters, and joins those that together predict best.
+
+    Args:
+        train: takes one keyword argument for each entry of `space`, and returns a newly trained model.
+            Architectures may differ, likelihoods not; each model keeps its own learned noise.
+        space: a tuple `(low, high)` is searched log-uniformly, and a list is chosen from.
+        x, y: validation rows, on which no model was trained.
+        ensemble_size: the most members. There are fewer, but at least two, if more raise the NLL.
+    """
+    require_count(trials=trials, ensemble_size=ensemble_size)
+    if not 2 <= ensemble_size <= trials:
+        raise ValueError(f"Expected 2 <= ensemble_size <= trials. Received: {ensemble_size=}, {trials=}")
+    generator = np.random.default_rng(seed)
+    models, log_probs = [], []
+    for _ in range(trials):
+        model = train(**{name: _draw(name, values, generator) for name, values in space.items()})
+        if not isinstance(model, BayesianModel):
+            raise ValueError(f"Expected `train` to return a BayesianModel. Received: {model!r}")
+        models.append(model)
+        if _kind(model) != _kind(models[0]):
+            raise ValueError(f"Expected one likelihood. Received: {_kind(models[0])} and {_kind(model)}")
+        with as_value_errors():
+            batches = model._data(x, y, None).batches(256)
+            log_probs.append(np.concatenate([model.predictive(b[0]).log_prob(b[1]) for b in batches]))
+    chosen = [models[index] for index in select_greedily(np.stack(log_probs), ensemble_size)]
+    with chosen[0]._scope():
+        networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)
+        return model_like(chosen[0], list(networks), likelihoods[0])
+
+
+def select_greedily(log_probs: np.ndarray, most: int) -> list[int]:
+    """From `[models, rows]`, adds one model at a time: the one that lowers the mixture's NLL the most."""
+    left = [index for index, row in enumerate(log_probs) if np.isfinite(row).all()]
+    if len(left) < 2:
+        raise ValueError(
+            f"Expected two or more models with a finite NLL. Received: {len(left)}. Narrow the space."
+        )
+    chosen: list[int] = []
+    total, lowest = np.full(log_probs.shape[1], -np.inf), math.inf
+    while left and len(chosen) < most:
+        totals = np.logaddexp(total, log_probs[left])
+        nlls = math.log(len(chosen) + 1) - totals.mean(1)
+        best = int(nlls.argmin())
+        if len(chosen) >= 2 and nlls[best] >= lowest:
+            break
+        total, lowest = totals[best], nlls[best]
+        chosen.append(left.pop(best))
+    return chosen
+
+
+def _draw(name: str, values: Any, generator: np.random.Generator) -> Any:
+    if isinstance(values, list) and values:
+        return values[generator.integers(len(values))]
+    if isinstance(values, tuple) and len(values) == 2 and 0 < values[0] <= values[1] < math.inf:
+        return math.exp(generator.uniform(*np.log(values)))
+    raise ValueError(
+        f"Expected a list of choices or a tuple (low, high) with 0 < low <= high for {name!r}. "
+        f"Received: {values!r}"
+    )
+
+
+def _kind(model: BayesianModel) -> tuple[str, dict[str, Any]]:
+    config = model.likelihood.get_config()
+    return type(model.likelihood).__name__, {k: v for k, v in config.items() if k not in ("name", "dtype")}

@@ -1,0 +1,123 @@
+"""The Laplace approximation (MacKay 1992; Ritter et al. 2018; Daxberger et al. 2021)."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._data import unpack
+from bayesian_layers._sampling import checked_outputs
+from bayesian_layers.inference._curvature import curvature, linear_layers
+from bayesian_layers.inference._linearized import LinearizedNetwork
+from bayesian_layers.inference._posterior import learned_noise, posterior_from, training_data, with_own_noise
+from bayesian_layers.likelihoods import Gaussian
+from bayesian_layers.model import BayesianModel
+
+
+def laplace(
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    layers: str = "last",
+    structure: str = "kronecker",
+    prior_precision: float | None = None,
+    batch_size: int = 128,
+) -> BayesianModel:
+    """θ ~ N(θ*, (Gauss-Newton matrix + δ I)⁻¹) around the weights θ* of a trained plain model.
+
+    The model is left as it is. The result's `network.diagnostics` holds `prior_precision` and
+    `effective_parameters`. A Gaussian likelihood's noise, unless it was given, is chosen by the marginal
+    likelihood, which allows for the degrees of freedom that the fit has used up.
+
+    Args:
+        x, y: the training rows, as arrays or a finite data set.
+        layers: `"last"` or `"all"` of the trainable Dense and convolution layers. Other weights stay fixed.
+        structure: `"kronecker"` or `"diagonal"`, within each layer.
+        prior_precision: δ. By default, the one with the highest marginal likelihood.
+    """
+    if layers not in ("last", "all") or structure not in ("kronecker", "diagonal"):
+        raise ValueError(
+            "Expected layers='last' or 'all', and structure='kronecker' or 'diagonal'. "
+            f"Received: {layers=}, {structure=}"
+        )
+    require_positive(prior_precision=prior_precision)
+    require_count(batch_size=batch_size)
+    data = training_data(model, x, y)
+    chosen = linear_layers(model.network, data.first[0])[-1 if layers == "last" else 0 :]
+    if not chosen:
+        raise ValueError("Expected a network with a trainable Dense or convolution layer. Received none.")
+    batches, likelihood, noise = data.batches(batch_size), model.likelihood, learned_noise(model)
+    targets, kronecker = 0.0, structure == "kronecker"
+    with as_value_errors():
+        if noise is not None:
+            residual, targets = _residual_scale(model, batches)
+            likelihood = Gaussian(1.0, target_scale=1 / residual)
+        blocks = curvature(model.network, likelihood, chosen, batches, kronecker=kronecker)
+
+    weights = [[layer.kernel, layer.bias] if layer.use_bias else [layer.kernel] for layer in chosen]
+    square_norm = sum(np.sum(np.float64(w.numpy()) ** 2) for pair in weights for w in pair)
+    eigenvalues = np.concatenate([block.eigenvalues.ravel() for block in blocks])
+    precision, inflation = _maximise_evidence(eigenvalues, square_norm, targets, prior_precision)
+
+    places = [id(weight) for weight in with_own_noise(model)[0].weights]
+    posterior = posterior_from(
+        model,
+        {} if noise is None else {id(noise): np.log(residual * inflation**0.5)[None] / Gaussian.SPEED},
+        LinearizedNetwork,
+        blocks=[[places.index(id(weight)) for weight in pair] for pair in weights],
+        kronecker=kronecker,
+        diagnostics={
+            "prior_precision": precision,
+            "effective_parameters": float(np.sum(eigenvalues / (eigenvalues + inflation * precision))),
+        },
+    )
+    values = [(block.eigenvalues / inflation + precision) ** -0.5 for block in blocks]
+    values += [basis for block in blocks for basis in block.bases]
+    for variable, value in zip([*posterior.network.scales, *posterior.network.bases], values, strict=True):
+        variable.assign(value)
+    return posterior
+
+
+def _residual_scale(model: BayesianModel, batches: tf.data.Dataset) -> tuple[np.ndarray, float]:
+    """Each output's root mean squared error, in the network's units, and the number of target values."""
+    likelihood = model.likelihood
+
+    @tf.function(reduce_retracing=True, autograph=False)
+    def sums(batch: Any) -> tf.Tensor:
+        x, y, weight, _ = unpack(batch)
+        outputs = checked_outputs(model.network(x, training=False), likelihood)
+        y = likelihood.targets(y, outputs.shape)
+        errors = (y - likelihood.target_mean) / likelihood.target_scale - outputs
+        counts = tf.ones_like(errors)
+        if weight is not None:
+            counts *= tf.reshape(weight, [-1] + [1] * (len(errors.shape) - 1))
+        return tf.reduce_sum(tf.reshape(tf.stack([counts * errors**2, counts]), [2, -1, errors.shape[-1]]), 1)
+
+    squares, counts = sum(np.float64(sums(batch)) for batch in batches)
+    return np.sqrt(squares / counts).clip(1e-6), float(counts.sum())
+
+
+def _maximise_evidence(
+    eigenvalues: np.ndarray, square_norm: float, targets: float, precision: float | None
+) -> tuple[float, float]:
+    """The prior precision δ, and the noise variance c as a multiple of the residuals', that minimise
+
+        -2 log evidence = n (log c + 1 / c) + δ ‖θ*‖² + Σ log(1 + λ / (c δ)) + constant,
+
+    which is convex in (log δ, log c). n counts the `targets`; with none, c is 1.
+    """
+    from scipy import optimize
+
+    def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        delta, c = np.exp(logs)
+        ratios = eigenvalues / (c * delta)
+        value = targets * (logs[1] + 1 / c) + delta * square_norm + np.log1p(ratios).sum()
+        effective = np.sum(ratios / (1 + ratios))
+        return value, np.array([delta * square_norm - effective, targets * (1 - 1 / c) - effective])
+
+    bounds = [(np.log(precision),) * 2 if precision else (-20, 20), (0, 30 if targets else 0)]
+    delta, c = np.exp(optimize.minimize(objective, [np.log(precision or 1), 0], jac=True, bounds=bounds).x)
+    return precision or float(delta), float(c)

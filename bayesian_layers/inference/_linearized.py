@@ -1,0 +1,68 @@
+"""The network that a Laplace approximation is saved and served as."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers._noise import current_draw, noise_for
+from bayesian_layers.inference._networks import WeightSamples
+
+
+@register
+class LinearizedNetwork(WeightSamples):
+    """f(x; θ*) + J(x) δ, for a Gaussian δ around one stored sample θ* (Immer et al. 2021).
+
+    The Gauss-Newton posterior is that of this linear model; in the network itself its draws fit badly. Draws
+    come in pairs ±δ, so an even number of them averages to the trained network's outputs.
+
+    Args:
+        blocks: for each layer, the places of its kernel and its bias, if any, in `network.weights`.
+        kronecker: whether δ = U (scales ∘ ξ) Vᵀ in each layer, or just scales ∘ ξ.
+    """
+
+    def __init__(
+        self, network: keras.Layer, *, blocks: Sequence[Sequence[int]], kronecker: bool, **kwargs: Any
+    ) -> None:
+        super().__init__(network, **kwargs)
+        self._blocks, self._kronecker = tuple(map(tuple, blocks)), kronecker
+        kernels = [(network.weights[block[0]].shape, len(block) - 1) for block in blocks]
+        shapes = [(math.prod(shape[:-1]) + biases, shape[-1]) for shape, biases in kernels]
+        self.scales = [self.add_store(shape) for shape in shapes]
+        self.bases = [self.add_store((size, size)) for shape in shapes for size in shape if kronecker]
+
+    def _offsets(self) -> list[tf.Tensor]:
+        """δ, with one tensor for each place in the blocks."""
+        noise, sign = noise_for(self.seed_generator), 1.0
+        if draw := current_draw():
+            draw.noisy, sign = True, tf.cast(1 - 2 * (draw.index % 2), tf.float32)
+            noise = dataclasses.replace(draw, index=draw.index // 2).noise(self)
+        offsets = []
+        for number, (block, scales) in enumerate(zip(self._blocks, self.scales, strict=True)):
+            matrix = sign * noise.normal(scales.shape) * scales
+            if self._kronecker:
+                left, right = self.bases[2 * number], self.bases[2 * number + 1]
+                matrix = tf.matmul(tf.matmul(left, matrix), right, transpose_b=True)
+            parts = (matrix[:-1], matrix[-1]) if len(block) == 2 else (matrix,)
+            offsets += [tf.reshape(p, self.stacks[i].shape[1:]) for i, p in zip(block, parts, strict=True)]
+        return offsets
+
+    def run_draw(self, inputs: Any) -> tf.Tensor:
+        values = self.sample(0)
+        random = [values[index] for block in self._blocks for index in block]
+        with tf.GradientTape(watch_accessed_variables=False) as forward:
+            forward.watch(random)
+            outputs = tf.cast(tf.nest.flatten(self.run(inputs, values))[0], tf.float32)
+        # Jᵀu is linear in u, so its gradient along δ is J δ. Only this last pass depends on the draw.
+        u = tf.zeros_like(outputs)
+        with tf.GradientTape(watch_accessed_variables=False) as backward:
+            backward.watch(u)
+            pulled = forward.gradient(outputs, random, u, unconnected_gradients="zero")
+        return outputs + backward.gradient(pulled, u, self._offsets())
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "blocks": list(map(list, self._blocks)), "kronecker": self._kronecker}

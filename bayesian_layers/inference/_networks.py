@@ -1,0 +1,114 @@
+"""The networks that a posterior is saved and served as."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from bayesian_layers._config import register
+from bayesian_layers._noise import current_draw, noise_for
+from bayesian_layers._sampling import checked_outputs
+from bayesian_layers.layers.base import Layer
+from bayesian_layers.likelihoods import Gaussian
+
+
+class Around(Layer):
+    """A layer around a whole, built network, which declares that network's inputs as its own."""
+
+    def __init__(self, network: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
+        self.set_options(network=network)
+        self.built = True
+
+    @property
+    def inputs(self) -> Any:
+        return getattr(self.network, "inputs", None)
+
+    @property
+    def input(self) -> Any:
+        return self.inputs[0] if isinstance(self.network, keras.Sequential) else self.network.input
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@register
+class WithOwnNoise(Around):
+    """A network that outputs its Gaussian likelihood's noise too, in the form that `Heteroscedastic` reads.
+
+    The noise is then one more weight of the network, so each sample or member has its own.
+    """
+
+    def __init__(self, network: keras.Layer, gaussian: Gaussian, **kwargs: Any) -> None:
+        super().__init__(network, **kwargs)
+        self.set_options(gaussian=gaussian)
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        outputs = checked_outputs(self.network(inputs, training=training), self.gaussian)
+        loc, scale = self.gaussian.split(outputs)
+        return tf.concat([loc, tfp.math.softplus_inverse(scale)], -1)
+
+
+@register
+class WeightSamples(Around):
+    """Stored values of a network's weights. Draw s runs the network with sample s; a bare call picks one.
+
+    The network serves as a function only: its own variables are never read, so training it further changes
+    nothing here.
+
+    Args:
+        counts: for each of `network.weights`, the number of samples, or 1 where all samples agree.
+        diagnostics: what the algorithm found out about its run, as plain numbers.
+    """
+
+    def __init__(
+        self,
+        network: keras.Layer,
+        *,
+        counts: Sequence[int],
+        diagnostics: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        self._counts, self._diagnostics = tuple(counts), tuple((diagnostics or {}).items())
+        self.ensemble_size = max(counts)
+        self.seed_generator = keras.random.SeedGenerator()
+        self.stacks = [
+            self.add_store((count, *weight.shape), weight.dtype)
+            for count, weight in zip(counts, network.weights, strict=True)
+        ]
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        return dict(self._diagnostics)
+
+    def add_store(self, shape: Sequence[int], dtype: str = "float32") -> keras.Variable:
+        return self.add_weight(shape=shape, initializer="zeros", dtype=dtype, trainable=False, autocast=False)
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        if training:
+            raise ValueError(
+                "A finished posterior cannot be trained. Train its source model, and make it again."
+            )
+        return self.run_draw(inputs)
+
+    def run_draw(self, inputs: Any) -> tf.Tensor:
+        if draw := current_draw():
+            index = draw.index % self.ensemble_size
+        else:
+            index = tf.cast(noise_for(self.seed_generator).uniform([]) * self.ensemble_size, tf.int32)
+        return self.run(inputs, self.sample(index))
+
+    def sample(self, index: Any) -> list[tf.Tensor]:
+        """One value for each of `network.weights`."""
+        return [tf.gather(tf.convert_to_tensor(s), index if s.shape[0] > 1 else 0) for s in self.stacks]
+
+    def run(self, inputs: Any, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        with keras.StatelessScope(list(zip(self.network.weights, values, strict=True))):
+            return self.network(inputs, training=False)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "counts": list(self._counts), "diagnostics": self.diagnostics}

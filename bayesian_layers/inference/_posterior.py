@@ -1,0 +1,126 @@
+"""The two ends of every algorithm: the model that it is given, and the model that it returns."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._data import Data
+from bayesian_layers._private import layers_of
+from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
+from bayesian_layers.layers import DeepEnsemble, MCDropout
+from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
+from bayesian_layers.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from bayesian_layers.model import BayesianModel
+
+Samples = dict[int, np.ndarray]  # From a variable's `id` to its values, `[samples, ...]`.
+
+
+def require_plain(network: keras.Layer) -> None:
+    """Raises for a network that already has a posterior of another kind."""
+    kinds = (VariationalLayer, PosteriorLayer, DeepEnsemble, MCDropout, WeightSamples)
+    for layer in layers_of(network, keras.Layer):
+        if isinstance(layer, kinds):
+            raise ValueError(
+                f"Expected a plain network, with one value for each weight. Received one with "
+                f"{type(layer).__name__} '{layer.name}'. Use the stock Keras layer in its place."
+            )
+
+
+def training_data(model: BayesianModel, x: Any, y: Any, *, labelled: bool = True) -> Data:
+    """Checked rows for a plain model, which is built on the way."""
+    if not isinstance(model, BayesianModel):
+        raise ValueError(
+            f"Expected a BayesianModel. Received: {model!r}. Pass `bl.BayesianModel(network, likelihood)`."
+        )
+    require_plain(model.network)
+    with as_value_errors():
+        data = model._data(x, y, None, labelled=labelled)
+    if data.may_be_endless(None):
+        raise ValueError("Expected arrays or a finite `tf.data.Dataset`, which can be read more than once.")
+    return data
+
+
+def learned_noise(model: BayesianModel) -> keras.Variable | None:
+    """The variable behind a Gaussian likelihood's noise, unless the noise was given."""
+    likelihood = model.likelihood
+    return (
+        likelihood.raw_noise if isinstance(likelihood, Gaussian) and likelihood.given_scale is None else None
+    )
+
+
+def with_own_noise(model: BayesianModel) -> tuple[keras.Layer, Likelihood]:
+    """A network and a new likelihood that predict as `model` does, with any learned noise in the network."""
+    source = model.likelihood
+    if learned_noise(model) is not None:
+        units = {"target_mean": source.target_mean, "target_scale": source.target_scale}
+        return WithOwnNoise(model.network, source), Heteroscedastic(**units)
+    likelihood = type(source).from_config(source.get_config())
+    if source.weights:
+        likelihood.build_from_config(source.get_build_config())
+        likelihood.set_weights(source.get_weights())
+    return model.network, likelihood
+
+
+def model_like(model: BayesianModel, network: Any, likelihood: Likelihood) -> BayesianModel:
+    """A model of `network` with the options of `model`, and all that `model` knows about its inputs."""
+    result = BayesianModel(network, likelihood, samples=model.samples, seed=model.seed)
+    result._state.signature.set_state(model._state.signature.get_state())
+    return result
+
+
+def posterior_from(
+    model: BayesianModel, samples: Samples, kind: type[WeightSamples] = WeightSamples, **options: Any
+) -> BayesianModel:
+    """The model that averages over `samples`. A weight that they leave out keeps its present value."""
+    with model._scope():
+        network, likelihood = with_own_noise(model)
+        stacks = [samples.get(id(weight), np.asarray(weight.numpy())[None]) for weight in network.weights]
+        if not all(np.isfinite(stack).all() for stack in stacks):
+            raise ValueError("Expected finite weights, but the run diverged. Lower the learning rate.")
+        stacks = [stack[:1] if (stack == stack[0]).all() else stack for stack in stacks]
+        stored = kind(network, counts=[len(stack) for stack in stacks], **options)
+        for variable, stack in zip(stored.stacks, stacks, strict=True):
+            variable.assign(stack)
+        return model_like(model, stored, likelihood)
+
+
+def with_own_statistics(model: BayesianModel, samples: Samples, x: Any) -> Samples:
+    """`samples`, each with the batch-normalisation statistics that its own weights give on the rows `x`."""
+    norms = batch_norms(model.network)
+    if not norms:
+        return samples
+    batches = training_data(model, x, None, labelled=False).batches(256, shuffle=True).cache()
+    statistics = [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
+    weights = [w for w in model.network.weights if id(w) in samples and id(w) not in map(id, statistics)]
+
+    @tf.function(reduce_retracing=True, autograph=False)
+    def moment_sums(inputs: Any, values: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        # From zero, a moving average holds (1 - momentum) times the batch's statistic after one update.
+        start = [*zip(weights, values, strict=True), *((v, tf.zeros(v.shape)) for v in statistics)]
+        with keras.StatelessScope(start) as scope:
+            model.network(inputs, training=True)
+        rows, sums = tf.cast(tf.shape(tf.nest.flatten(inputs)[0])[0], tf.float64), []
+        for norm in norms:
+            mean, variance = (
+                tf.cast(scope.get_current_value(variable), tf.float64) / (1 - norm.momentum)
+                for variable in (norm.moving_mean, norm.moving_variance)
+            )
+            sums.append(rows * tf.stack([mean, variance + mean**2]))
+        return rows, sums
+
+    found = []
+    for index in range(len(samples[id(weights[0])])):
+        values = [tf.constant(samples[id(weight)][index]) for weight in weights]
+        with as_value_errors():
+            rows, sums = zip(*(moment_sums(batch[0], values) for batch in batches), strict=True)
+        moments = [np.sum(layer, 0) / np.sum(rows) for layer in zip(*sums, strict=True)]
+        found.append([part for mean, square in moments for part in (mean, np.maximum(square - mean**2, 0))])
+    return samples | dict(zip(map(id, statistics), map(np.stack, zip(*found, strict=True)), strict=True))
+
+
+def batch_norms(network: keras.Layer) -> list[keras.layers.BatchNormalization]:
+    """The layers whose statistics follow the weights; a frozen one's do not."""
+    return [n for n in layers_of(network, keras.layers.BatchNormalization) if n.trainable and n.momentum < 1]

@@ -1,0 +1,86 @@
+"""Stochastic-gradient Langevin dynamics (Welling and Teh 2011)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register, require_count
+from bayesian_layers.inference._prior import check_prior_scale, prior_precision
+
+MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly depends on the position.
+
+
+@register
+class SGLD(keras.optimizers.Optimizer):
+    """An optimizer whose iterates are posterior samples; a `SampleCollector` keeps them.
+
+        θ ← θ - h g + sqrt(2 h T / N) ξ,    g = ∇(loss - log prior / N),    ξ ~ N(0, I)
+
+    The loss must be the mean NLL, as a `BayesianModel`'s is. Regularizers in it multiply the prior.
+
+    Args:
+        learning_rate: a number or a schedule.
+        num_examples: N, the number of training rows.
+        temperature: T. 1 samples the posterior, and less a sharper one.
+        prior_scale: of the Normal prior on every weight; by default sqrt(2 / fan-in) for kernels, else 1.
+        precondition: h is the learning rate over the running root mean square of a tensor's gradient
+            (one number a tensor, after Wenzel et al. 2020), so rates are like Adam's. If off, h is the rate.
+        seed: of ξ, which is the same on all replicas. Give each chain its own.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        *,
+        num_examples: int,
+        temperature: float = 1.0,
+        prior_scale: float | None = None,
+        precondition: bool = True,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        require_count(num_examples=num_examples)
+        check_prior_scale(prior_scale)
+        if not 0 <= temperature < float("inf"):
+            raise ValueError(f"Expected a `temperature` of zero or more. Received: {temperature!r}")
+        self.num_examples, self.temperature, self.prior_scale = num_examples, temperature, prior_scale
+        self.precondition, self.seed = precondition, seed
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if not self.built:
+            super().build(variables)
+            self._precisions = tuple(prior_precision(variable, self.prior_scale) for variable in variables)
+            self._mean_squares = [
+                self.add_variable((), name=f"mean_square_{i}") for i in range(len(variables))
+            ]
+
+    def is_sampling(self, step: Any) -> Any:
+        """Whether the update numbered `step`, from 0, adds noise."""
+        return True
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: tf.Tensor) -> None:
+        index, step = self._get_variable_index(variable), tf.cast(self.iterations, tf.int64)
+        gradient = tf.convert_to_tensor(gradient) + self._precisions[index] / self.num_examples * variable
+        rate = tf.cast(learning_rate, variable.dtype)
+        if self.precondition:
+            square = MEMORY * self._mean_squares[index] + (1 - MEMORY) * tf.reduce_mean(tf.square(gradient))
+            self.assign(self._mean_squares[index], square)
+            # The floor is for a tensor that starts at 0 with no gradient: the prior alone gives about 1 / N.
+            unbiased = square / (1 - MEMORY ** tf.cast(step + 1, square.dtype))
+            rate /= tf.sqrt(unbiased) + 1 / self.num_examples
+        seed = tf.stack([tf.constant((self.seed << 20) + index, tf.int64), step])
+        noise = tf.random.stateless_normal(variable.shape, seed, dtype=variable.dtype)
+        temperature = self.temperature * tf.cast(self.is_sampling(step), variable.dtype)
+        kick = tf.sqrt(2 * temperature / self.num_examples * rate) * noise
+        self.assign_add(variable, self.displacement(index, step, rate * gradient, kick))
+
+    def displacement(self, index: int, step: tf.Tensor, drift: tf.Tensor, kick: tf.Tensor) -> tf.Tensor:
+        """The change of variable `index`, from h g and sqrt(2 h T / N) ξ."""
+        return kick - drift
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("num_examples", "temperature", "prior_scale", "precondition", "seed")
+        return super().get_config() | {name: getattr(self, name) for name in names}

@@ -1,0 +1,75 @@
+"""Stein variational gradient descent (Liu and Wang 2016)."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._data import rows_in
+from bayesian_layers.inference._density import Density
+from bayesian_layers.inference._posterior import posterior_from, training_data
+from bayesian_layers.model import BayesianModel
+
+
+def svgd(
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    particles: int = 16,
+    steps: int = 2000,
+    learning_rate: float = 0.03,
+    prior_scale: float | None = None,
+    jitter: float = 0.5,
+    batch_size: int = 64,
+    seed: int = 0,
+) -> BayesianModel:
+    """Moves copies of a plain model, which is left as it is, until together they stand for its posterior.
+
+    With far more weights than particles the repulsion is weak and each particle ends near a mode, so a
+    learned Gaussian noise is that of the training residuals. `refit_noise` corrects it.
+
+    Args:
+        x, y: the training rows, as arrays or a finite data set, which keeps its own batches and order.
+        learning_rate: Adam's, in units of each weight's default prior scale. It falls to 0 along a cosine.
+        prior_scale, jitter: as in `hmc`.
+        seed: fixes the start. `keras.utils.set_random_seed` fixes the order of the rows, as in `fit`.
+    """
+    require_count(particles=particles, steps=steps, batch_size=batch_size)
+    require_positive(learning_rate=learning_rate, jitter=jitter)
+    data = training_data(model, x, y)
+    with as_value_errors():
+        density = Density(model, data.count(), prior_scale)
+    positions = keras.Variable(density.starts(particles, jitter, seed))
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(learning_rate, steps))
+    optimizer.build([positions])
+
+    @tf.function(reduce_retracing=True, autograph=False)
+    def step(batch: Any) -> None:
+        here = tf.convert_to_tensor(positions)
+        scores = density.share(here, batch)[1] * density.rows / tf.cast(rows_in(batch), tf.float32)
+        optimizer.apply([-stein_direction(here, scores)])
+
+    for batch in data.batches(batch_size, shuffle=True).repeat().take(steps):
+        step(batch)
+    return posterior_from(model, density.samples(tf.convert_to_tensor(positions)))
+
+
+def stein_direction(positions: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+    """φ(θᵢ) = meanⱼ [k(θⱼ, θᵢ) ∇log p(θⱼ) + ∇ⱼ k(θⱼ, θᵢ)], for `[particles, size]` and their ∇log p.
+
+    k = exp(-‖θⱼ - θᵢ‖² / h), with h the median squared distance over log(particles + 1).
+    """
+    count = positions.shape[0]
+    centred = positions - tf.reduce_mean(positions, 0)
+    products = tf.matmul(centred, centred, transpose_b=True)
+    norms = tf.linalg.diag_part(products)
+    squares = tf.maximum(norms[:, None] + norms - 2 * products, 0)
+    median = tf.sort(tf.reshape(squares, [-1]))[(count * count + count - 1) // 2]  # Of distinct pairs.
+    width = tf.maximum(median, 1e-12) / math.log(count + 1)
+    kernel = tf.exp(-squares / width)
+    repulsion = 2 / width * (tf.reduce_sum(kernel, 1, keepdims=True) * centred - kernel @ centred)
+    return (kernel @ scores + repulsion) / count

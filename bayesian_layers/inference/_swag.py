@@ -1,0 +1,67 @@
+"""SWA-Gaussian (Maddox et al. 2019)."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers.inference._collector import Collector
+from bayesian_layers.inference._posterior import batch_norms, posterior_from, with_own_statistics
+from bayesian_layers.model import BayesianModel
+
+
+class SWAG(Collector):
+    """Fits a Gaussian to the weights that a trained network passes through at a constant learning rate.
+
+        θ ~ N(mean, scale · (diag(variance) + D Dᵀ / (K - 1)))
+
+    The mean and variance are of all visits, and D holds the last K visits' deviations from that mean.
+
+    Args:
+        burn_in, thin: steps before the first visit, and between visits.
+        rank: K. The callback holds K + 2 copies of the weights.
+    """
+
+    def __init__(self, *, burn_in: int = 0, thin: int = 50, rank: int = 20) -> None:
+        super().__init__(burn_in=burn_in, thin=thin)
+        require_count(rank=rank)
+        if rank < 2:
+            raise ValueError(f"Expected a `rank` of 2 or more. Received: {rank}")
+        self.rank = rank
+
+    def visit(self, weights: np.ndarray) -> None:
+        # Welford's update: the mean of squares less the squared mean would cancel in float32.
+        mean, squares, *recent = self._kept or [weights, np.zeros_like(weights)]
+        new_mean = mean + (weights - mean) / (self._visits + 1)
+        squares = squares + (weights - mean) * (weights - new_mean)
+        self._kept = [new_mean, squares, *[*recent, weights][-self.rank :]]
+
+    def posterior(
+        self,
+        x: Any = None,
+        *,
+        likelihood: Any = None,
+        samples: int | None = None,
+        scale: float = 0.5,
+        seed: int = 0,
+    ) -> BayesianModel:
+        """The model that averages over `samples` stored draws (by default, the trained model's `samples`).
+
+        Args:
+            x: training inputs, from which each draw gets its batch-normalisation statistics.
+            likelihood: needed if a bare network was trained.
+        """
+        require_count(samples=samples)
+        require_positive(scale=scale)
+        model = self._source(likelihood)
+        if x is None and batch_norms(model.network):
+            raise ValueError(
+                "Each draw needs its own batch-normalisation statistics. Pass training inputs `x`."
+            )
+        mean, squares, *recent = self._kept
+        count, normal = samples or model.samples, np.random.default_rng(seed).standard_normal
+        diagonal = normal((count, len(mean)), np.float32) * np.sqrt(np.maximum(squares, 0) / self._visits)
+        low_rank = normal((count, len(recent)), np.float32) @ (np.stack(recent) - mean)
+        draws = self._samples(mean + scale**0.5 * (diagonal + low_rank / (len(recent) - 1) ** 0.5))
+        learned = {id(weight): draws[id(weight)] for weight in self.model.trainable_weights}
+        return posterior_from(model, with_own_statistics(model, learned, x))

@@ -1,0 +1,50 @@
+"""Posteriors made from plain trained networks."""
+
+import itertools
+
+import keras
+
+import bayesian_layers as bl
+from bayesian_layers import inference
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import register
+from bayesian_layers.experiments.methods.sampling import statistics_inputs, with_held_out_noise
+
+_SWAG_VISITS = 20
+_TRIALS = 6
+
+
+@register("laplace")
+def laplace(job: Job) -> bl.BayesianModel:
+    """Kronecker-factored, over the last layer."""
+    model = job.fit(job.wrap(job.network()))
+    return with_held_out_noise(job, inference.laplace(model, job.dataset("train")))
+
+
+@register("swag")
+def swag(job: Job) -> bl.BayesianModel:
+    """Training, then half as long again at a constant rate."""
+    model = job.fit(job.wrap(job.network()))
+    plan = job.plan
+    epochs = -(-plan.epochs // 2)
+    callback = inference.SWAG(thin=max(epochs * plan.steps_per_epoch // _SWAG_VISITS, 1))
+    if plan.momentum is None:
+        optimizer = keras.optimizers.Adam(plan.learning_rate / 5)
+    else:
+        optimizer = keras.optimizers.SGD(plan.learning_rate / 10, plan.momentum)
+    job.fit(model, optimizer, [callback], epochs=max(epochs, -(-2 // plan.steps_per_epoch)), keep_best=False)
+    return with_held_out_noise(job, callback.posterior(statistics_inputs(job), seed=job.seed))
+
+
+@register("hyper-ensemble")
+def hyper_ensemble(job: Job) -> bl.BayesianModel:
+    """Random learning rates and regularisation around the plan's, then greedy selection."""
+    plan, numbers = job.plan, itertools.count()
+
+    def train(rate: float, decay: float) -> bl.BayesianModel:
+        changes = {"weight_decay": decay * plan.weight_decay, "l2": decay**0.5 * plan.l2}
+        member = job.member(next(numbers), learning_rate=rate * plan.learning_rate, **changes)
+        return member.fit(member.wrap(member.network()))
+
+    space = {"rate": (1 / 3, 3.0), "decay": (0.1, 30.0)}
+    return inference.hyper_ensemble(train, space, job.dataset("validation"), trials=_TRIALS, seed=job.seed)

@@ -1,0 +1,104 @@
+"""MCMC and particles, under the samplers' default prior, at temperature 1."""
+
+from typing import Any
+
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers import inference
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import register
+
+_FIXED_SHAPES = ("mlp", "lenet", "wrn")
+_STATISTICS_BATCHES = 16
+_CYCLES = 4
+_CHAINS = 2
+_HMC_MOST_ROWS = 20_000
+
+
+def statistics_inputs(job: Job) -> tf.data.Dataset:
+    """Enough random training rows for one sample's batch-normalisation statistics."""
+    return job.problem.train.dataset(job.plan.batch_size, seed=job.seed).take(_STATISTICS_BATCHES)
+
+
+def _longer(job: Job) -> Job:
+    """A chain needs more steps than training does, unless --epochs says how many. Its prior replaces L2."""
+    return job.member(0, epochs=job.settings.epochs or 3 * job.plan.epochs, l2=0.0)
+
+
+def _sample(
+    job: Job, kind: type[inference.SGLD], rate: float, share: float, **options: Any
+) -> bl.BayesianModel:
+    """Runs a sampler that spends `share` of the steps after burn-in collecting --samples samples."""
+    steps, samples = job.plan.steps, max(job.settings.samples, 2)
+    burn_in = steps // 4
+    optimizer = kind(
+        job.settings.learning_rate or rate * job.plan.learning_rate,
+        num_examples=job.problem.train.rows,
+        seed=job.seed,
+        **options,
+    )
+    thin = max(int(share * (steps - burn_in)) // samples, 1)
+    collector = inference.SampleCollector(burn_in=burn_in, thin=thin, max_samples=2 * samples)
+    job.fit(job.wrap(job.network()), optimizer, [collector], keep_best=False)
+    return collector.posterior(statistics_inputs(job))
+
+
+@register("sgld")
+def sgld(job: Job) -> bl.BayesianModel:
+    return _sample(_longer(job), inference.SGLD, 0.4, 1.0)
+
+
+@register("csghmc")
+def csghmc(job: Job) -> bl.BayesianModel:
+    job = _longer(job)
+    return _sample(job, inference.CyclicalSGHMC, 0.1, 0.5, cycle_steps=max(job.plan.steps // _CYCLES, 1))
+
+
+def _check_hmc(job: Job) -> None:
+    if job.problem.train.rows > _HMC_MOST_ROWS:
+        raise ValueError(
+            f"Each of hmc's thousands of steps reads every row, so it takes at most {_HMC_MOST_ROWS:,}; got "
+            f"{job.problem.train.rows:,}. Use csghmc, or call `bl.inference.hmc` yourself."
+        )
+
+
+@register("hmc", models=_FIXED_SHAPES, distributed=False, check=_check_hmc)
+def hmc(job: Job) -> bl.BayesianModel:
+    """Short chains from a trained network. --epochs is also the number of warm-up trajectories."""
+    start = job.fit(job.wrap(job.network()))
+    warmup = job.settings.epochs or 40
+    posterior = inference.hmc(
+        start,
+        job.dataset("train"),
+        chains=_CHAINS,
+        warmup=warmup,
+        draws=max(-(-job.settings.samples // _CHAINS), 4),
+        leapfrog_steps=min(2 * warmup, 64),
+        monitor=job.dataset("validation").take(1),
+        seed=job.seed,
+    )
+    print(
+        "hmc ", *(f"{name} {value:.3g} " for name, value in posterior.network.diagnostics.items()), flush=True
+    )
+    return posterior
+
+
+@register("svgd", models=("mlp", "lenet"), distributed=False)
+def svgd(job: Job) -> bl.BayesianModel:
+    train, plan = job.problem.train, job.plan
+    posterior = inference.svgd(
+        job.wrap(job.network()),
+        train.dataset(plan.batch_size, seed=job.seed),
+        particles=8,
+        steps=plan.steps,
+        learning_rate=job.settings.learning_rate or 0.03,
+        seed=job.seed,
+    )
+    return with_held_out_noise(job, posterior)
+
+
+def with_held_out_noise(job: Job, posterior: bl.BayesianModel) -> bl.BayesianModel:
+    if job.problem.task == "regression":
+        inference.refit_noise(posterior, job.dataset("validation"))
+    return posterior
