@@ -45,11 +45,11 @@ def _predict(**flags: Any) -> None:
     predict(**flags)
 
 
-def _check_device(strategy: str = "default") -> int:
+def _check_device(strategy: str = "default", **flags: Any) -> int:
     import_tensorflow_quietly()
     from bayesian_layers.experiments import device_check
 
-    return device_check.main(strategy)
+    return device_check.main(strategy, **flags)
 
 
 def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -103,6 +103,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("check-device", _check_device, "Check the layers on this GPU or TPU.").add_argument
     add("--strategy", choices=STRATEGIES, help="as for `run`")
+    add("--tpu", metavar="NAME", help="as for `run`")
+    add("--only", action="append", metavar="PART", help="check only the cases whose name holds this")
     return parser
 
 

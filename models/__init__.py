@@ -1,8 +1,24 @@
 """Architectures that take the method as an argument and return a bare Keras network."""
 
+from bayesian_layers.models.bert import bert, tokenizer_of
+from bayesian_layers.models.bert_checkpoint import BertConfig
+from bayesian_layers.models.bert_tokenizer import BertTokenizer
+from bayesian_layers.models.convert import Conversion, convert
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 from bayesian_layers.models.lenet import lenet
 from bayesian_layers.models.mlp import mlp
 from bayesian_layers.models.wide_resnet import wide_resnet
 
-__all__ = ["LayerFactory", "layer_factory", "lenet", "mlp", "wide_resnet"]
+__all__ = [
+    "BertConfig",
+    "BertTokenizer",
+    "Conversion",
+    "LayerFactory",
+    "bert",
+    "convert",
+    "layer_factory",
+    "lenet",
+    "mlp",
+    "tokenizer_of",
+    "wide_resnet",
+]
