@@ -6,14 +6,31 @@ from bayesian_layers.metrics.calibration_error import (
     ExpectedCalibrationError,
     MaximumCalibrationError,
 )
+from bayesian_layers.metrics.detection import ood_detection
+from bayesian_layers.metrics.diversity import Disagreement, PairwiseDivergence
+from bayesian_layers.metrics.regression import (
+    ContinuousRankedProbabilityScore,
+    IntervalCoverage,
+    RegressionCalibrationError,
+    Sharpness,
+)
 from bayesian_layers.metrics.scores import BrierScore, LabelCountCrossEntropy, NegativeLogLikelihood
+from bayesian_layers.metrics.selective import RiskCoverageArea
 
 __all__ = [
     "AdaptiveCalibrationError",
     "BrierScore",
     "ClasswiseCalibrationError",
+    "ContinuousRankedProbabilityScore",
+    "Disagreement",
     "ExpectedCalibrationError",
+    "IntervalCoverage",
     "LabelCountCrossEntropy",
     "MaximumCalibrationError",
     "NegativeLogLikelihood",
+    "PairwiseDivergence",
+    "RegressionCalibrationError",
+    "RiskCoverageArea",
+    "Sharpness",
+    "ood_detection",
 ]

@@ -17,7 +17,7 @@ def bin_of(probability: tf.Tensor, num_bins: int) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(probability[..., None] > edges, tf.int32), -1)
 
 
-class _BinnedError(ClassMetric):
+class BinnedError(ClassMetric):
     """Sums, in each bin, the count of rows and accuracy minus confidence."""
 
     def __init__(self, num_bins: int = 15, **kwargs: Any) -> None:
@@ -43,7 +43,7 @@ class _BinnedError(ClassMetric):
 
 
 @register
-class ExpectedCalibrationError(_BinnedError):
+class ExpectedCalibrationError(BinnedError):
     """ECE = sum_b (n_b / n) |accuracy_b - confidence_b| (Naeini et al., 2015; Guo et al., 2017).
 
     Confidence is that of the *top label*, also for two classes: p(positive) = 0.1 is a confidence of 0.9 in
@@ -53,7 +53,7 @@ class ExpectedCalibrationError(_BinnedError):
 
 
 @register
-class MaximumCalibrationError(_BinnedError):
+class MaximumCalibrationError(BinnedError):
     """MCE = max_b |accuracy_b - confidence_b| over the non-empty bins of the ECE (Naeini et al., 2015)."""
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
@@ -62,7 +62,7 @@ class MaximumCalibrationError(_BinnedError):
 
 
 @register
-class AdaptiveCalibrationError(_BinnedError):
+class AdaptiveCalibrationError(BinnedError):
     """Top-label ECE over bins that each hold the same number of rows (Nguyen and O'Connor, 2015).
 
     To stream, rows are ranked by `ranking.rank_cell` of 1 - confidence. Rows that tie there are shared in
@@ -88,7 +88,7 @@ class AdaptiveCalibrationError(_BinnedError):
 
 
 @register
-class ClasswiseCalibrationError(_BinnedError):
+class ClasswiseCalibrationError(BinnedError):
     """(1 / K) sum_k sum_b (n_kb / n) |frequency_kb - probability_kb| (Kull et al., 2019).
 
     Every class's probability is binned, not only the top one's. With two classes this is the positive-class

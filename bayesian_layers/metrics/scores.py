@@ -42,17 +42,11 @@ class NegativeLogLikelihood(ClassMetric):
     """
 
     def tally(self, y_true: Any, y_pred: Any) -> Tally:
-        predictive = predictive_of(y_pred)
-        if predictive is not None and predictive.class_probabilities is None:
-            return Tally.of(-tf.cast(predictive.log_prob(y_true), self.dtype))
+        if (predictive := predictive_of(y_pred)) is not None:
+            return Tally.of(-tf.cast(predictive.log_prob(as_float(y_true, tf.float32)), self.dtype))
         labels, _, log_probabilities = self.classes(y_true, y_pred)
         each = Tally.of(-tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, labels), -1))
-        if predictive is None:
-            return each._replace(mass=each.mass / tf.cast(tf.shape(each.mass)[1], self.dtype))
-        # A row's outputs share a draw, so their joint probability is not the product of the marginals.
-        hard = tf.reduce_all(Tally.of(tf.reduce_max(labels, -1)).value == 1, -1)
-        joint = -tf.cast(predictive.log_prob(y_true), self.dtype)
-        return Tally.of(tf.where(hard, joint, tf.reduce_sum(each.value, -1)))
+        return each._replace(mass=each.mass / tf.cast(tf.shape(each.mass)[1], self.dtype))
 
 
 @register

@@ -50,7 +50,7 @@ class StreamingMetric(keras.metrics.Metric):
         raise NotImplementedError
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-        """Turns sums of shape `[..., cells]` into figures of shape `[...]`."""
+        """Turns sums of shape `[..., cells]` into figures of shape `[...]`. Empty cells may be left out."""
         return tf.math.divide_no_nan(tf.reduce_sum(total, -1), tf.reduce_sum(mass, -1))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

@@ -202,12 +202,7 @@ def test_plain_keras_under_xla_and_after_a_reload(tmp_path):
     assert_evaluates_rightly(reloaded)
 
 
-def test_replicas_merge():
-    devices = [device.name for device in tf.config.list_logical_devices("CPU")]
-    assert len(devices) > 1
-    strategy = tf.distribute.MirroredStrategy(
-        devices[:2], cross_device_ops=tf.distribute.ReductionToOneDevice()
-    )
-    with strategy.scope():
+def test_replicas_merge(two_replicas):
+    with two_replicas.scope():
         model = identity_model()
     assert_evaluates_rightly(model)

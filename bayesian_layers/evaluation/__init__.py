@@ -1,0 +1,17 @@
+"""How good a `BayesianModel`'s uncertainty is, on test, out-of-distribution and shifted rows."""
+
+from bayesian_layers.evaluation.assessment import Evaluation, evaluate
+from bayesian_layers.evaluation.bootstrap import Estimate
+from bayesian_layers.evaluation.strangeness import ODIN, Mahalanobis, ood_scores
+from bayesian_layers.evaluation.under_shift import ShiftEvaluation, evaluate_shift
+
+__all__ = [
+    "ODIN",
+    "Estimate",
+    "Evaluation",
+    "Mahalanobis",
+    "ShiftEvaluation",
+    "evaluate",
+    "evaluate_shift",
+    "ood_scores",
+]

@@ -1,0 +1,136 @@
+"""One call for how good a model's uncertainty is."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers._config import require_count
+from bayesian_layers._data import rows_in
+from bayesian_layers.calibration._held_out import (
+    batch_predictive,
+    input_batches,
+    labelled_batches,
+    require_model,
+)
+from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
+from bayesian_layers.evaluation.figures import all_metrics, row_values
+from bayesian_layers.evaluation.strangeness import ood_scores
+from bayesian_layers.metrics import LabelCountCrossEntropy
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.predictive import Predictive
+
+Columns = dict[str, np.ndarray]
+Scores = Mapping[str, Callable[[Any], Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` found. `print` it for a table.
+
+    Attributes:
+        test: figures by name.
+        ood: for each score, its `auroc`, `aupr` and `fpr_at_95_tpr`; empty without out-of-distribution rows.
+        rows: for plots. Classes: `confidence` (the top probability), `correct` and `label`. Regression:
+            `error` (target minus mean), `variance`, and `cdf` at the target.
+        test_scores, ood_scores: each score of each row, higher for stranger rows.
+    """
+
+    test: dict[str, Estimate]
+    ood: dict[str, dict[str, Estimate]]
+    rows: Columns = dataclasses.field(repr=False)
+    test_scores: Columns = dataclasses.field(repr=False)
+    ood_scores: Columns = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        lines = {"figure": "value (95% interval)", **self.test}
+        lines |= {
+            f"{name} by {score}": value for score, each in self.ood.items() for name, value in each.items()
+        }
+        return "\n".join(f"{name:<{max(map(len, lines))}}  {value}" for name, value in lines.items())
+
+
+def evaluate(
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    ood: Any = None,
+    scores: Scores | None = None,
+    label_counts: Any = None,
+    batch_size: int | None = None,
+    resamples: int = 200,
+    seed: int = 0,
+) -> Evaluation:
+    """Accuracy, calibration, selective risk and out-of-distribution detection, with bootstrap intervals.
+
+    The rows are read once. Beyond a few numbers for each row, memory does not grow with them.
+
+    Args:
+        x, y: labelled test rows, as arrays, or as a data set of `(x, y)` batches.
+        ood: inputs from another distribution, as arrays or a data set.
+        scores: further out-of-distribution scores by name, such as `Mahalanobis` or `ODIN` objects: functions
+            from a batch of inputs to `[rows]`, higher for stranger rows.
+        label_counts: people's votes, `[rows, classes]` in the order of the rows; adds `human_cross_entropy`.
+        seed: of the bootstrap. The draws follow the model's own `samples` and `seed`.
+    """
+    require_model(model)
+    require_count(batch_size=batch_size, resamples=resamples)
+    rows, inside, outside = _Table(), _Table(), _Table()
+    bootstraps: list[Bootstrap] = []
+    seen = 0
+
+    for inputs, targets in labelled_batches(model, x, y, batch_size):
+        predictive = batch_predictive(model, inputs)
+        if not bootstraps:
+            groups = [all_metrics(predictive), {"human_cross_entropy": LabelCountCrossEntropy()}]
+            bootstraps = [Bootstrap(group, resamples=resamples, seed=seed) for group in groups]
+        bootstraps[0].update(targets, predictive)
+        seen += len(targets)
+        if label_counts is not None and seen <= len(label_counts):
+            bootstraps[1].update(label_counts[seen - len(targets) : seen], predictive)
+        rows.add(row_values(targets, predictive))
+        inside.add(_strangeness(inputs, predictive, scores))
+    if not seen:
+        raise ValueError("Expected some test rows; got none.")
+    if label_counts is not None and len(label_counts) != seen:
+        raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")
+    figures = bootstraps[0].figures() | ({} if label_counts is None else bootstraps[1].figures())
+    for inputs in () if ood is None else input_batches(model, ood, batch_size):
+        if rows_in(inputs):
+            outside.add(_strangeness(inputs, batch_predictive(model, inputs), scores))
+    test_scores, foreign = inside.joined(), outside.joined()
+    if ood is not None and not foreign:
+        raise ValueError("Expected some rows in `ood`; got none.")
+    return Evaluation(
+        test={name: Estimate.of(values) for name, values in figures.items()},
+        ood={
+            name: detection_estimates(test_scores[name], foreign[name], resamples=resamples, seed=seed)
+            for name in foreign
+        },
+        rows=rows.joined(),
+        test_scores=test_scores,
+        ood_scores=foreign,
+    )
+
+
+def _strangeness(inputs: Any, predictive: Predictive, scores: Scores | None) -> Columns:
+    further = {name: np.asarray(score(inputs)) for name, score in (scores or {}).items()}
+    for name, values in further.items():
+        if values.shape != (len(predictive),):
+            raise ValueError(f"Expected {name!r} to give one number for each row; got shape {values.shape}.")
+    return ood_scores(predictive) | further
+
+
+class _Table:
+    def __init__(self) -> None:
+        self._parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+
+    def add(self, columns: Columns) -> None:
+        for name, values in columns.items():
+            self._parts[name].append(values)
+
+    def joined(self) -> Columns:
+        return {name: np.concatenate(parts) for name, parts in self._parts.items()}

@@ -1,0 +1,63 @@
+"""Which figures, and which per-row values, an evaluation reports."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers import metrics
+from bayesian_layers.metrics.classes import Classes, ClassMetric
+from bayesian_layers.metrics.regression import normal_components
+from bayesian_layers.metrics.streaming import StreamingMetric, Tally
+from bayesian_layers.predictive import Predictive
+
+
+class _Accuracy(ClassMetric):
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        return Tally.of(self.classes(y_true, y_pred).top()[1])
+
+
+class _RootMeanSquaredError(metrics.Sharpness):
+    def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
+        return tf.square(y - predictive.mean)
+
+
+def headline_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
+    nll = metrics.NegativeLogLikelihood()
+    if predictive.likelihood.is_classification:
+        return {"accuracy": _Accuracy(), "nll": nll, "ece": metrics.ExpectedCalibrationError()}
+    return {"rmse": _RootMeanSquaredError(), "nll": nll, "coverage_90": metrics.IntervalCoverage(0.9)}
+
+
+def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
+    found = headline_metrics(predictive)
+    if predictive.likelihood.is_classification:
+        found |= {
+            "brier": metrics.BrierScore(),
+            "mce": metrics.MaximumCalibrationError(),
+            "adaptive_ece": metrics.AdaptiveCalibrationError(),
+            "classwise_ece": metrics.ClasswiseCalibrationError(predictive.class_probabilities.shape[-1]),
+        }
+        if predictive.draws.shape[1] > 1:
+            found |= {"disagreement": metrics.Disagreement(), "pairwise_kl": metrics.PairwiseDivergence()}
+    else:
+        if normal_components(predictive) is not None:
+            found["crps"] = metrics.ContinuousRankedProbabilityScore()
+        found |= {"sharpness": metrics.Sharpness(), "calibration_error": metrics.RegressionCalibrationError()}
+    return found | {"aurc": metrics.RiskCoverageArea()}
+
+
+def row_values(y: np.ndarray, predictive: Predictive) -> dict[str, np.ndarray]:
+    """What the plots need. Each is flat, with an entry for each output of each row."""
+    targets = predictive.likelihood.targets(tf.constant(y.astype(np.float32)), predictive.mean.shape)
+    if predictive.likelihood.is_classification:
+        labels = predictive.likelihood.class_probabilities(targets)
+        confidence, correct = Classes(labels, predictive.class_probabilities, None).top()
+        found = {"confidence": confidence, "correct": correct, "label": tf.argmax(labels, -1, tf.int32)}
+    else:
+        found = {
+            "error": targets - predictive.mean,
+            "variance": predictive.variance,
+            "cdf": predictive.cdf(targets),
+        }
+    return {name: values.numpy().ravel() for name, values in found.items()}

@@ -1,0 +1,199 @@
+"""Scores of how strange a row is. All are higher for stranger rows."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.spatial
+import tensorflow as tf
+
+from bayesian_layers._config import require_positive
+from bayesian_layers._sampling import networks_of
+from bayesian_layers.calibration._held_out import input_batches, labelled_batches, require_model
+from bayesian_layers.calibration.scaling import Temperature
+from bayesian_layers.likelihoods import Categorical, Gaussian
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.predictive import Predictive
+
+_MOST_FEATURES = 8192
+
+
+def ood_scores(predictive: Predictive) -> dict[str, np.ndarray]:
+    """Every score that can be read off this predictive, each `[rows]` and averaged over a row's outputs.
+
+    | name | value | for |
+    |---|---|---|
+    | `confidence` | 1 - confidence | classes |
+    | `entropy`, `mutual_information` | as in `Predictive` | classes; the latter if the draws differ |
+    | `energy` | -logsumexp(logits) (Liu et al., 2020) | the categorical likelihood |
+    | `dempster_shafer` | K / (K + sum exp(logits)) (Sensoy et al., 2018) | the same |
+    | `variance`, `epistemic_variance` | as in `Predictive` | regression; the latter if the draws differ |
+    | `gp_variance` | the variance of a GP head's outputs | networks that end in one |
+    """
+    parameters = predictive.parameters
+    is_random = parameters.draws.shape[1] > 1
+    if predictive.likelihood.is_classification:
+        found = {"confidence": 1 - predictive.confidence, "entropy": predictive.entropy}
+        found |= {"mutual_information": predictive.mutual_information} if is_random else {}
+    else:
+        found = {"variance": predictive.variance}
+        found |= {"epistemic_variance": predictive.epistemic_variance} if is_random else {}
+    if type(predictive.likelihood) is Categorical:
+        energy = -tf.reduce_logsumexp(parameters.components, -1)
+        classes = parameters.components.shape[-1]
+        found |= {"energy": energy, "dempster_shafer": tf.sigmoid(energy + math.log(classes))}
+    if parameters.latent_variance is not None:
+        found["gp_variance"] = parameters.latent_variance
+    return {name: _for_each_row(values) for name, values in found.items()}
+
+
+def _for_each_row(values: tf.Tensor) -> np.ndarray:
+    return values.numpy().reshape(len(values), -1).mean(1)
+
+
+class Mahalanobis:
+    """min_k (f - m_k)' S^+ (f - m_k): the squared distance to the nearest class (Lee et al., 2018).
+
+    f is the input of the network's last layer with weights, averaged over draws; m_k is a class's mean and S
+    the covariance within classes. A regression is one class. A deep ensemble averages its members' distances.
+    Call the object on inputs to get `[rows]` scores.
+
+    Args:
+        x, y: training rows, as arrays or a data set; they are read once, in flat memory.
+        features: a Keras model from the inputs to f, for another layer or a subclassed network.
+    """
+
+    def __init__(
+        self,
+        model: BayesianModel,
+        x: Any,
+        y: Any = None,
+        *,
+        features: keras.Model | None = None,
+        samples: int = 4,
+        batch_size: int | None = None,
+    ) -> None:
+        require_model(model)
+        networks = [features] if features is not None else map(_below_head, networks_of(model.network))
+        self._extractors = [BayesianModel(network, Gaussian(1.0), samples=samples) for network in networks]
+        self._model, self._batch_size = model, batch_size
+        moments = [_ClassMoments() for _ in self._extractors]
+        for inputs, targets in labelled_batches(model, x, y, batch_size):
+            labels = _class_numbers(targets) if model.likelihood.is_classification else np.zeros(len(targets))
+            for each, values in zip(moments, self._features(inputs), strict=True):
+                each.add(values, labels)
+        self._fitted = [each.whitened() for each in moments]
+
+    def _features(self, inputs: Any) -> list[np.ndarray]:
+        means = (extractor.predictive(inputs).mean.numpy() for extractor in self._extractors)
+        return [mean.reshape(len(mean), -1).astype(np.float64) for mean in means]
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return np.concatenate(
+            [self._score(inputs) for inputs in input_batches(self._model, x, self._batch_size)]
+        )
+
+    def _score(self, inputs: Any) -> np.ndarray:
+        distances = [
+            scipy.spatial.distance.cdist(values @ whitening, centres, "sqeuclidean").min(1)
+            for values, (whitening, centres) in zip(self._features(inputs), self._fitted, strict=True)
+        ]
+        return np.mean(distances, 0)
+
+
+def _class_numbers(targets: np.ndarray) -> np.ndarray:
+    flat = targets.reshape(len(targets), -1)
+    return flat[:, 0] if flat.shape[1] == 1 else flat.argmax(1)
+
+
+def _below_head(network: keras.Layer) -> keras.Model:
+    heads = [layer for layer in getattr(network, "layers", ()) if layer.weights]
+    if not heads or not getattr(network, "inputs", None):
+        raise ValueError(
+            "Expected a built Sequential or functional network, to find the features below its last layer. "
+            "Pass `features=`, a Keras model that returns them."
+        )
+    inputs = network.inputs[0] if isinstance(network, keras.Sequential) else network.input
+    return keras.Model(inputs, keras.layers.Identity()(keras.tree.flatten(heads[-1].input)[0]))
+
+
+class _ClassMoments:
+    """Running sums, about the first row so that a large offset costs no precision."""
+
+    def __init__(self) -> None:
+        self._origin: Any = None
+        self._scatter: Any = 0.0
+        self._classes: dict[Any, Any] = {}
+
+    def add(self, values: np.ndarray, labels: np.ndarray) -> None:
+        if values.shape[1] > _MOST_FEATURES:
+            raise ValueError(
+                f"Expected at most {_MOST_FEATURES} features; got {values.shape[1]}. Pool them first."
+            )
+        self._origin = values[0] if self._origin is None else self._origin
+        values = values - self._origin
+        self._scatter += values.T @ values
+        for label in np.unique(labels):
+            count, total = self._classes.get(label, (0, 0.0))
+            self._classes[label] = count + np.sum(labels == label), total + values[labels == label].sum(0)
+
+    def whitened(self) -> tuple[np.ndarray, np.ndarray]:
+        """W with W W' = S^+, and the class means times W."""
+        if not self._classes:
+            raise ValueError("Expected some training rows; got none.")
+        counts, totals = (np.array(part) for part in zip(*self._classes.values(), strict=True))
+        means = totals / counts[:, None]
+        variances, directions = np.linalg.eigh((self._scatter - means.T @ totals) / counts.sum())
+        kept = variances > 1e-10 * variances.max()
+        whitening = directions[:, kept] / np.sqrt(variances[kept])
+        return whitening, (means + self._origin) @ whitening
+
+
+class ODIN:
+    """1 - max p(x + epsilon sign(grad_x log max p(x))), at a high temperature (Liang et al., 2018).
+
+    `epsilon` is in the inputs' units; the paper's 0.0014 is for pixels from 0 to 1. Only floating-point inputs
+    move. Call the object on inputs to get `[rows]` scores.
+    """
+
+    def __init__(
+        self,
+        model: BayesianModel,
+        *,
+        temperature: float = 1000.0,
+        epsilon: float = 0.0014,
+        samples: int = 4,
+        batch_size: int | None = None,
+    ) -> None:
+        require_model(model)
+        require_positive(epsilon=epsilon or None)
+        if not model.likelihood.is_classification:
+            raise ValueError("ODIN is for classes. For regression use the variance, or Mahalanobis.")
+        self._model, self._stage, self._epsilon = model, Temperature(temperature), epsilon
+        self._samples, self._batch_size = samples, batch_size
+        self._compiled = tf.function(self._score, reduce_retracing=True, autograph=False)
+
+    def _top(self, inputs: Any) -> tf.Tensor:
+        predictive = self._stage.adjust(self._model.predictive(inputs, samples=self._samples))
+        return tf.reduce_max(predictive.class_probabilities, -1)
+
+    def _score(self, inputs: Any) -> tf.Tensor:
+        parts = tf.nest.flatten(inputs)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(movable := {i: part for i, part in enumerate(parts) if part.dtype.is_floating})
+            objective = tf.math.log(self._top(inputs))
+        gradients = tape.gradient(objective, movable) if movable else {}
+        if not any(gradient is not None for gradient in gradients.values()):
+            raise ValueError("ODIN needs a gradient for a floating-point input, and this network has none.")
+        for i, gradient in gradients.items():
+            parts[i] = parts[i] if gradient is None else parts[i] + self._epsilon * tf.sign(gradient)
+        return 1 - self._top(tf.nest.pack_sequence_as(inputs, parts))
+
+    def __call__(self, x: Any) -> np.ndarray:
+        scores = []
+        for inputs in input_batches(self._model, x, self._batch_size):
+            if not scores:  # Eagerly, the model checks that its posterior is fitted.
+                self._model.predictive(tf.nest.map_structure(lambda part: part[:1], inputs))
+            scores.append(_for_each_row(self._compiled(inputs)))
+        return np.concatenate(scores)

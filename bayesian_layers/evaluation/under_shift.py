@@ -1,0 +1,65 @@
+"""Figures averaged over a family of shifted test sets (Ovadia et al., 2019)."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers._config import require_count
+from bayesian_layers.calibration._held_out import batch_predictive, labelled_batches, require_model
+from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
+from bayesian_layers.evaluation.figures import headline_metrics
+from bayesian_layers.model import BayesianModel
+
+Figures = dict[str, Estimate]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShiftEvaluation:
+    """Means over sets of `accuracy`, `nll` and `ece`; for regression, of `rmse`, `nll` and `coverage_90`.
+
+    Over the 15 corruptions and 5 severities, those of `mean` are the cA, cNLL and cECE of the literature.
+    """
+
+    mean: Figures
+    by_severity: dict[int, Figures]
+    by_corruption: dict[str, Figures]
+
+
+def evaluate_shift(
+    model: BayesianModel, sets: Iterable[tuple[str, int, Any]], *, resamples: int = 200, seed: int = 0
+) -> ShiftEvaluation:
+    """Scores each of `sets`, such as `bl.shift.corrupted_sets(x, y)` or `bl.shift.published_sets(name)`.
+
+    Each is a name, a severity, and a data set or iterator of `(x, y)` batches. The bootstrap takes row i of
+    every set to be the same picture, and resamples its copies together.
+    """
+    require_model(model)
+    require_count(resamples=resamples)
+    found = []
+    for corruption, severity, batches in sets:
+        bootstrap = None
+        for inputs, targets in labelled_batches(model, batches, None, None):
+            predictive = batch_predictive(model, inputs)
+            bootstrap = bootstrap or Bootstrap(headline_metrics(predictive), resamples=resamples, seed=seed)
+            bootstrap.update(targets, predictive)
+        if bootstrap is None:
+            raise ValueError(f"Expected some rows for {corruption!r} at severity {severity}; got none.")
+        found.append((corruption, severity, bootstrap.figures()))
+    if not found:
+        raise ValueError("Expected some shifted sets; got none. `corrupted_sets` can be read only once.")
+
+    corruptions, severities, figures = zip(*found, strict=True)
+    return ShiftEvaluation(_mean(figures), _means_by(severities, figures), _means_by(corruptions, figures))
+
+
+def _mean(group: Sequence[dict[str, np.ndarray]]) -> Figures:
+    return {name: Estimate.of(np.mean([figures[name] for figures in group], 0)) for name in group[0]}
+
+
+def _means_by(keys: Sequence[Any], figures: Sequence[dict[str, np.ndarray]]) -> dict[Any, Figures]:
+    return {
+        key: _mean([each for other, each in zip(keys, figures, strict=True) if other == key])
+        for key in dict.fromkeys(keys)
+    }

@@ -1,0 +1,56 @@
+"""How much an ensemble's members, or a posterior's draws, differ (Fort et al., 2019)."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float
+from bayesian_layers.predictive import predictive_of
+
+
+class _PairwiseMetric(StreamingMetric):
+    """A mean over pairs of different members, in time linear in their number; 0 for a single member.
+
+    `y_pred` is a `Predictive`, whose draws are the members, or probabilities `[rows, members, classes]`.
+    """
+
+    def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
+        """The sum over ordered pairs: `[rows, members, ..., classes]` to `[rows, ...]`."""
+        raise NotImplementedError
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        if (predictive := predictive_of(y_pred)) is not None:
+            if not predictive.likelihood.is_classification:
+                raise ValueError(
+                    f"{type(self).__name__} is for classes. For regression see `epistemic_variance`."
+                )
+            y_pred = predictive.likelihood.class_probabilities(predictive.draws)
+        probabilities = as_float(y_pred, self.dtype)
+        if probabilities.shape.rank < 3:
+            raise ValueError(
+                f"Expected each member's probabilities, [rows, members, classes]; got {probabilities.shape}. "
+                "Compile the metric into a BayesianModel, or pass `model.predictive(x)` as y_pred."
+            )
+        members = probabilities.shape[1]
+        return Tally.of(self.over_pairs(probabilities) / max(members * (members - 1), 1))
+
+
+@register
+class Disagreement(_PairwiseMetric):
+    """The chance that two different members give a row different top labels; not divided by the error."""
+
+    def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
+        top = tf.one_hot(tf.argmax(probabilities, -1), probabilities.shape[-1], dtype=probabilities.dtype)
+        return probabilities.shape[1] ** 2 - tf.reduce_sum(tf.square(tf.reduce_sum(top, 1)), -1)
+
+
+@register
+class PairwiseDivergence(_PairwiseMetric):
+    """The mean of KL(p_i || p_j) over all i != j, so in both directions, in nats."""
+
+    def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
+        logs = tf.math.log(tf.maximum(probabilities, np.finfo(np.float32).tiny))
+        p, log_p = (values - tf.reduce_mean(values, 1, keepdims=True) for values in (probabilities, logs))
+        return probabilities.shape[1] * tf.reduce_sum(p * log_p, [1, -1])

@@ -1,0 +1,90 @@
+"""Terms for `BayesianModel.compile(penalties=...)` that train a classifier on shifted or foreign inputs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from bayesian_layers._config import Configurable, register, require_positive
+from bayesian_layers._data import rows_in, unpack
+from bayesian_layers._training import Step
+from bayesian_layers.shift.augmentation import VIEWS
+
+
+@register
+@dataclasses.dataclass(eq=False)
+class JensenShannonConsistency(Configurable):
+    """weight * mean_v KL(p_v || mean p), over an image and its `augmix` views (Hendrycks et al., 2020).
+
+    Each member of an ensemble is compared with itself, so the term does not pull members together.
+    """
+
+    weight: float = 12.0
+
+    def __post_init__(self) -> None:
+        require_positive(weight=self.weight)
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        outputs = [step.forward(_extra(step, name, "augmix(dataset)")) for name in VIEWS]
+        p = _probabilities(step, tf.stack([step.outputs[:, : outputs[0].shape[1]], *outputs]))
+        log_p, log_mean = (tf.math.log(tf.maximum(each, 1e-7)) for each in (p, tf.reduce_mean(p, 0)))
+        divergence = tf.reduce_mean(
+            tf.reduce_sum(p * (log_p - log_mean), list(range(3, len(p.shape)))), [0, 2]
+        )
+        return self.weight * tf.reduce_mean(step.weight * divergence)
+
+
+@register
+@dataclasses.dataclass(eq=False)
+class OutlierExposure(Configurable):
+    """weight * cross-entropy from uniform labels on `with_outliers` inputs (Hendrycks et al., 2019)."""
+
+    weight: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_positive(weight=self.weight)
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        outputs = step.forward(_extra(step, "outliers", "with_outliers(dataset, outliers)"))
+        uniform = tf.ones_like(outputs[:, 0]) / _probabilities(step, outputs).shape[-1]
+        return -self.weight * tf.reduce_mean(
+            step.likelihood.log_prob(step.likelihood.parameters(outputs), uniform)
+        )
+
+
+def with_outliers(dataset: tf.data.Dataset, outliers: tf.data.Dataset) -> tf.data.Dataset:
+    """Adds a batch of `outliers`, inputs alone and repeated as needed, to each batch of `dataset`.
+
+    It is cut or cycled to the same number of rows. To use AugMix too, apply `augmix` first.
+    """
+
+    def join(batch: Any, foreign: Any) -> tuple[Any, ...]:
+        x, y, weight, extras = unpack(batch)
+        rows = tf.range(rows_in(x)) % rows_in(foreign)
+        foreign = tf.nest.map_structure(
+            lambda like, part: tf.ensure_shape(tf.cast(tf.gather(part, rows), like.dtype), like.shape),
+            x,
+            foreign,
+        )
+        return (
+            x,
+            y,
+            tf.ones([rows_in(x)]) if weight is None else weight,
+            {**(extras or {}), "outliers": foreign},
+        )
+
+    return tf.data.Dataset.zip(dataset, outliers.repeat()).map(join)
+
+
+def _extra(step: Step, name: str, source: str) -> Any:
+    if not step.likelihood.is_classification:
+        raise ValueError(f"This penalty is for classes; got a {type(step.likelihood).__name__} likelihood.")
+    if not isinstance(step.extras, Mapping) or name not in step.extras:
+        raise ValueError(f"Expected batches that carry {name!r}. Train on `bl.shift.{source}`.")
+    return step.extras[name]
+
+
+def _probabilities(step: Step, outputs: tf.Tensor) -> tf.Tensor:
+    likelihood = step.likelihood
+    return likelihood.class_probabilities(likelihood.distribution(likelihood.parameters(outputs)).mean())

@@ -1,0 +1,85 @@
+"""Families of shifted test sets, for `bayesian_layers.evaluation.evaluate_shift`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesian_layers._predictor import BATCH_SIZE
+from bayesian_layers.shift.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+
+PUBLISHED = ("cifar10_corrupted", "imagenet2012_corrupted", "mnist_corrupted")
+_CIFAR_NAMES = {"glass_blur": "frosted_glass_blur", "elastic_transform": "elastic"}
+_MNIST_C = (
+    *("shot_noise", "impulse_noise", "glass_blur", "motion_blur", "shear", "scale", "rotate", "brightness"),
+    *("translate", "stripe", "fog", "spatter", "dotted_line", "zigzag", "canny_edges"),
+)
+
+
+class ShiftedSet(NamedTuple):
+    """One test set under one shift. `batches` is a data set or an iterator of `(x, y)`."""
+
+    corruption: str
+    severity: int
+    batches: Any
+
+
+def corrupted_sets(
+    images: Any,
+    y: Any,
+    *,
+    pixel_max: float = 255,
+    preprocess: Callable[[np.ndarray], Any] = np.asarray,
+    corruptions: Sequence[str] = CORRUPTIONS,
+    severities: Sequence[int] = SEVERITIES,
+    seed: int = 0,
+) -> Iterator[ShiftedSet]:
+    """The images under each corruption and severity, made a batch at a time as they are read.
+
+    `preprocess` turns corrupted images into the model's inputs, if it does not take raw pixels.
+    """
+    y = np.asarray(y)
+    if len(images) != len(y):
+        raise ValueError(f"Expected a label for each of the {len(images)} images; got {len(y)}.")
+
+    def batches(name: str, severity: int) -> Iterator[tuple[Any, np.ndarray]]:
+        for start in range(0, len(y), BATCH_SIZE):
+            rows, fresh = slice(start, start + BATCH_SIZE), (seed, severity, start, *name.encode())
+            yield preprocess(corrupt(images[rows], name, severity, pixel_max=pixel_max, seed=fresh)), y[rows]
+
+    return (ShiftedSet(name, level, batches(name, level)) for name in corruptions for level in severities)
+
+
+def published_names(name: str) -> list[tuple[str, int, str]]:
+    """The corruption, severity and TFDS name of each part of a published benchmark."""
+    if name not in PUBLISHED:
+        raise ValueError(f"Expected one of the published sets {', '.join(PUBLISHED)}; got {name!r}.")
+    if name == "mnist_corrupted":
+        return [(kind, 1, f"{name}/{kind}") for kind in _MNIST_C]
+    aliases = _CIFAR_NAMES if name == "cifar10_corrupted" else {}
+    return [
+        (kind, level, f"{name}/{aliases.get(kind, kind)}_{level}")
+        for kind in CORRUPTIONS
+        for level in SEVERITIES
+    ]
+
+
+def published_sets(
+    name: str, *, preprocess: Callable[[Any], Any] = lambda images: images, data_dir: str | None = None
+) -> Iterator[ShiftedSet]:
+    """CIFAR-10-C, ImageNet-C or MNIST-C as published, through TFDS, which prepares them on first use.
+
+    `preprocess` turns a batch of uint8 images into the model's inputs, inside `tf.data`.
+    """
+    parts = published_names(name)
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ImportError("The published sets need TFDS: pip install tensorflow-datasets") from error
+
+    def load(part: str) -> Any:
+        split = "validation" if name.startswith("imagenet") else "test"
+        rows = tfds.load(part, split=split, as_supervised=True, data_dir=data_dir)
+        return rows.batch(BATCH_SIZE).map(lambda images, y: (preprocess(images), y))
+
+    return (ShiftedSet(kind, severity, load(part)) for kind, severity, part in parts)

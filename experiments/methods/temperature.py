@@ -1,0 +1,15 @@
+"""The plain network, recalibrated on the validation rows."""
+
+from bayesian_layers.calibration import fit_temperature, fit_variance_scale
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import register
+from bayesian_layers.model import BayesianModel
+
+
+@register("temperature")
+def temperature(job: Job) -> BayesianModel:
+    """Temperature scaling (Guo et al., 2017); for regression, its counterpart, variance scaling."""
+    model = job.fit(job.wrap(job.network()))
+    recalibrate = fit_temperature if model.likelihood.is_classification else fit_variance_scale
+    recalibrate(model, job.dataset("validation"))
+    return model

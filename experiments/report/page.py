@@ -1,0 +1,65 @@
+"""The report: one HTML file with no script and nothing to fetch. The template escapes every value."""
+
+import dataclasses
+import importlib.resources
+import os
+from typing import Any
+
+import jinja2
+
+from bayesian_layers._files import atomic_path
+from bayesian_layers.experiments.report import tables
+from bayesian_layers.experiments.report.findings import findings
+from bayesian_layers.experiments.report.pictures import pictures
+from bayesian_layers.experiments.report.tables import Results
+
+_CLASSES_SHOWN = 10
+
+
+def write_report(results: Results, path: str | os.PathLike[str]) -> None:
+    """Writes the report of `results`, the contents of a `results.json`."""
+    methods = results["methods"]
+    template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.from_string(template).render(
+        data=results["data"],
+        config=results["config"],
+        methods=methods,
+        findings=findings(results),
+        headline=tables.present(tables.HEADLINE, methods),
+        further=tables.present(tables.FURTHER, methods),
+        pictures=pictures(results),
+        shift=next((entry["shift"] for entry in methods.values() if "shift" in entry), None),
+        scores=_breakdown(methods, "ood", "scores", tables.AUROC),
+        corruptions=_breakdown(methods, "shift", "by_corruption", tables.NLL),
+        classes=_hardest_classes(results),
+    )
+    with atomic_path(path) as staged:
+        staged.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _breakdown(methods: dict[str, Results], group: str, part: str, column: tables.Column) -> Any:
+    """Columns and rows for a table of one figure, with a column for each score or corruption."""
+    rows = {name: entry.get(group, {}).get(part, {}) for name, entry in methods.items()}
+    keys = dict.fromkeys(key for row in rows.values() for key in row)
+    return [dataclasses.replace(column, group=key, title=key.replace("_", " ")) for key in keys], rows
+
+
+def _hardest_classes(results: Results) -> list[dict[str, Any]]:
+    """The classes of lowest accuracy over all methods, with each method's accuracy and confidence on them."""
+    curves = [
+        entry["curves"]["classes"] for entry in results["methods"].values() if "classes" in entry["curves"]
+    ]
+    if not curves:
+        return []
+    order = sorted(
+        range(len(curves[0]["group"])), key=lambda i: sum(curve["accuracy"][i] for curve in curves)
+    )
+    return [
+        {
+            "name": results["data"]["class_names"][int(curves[0]["group"][i])],
+            "rows": int(curves[0]["rows"][i]),
+            "cells": [(curve["accuracy"][i], curve["confidence"][i]) for curve in curves],
+        }
+        for i in order[:_CLASSES_SHOWN]
+    ]

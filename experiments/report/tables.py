@@ -1,0 +1,198 @@
+"""Which figures are shown, what they are called, and which method is best at each."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Results = dict[str, Any]
+
+
+def percent(value: float) -> str:
+    return f"{value:.2%}"
+
+
+def number(value: float) -> str:
+    """Four figures or four decimals, whichever is fewer; powers of ten only at the extremes."""
+    if value == 0 or not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.3g}"
+    return f"{value:,.{min(4, max(0, 3 - math.floor(math.log10(abs(value)))))}f}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """`ideal` is the value to be nearest to: infinite if more or less is better, None if none is best."""
+
+    group: str | None
+    key: str
+    title: str
+    meaning: str
+    ideal: float | None = -math.inf
+    write: Callable[[Any], str] = number
+
+    def figures(self, entry: Results) -> Results:
+        return entry if self.group is None else entry.get(self.group, {})
+
+    def value(self, entry: Results) -> Any:
+        return self.figures(entry).get(self.key)
+
+    def interval(self, entry: Results) -> list[float] | None:
+        return self.figures(entry).get("intervals", {}).get(self.key)
+
+    def text(self, entry: Results) -> str:
+        return "-" if self.value(entry) is None else self.write(self.value(entry))
+
+    def best(self, methods: dict[str, Results]) -> list[str]:
+        """The methods that show the best figure, as it is written."""
+        known = {name: entry for name, entry in methods.items() if self.value(entry) is not None}
+        if (ideal := self.ideal) is None or not known:
+            return []
+
+        def cost(entry: Results) -> float:
+            return (
+                -math.copysign(1, ideal) * self.value(entry)
+                if math.isinf(ideal)
+                else abs(self.value(entry) - ideal)
+            )
+
+        winner = self.text(min(known.values(), key=cost))
+        return [name for name, entry in known.items() if self.text(entry) == winner]
+
+    @property
+    def hint(self) -> str:
+        hints: dict[float | None, str] = {
+            math.inf: "higher is better",
+            -math.inf: "lower is better",
+            None: "",
+        }
+        return hints.get(self.ideal, f"best near {self.ideal or 0:.0%}")
+
+
+ACCURACY = Column(
+    "test", "accuracy", "Accuracy", "The share of rows whose most likely class is right.", math.inf, percent
+)
+RMSE = Column("test", "rmse", "RMSE", "The root mean squared error of the mean, in the target's units.")
+NLL = Column(
+    "test",
+    "nll",
+    "NLL",
+    "Negative log-likelihood: how surprised the model is by the true answers. It punishes confident mistakes "
+    "and needless doubt, so it is the best single figure.",
+)
+ECE = Column(
+    "test",
+    "ece",
+    "ECE",
+    "Expected calibration error: the average gap between confidence and accuracy, in 15 bins. 0.02 is two "
+    "percentage points. Chance alone keeps it above 0 on a small test set.",
+)
+COVERAGE = Column(
+    "test", "coverage_90", "90% coverage", "The share of targets inside their 90% interval.", 0.9, percent
+)
+AUROC = Column(
+    "ood",
+    "auroc",
+    "OOD AUROC",
+    "The chance that an out-of-distribution (OOD) row gets a higher uncertainty score than a test row. "
+    "0.5 is a coin toss, and 1 is perfect.",
+    math.inf,
+)
+SHIFTED = [
+    dataclasses.replace(
+        column, group="shift", title=f"Shifted {title}", meaning=f"The same {title}, on the shifted rows."
+    )
+    for column, title in (
+        (ACCURACY, "accuracy"),
+        (RMSE, "RMSE"),
+        (NLL, "NLL"),
+        (ECE, "ECE"),
+        (COVERAGE, "coverage"),
+    )
+]
+HEADLINE = [
+    *(ACCURACY, RMSE, NLL, ECE, COVERAGE),
+    Column("test", "brier", "Brier", "The squared error of the probabilities, averaged over the classes."),
+    Column(
+        "test",
+        "crps",
+        "CRPS",
+        "Like an absolute error, in the target's units, but of the whole distribution.",
+    ),
+    AUROC,
+    Column(
+        "ood", "aupr", "OOD AUPR", "The average precision of flagging those rows by that score.", math.inf
+    ),
+    *SHIFTED,
+]
+COST = [
+    Column(None, "parameters", "Parameters", "Trainable numbers in the saved model.", None, "{:,}".format),
+    Column(
+        None,
+        "latency_ms",
+        "Latency (ms)",
+        "The median time to predict one row from Python.",
+        None,
+        "{:.1f}".format,
+    ),
+]
+FURTHER = [
+    Column(
+        "test", "mce", "Maximum CE", "The largest gap in any bin of the ECE. A bin of one row can decide it."
+    ),
+    Column("test", "adaptive_ece", "Adaptive ECE", "The ECE over bins that hold equal numbers of rows."),
+    Column(
+        "test",
+        "classwise_ece",
+        "Class-wise ECE",
+        "The ECE of every class's probability, not only the top one's.",
+    ),
+    Column(
+        "test",
+        "calibration_error",
+        "Calibration error",
+        "The mean gap between a quantile's level and the share of targets below it.",
+    ),
+    Column(
+        "test",
+        "sharpness",
+        "Sharpness",
+        "The typical predicted standard deviation. It should be near the RMSE.",
+        None,
+    ),
+    Column("test", "aurc", "AURC", "The area under the risk-coverage curve."),
+    Column(
+        "test",
+        "disagreement",
+        "Disagreement",
+        "How often two draws of the model name different classes.",
+        None,
+        percent,
+    ),
+    Column(
+        "test", "pairwise_kl", "Pairwise KL", "The mean divergence between two draws' probabilities.", None
+    ),
+    Column(
+        "ood",
+        "fpr_at_95_tpr",
+        "FPR at 95% TPR",
+        "The share of test rows flagged in catching 95% of OOD rows.",
+        write=percent,
+    ),
+    *COST,
+]
+
+
+def present(columns: Sequence[Column], methods: dict[str, Results]) -> list[Column]:
+    return [
+        column for column in columns if any(column.value(entry) is not None for entry in methods.values())
+    ]
+
+
+def comparison_table(results: Results) -> str:
+    """The main figures as aligned plain text."""
+    methods = results["methods"]
+    columns = present([*HEADLINE, *COST], methods)
+    lines = [["Method", *(column.title for column in columns)]]
+    lines += [[name, *(column.text(entry) for column in columns)] for name, entry in methods.items()]
+    first, *widths = (max(map(len, cells)) for cells in zip(*lines, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)

@@ -1,0 +1,155 @@
+"""A method's entry of `results.json`: plain JSON, from which the report can be drawn again."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from bayesian_layers.evaluation import ODIN, Estimate, Mahalanobis, evaluate, evaluate_shift
+from bayesian_layers.experiments.data import DataError, Problem, load_split
+from bayesian_layers.experiments.scoring_curves import curves
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.shift import corrupted_sets
+from bayesian_layers.shift.sets import PUBLISHED, ShiftedSet, published_names
+
+CORRUPTED_ROWS = 1000  # Each is scored 75 times.
+FEATURE_ROWS = 5000  # For the class means and covariance of the Mahalanobis distance.
+
+
+def describe(problem: Problem) -> dict[str, Any]:
+    """What the report says about the data."""
+    splits = {name: getattr(problem, name) for name in ("train", "validation", "test", "ood", "shifted")}
+    return {
+        "name": problem.name,
+        "task": problem.task,
+        "target": problem.schema.target,
+        "class_names": list(problem.class_names),
+        "rows": {name: int(split.rows) for name, split in splits.items() if split is not None},
+        "notes": list(problem.notes),
+    }
+
+
+def check_scoring(problem: Problem, *, shift: str | None = None) -> None:
+    """Raises now for what `score` would refuse after training."""
+    if shift is None:
+        return
+    if shift not in ("corruptions", *PUBLISHED):
+        raise DataError(f"Expected --shift alone, or with one of {', '.join(PUBLISHED)}; got {shift!r}.")
+    if problem.kind != "image" or problem.schema.shape[-1] not in (1, 3):
+        raise DataError(
+            "--shift needs grey or RGB images. For a table, hold rows out with --split-by COLUMN."
+        )
+    if shift in PUBLISHED:
+        load_split(problem, [published_names(shift)[0][2]])
+
+
+def score(
+    model: BayesianModel,
+    problem: Problem,
+    *,
+    ood_score: str = "confidence",
+    seed: int = 0,
+    batch_size: int = 256,
+    shift: str | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+) -> dict[str, Any]:
+    """Evaluates a trained model on the problem's test, out-of-distribution and shifted rows.
+
+    `ood_score` is the method's fixed score for classes; regression uses `variance`. The others are listed
+    beside it. Each group of figures has `intervals`, their 95% bootstrap intervals.
+    """
+    ood_score = ood_score if problem.task == "classification" else "variance"
+    evaluation = evaluate(
+        model,
+        problem.test.dataset(batch_size),
+        ood=None if problem.ood is None else problem.ood.inputs(batch_size),
+        scores={} if problem.ood is None else _further_scores(model, problem),
+        seed=seed,
+    )
+    entry: dict[str, Any] = {"test": _plain(evaluation.test)}
+    if evaluation.ood:
+        if ood_score not in evaluation.ood:
+            raise ValueError(
+                f"Expected one of this model's scores, {list(evaluation.ood)}; got {ood_score!r}."
+            )
+        every = {name: _plain(figures) for name, figures in evaluation.ood.items()}
+        entry["ood"] = {"score": ood_score, **every[ood_score], "scores": every}
+    if problem.shifted is not None:
+        held_out = evaluate_shift(model, [("held out", 1, problem.shifted.dataset(batch_size))], seed=seed)
+        entry["shift"] = {"source": "column", **_plain(held_out.mean)}
+    elif shift is not None:
+        entry["shift"] = _corrupted(model, problem, shift, seed, batch_size, progress)
+    return entry | {
+        "parameters": sum(math.prod(weight.shape) for weight in model.trainable_weights),
+        "latency_ms": _latency(model, problem),
+        "curves": curves(evaluation, ood_score, model, problem),
+    }
+
+
+def _plain(figures: dict[str, Estimate]) -> dict[str, Any]:
+    intervals = {name: [estimate.low, estimate.high] for name, estimate in figures.items()}
+    return {**{name: estimate.value for name, estimate in figures.items()}, "intervals": intervals}
+
+
+def _further_scores(model: BayesianModel, problem: Problem) -> dict[str, Any]:
+    """The scores that cost further passes through the network, which an encoder of text is spared."""
+    scores: dict[str, Any] = {}
+    if problem.kind != "text":
+        with contextlib.suppress(ValueError):  # Kernel and sampled networks have no layer of features.
+            scores["mahalanobis"] = Mahalanobis(
+                model, problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
+            )
+    if problem.schema.pixel_max and problem.task == "classification":
+        scores["odin"] = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
+    return scores
+
+
+def _corrupted(
+    model: BayesianModel,
+    problem: Problem,
+    source: str,
+    seed: int,
+    batch_size: int,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    sets: Iterator[ShiftedSet]
+    if source in PUBLISHED:
+        clean, about = problem.test.dataset(batch_size), {}
+        sets = (
+            ShiftedSet(kind, severity, load_split(problem, [name]).dataset(batch_size))
+            for kind, severity, name in published_names(source)
+        )
+    else:
+        x, y = problem.test.arrays(CORRUPTED_ROWS)
+        clean, about = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), {"rows": len(y)}
+        sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
+
+    def announced() -> Iterator[ShiftedSet]:
+        for each in sets:
+            progress(f"{each.corruption} {each.severity}")
+            yield each
+
+    found = evaluate_shift(model, announced(), seed=seed)
+    by_severity = evaluate_shift(model, [("none", 0, clean)], seed=seed).by_severity | found.by_severity
+    return {
+        "source": source,
+        **about,
+        **_plain(found.mean),
+        "by_severity": {str(severity): _plain(figures) for severity, figures in by_severity.items()},
+        "by_corruption": {name: _plain(figures) for name, figures in found.by_corruption.items()},
+    }
+
+
+def _latency(model: BayesianModel, problem: Problem) -> float:
+    """The median time of `predict` on one row, with all its draws."""
+    row = next(iter(problem.test.inputs(1)))
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        model.predict_on_batch(row)
+        times.append(1000 * (time.perf_counter() - start))
+    return round(statistics.median(times[1:]), 2)

@@ -1,0 +1,54 @@
+"""Summaries of an evaluation's rows, of a fixed size, for the report's plots."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers.evaluation import Evaluation
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.plots.calibration import reliability_bins
+
+_POINTS = 100
+
+
+def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, problem: Problem) -> dict[str, Any]:
+    """For each plot, its columns by name."""
+    rows = evaluation.rows
+    found: dict[str, dict[str, Any]] = {}
+    if problem.task == "classification":
+        _, confidence, accuracy, count = reliability_bins(rows["confidence"], rows["correct"])
+        found["reliability"] = {"confidence": confidence, "accuracy": accuracy, "rows": count}
+        found["classes"] = _means(rows["label"], accuracy=rows["correct"], confidence=rows["confidence"])
+        uncertainty, loss = 1 - rows["confidence"], 1 - rows["correct"]
+    else:
+        x, y = problem.test.arrays(_POINTS)
+        predictive = model.predictive(x)
+        lower, upper = predictive.interval(0.9)
+        found["band"] = {"mean": predictive.mean, "lower": lower, "upper": upper, "target": y}
+        found["coverage"] = {"cdf": _quantiles(rows["cdf"])}
+        uncertainty, loss = rows["variance"], rows["error"] ** 2
+    found["risk"] = _means(np.searchsorted(_quantiles(uncertainty), uncertainty), loss=loss)
+    if evaluation.ood:
+        inside, outside = evaluation.test_scores[ood_score], evaluation.ood_scores[ood_score]
+        found["ood"] = {"test": _quantiles(inside), "ood": _quantiles(outside)}
+    return {
+        plot: {
+            name: [float(f"{value:.7g}") for value in np.ravel(column)] for name, column in columns.items()
+        }
+        for plot, columns in found.items()
+    }
+
+
+def _quantiles(values: np.ndarray) -> np.ndarray:
+    """Equally likely values that stand in for all of them."""
+    if len(values) <= 2 * _POINTS:
+        return np.sort(values)
+    return np.quantile(values, (np.arange(2 * _POINTS) + 0.5) / (2 * _POINTS), method="nearest")
+
+
+def _means(group: np.ndarray, **columns: np.ndarray) -> dict[str, np.ndarray]:
+    groups, place, count = np.unique(group, return_inverse=True, return_counts=True)
+    return {"group": groups, "rows": count} | {
+        name: np.bincount(place, each) / count for name, each in columns.items()
+    }
