@@ -12,6 +12,8 @@ from bayesian_layers.layers.base import Layer, with_moments
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 
+Moments = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
 SMALLEST_VARIANCE = 1e-20  # Keeps the gradient of a standard deviation finite.
 
 
@@ -53,14 +55,17 @@ class GaussianProcessLayer(Layer):
         self.random_features.build(input_shape)
         self.input_spec = self.random_features.input_spec
 
-    def draw(self, rows: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """For `[rows, width]`: the mean, the variance and a sample's deviation from the mean."""
+    def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
+        """For `[rows, width]`: the mean, the variance and a sample's deviation from the mean.
+
+        If `joint`, the sample is one function for all rows.
+        """
         raise NotImplementedError
 
-    def outputs_for(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def outputs_for(self, inputs: tf.Tensor, noise: Noise, joint: bool) -> tf.Tensor:
         """One draw for inputs of any rank, marked with its mean and variance."""
         leading = keras.ops.shape(inputs)[:-1]
-        parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise)
+        parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise, joint)
         mean, variance, deviation = (
             tf.reshape(tf.cast(part, tf.float32) * tf.ones(self.units), [*leading, self.units])
             for part in parts

@@ -12,7 +12,7 @@ import tensorflow as tf
 from bayesian_layers._config import register, require_count
 from bayesian_layers._noise import Noise, current_draw
 from bayesian_layers.gp import evidence
-from bayesian_layers.gp.base import GaussianProcessLayer, read64, squares, with_variance
+from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
 from bayesian_layers.layers.base import Features, PosteriorLayer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.likelihoods import Gaussian, Likelihood
@@ -115,14 +115,14 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         self.tap(inputs)
         draw = current_draw()
-        return self.outputs_for(inputs, draw.noise(self) if draw else Noise())
+        return self.outputs_for(inputs, draw.noise(self) if draw else Noise(), joint=draw is not None)
 
-    def draw(self, rows: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
         stored, root, gain = read(self.rows), read64(self.root), tf.exp(read64(self.log_gain))
         cross = self.covariance.matrix(rows, stored)
         trend = self._given_mean(rows) + self._basis(rows) @ read64(self.coefficients)
         mean = gain * (trend + cross @ read64(self.alpha))
-        if not noise.shared_by_rows:
+        if not joint:
             return mean, tf.zeros_like(mean), tf.zeros_like(mean)
         whitened = cross @ root
         variance = gain**2 * tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(whitened))
@@ -217,7 +217,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
 def _best_log_gain(
     mean: np.ndarray, variance: np.ndarray, y: np.ndarray, weight: np.ndarray, likelihood: Likelihood
 ) -> float:
-    """Of the factor from f to logits, given each row's leave-one-out moments (Rasmussen and Williams, 6.5)."""
+    """Of the factor from f to logits, given leave-one-out moments (Rasmussen and Williams 2006, 6.5)."""
 
     def loss(log_gain: float) -> float:
         moments = (np.exp(log_gain) * mean, np.exp(2 * log_gain) * variance)

@@ -18,7 +18,8 @@ def _shape_of(x: Any) -> tuple[int, ...]:
     shape = np.shape(x)
     if len(shape) != 2 or not all(shape):
         raise ValueError(
-            f"Expected `x` of shape (rows, width), not empty. Received: {shape}. For one input use x[:, None]."
+            f"Expected `x` of shape (rows, width), not empty. Received: {shape}. "
+            "For one input use x[:, None]."
         )
     return shape
 

@@ -27,12 +27,12 @@ def arc_cosine(product: tf.Tensor, square1: tf.Tensor, square2: tf.Tensor, order
 
 @register_as("kernels")
 class ArcCosine(Kernel):
-    """k₁ = 2 E[σ(w·x) σ(w·x')] = ‖x‖ⁿ ‖x'‖ⁿ Jₙ(θ) / π, for w ~ N(0, I) (Cho and Saul 2009).
+    """k₁ = 2 E[g(w·x) g(w·x')] = ‖x‖ⁿ ‖x'‖ⁿ Jₙ(θ) / π, for w ~ N(0, I) (Cho and Saul 2009).
 
-    θ is the angle between x and x'. The features are sqrt(2 / count) · σ(xW).
+    θ is the angle between x and x'. The features are sqrt(2 / count) · g(xW).
 
     Args:
-        order: n = 0, 1 or 2, for σ the step, the ReLU or its square. The step's features pass no gradient
+        order: n = 0, 1 or 2, for g the step, the ReLU or its square. The step's features pass no gradient
             to the length scales or to the layers below.
     """
 

@@ -20,7 +20,7 @@ class NNGP(Kernel):
     """The covariance of a random network's outputs as its layers grow wide (Lee et al. 2018).
 
         K⁰ = bias_variance + weight_variance · x·x' / width
-        Kˡ = bias_variance + weight_variance · E[σ(u) σ(u')],  with (u, u') ~ N(0, Kˡ⁻¹)
+        Kˡ = bias_variance + weight_variance · E[g(u) g(u')],  for the activation g and (u, u') ~ N(0, Kˡ⁻¹)
 
     The division by the width is the default length scale. The random features are the last hidden layer of
     a network of finite width.

@@ -1,19 +1,20 @@
 """The Gaussian-process output layer of SNGP."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import scipy.linalg
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers.layers import gp_laplace
 from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer, with_moments
 from bayesian_layers.layers.maps import Shape
-from bayesian_layers.layers.random_features import RandomFourierFeatures
+from bayesian_layers.layers.random_features import RandomFourierFeatures, require_choice
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.posteriors.base import read
 
@@ -26,8 +27,8 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
 
         precision = I + Σᵢ wᵢ φ(xᵢ)ᵀφ(xᵢ),    variance(x) = φ(x) precision⁻¹ φ(x)ᵀ,
 
-    shared by all outputs. wᵢ is the row's sample weight, divided in regression by its noise variance.
-    Classes are predicted by the mean-field rule, softmax(f / sqrt(1 + mean_field_factor · variance)).
+    By default it is shared by all outputs, and wᵢ is the row's sample weight, divided in regression by its
+    noise variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
     Outside a `BayesianModel` the layer returns f. Inputs are not normalised, which would hide a shift.
 
     Args:
@@ -36,7 +37,10 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         length_scale: of the RBF kernel; by default the square root of the input's width.
         amplitude: the prior's standard deviation of f.
         mean_field_factor: π/8 is the probit approximation. Another value scales the variance of the draws
-            in proportion, so that they agree with the mean.
+            in proportion, so that they agree with the mean. `bl.gp.fit_mean_field_factor` tunes it.
+        laplace: `"gaussian"`, as above. For classes, `"logistic"` multiplies wᵢ by the largest p(1 - p) of
+            the row's classes, and `"multiclass"` keeps a precision for each class, with its own p(1 - p).
+        prediction: `"mean-field"` integrates f out in closed form; `"sampled"` averages the draws.
         use_bias: whether there is a b.
     """
 
@@ -48,18 +52,24 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         length_scale: float | None = None,
         amplitude: float = 5.0,
         mean_field_factor: float = math.pi / 8,
+        laplace: str = "gaussian",
+        prediction: str = "mean-field",
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require_count(units=units, num_features=num_features)
         require_positive(mean_field_factor=mean_field_factor)
+        require_choice("laplace", laplace, ("gaussian", "logistic", "multiclass"))
+        require_choice("prediction", prediction, ("mean-field", "sampled"))
         self.set_options(
             units=units,
             num_features=num_features,
             length_scale=length_scale,
             amplitude=amplitude,
             mean_field_factor=mean_field_factor,
+            laplace=laplace,
+            prediction=prediction,
             use_bias=use_bias,
         )
         self.random_features = RandomFourierFeatures(
@@ -67,6 +77,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         )
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
+        self._updating = False
 
     def build(self, input_shape: Shape) -> None:
         self.random_features.build(input_shape)
@@ -78,10 +89,13 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         self.bias = (
             self.add_weight((self.units,), "zeros", name="bias", autocast=False) if self.use_bias else None
         )
-        fixed = {"shape": (width, width), "initializer": "zeros", "trainable": False, "autocast": False}
-        self.precision = self.add_weight(name="precision", **fixed)
+        shape = (self.units, width, width) if self.laplace == "multiclass" else (width, width)
+        fixed = {"initializer": "zeros", "trainable": False, "autocast": False}
+        self.precision = self.add_weight(shape, name="precision", **fixed)
         # R, with RRᵀ = precision⁻¹. The variance ‖φR‖² cannot come out negative.
-        self.covariance_root = self.add_weight(name="covariance_root", **fixed)
+        self.covariance_root = self.add_weight(shape, name="covariance_root", **fixed)
+        # The logarithm of what validation data has made of `mean_field_factor`, over its given value.
+        self.log_tuning = self.add_weight((), name="log_tuning", **fixed)
         self.charge_kl_to(self.kernel)
 
     def _mean(self, features: tf.Tensor) -> tf.Tensor:
@@ -95,11 +109,20 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         mean = self._mean(features)
         if not noise.shared_by_rows:
             return tf.cast(mean, self.compute_dtype)
-        root = keras.ops.matmul(features, read(self.covariance_root))
-        root *= (self.mean_field_factor / (math.pi / 8)) ** 0.5
-        variance = tf.reduce_sum(tf.square(root), -1, keepdims=True) * tf.ones(self.units)
-        sample = mean + keras.ops.matmul(root, noise.normal([self.num_features, self.units]))
-        return with_moments(tf.cast(sample, self.compute_dtype), mean, variance)
+        features *= tf.sqrt(self.mean_field_factor / (math.pi / 8) * tf.exp(read(self.log_tuning)))
+        standard = noise.normal([self.num_features, self.units])
+        if self.laplace == "multiclass":
+            root = tf.einsum("...i,kij->...kj", features, read(self.covariance_root))
+            variance, deviation = (
+                tf.reduce_sum(tf.square(root), -1),
+                tf.einsum("...kj,jk->...k", root, standard),
+            )
+        else:
+            root = keras.ops.matmul(features, read(self.covariance_root))
+            variance = tf.reduce_sum(tf.square(root), -1, keepdims=True) * tf.ones(self.units)
+            deviation = keras.ops.matmul(root, standard)
+        sample = tf.cast(mean + deviation, self.compute_dtype)
+        return with_moments(sample, mean, variance) if self.prediction == "mean-field" else sample
 
     def kl(self) -> tf.Tensor:
         """The part of the KL that depends on the mode: ‖β‖² / 2."""
@@ -114,23 +137,43 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         return tfd.MultivariateNormalLinearOperator(tf.transpose(read(self.kernel)), scale)
 
     def posterior_weights(self) -> list[keras.Variable]:
-        return [self.precision, self.covariance_root]
+        return [self.precision, self.covariance_root, self.log_tuning]
 
     def clear_posterior(self) -> None:
         for variable in self.posterior_weights():
             variable.assign(tf.zeros(variable.shape))
 
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Within it, `fit_posterior` takes the present posterior as its prior."""
+        self._updating = True
+        try:
+            yield
+        finally:
+            self._updating = False
+
     def fit_posterior(self, batches: Iterable[Features], likelihood: Likelihood) -> None:
-        precision = np.eye(self.num_features)
+        if self.laplace != "gaussian" and not likelihood.is_classification:
+            raise ValueError(f"Expected laplace='gaussian' for regression. Received: {self.laplace!r}")
+        precision, root = np.eye(self.num_features), None
+        if self._updating:
+            precision, root = self.precision.numpy(), self.covariance_root.numpy().astype(np.float64)
+            batches = list(batches)
+            if batches[0].y is not None:
+                features = [self.random_features.features(batch.inputs) for batch in batches]
+                rows = [
+                    (f, self._mean(f), batch.y, batch.weight)
+                    for f, batch in zip(features, batches, strict=True)
+                ]
+                self.kernel.assign_add(gp_laplace.mode_shift(root, rows, likelihood))
+        gram = np.zeros(self.precision.shape)
         for batch in batches:
             features = self.random_features.features(batch.inputs)
-            weight = tf.reshape(batch.weight, [-1] + [1] * (len(features.shape) - 1))
-            weight *= likelihood.observation_precision(self._mean(features))[..., None]
-            rows = (features * tf.sqrt(weight)).numpy().reshape(-1, self.num_features).astype(np.float64)
-            precision += rows.T @ rows
-        lower = scipy.linalg.cholesky(precision, lower=True)
-        self.precision.assign(precision)
-        self.covariance_root.assign(scipy.linalg.solve_triangular(lower, np.eye(len(lower)), lower=True).T)
+            weight = gp_laplace.curvature(self.laplace, self._mean(features), likelihood)
+            weight *= tf.reshape(batch.weight, [-1] + [1] * (len(features.shape) - 1))
+            gp_laplace.accumulate(gram, features.numpy(), weight.numpy())
+        self.precision.assign(precision + gram)
+        self.covariance_root.assign(gp_laplace.conditioned(root, gram))
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         return {"kernel": [self.kernel], "bias": [self.bias] if self.use_bias else []}

@@ -14,6 +14,11 @@ from bayesian_layers.layers.maps import Shape
 from bayesian_layers.posteriors.base import read
 
 
+def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"Expected `{name}` to be one of {choices}. Received: {value!r}")
+
+
 def starting_at(value: np.ndarray) -> dict[str, Any]:
     """The `add_weight` arguments of a variable that starts from `value`."""
     return {"shape": value.shape, "initializer": lambda shape, dtype: tf.constant(value, dtype)}
@@ -56,8 +61,8 @@ class RandomFourierFeatures(Layer):
         require_count(units=units)
         if kernel is not None and (length_scale is not None or amplitude != 1):
             raise ValueError(
-                "Expected either `kernel`, or `length_scale` and `amplitude`. Received both. Give them to the "
-                "kernel: `bl.kernels.Matern(length_scale=..., amplitude=...)`."
+                "Expected either `kernel`, or `length_scale` and `amplitude`. Received both. Give them to "
+                "the kernel: `bl.kernels.Matern(length_scale=..., amplitude=...)`."
             )
         self.set_options(units=units, length_scale=length_scale, amplitude=amplitude)
         self.set_options(orthogonal=orthogonal, seed=seed)

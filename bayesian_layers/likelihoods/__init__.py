@@ -2,6 +2,16 @@
 
 from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
+from bayesian_layers.likelihoods.one_vs_all import OneVsAll, OneVsAllDistance, RadialScores
 from bayesian_layers.likelihoods.regression import Gaussian, Heteroscedastic
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Likelihood"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "OneVsAll",
+    "OneVsAllDistance",
+    "RadialScores",
+]

@@ -1,0 +1,174 @@
+"""Deterministic uncertainty quantification (van Amersfoort et al. 2020)."""
+
+import contextvars
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import Configurable, register, require_count, require_positive
+from bayesian_layers._training import Step
+from bayesian_layers.distance.logits import ClassHead, safe_norm
+from bayesian_layers.layers.base import Layer
+from bayesian_layers.layers.maps import Shape
+from bayesian_layers.posteriors.base import read
+
+
+@dataclasses.dataclass
+class _Recording:
+    """What the layers show `DUQTraining` during its pass."""
+
+    tape: tf.GradientTape
+    points: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    heads: list[tuple["DUQ", tf.Tensor]] = dataclasses.field(default_factory=list)
+
+
+_RECORDING: contextvars.ContextVar[_Recording | None] = contextvars.ContextVar("duq", default=None)
+
+
+@register
+class DUQ(ClassHead):
+    """zₖ = -mean((x Wₖ - eₖ)²) / (2 · length_scale²), the logarithm of class k's RBF score.
+
+    The centroid eₖ is a moving average of x Wₖ over class k's training rows. Use the `"duq"` likelihood, and
+    compile with `penalties=[DUQTraining()]`, which moves the centroids.
+
+    Args:
+        units: the number of classes.
+        centroid_size: the width of each eₖ.
+        length_scale: of the RBF score.
+        momentum: of the moving averages.
+        seed: seeds the initial values.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        centroid_size: int = 32,
+        length_scale: float = 0.3,
+        momentum: float = 0.99,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, **kwargs)
+        require_count(centroid_size=centroid_size)
+        require_positive(length_scale=length_scale)
+        if not 0 < momentum < 1:
+            raise ValueError(f"Expected `momentum` between 0 and 1. Received: {momentum!r}")
+        self.set_options(centroid_size=centroid_size, length_scale=length_scale, momentum=momentum, seed=seed)
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        shape, width = (self.units, self.centroid_size), input_shape[-1]
+        start = keras.initializers.RandomNormal(stddev=self.length_scale / width**0.5, seed=self.seed)
+        self.kernel = self.add_weight((width, *shape), start, name="kernel", autocast=False)
+        state = {"trainable": False, "autocast": False}
+        start = keras.initializers.RandomNormal(stddev=self.length_scale, seed=self.seed)
+        self.centroids = self.add_weight(shape, start, name="centroids", **state)
+        # The moving average of each class's rows in a batch. It starts high, so that centroids start slowly.
+        self.counts = self.add_weight(
+            (self.units, 1), keras.initializers.Constant(10.0), name="counts", **state
+        )
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        embeddings = tf.einsum("...i,ikd->...kd", tf.cast(inputs, tf.float32), read(self.kernel))
+        if recording := _RECORDING.get():
+            recording.heads.append((self, embeddings))
+        squares = tf.reduce_mean(tf.square(embeddings - read(self.centroids)), -1)
+        return tf.cast(-squares / (2 * self.length_scale**2), self.compute_dtype)
+
+    def move_centroids(self, embeddings: tf.Tensor, membership: tf.Tensor) -> None:
+        """One step of the moving averages, from `[rows, classes, size]` and each row's `[rows, classes]`."""
+        counts = tf.reduce_sum(membership, 0)[:, None]
+        pull = tf.reduce_sum(membership[..., None] * (embeddings - read(self.centroids)), 0)
+        totals = tf.stop_gradient(tf.concat([counts, pull], 1))
+        totals = (1 - self.momentum) * tf.distribute.get_replica_context().all_reduce("SUM", totals)
+        # This is sums / counts, in a form that leaves a class alone however long it is absent.
+        counts = self.momentum * read(self.counts) + totals[:, :1]
+        self.counts.assign(counts)
+        self.centroids.assign(read(self.centroids) + tf.math.divide_no_nan(totals[:, 1:], counts))
+
+    def weights_by_role(self) -> dict[str, list[keras.Variable]]:
+        return {"kernel": [self.kernel]}
+
+
+@register
+class PenaltyPoint(Layer):
+    """The identity. `DUQTraining` takes its gradient here and not at the network's inputs.
+
+    Put it after preprocessing or an embedding, where features are floats of about unit scale.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        inputs = tf.identity(inputs)
+        if recording := _RECORDING.get():
+            recording.tape.watch(inputs)
+            recording.points.append(inputs)
+        return inputs
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
+@register
+@dataclasses.dataclass(eq=False)
+class DUQTraining(Configurable):
+    """A penalty for `BayesianModel.compile` that moves a `DUQ` head's centroids and adds
+
+        gradient_penalty · mean over rows of (‖∇ₓ Σₖ exp(zₖ)‖ - 1)².
+
+    Being two-sided, it keeps the scores smooth and yet sensitive to the input. It costs a further pass.
+
+    Args:
+        gradient_penalty: its weight, beside a loss that is summed over classes.
+    """
+
+    gradient_penalty: float = 0.3
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.gradient_penalty < float("inf"):
+            raise ValueError(
+                f"Expected `gradient_penalty` to be zero or more. Received: {self.gradient_penalty!r}"
+            )
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        floats = [part for part in tf.nest.flatten(step.x) if part.dtype.is_floating]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(floats)
+            token = _RECORDING.set(recording := _Recording(tape))
+            try:
+                outputs = step.forward(step.x)
+            finally:
+                _RECORDING.reset(token)
+            members = outputs.shape[1]
+            total = tf.reduce_sum(tf.exp(outputs))
+        if len(recording.heads) != 1:
+            raise ValueError(f"Expected one `DUQ` head for `DUQTraining`. Received {len(recording.heads)}.")
+        (head, embeddings), rows = recording.heads[0], tf.shape(step.weight)[0]
+        if head.trainable:
+            labels = step.likelihood.targets(step.y, outputs[:, 0].shape)
+            membership = labels * tf.reshape(step.weight, [-1] + [1] * (len(labels.shape) - 1))
+            head.move_centroids(
+                tf.reshape(embeddings, [-1, head.units, head.centroid_size]),
+                tf.tile(tf.reshape(membership / members, [-1, head.units]), [members, 1]),
+            )
+        if not self.gradient_penalty:
+            return tf.zeros([])
+        sources = recording.points or floats
+        gradients = [g for g in (tape.gradient(total, sources) if sources else ()) if g is not None]
+        if not gradients:
+            raise ValueError(
+                "Expected a floating-point input for the gradient penalty. Put a `PenaltyPoint` after the "
+                "embedding, or pass `gradient_penalty=0`."
+            )
+        if recording.points:  # Each member has its own copy of the rows there.
+            gradients = [tf.add_n(tf.split(gradient, members)) for gradient in gradients]
+        flat = tf.concat([tf.reshape(tf.cast(g, tf.float32), [rows, -1]) for g in gradients], 1) / members
+        norms = safe_norm(tf.reduce_sum(tf.square(flat), 1))
+        return self.gradient_penalty * tf.reduce_mean(step.weight * tf.square(norms - 1))

@@ -1,0 +1,108 @@
+"""What can be done to a trained model that ends in a `RandomFeatureGaussianProcess`."""
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import tensorflow as tf
+
+from bayesian_layers._config import require_positive
+from bayesian_layers._private import layers_of
+from bayesian_layers.calibration._held_out import labelled_batches, require_model
+from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.model import BayesianModel
+
+
+class _RawOutputs(Likelihood):
+    """Makes a predictive's parameters the network's own outputs."""
+
+    has_closed_form = True
+
+
+def _heads(model: BayesianModel) -> list[RandomFeatureGaussianProcess]:
+    require_model(model)
+    heads = layers_of(model.network, RandomFeatureGaussianProcess)
+    if not heads or len(heads) < len(layers_of(model.network, PosteriorLayer)):
+        raise ValueError(
+            "Expected a network with a `RandomFeatureGaussianProcess` head, and no other layer that needs a "
+            "pass over the data. Refit an exact GP with `model.fit_posterior` on all its rows."
+        )
+    return heads
+
+
+def fit_mean_field_factor(
+    model: BayesianModel, x: Any, y: Any = None, *, bounds: tuple[float, float] = (0.01, 1000.0)
+) -> float:
+    """Sets the head's mean-field factor to the one with the lowest NLL on held-out rows, and returns it.
+
+    The factor multiplies the variance of f by factor / (π/8), so it also serves sampled prediction and
+    regression. It is saved with the model, and training again undoes it. Attached stages are ignored.
+
+    Args:
+        x, y: validation rows, as arrays or a data set.
+        bounds: the smallest and the largest factor allowed.
+    """
+    heads, likelihood = _heads(model), model.likelihood
+    require_positive(bounds=min(bounds))
+    given = heads[0].mean_field_factor
+    closed_form = likelihood.has_closed_form and heads[0].prediction == "mean-field"
+    batches = list(labelled_batches(model, x, y, None))
+    raw = BayesianModel(model.network, _RawOutputs(), samples=model.samples, seed=model.seed or 0)
+
+    def tune(log_factor: float) -> None:
+        for head in heads:
+            head.log_tuning.assign(log_factor - math.log(head.mean_field_factor))
+
+    def outputs(name: str) -> tf.Tensor:
+        return tf.concat([getattr(part, name) for part in parts], 0)
+
+    before = math.log(given) + float(heads[0].log_tuning.numpy())
+    try:
+        tune(0.0)
+        parts = [raw.predictive(inputs).parameters for inputs, _ in batches]
+        if closed_form and parts[0].centres is not None:
+            centres, variance, deviation = outputs("centres"), outputs("latent_variance"), None
+        else:
+            draws = outputs("draws")
+            tune(-100.0)
+            parts = [raw.predictive(inputs).parameters for inputs, _ in batches]
+            centres = outputs("draws")
+            deviation = draws - centres
+    finally:
+        tune(before)
+    targets = tf.concat([targets for _, targets in batches], 0)
+    likelihood.check_targets(targets, likelihood.target_shape(centres[:, 0].shape))
+
+    def nll(log_factor: float) -> float:
+        if deviation is None:
+            parameters = likelihood.parameters(centres, math.exp(log_factor) * variance)
+        else:
+            parameters = likelihood.parameters(centres + math.exp(log_factor / 2) * deviation)
+        return -float(tf.reduce_mean(likelihood.mixture_log_prob(parameters, targets)))
+
+    best = float(scipy.optimize.minimize_scalar(nll, bounds=np.log(bounds), options={"xatol": 1e-3}).x)
+    tune(best)
+    return math.exp(best)
+
+
+def update_posterior(model: BayesianModel, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
+    """Takes new rows into the GP head's posterior, without the old rows and without training.
+
+    The present posterior acts as the prior. With targets its mode moves too; without, only the variance
+    falls. The layers below the head stay as they are. The new rows' features are held in memory.
+    """
+    heads = _heads(model)
+    next(model.iter_predictive(x))  # Refuses a posterior that is missing or stale.
+    counts = [
+        (layer.known_examples, layer.known_examples.numpy()) for layer in layers_of(model, VariationalLayer)
+    ]
+    with contextlib.ExitStack() as stack:
+        for variable, count in counts:  # `fit_posterior` would take the new rows for the whole data set.
+            stack.callback(variable.assign, count)
+        for head in heads:
+            stack.enter_context(head.updating())
+        model.fit_posterior(x, y, sample_weight=sample_weight)

@@ -1,0 +1,100 @@
+"""The sparse variational Gaussian process."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register, require_count
+from bayesian_layers._noise import Noise
+from bayesian_layers.gp.base import Moments, squares, with_variance
+from bayesian_layers.gp.variational import VariationalGP
+from bayesian_layers.layers.maps import Shape
+from bayesian_layers.posteriors.base import read
+
+JITTER = 1e-6  # As a share of the prior variance.
+
+
+@register
+class SparseGP(VariationalGP):
+    """A GP summarised by its values at learned inducing points Z (Titsias 2009; Hensman et al. 2015).
+
+    With LLᵀ = k(Z, Z), ψ(x) = k(x, Z) L⁻ᵀ and q(v) = N(m, S):
+
+        mean(x) = ψ m,   variance(x) = ψ S ψᵀ + k(x, x) - ψψᵀ.
+
+    It trains in mini-batches under any likelihood; a step costs O(rows · M² + M³) for M points, in float64.
+    Draws are pathwise (Wilson et al. 2020).
+
+    Args:
+        units: the number of outputs, which share the kernel and Z.
+        num_inducing: M. Z starts from N(0, I), which suits standardised inputs; `adapt` moves it to the data.
+        kernel: a name or an object from `bl.kernels`.
+        num_features: of the draws' prior functions. Training, means and variances do not depend on it.
+        posterior, initial_scale: as in `VariationalGP`.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        num_inducing: int = 128,
+        kernel: Any = "rbf",
+        num_features: int = 1024,
+        posterior: str = "full",
+        initial_scale: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        options = {"num_features": num_features, "posterior": posterior, "initial_scale": initial_scale}
+        super().__init__(units, kernel=kernel, **options, **kwargs)
+        require_count(num_inducing=num_inducing)
+        self.set_options(num_inducing=num_inducing)
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self.inducing_points = self.add_weight(
+            (self.num_inducing, input_shape[-1]),
+            keras.initializers.RandomNormal(stddev=1.0, seed=self.seed),
+            name="inducing_points",
+            autocast=False,
+        )
+        self.build_weights(self.num_inducing)
+
+    def adapt(self, x: Any) -> None:
+        """Puts Z at the k-means centres of `x`, `[rows, width]`: a sample of this layer's own inputs."""
+        from sklearn.cluster import KMeans
+
+        x = np.asarray(x, np.float64)
+        if x.ndim != 2 or not np.isfinite(x).all():
+            raise ValueError(f"Expected finite inputs of shape (rows, width). Received: shape {x.shape}")
+        if not self.built:
+            self.build((None, x.shape[1]))
+        self.covariance.bind(x.shape[1])
+        points, distinct = self.inducing_points.numpy(), np.unique(x, axis=0)
+        if len(distinct) > self.num_inducing:
+            distinct = KMeans(self.num_inducing, random_state=0).fit(x).cluster_centers_
+        points = x.mean(0) + x.std(0) * points  # For those that too few rows leave over.
+        points[: len(distinct)] = distinct
+        self.inducing_points.assign(points)
+
+    def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
+        points = read(self.inducing_points)
+        gram = self.covariance.matrix(points)
+        jitter = JITTER * tf.reduce_mean(tf.linalg.diag_part(gram))
+        lower = tf.linalg.cholesky(gram + jitter * tf.eye(self.num_inducing, dtype=tf.float64))
+
+        def whitened(columns: tf.Tensor) -> tf.Tensor:
+            return tf.linalg.triangular_solve(lower, tf.cast(columns, tf.float64))
+
+        basis = tf.transpose(whitened(tf.transpose(self.covariance.matrix(rows, points))))
+        unexplained = tf.cast(
+            tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(basis)), tf.float32
+        )
+        mean, variance, deviation = self.combine(tf.cast(basis, tf.float32), noise, joint, unexplained)
+        if joint:  # A prior function, less what its values at Z say about it.
+            here, there = (self.random_features.features(x) for x in (rows, points))
+            loadings = tf.cast(tf.cast(here, tf.float64) - basis @ whitened(there), tf.float32)
+            loadings = with_variance(loadings, squares(loadings), unexplained)
+            deviation += loadings @ noise.normal([self.num_features, self.units])
+        return mean, variance, deviation

@@ -1,0 +1,74 @@
+"""Exact, infinite-width, sparse and deep Gaussian processes."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+import bayesian_layers as bl
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import register
+from bayesian_layers.gp.exact import require_small
+
+_CLUSTERED_ROWS = 5000
+_SPEED = 4  # Weights under a N(0, 1) prior have further to go than a network's.
+
+
+def _few_rows(job: Job) -> None:
+    require_small(job.problem.train.rows)
+
+
+_EXACT: dict[str, Any] = {
+    "ood_score": "gp_variance",
+    "models": ("mlp",),
+    "distributed": False,
+    "check": _few_rows,
+}
+
+
+def _exact(job: Job, kernel: bl.kernels.Kernel) -> bl.BayesianModel:
+    inputs, features = job.features()
+    layer = bl.gp.ExactGP(
+        job.problem.num_outputs, capacity=job.problem.train.rows, kernel=kernel, seed=job.seed, name="head"
+    )
+    model = job.wrap(keras.Model(inputs, layer(features)))
+    model.fit_posterior(job.dataset("train"))
+    return model
+
+
+@register("gp", **_EXACT)
+def exact(job: Job) -> bl.BayesianModel:
+    """A Matérn kernel on the preprocessed inputs, with a length scale for each."""
+    return _exact(job, bl.kernels.Matern())
+
+
+@register("nngp", **_EXACT)
+def infinite_width(job: Job) -> bl.BayesianModel:
+    return _exact(job, bl.kernels.NNGP())
+
+
+def _faster(job: Job) -> Job:
+    rate = job.settings.learning_rate or _SPEED * job.plan.learning_rate
+    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, learning_rate=rate))
+
+
+@register("sparse-gp", ood_score="gp_variance", models=("mlp",))
+def sparse(job: Job) -> bl.BayesianModel:
+    inputs, features = job.features()
+    layer = bl.gp.SparseGP(job.problem.num_outputs, name="head")
+    network = keras.Model(inputs, layer(features))
+    x, _ = next(iter(job.problem.train.dataset(_CLUSTERED_ROWS, seed=job.seed)))
+    layer.adapt(keras.Model(inputs, features)(x))
+    return _faster(job).fit(job.wrap(network))
+
+
+@register("deep-gp", ood_score="gp_variance", models=("mlp", "lenet", "wrn"))
+def deep(job: Job) -> bl.BayesianModel:
+    """Two GP layers on the inputs, or in place of a convolutional network's head."""
+    if job.settings.architecture == "mlp":
+        (inputs, features), job = job.features(), _faster(job)
+    else:
+        body = job.network()
+        inputs, features = body.input, body.get_layer("head").input
+    stack = bl.gp.deep_network(features, job.problem.num_outputs, dtype="float32")
+    return job.fit(job.wrap(keras.Model(inputs, stack.output)))
