@@ -5,8 +5,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-
 
 def _started_as_command() -> bool:
     script = os.path.splitext(os.path.basename(sys.argv[0]))[0] if sys.argv else ""

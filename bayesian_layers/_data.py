@@ -70,7 +70,8 @@ class Data:
                 raise ValueError("Expected some rows. Received an empty data set.")
             prepare(signature.tensors(unpack(first)[0]))
             self.first = self._checked(*unpack(first))
-            self._stream = source.map(lambda *batch: self._checked(*unpack(batch)))
+            check = tf.autograph.experimental.do_not_convert(lambda *batch: self._checked(*unpack(batch)))
+            self._stream = source.map(check)
             return
         x = signature.arrays(x)
         rows = len(tf.nest.flatten(x)[0])

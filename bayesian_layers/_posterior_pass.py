@@ -22,9 +22,10 @@ FINGERPRINT_ENTRIES = 4096  # Read from each tensor, evenly spaced, so that the 
 class Posteriors:
     """The `PosteriorLayer`s of one network, which must be built."""
 
-    def __init__(self, network: keras.Layer, position: int) -> None:
+    def __init__(self, network: keras.Layer, position: int, strategy: tf.distribute.Strategy) -> None:
         self.network, self.position = network, position
         self.layers = layers_of(network, PosteriorLayer)
+        self._runs = [on_replicas(strategy, self._tap(layer)) for layer in self.layers]
         self._fingerprint = tf.function(self._hash_weights, autograph=False)
 
     def _hash_weights(self) -> tf.Tensor:
@@ -46,17 +47,11 @@ class Posteriors:
             layer.clear_posterior()
             layer.fingerprint.assign(0)
 
-    def fit(
-        self,
-        dataset: tf.data.Dataset,
-        likelihood: Likelihood,
-        strategy: tf.distribute.Strategy,
-        limit: int | None,
-    ) -> None:
+    def fit(self, dataset: tf.data.Dataset, likelihood: Likelihood, limit: int | None) -> None:
         """Makes each layer's posterior from `dataset`, or from its first `limit` rows."""
-        for layer in self.layers:
+        for layer, run in zip(self.layers, self._runs, strict=True):
             layer.fingerprint.assign(0)
-            layer.fit_posterior(_Pass(on_replicas(strategy, self._tap(layer)), dataset, limit), likelihood)
+            layer.fit_posterior(_Pass(run, dataset, limit), likelihood)
         self.stamp()
 
     def stamp(self) -> None:

@@ -54,6 +54,15 @@ def checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:
     return outputs[:, None] if len(outputs.shape) == 1 else outputs
 
 
+def trial_outputs(network: keras.Layer, likelihood: Likelihood, x: Any) -> tf.Tensor:
+    """One draw, run as it stands with no tracing. It builds the network, and leaves no other mark on it."""
+    with Draw(tf.constant(0), tf.constant(0)).active():
+        if not all(layer.built for layer in layers_of(network, keras.Layer)):
+            network(tf.nest.map_structure(lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype.name), x))
+        with keras.StatelessScope():
+            return checked_outputs(network(x, training=False), likelihood)
+
+
 def run_draws(
     network: keras.Layer,
     x: Any,

@@ -48,12 +48,12 @@ def write_saved_model(
     ]
     module.serve = tf.function(serve, input_signature=[spec], autograph=False)
     signatures = {"serving_default": module.serve.get_concrete_function()}
-    for name, preprocessor in preprocessors.items():
-        signatures[name] = tf.function(
-            lambda *raw, first=preprocessor: module.serve(first(*raw)),
-            input_signature=preprocessor.input_signature,
-            autograph=False,
-        ).get_concrete_function()
+
+    def after(first: Any) -> Any:
+        function = tf.function(lambda *raw: module.serve(first(*raw)), first.input_signature, autograph=False)
+        return function.get_concrete_function()
+
+    signatures |= {name: after(preprocessor) for name, preprocessor in preprocessors.items()}
     module.preprocessors = dict(preprocessors)
     with atomic_path(path) as folder:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

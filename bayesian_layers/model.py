@@ -19,12 +19,11 @@ from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import register, require_count
 from bayesian_layers._data import Data, is_stream, rows_in, split_off, unpack
 from bayesian_layers._files import atomic_path
-from bayesian_layers._noise import Draw
 from bayesian_layers._posterior_pass import Posteriors
 from bayesian_layers._predictor import BATCH_SIZE, Predictor, join
 from bayesian_layers._private import TrainerBase, layers_of
 from bayesian_layers._replicas import spans_workers
-from bayesian_layers._sampling import checked_outputs, ensemble_size_of, networks_of, sample_parameters
+from bayesian_layers._sampling import ensemble_size_of, networks_of, sample_parameters, trial_outputs
 from bayesian_layers._signature import Signature
 from bayesian_layers._training import Penalty, objective_of, regularization
 from bayesian_layers.export import spoil_rows, write_saved_model
@@ -118,16 +117,16 @@ class BayesianModel(TrainerBase):
         row = tf.nest.map_structure(lambda value: value[:1], x)
         if not tf.nest.flatten(row)[0].shape[0]:
             row = tf.nest.map_structure(_zeros, row)
-        with self._scope(), Draw(tf.constant(0), tf.constant(0)).active():
+        with self._scope():
             networks = networks_of(self.network)
-            shapes = [checked_outputs(net(row, training=False), self.likelihood).shape for net in networks]
+            shapes = [trial_outputs(network, self.likelihood, row).shape for network in networks]
             if any(shape != shapes[0] for shape in shapes):
                 raise ValueError(
                     f"Expected members with one output shape. Received: {[s[1:] for s in shapes]}"
                 )
             self._build_likelihood(shapes[0])
         self.network.built = True
-        state.posteriors = [Posteriors(net, position) for position, net in enumerate(networks)]
+        state.posteriors = [Posteriors(net, i, self.distribute_strategy) for i, net in enumerate(networks)]
         state.output_shape = tf.TensorShape([None] * (len(shapes[0]) - 1) + [shapes[0][-1]])
 
     def _prepare(self, batch: Any) -> None:
@@ -141,8 +140,7 @@ class BayesianModel(TrainerBase):
         with self._scope():
             if self.optimizer is not None and not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
-            with Draw(tf.constant(0), tf.constant(0)).active():
-                outputs = checked_outputs(networks_of(self.network)[0](x, training=False), self.likelihood)
+            outputs = trial_outputs(networks_of(self.network)[0], self.likelihood, x)
             predictive = Predictive(self.likelihood, Parameters(self.likelihood.parameters(outputs[:, None])))
             self.likelihood.targets(y, predictive.mean.shape)
             self.compute_metrics(x, y, mean_for_metrics(predictive), None if weight is None else tf.ones([1]))
@@ -268,7 +266,7 @@ class BayesianModel(TrainerBase):
         return history
 
     def _take_num_examples(self, data: Data, steps: int | None) -> int | None:
-        """Gives the layers N. For data that may be endless, returns the N that the user gave, if any."""
+        """Gives the layers N. For data that may be endless, returns the number of rows in one pass."""
         layers = layers_of(self.network, VariationalLayer)
         open_ledgers = [layer.ledger for layer in layers if layer.has_kl and layer.num_examples is None]
         if not data.may_be_endless(steps):
@@ -282,7 +280,12 @@ class BayesianModel(TrainerBase):
                 "that may be endless. Call `bl.set_num_examples(model, n)` first, or pass `num_examples=` to "
                 "the layers."
             )
-        return max((layer.num_examples or 0 for layer in layers), default=0) or None
+        given = max((layer.num_examples or 0 for layer in layers), default=0)
+        if not given and not steps and any(posteriors.layers for posteriors in self._state.posteriors):
+            raise ValueError(
+                "Expected a data set that ends, for the pass over it. Use `dataset.take(batches)`."
+            )
+        return given or (steps and steps * int(rows_in(data.first)))
 
     def _begin_training(self) -> None:
         if self.stages:
@@ -369,7 +372,7 @@ class BayesianModel(TrainerBase):
                 squares.append(tf.reshape(tf.square(errors), [-1, mean.shape[-1]]))
             self.likelihood.fit_noise(tf.reduce_mean(tf.concat(squares, 0), 0))
         for posteriors in self._state.posteriors:
-            posteriors.fit(batches, self.likelihood, self.distribute_strategy, limit)
+            posteriors.fit(batches, self.likelihood, limit)
 
     # Inference
 

@@ -1,0 +1,58 @@
+"""Packaging. The wheel installs one top-level name: `models/` and `experiments/` go inside it."""
+
+from setuptools import find_packages, setup
+
+NESTED = ("models", "experiments")
+BERT = ["huggingface_hub>=0.25", "safetensors>=0.4"]
+
+setup(
+    name="bayesian-layers",
+    version="0.1.0",
+    description="Keras layers and models that know what they do not know.",
+    long_description=open("README.md", encoding="utf-8").read(),  # noqa: SIM115
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["bayesian_layers*"], exclude=[f"bayesian_layers.{name}*" for name in NESTED]),
+        *(f"bayesian_layers.{package}" for package in find_packages(include=[f"{name}*" for name in NESTED])),
+    ],
+    package_dir={f"bayesian_layers.{name}": name for name in NESTED},
+    package_data={"": ["*.html", "py.typed"]},
+    install_requires=[
+        "tensorflow>=2.20",  # The newest with a TPU build.
+        "keras>=3.16,<4",
+        "tensorflow-probability[tf]>=0.25",
+        "setuptools",  # TensorFlow Probability imports distutils, which left Python in 3.12.
+        "tensorflow-serving-api>=2.20",
+        "tensorflow-datasets>=4.9.10",
+        "importlib_resources",  # TFDS needs it to build a data set, and does not ask for it.
+        "numpy>=1.26",
+        "scipy>=1.13",
+        "scikit-learn>=1.5",
+        "pandas>=2.2",
+        "duckdb>=1.2",
+        "pyarrow>=17",
+        "pillow>=10.1",
+        "matplotlib>=3.9",
+        "jinja2>=3.1",
+    ],
+    extras_require={
+        "bert": BERT,
+        "tensorboard": ["tensorboard"],
+        "dev": [
+            *BERT,
+            "tensorboard",
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "ruff",
+            "mypy",
+            "import-linter",
+            "build",
+        ],
+    },
+    entry_points={"console_scripts": ["bayesian-layers = bayesian_layers.experiments.cli:main"]},
+    # `build/` and the Bazel file `BUILD` are one name on macOS and Windows.
+    options={"build": {"build_base": ".build"}},
+)

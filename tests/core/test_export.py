@@ -1,0 +1,154 @@
+"""The SavedModel meets TF Serving's rules and answers as `predictive` does."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow_serving.apis import prediction_log_pb2
+
+import bayesian_layers as bl
+
+Dense = keras.layers.Dense
+X = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
+
+
+def network(*layers):
+    return keras.Sequential([keras.Input((4,)), *layers])
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """{path: model}, covering each kind of randomness."""
+    keras.utils.set_random_seed(0)
+    mixed = network(bl.DenseFlipout(8, "relu"), bl.MCDropout(), bl.DenseRank1(3, posterior="cauchy"))
+    sngp = network(
+        bl.SpectralNormalization(Dense(8), bound=0.5), bl.RandomFeatureGaussianProcess(1, num_features=16)
+    )
+    models = [
+        bl.BayesianModel(mixed, "categorical"),
+        bl.BayesianModel(sngp, "bernoulli"),
+        bl.BayesianModel([network(Dense(2)), network(Dense(2))], "heteroscedastic"),
+    ]
+    models[1].fit_posterior(X)
+    found = {tmp_path_factory.mktemp("serving") / "1": model for model in models}
+    for path, model in found.items():
+        model.export(path)
+    return found
+
+
+def signature_of(path):
+    (graph,) = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs
+    assert list(graph.meta_info_def.tags) == ["serve"] and "_XlaMustCompile" not in str(
+        graph.graph_def.library
+    )
+    return graph.signature_def["serving_default"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loads the Linux build of TensorFlow's C library")
+def test_the_cpp_loader_answers_as_predictive_from_eight_threads(exports, tmp_path):
+    sizes, jobs = [0, 1, 7, 64] * 8, []
+    for path in exports:
+        signature = signature_of(path)
+        outputs = {name: info.name for name, info in signature.outputs.items()}
+        source = signature.inputs["inputs"].name
+        jobs.append({"path": str(path), "input": source, "outputs": outputs, "x": X.tolist(), "sizes": sizes})
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    command = [
+        sys.executable,
+        Path(__file__).with_name("c_loader.py"),
+        Path(tf.__file__).parent,
+        tmp_path / "jobs.json",
+    ]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    for model, answers in zip(exports.values(), json.loads(run.stdout), strict=True):
+        p = model.predictive(X, seed=0)
+        assert np.min(p.epistemic_variance) > 0 and answers == answers[:4] * 8
+        for rows, answer in zip(sizes[:4], answers, strict=False):
+            assert answer.keys() == model.predict(X).keys()
+            for name, values in answer.items():
+                np.testing.assert_allclose(values, np.ravel(getattr(p, name)[:rows]), atol=1e-5)
+
+
+def test_rows_lead_every_tensor_and_the_warmup_request_runs(exports):
+    path = next(iter(exports))
+    signature = signature_of(path)
+    for info in (*signature.inputs.values(), *signature.outputs.values()):
+        assert info.tensor_shape.dim[0].size == -1 and info.dtype == tf.float32.as_datatype_enum
+    (record,) = tf.data.TFRecordDataset(str(path / "assets.extra/tf_serving_warmup_requests"))
+    request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
+    serve = tf.saved_model.load(str(path)).signatures[request.model_spec.signature_name]
+    assert serve(**{name: tf.make_ndarray(value) for name, value in request.inputs.items()})[
+        "mean"
+    ].shape == (1, 3)
+    x = X[:3].copy()
+    x[1, 2] = np.nan
+    for name, value in serve(inputs=x).items():
+        assert np.isnan(value[1]).all()
+        np.testing.assert_allclose(value[::2], serve(inputs=X[:3])[name][::2], atol=1e-6)
+
+
+def test_nothing_is_overwritten_unasked(exports, tmp_path):
+    path, model = list(exports.items())[2]
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        model.export(path)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError):
+        model.export(tmp_path, overwrite=True)
+    model.export(path, overwrite=True)
+    assert [item.name for item in path.parent.iterdir()] == ["1"]
+
+
+def test_named_and_text_inputs_under_mixed_precision_and_replicas(two_replicas, tmp_path):
+    keras.config.set_dtype_policy("mixed_float16")
+    with two_replicas.scope():
+        size, colour = keras.Input((1,), name="size"), keras.Input((1,), dtype="string", name="colour")
+        encoded = keras.layers.StringLookup(vocabulary=["red", "blue"], output_mode="one_hot")(colour)
+        logits = bl.DenseRank1(2)(keras.layers.Concatenate()([size, encoded]))
+        model = bl.BayesianModel(keras.Model([size, colour], logits), "categorical")
+    model.export(tmp_path / "1")
+    x = {"size": X[:2, :1], "colour": np.array([["red"], ["green"]])}
+    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"](**x)
+    assert served["mean"].dtype == tf.float32
+    np.testing.assert_allclose(served["mean"], model.predict(x)["mean"], atol=1e-3)
+
+
+@pytest.mark.skipif(
+    not shutil.which("tensorflow_model_server"), reason="needs tensorflow_model_server on PATH"
+)
+def test_tf_serving_answers_over_rest(exports):
+    path, model = next(iter(exports.items()))
+    with socket.create_server(("127.0.0.1", 0)) as rest, socket.create_server(("127.0.0.1", 0)) as grpc:
+        port, grpc_port = rest.getsockname()[1], grpc.getsockname()[1]
+    flags = [
+        f"--port={grpc_port}",
+        f"--rest_api_port={port}",
+        "--model_name=m",
+        f"--model_base_path={path.parent}",
+    ]
+    body, reply = json.dumps({"instances": X[:7].tolist()}).encode(), None
+    with subprocess.Popen(["tensorflow_model_server", *flags]) as server:
+        try:
+            for _ in range(60):
+                try:
+                    reply = json.load(
+                        urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models/m:predict", body, 10)
+                    )
+                    break
+                except OSError:
+                    time.sleep(1)
+        finally:
+            server.terminate()
+    assert reply is not None, "the server did not answer within a minute"
+    for name, expected in model.predict(X[:7]).items():
+        np.testing.assert_allclose([row[name] for row in reply["predictions"]], expected, atol=1e-5)

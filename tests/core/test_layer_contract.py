@@ -1,0 +1,137 @@
+"""Every layer is a drop-in Keras layer."""
+
+import json
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bayesian_layers as bl
+from tests.core.layer_cases import CASES, inputs_for
+
+each_layer = pytest.mark.parametrize("name", CASES)
+
+
+def test_every_public_layer_has_a_case():
+    public = [getattr(bl, name) for name in bl.layers.__all__]
+    layers = {c for c in public if isinstance(c, type) and not issubclass(c, keras.Model)}
+    made = {type(part) for make, _ in CASES.values() for part in make()._flatten_layers()}
+    assert layers <= made
+
+
+@each_layer
+def test_any_batch_size(name):
+    layer = CASES[name][0]()
+    for rows in (19, 1, 0):
+        x = inputs_for(name, rows)
+        outputs = layer(x, training=bool(rows))
+        assert outputs.shape == layer.compute_output_shape(x.shape)
+        assert np.isfinite(outputs).all()
+
+
+@each_layer
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision(name, policy):
+    keras.config.set_dtype_policy(policy)
+    layer = CASES[name][0]()
+    with tf.GradientTape() as tape:
+        outputs = layer(inputs_for(name, 7), training=True)
+        loss = tf.reduce_mean(tf.cast(outputs, tf.float32) ** 2) + sum(layer.losses)
+    assert outputs.dtype == policy.removeprefix("mixed_")
+    assert all(term.dtype == tf.float32 for term in layer.losses)
+    for gradient in tape.gradient(loss, layer.trainable_weights):
+        assert np.isfinite(tf.convert_to_tensor(gradient)).all()
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.parts = [make() for make, _ in CASES.values()]
+
+    def call(self, inputs):
+        return join([part(x) for part, x in zip(self.parts, inputs, strict=True)])
+
+
+def join(outputs):
+    flat = [keras.ops.reshape(y, (-1, int(np.prod(y.shape[1:])))) for y in outputs]
+    return keras.ops.concatenate(flat, -1)
+
+
+def functional(wrap=lambda layer, x: layer):
+    """All the layers side by side, so that one compilation tests them all."""
+    inputs = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in all_inputs(1)]
+    return keras.Model(
+        inputs, join([wrap(make(), x)(x) for (make, _), x in zip(CASES.values(), inputs, strict=True)])
+    )
+
+
+def sequential():
+    return functional(lambda layer, x: keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), layer]))
+
+
+def all_inputs(rows):
+    return tuple(inputs_for(name, rows) for name in CASES)
+
+
+def assert_all_weights_train(model, **options):
+    x = all_inputs(8)
+    y = np.ones(model(x).shape, "float32")
+    before = [weight.numpy() for weight in model.trainable_weights]
+    model.compile(keras.optimizers.SGD(0.5), "mse", **options)
+    model.fit(x, y, batch_size=4, verbose=0)
+    after = model.trainable_weights
+    assert [w.path for w, old in zip(after, before, strict=True) if np.array_equal(w.numpy(), old)] == []
+    assert all(np.isfinite(weight.numpy()).all() for weight in after)
+
+
+def test_trains_in_sequential():
+    assert_all_weights_train(sequential())
+
+
+def test_trains_in_a_subclassed_model_under_xla():
+    assert_all_weights_train(Subclassed(), jit_compile=True)
+
+
+def test_trains_in_a_functional_model_on_two_replicas(two_replicas):
+    with two_replicas.scope():
+        assert_all_weights_train(functional())
+
+
+RELOAD = """
+import json, sys, keras, numpy as np, bayesian_layers
+network = keras.models.load_model(sys.argv[1] + "/network.keras", safe_mode=True)
+x = list(np.load(sys.argv[1] + "/x.npz").values())
+own = [layer for layer in network.layers if type(layer).__module__.startswith("bayesian_layers")]
+found = {"config": [layer.get_config() for layer in own], "losses": float(sum(network.losses))}
+print(json.dumps({**found, "outputs": network(x).numpy().tolist()}))
+"""
+
+
+def test_a_new_process_gets_the_same_config_kl_and_seeded_outputs(tmp_path):
+    network, x = functional(), all_inputs(3)
+    network.save(tmp_path / "network.keras")
+    np.savez(tmp_path / "x.npz", *x)
+    run = subprocess.run([sys.executable, "-c", RELOAD, tmp_path], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    found = json.loads(run.stdout)
+    own = [layer for layer in network.layers if type(layer).__module__.startswith("bayesian_layers")]
+    assert found["config"] == json.loads(json.dumps([layer.get_config() for layer in own]))
+    assert {config.get("bound") for config in found["config"]} == {None, 0.7}
+    assert found["losses"] == pytest.approx(float(sum(network.losses)), rel=1e-6)
+    np.testing.assert_allclose(found["outputs"], network(x), atol=1e-6)
+
+
+def test_a_draw_is_the_same_function_for_any_batch_and_under_xla():
+    x = all_inputs(6)
+    model = bl.BayesianModel(functional(), bl.likelihoods.Gaussian(1.0), samples=6)
+    model.fit_posterior(x)
+    before = [variable.numpy() for variable in model.variables]
+    draws = model.predictive(x).draws.numpy()
+    backwards = model.predictive(tuple(part[::-1] for part in x), batch_size=1).draws.numpy()
+    np.testing.assert_allclose(backwards[::-1], draws, atol=1e-5)
+    model.compile(jit_compile=True)
+    np.testing.assert_allclose(model.predictive(x).draws, draws, atol=1e-4)
+    assert all(np.array_equal(v.numpy(), old) for v, old in zip(model.variables, before, strict=False))
