@@ -1,0 +1,99 @@
+"""Learning tasks one after another, without the earlier tasks' data."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesian_layers._private import layers_of
+from bayesian_layers._sampling import ensemble_size_of
+from bayesian_layers.layers.rank1 import BatchEnsemble
+from bayesian_layers.model import BayesianModel
+
+
+def _with_one_member(layer: keras.Layer) -> keras.Layer:
+    changes = {"ensemble_size": 1} if isinstance(layer, BatchEnsemble) else {}
+    return type(layer).from_config(layer.get_config() | changes)
+
+
+class TaskEnsemble:
+    """A BatchEnsemble network with one member for each task, which forgets nothing (Wen et al. 2020).
+
+    The first task trains the shared weights and its own member. Each later one trains only its member's
+    factors and biases, so earlier tasks' predictions stay the same, bit for bit.
+
+    Args:
+        network: Sequential or functional; its `ensemble_size` is the most tasks that it can learn.
+        likelihood: as for `BayesianModel`.
+        tasks: how many tasks `network` has learned already, when it is loaded from a file. A likelihood's
+            learned noise is not in that file: save `model(task)` to keep it.
+    """
+
+    def __init__(self, network: keras.Model, likelihood: Any, *, tasks: int = 0) -> None:
+        ensembles = [layer for layer in layers_of(network, keras.Layer) if hasattr(layer, "ensemble_size")]
+        if not ensembles or not network.built or not all(isinstance(e, BatchEnsemble) for e in ensembles):
+            raise ValueError(
+                "Expected a built network whose ensemble layers are all BatchEnsemble layers. Start it with "
+                "`keras.Input`, and use `bl.DenseBatchEnsemble` or `bl.Conv2DBatchEnsemble`."
+            )
+        self.network, self.capacity = network, ensemble_size_of(network)
+        if not 0 <= tasks <= self.capacity:
+            raise ValueError(f"Expected `tasks` from 0 to {self.capacity}. Received: {tasks!r}")
+        self.tasks, self._likelihood = tasks, likelihood
+        self._learned: dict[int, Any] = {}  # Likelihoods, which may hold a task's noise.
+        self._own = {id(v) for layer in ensembles for v in (layer.factors, layer.bias)}
+
+    def _member(self, task: int) -> keras.Model:
+        member = keras.models.clone_model(self.network, clone_function=_with_one_member, recursive=True)
+        for whole, part in zip(self.network.weights, member.weights, strict=True):
+            part.assign(whole[task : task + 1] if id(whole) in self._own else whole)
+        return member
+
+    def learn(self, x: Any, y: Any = None, *, optimizer: Any = "adam", **fit_options: Any) -> BayesianModel:
+        """Trains the next task and returns its model. If training fails, `network` is as it was.
+
+        `fit_options` go to `BayesianModel.fit`. Factors bear a higher learning rate than kernels do.
+        """
+        task = self.tasks
+        if task == self.capacity:
+            raise ValueError(
+                f"All {task} members have a task. Build the network with a larger `ensemble_size`."
+            )
+        member = self._member(task)
+        pairs = list(zip(self.network.weights, member.weights, strict=True))
+        if task > 0:
+            for layer in layers_of(member, keras.Layer):
+                if not layers_of(layer, BatchEnsemble):
+                    layer.trainable = False  # Batch normalisation then keeps its statistics too.
+            pairs = [(whole, part) for whole, part in pairs if id(whole) in self._own]
+            own = {id(part) for _, part in pairs}
+            for variable in member.trainable_weights:
+                variable.trainable = id(variable) in own
+        model = BayesianModel(member, self._fresh_likelihood())
+        model.compile(optimizer)
+        model.fit(x, y, **fit_options)
+        if not all(np.isfinite(part.numpy()).all() for _, part in pairs):
+            raise ValueError("Training gave weights that are not finite. Lower the learning rate.")
+        for whole, part in pairs:
+            value = part.numpy()
+            if id(whole) in self._own:
+                value = np.concatenate([whole.numpy()[:task], value, whole.numpy()[task + 1 :]])
+            whole.assign(value)
+        self._learned[task] = model.likelihood
+        self.tasks += 1
+        return model
+
+    def model(self, task: int) -> BayesianModel:
+        """A copy of one task's member, ready to predict, save or export."""
+        if not 0 <= task < self.tasks:
+            raise ValueError(
+                f"Expected one of the {self.tasks} tasks learned so far, from 0. Received: {task!r}"
+            )
+        return BayesianModel(self._member(task), self._learned.get(task) or self._fresh_likelihood())
+
+    def _fresh_likelihood(self) -> Any:
+        return (
+            self._likelihood
+            if isinstance(self._likelihood, str)
+            else keras.saving.serialize_keras_object(self._likelihood)
+        )

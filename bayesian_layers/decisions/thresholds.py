@@ -1,0 +1,154 @@
+"""Rules that decline to answer when uncertainty passes a threshold fitted on validation data."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.decisions._reading import class_probabilities, require_predictive, uncertainty
+from bayesian_layers.predictive import Predictive, Stage
+
+
+def _validation_scores(predictive: Predictive, score: str) -> np.ndarray:
+    scores = np.asarray(uncertainty(predictive, score), np.float64)
+    if not len(scores) or not np.isfinite(scores).all():
+        raise ValueError("Expected validation rows with finite predictions. Received none, or NaN.")
+    if len(scores) > 1 and np.ptp(scores) == 0:
+        raise ValueError(
+            f"Every validation row has the same {score}, so no threshold can tell them apart. "
+            "Choose another `score`, or a model with uncertainty."
+        )
+    return scores
+
+
+def _require_share(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 <= value < 1:
+            raise ValueError(f"Expected `{name}` to be a share, from 0 to below 1. Received: {value!r}")
+
+
+def _top_class(predictive: Predictive, use: str) -> tf.Tensor:
+    return tf.argmax(class_probabilities(predictive, use), -1, tf.int32)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Threshold(Stage):
+    threshold: float
+    score: str = "confidence"
+
+    def __post_init__(self) -> None:
+        self.threshold = float(self.threshold)
+        if not math.isfinite(self.threshold):
+            raise ValueError(f"Expected a finite `threshold`. Received: {self.threshold}")
+
+    def _passes(self, predictive: Predictive) -> tf.Tensor:
+        return uncertainty(predictive, self.score) <= self.threshold
+
+
+@register
+class Deferral(_Threshold):
+    """Answers rows whose uncertainty is at most `threshold`, and leaves the rest to a person (Chow 1970).
+
+    Its outputs are `accept`, and for classes `decision`: the class, or -1 for a deferred row.
+
+    Args:
+        score: for classes `"confidence"` (the uncertainty is 1 - confidence), `"entropy"` or
+            `"mutual_information"`; for regression `"variance"` or `"epistemic_variance"`.
+    """
+
+    @classmethod
+    def fit(
+        cls,
+        predictive: Predictive,
+        y: Any = None,
+        *,
+        error_rate: float | None = None,
+        budget: float | None = None,
+        score: str | None = None,
+    ) -> Self:
+        """Picks the threshold on validation rows. On new rows the rates hold up to sampling error.
+
+        Args:
+            error_rate: defer as few rows as keep the error rate of the answered ones at most this. Needs `y`.
+            budget: defer at most this share of the rows. Alone it is used up; with `error_rate` it is a cap.
+        """
+        require_predictive(predictive)
+        _require_share(error_rate=error_rate, budget=budget)
+        if error_rate is None and budget is None:
+            raise ValueError("Expected a target: pass `error_rate`, `budget` or both.")
+        score = score or ("confidence" if predictive.likelihood.is_classification else "variance")
+        scores = _validation_scores(predictive, score)
+        levels, level_of_row, counts = np.unique(scores, return_inverse=True, return_counts=True)
+        answered = np.cumsum(counts)  # Equal scores are answered or deferred together.
+        allowed = np.flatnonzero(
+            len(scores) - answered <= (1 if budget is None else budget) * len(scores) + 1e-9
+        )
+        last = allowed[0]
+        if error_rate is not None:
+            rates = np.cumsum(np.bincount(level_of_row, _mistakes(predictive, y))) / answered
+            if rates[allowed].min() > error_rate:
+                best = allowed[rates[allowed].argmin()]
+                raise ValueError(
+                    f"No threshold{'' if budget is None else ' within the budget'} reaches an error rate of "
+                    f"{error_rate:g}. The lowest is {rates[best]:.3g}, deferring "
+                    f"{1 - answered[best] / len(scores):.1%} of the rows. Relax the target."
+                )
+            last = allowed[rates[allowed] <= error_rate][-1]
+        # Halfway to the next score, so that rounding does not move a validation row across.
+        halfway = np.float32(levels[last : last + 2].mean())
+        return cls(threshold=float(levels[last] if halfway in levels else halfway), score=score)
+
+    def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
+        accept = self._passes(predictive)
+        if not predictive.likelihood.is_classification or predictive.confidence.shape.rank > 1:
+            return {"accept": accept}
+        return {"accept": accept, "decision": tf.where(accept, _top_class(predictive, "Deferral"), -1)}
+
+
+def _mistakes(predictive: Predictive, y: Any) -> np.ndarray:
+    predicted = np.asarray(_top_class(predictive, "`error_rate`"))
+    if y is None or len(y) != len(predicted):
+        raise ValueError(
+            f"Expected labels `y` for the {len(predicted)} rows, to count errors. "
+            f"Received: {None if y is None else len(y)}"
+        )
+    likelihood, y = predictive.likelihood, tf.convert_to_tensor(np.asarray(y))
+    likelihood.check_targets(y, predictive.mean.shape)
+    truth = likelihood.class_probabilities(likelihood.targets(y, predictive.mean.shape))
+    return np.asarray(truth).argmax(-1).reshape(-1) != predicted
+
+
+@register
+class OpenSet(_Threshold):
+    """Says "none of the above" for rows whose uncertainty is over `threshold`. `score` is as for `Deferral`.
+
+    Its outputs are `known`, and `label`: the class, or -1 for none of them.
+    """
+
+    @classmethod
+    def fit(
+        cls, predictive: Predictive, *, false_alarm_rate: float = 0.05, score: str = "confidence"
+    ) -> Self:
+        """Picks the threshold on n validation rows of the known classes; no unknown ones are needed.
+
+        It is their ceil((n + 1)(1 - rate))-th smallest score, so a new row like them is rejected with
+        probability at most `false_alarm_rate` (the conformal bound of Vovk et al. 2005).
+        """
+        class_probabilities(predictive, "OpenSet")
+        if not 0 < false_alarm_rate < 1:
+            raise ValueError(f"Expected `false_alarm_rate` between 0 and 1. Received: {false_alarm_rate!r}")
+        scores = np.sort(_validation_scores(predictive, score))
+        above = math.floor((len(scores) + 1) * false_alarm_rate + 1e-9)
+        if above < 1:
+            raise ValueError(
+                f"A false-alarm rate of {false_alarm_rate:g} needs at least "
+                f"{math.ceil(1 / false_alarm_rate - 1e-9) - 1} validation rows. Received: {len(scores)}"
+            )
+        return cls(threshold=scores[-min(above, len(scores))], score=score)
+
+    def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
+        known = self._passes(predictive)
+        return {"known": known, "label": tf.where(known, _top_class(predictive, "OpenSet"), -1)}
