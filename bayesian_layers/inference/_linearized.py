@@ -30,7 +30,7 @@ class LinearizedNetwork(WeightSamples):
     ) -> None:
         super().__init__(network, **kwargs)
         self._blocks, self._kronecker = tuple(map(tuple, blocks)), kronecker
-        kernels = [(network.weights[block[0]].shape, len(block) - 1) for block in blocks]
+        kernels = [(self.stacks[block[0]].shape[1:], len(block) - 1) for block in blocks]
         shapes = [(math.prod(shape[:-1]) + biases, shape[-1]) for shape, biases in kernels]
         self.scales = [self.add_store(shape) for shape in shapes]
         self.bases = [self.add_store((size, size)) for shape in shapes for size in shape if kronecker]

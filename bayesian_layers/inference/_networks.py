@@ -60,7 +60,8 @@ class WeightSamples(Around):
     nothing here.
 
     Args:
-        counts: for each of `network.weights`, the number of samples, or 1 where all samples agree.
+        shapes, dtypes: of each of `network.weights`, which do not exist yet while a file is being loaded. A
+            shape leads with the number of samples, or with 1 where all samples agree.
         diagnostics: what the algorithm found out about its run, as plain numbers.
     """
 
@@ -68,18 +69,16 @@ class WeightSamples(Around):
         self,
         network: keras.Layer,
         *,
-        counts: Sequence[int],
+        shapes: Sequence[Sequence[int]],
+        dtypes: Sequence[str],
         diagnostics: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
-        self._counts, self._diagnostics = tuple(counts), tuple((diagnostics or {}).items())
-        self.ensemble_size = max(counts)
+        self._diagnostics = tuple((diagnostics or {}).items())
+        self.ensemble_size = max(shape[0] for shape in shapes)
         self.seed_generator = keras.random.SeedGenerator()
-        self.stacks = [
-            self.add_store((count, *weight.shape), weight.dtype)
-            for count, weight in zip(counts, network.weights, strict=True)
-        ]
+        self.stacks = [self.add_store(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
     @property
     def diagnostics(self) -> dict[str, float]:
@@ -111,4 +110,5 @@ class WeightSamples(Around):
             return self.network(inputs, training=False)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "counts": list(self._counts), "diagnostics": self.diagnostics}
+        shapes, dtypes = [list(s.shape) for s in self.stacks], [s.dtype for s in self.stacks]
+        return {**super().get_config(), "shapes": shapes, "dtypes": dtypes, "diagnostics": self.diagnostics}

@@ -81,7 +81,8 @@ def posterior_from(
         if not all(np.isfinite(stack).all() for stack in stacks):
             raise ValueError("Expected finite weights, but the run diverged. Lower the learning rate.")
         stacks = [stack[:1] if (stack == stack[0]).all() else stack for stack in stacks]
-        stored = kind(network, counts=[len(stack) for stack in stacks], **options)
+        shapes, dtypes = [stack.shape for stack in stacks], [weight.dtype for weight in network.weights]
+        stored = kind(network, shapes=shapes, dtypes=dtypes, **options)
         for variable, stack in zip(stored.stacks, stacks, strict=True):
             variable.assign(stack)
         return model_like(model, stored, likelihood)
