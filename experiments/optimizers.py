@@ -36,7 +36,7 @@ def weights_by_role(model: keras.Layer) -> dict[str, list[keras.Variable]]:
 def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
     roles = weights_by_role(model)
     if plan.momentum is not None:
-        return _TwoRateSGD(
+        return TwoRateSGD(
             roles["factor"] + roles["member_bias"] if plan.fast_rate != 1 else [],
             plan.fast_rate,
             learning_rate=Schedule(plan),
@@ -78,7 +78,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return plan.learning_rate * decay * tf.minimum((step + 1) / max(plan.warmup * plan.steps, 1), 1)
 
 
-class _TwoRateSGD(keras.optimizers.SGD):
+class TwoRateSGD(keras.optimizers.SGD):
     """SGD that multiplies the gradients of the `fast` weights by `multiplier`."""
 
     def __init__(self, fast: Iterable[keras.Variable], multiplier: float, **kwargs: Any) -> None:

@@ -60,7 +60,7 @@ class Plan:
 # For each architecture: the fewest steps, and the plan for data large enough to give them.
 _DEFAULTS = {
     "mlp": (2000, Plan(epochs=10, batch_size=64, learning_rate=5e-3)),
-    "lenet": (2000, Plan(epochs=8, batch_size=128, learning_rate=4e-3)),
+    "lenet": (2000, Plan(epochs=5, batch_size=128, learning_rate=4e-3)),
     "wrn": (2000, Plan(epochs=20, batch_size=128, learning_rate=3e-3, weight_decay=0.05)),
     "bert": (200, Plan(epochs=3, batch_size=32, learning_rate=1e-4, warmup=0.1, clip_norm=1.0)),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import shutil
 import tempfile
@@ -144,6 +145,8 @@ def _deliver(job: "Job") -> None:
         )
         schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
         entry["training"] = {name: getattr(job.plan, name) for name in schedule}
+        if diagnostics := getattr(model.network, "diagnostics", None):  # JSON has no infinity.
+            entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
         folder.write_json(scores, entry | {"shift_source": settings.shift})
 
 

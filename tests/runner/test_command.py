@@ -1,0 +1,185 @@
+import dataclasses
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from bayesian_layers.experiments import folder
+from bayesian_layers.experiments.cifar import cifar_plan
+from bayesian_layers.experiments.cli import main
+from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.data import load_problem
+from bayesian_layers.experiments.methods import RECIPES
+
+RUN = ["run", "--method", "rank1", "--epochs", "4", "--samples", "4"]
+KILL_DURING_THE_THIRD_SAVE = """
+import os, signal, numpy
+save, calls = numpy.savez, []
+def dying_save(path, **arrays):
+    save(path, **arrays)
+    calls.append(path)
+    if len(calls) == 3:
+        os.truncate(path, 1000)
+        os.kill(os.getpid(), signal.SIGKILL)
+numpy.savez = dying_save
+"""
+
+
+@pytest.fixture(autouse=True)
+def errors_as_messages(monkeypatch):
+    monkeypatch.delenv("BAYESIAN_LAYERS_DEBUG", raising=False)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert main([*RUN, "--tensorboard", "--out", str(out)]) == 0
+    return out
+
+
+def test_help_lists_the_methods_without_tensorflow():
+    command = [sys.executable, "-X", "importtime", "-m", "bayesian_layers", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "deterministic, " in " ".join(done.stdout.split())
+    assert not {"tensorflow", "keras", "numpy"} & set(done.stderr.split())
+
+
+def test_every_listed_method_has_a_recipe():
+    assert all(callable(RECIPES.get(name).train) for name in RECIPES.names())
+
+
+def test_the_results_are_those_of_the_exported_model(unbroken):
+    x, y = load_problem().test.arrays()
+    served = tf.saved_model.load(unbroken / "rank1/serving/1").signatures["serving_default"](tf.constant(x))
+    results = json.loads((unbroken / "results.json").read_text())
+    scores, mean = results["methods"]["rank1"]["test"], served["mean"].numpy()
+    assert results["format"] == 1
+    assert scores["accuracy"] == pytest.approx(np.mean(mean.argmax(-1) == y))
+    assert scores["nll"] == pytest.approx(-np.log(mean[np.arange(len(y)), y]).mean(), rel=1e-4)
+    assert scores["accuracy"] > 0.9
+    assert "rank1" in (unbroken / "report.html").read_text()
+    assert list((unbroken / "rank1/tensorboard").glob("**/events.*"))
+
+
+def test_a_run_killed_during_a_save_ends_with_the_unbroken_weights(
+    unbroken, tmp_path, start, saved_weights, capsys
+):
+    arguments = [*RUN, "--out", str(tmp_path)]
+    killed = start(arguments, prelude=KILL_DURING_THE_THIRD_SAVE)
+    output = killed.communicate(timeout=600)[0]
+    assert killed.returncode == -signal.SIGKILL, output
+    assert list(tmp_path.glob("**/.partial-*"))
+    assert main(arguments) == 0
+    assert "resumes after epoch 2" in capsys.readouterr().out
+    np.testing.assert_equal(saved_weights(tmp_path / "rank1"), saved_weights(unbroken / "rank1"))
+    assert not list(tmp_path.glob("**/.partial-*"))
+
+
+def test_a_finished_method_is_left_alone_and_others_can_join_it(unbroken, tmp_path, capsys):
+    out = shutil.copytree(unbroken, tmp_path / "copy")
+    written = (out / "rank1/model.keras").stat().st_mtime_ns
+    assert main([*RUN, "--method", "deterministic,rank1", "--out", str(out)]) == 0
+    assert "rank1  epoch" not in capsys.readouterr().out
+    assert (out / "rank1/model.keras").stat().st_mtime_ns == written
+    assert list(json.loads((out / "results.json").read_text())["methods"]) == ["deterministic", "rank1"]
+
+
+def test_other_settings_or_data_are_refused(unbroken, images, capsys):
+    before = (unbroken / "results.json").read_bytes()
+    for change, message in (["--epochs", "5"], "--epochs was 4, now 5"), (["--data", images], "data differs"):
+        assert main([*RUN, *change, "--out", str(unbroken)]) == 1
+        assert message in capsys.readouterr().err
+    assert (unbroken / "results.json").read_bytes() == before
+
+
+def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
+    settings = Settings(out=str(tmp_path))
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(RunError, match="not part of a run"), folder.claimed(settings, "a"):
+        pass
+    (tmp_path / "report.html").unlink()
+    with (
+        folder.claimed(settings, "a"),
+        pytest.raises(RunError, match="Another run"),
+        folder.claimed(settings, "a"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "rank2"], "got 'rank2'"),
+        (["--model", "wrn-11-1"], "depth of 10, 16"),
+        (["--recipe", "cifar"], "for Wide-ResNets"),
+        (["--replicas", "2"], "needs --strategy mirrored"),
+        (["--strategy", "multi-worker"], "expects TF_CONFIG"),
+        (["--strategy", "mirrored", "--batch-size", "1"], "multiple of 2"),
+    ],
+)
+def test_bad_flags_get_one_line_and_write_nothing(flags, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    assert main(["run", *flags, "--out", str(tmp_path / "out")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+class Counter(keras.callbacks.Callback):
+    """Counts steps, as a sampler counts its samples, and does `act(model)` as one epoch begins."""
+
+    def __init__(self, epoch=None, act=None):
+        super().__init__()
+        self.steps, self.epoch, self.act = 0, epoch, act
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.epoch:
+            self.act(self.model)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.steps += 1
+
+    def get_state(self):
+        return {"steps": np.array(self.steps)}
+
+    def set_state(self, state):
+        self.steps = int(state["steps"])
+
+
+def test_the_kl_schedule_augmentation_and_callbacks_resume_too(make_job):
+    plan = cifar_plan(Settings(epochs=3, batch_size=16), "rank1", 70)
+
+    def train(out, counter):
+        job = make_job("rank1", out, plan=dataclasses.replace(plan, keep_best=False))
+        return job.fit(job.wrap(job.network("rank1")), callbacks=[counter]).get_weights(), counter.steps
+
+    with pytest.raises(SystemExit):
+        train("broken", Counter(1, sys.exit))
+    np.testing.assert_equal(train("broken", Counter()), train("whole", Counter()))
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(make_job):
+    def spoil(model):
+        model.trainable_weights[-1].assign(model.trainable_weights[-1] * np.nan)
+
+    job = make_job("deterministic", epochs=4)
+    with pytest.raises(RunError, match=r"loss is not finite .* in epoch 3.*epoch 2 is kept"):
+        job.fit(job.wrap(job.network()), callbacks=[Counter(2, spoil)])
+    with np.load(job.folder / "checkpoints/fit0.npz") as saved:
+        assert saved["epochs_done"] == 2
+        assert all(np.isfinite(saved[name]).all() for name in saved)
+
+
+def test_ensemble_members_differ_and_the_model_is_their_average(make_job):
+    job = make_job("ensemble", epochs=1)
+    model = RECIPES.get("ensemble").train(job)
+    x = job.arrays("validation")[0]
+    each = np.stack([keras.ops.softmax(member(x)) for member in model.network.members])
+    assert len({one.tobytes() for one in each}) == 4
+    np.testing.assert_allclose(model.predictive(x).mean, each.mean(0), atol=1e-6)

@@ -1,0 +1,132 @@
+import itertools
+import math
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bayesian_layers as bl
+from bayesian_layers.experiments import batches
+from bayesian_layers.experiments.cifar import cifar_plan
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.data import ArraySplit
+from bayesian_layers.experiments.optimizers import Schedule, l2_penalties, make_optimizer
+from bayesian_layers.experiments.plan import Plan, default_plan
+
+CIFAR = Settings(model="wrn-28-10", recipe="cifar")
+NUMBERS = ArraySplit(np.arange(23, dtype="float32")[:, None], np.arange(23, dtype="int32"))
+
+
+@given(st.integers(2, 10**8))
+def test_any_number_of_rows_gets_enough_steps_and_few_checkpoints(rows):
+    plan = default_plan(Settings(), rows)
+    steps_per_pass = rows // plan.batch_size
+    assert 2000 <= plan.steps < 50_000 + plan.steps_per_epoch
+    assert plan.epochs <= 20
+    assert plan.steps_per_epoch % steps_per_pass == 0
+
+
+def test_epochs_that_the_user_gives_are_single_passes():
+    plan = default_plan(Settings(epochs=3, batch_size=10), 95)
+    assert (plan.epochs, plan.steps_per_epoch, plan.batch_size) == (3, 9, 10)
+
+
+@pytest.mark.parametrize(
+    ("method", "batch_size", "peak", "epochs", "milestones"),
+    [
+        ("deterministic", 512, 0.4, 200, (60, 120, 160)),
+        ("mc-dropout", 512, 0.2, 200, (60, 120, 160)),
+        ("batch-ensemble", 128, 0.1, 250, (100, 200, 225)),
+        ("rank1", 128, 0.1, 250, (100, 200, 225)),
+        ("mfvi", 512, 0.4, 250, (75, 150, 200)),
+        ("sngp", 256, 0.16, 250, (75, 150, 200)),
+    ],
+)
+def test_cifar_schedules_are_the_published_ones(method, batch_size, peak, epochs, milestones):
+    plan = cifar_plan(CIFAR, method, 50_000)
+    steps, rate = 50_000 // batch_size, Schedule(plan)
+    assert (plan.batch_size, plan.epochs) == (batch_size, epochs)
+    assert float(rate(steps // 2)) == pytest.approx(peak / 2, rel=0.03)
+    for passed, epoch in enumerate(milestones):
+        assert float(rate(epoch * steps - 1)) == pytest.approx(peak * 0.2**passed)
+        assert float(rate(epoch * steps)) == pytest.approx(peak * 0.2 ** (passed + 1))
+
+
+def small_network():
+    """Its names say the opposite of what each layer is."""
+    layers = [bl.DenseRank1(3, name="batch_norm"), keras.layers.BatchNormalization(name="factors")]
+    network = keras.Sequential([keras.Input((2,)), *layers])
+    for weight in network.trainable_weights:
+        weight.assign(np.full(weight.shape, 2.0))
+    return network, *layers
+
+
+def test_l2_covers_kernels_biases_and_normalisation_but_not_factors():
+    (penalty,) = l2_penalties(small_network()[0], cifar_plan(CIFAR, "batch-ensemble", 50_000))
+    assert float(penalty(None)) == pytest.approx(3e-4 * 2.0**2 * (2 * 3 + 4 * 3 + 2 * 3))
+
+
+def test_fast_weights_move_at_their_own_rate():
+    network, dense, norm = small_network()
+    plan = Plan(epochs=1, steps_per_epoch=9, batch_size=1, learning_rate=0.1, momentum=0.0, fast_rate=0.5)
+    weights = network.trainable_weights
+    make_optimizer(network, plan).apply_gradients([(tf.ones(w.shape), w) for w in weights])
+    for weight, step in (dense.kernel, 0.1), (norm.gamma, 0.1), (dense.factors, 0.05), (dense.bias, 0.05):
+        np.testing.assert_allclose(weight.numpy(), 2 - step, rtol=1e-6)
+
+
+def test_adamw_decays_kernels_alone():
+    network, dense, _ = small_network()
+    plan = Plan(epochs=1, steps_per_epoch=9, batch_size=1, learning_rate=0.1, weight_decay=0.5)
+    weights = network.trainable_weights
+    make_optimizer(network, plan).apply_gradients([(tf.zeros(w.shape), w) for w in weights])
+    for weight in weights:
+        np.testing.assert_allclose(weight.numpy(), 1.9 if weight is dense.kernel else 2, rtol=1e-6)
+
+
+def test_the_stream_reshuffles_each_pass_and_restarts_at_any_epoch():
+    plan = Plan(epochs=3, steps_per_epoch=8, batch_size=5, learning_rate=1)
+
+    def rows(count, **options):
+        return np.stack([y for _, y in batches.training_batches(NUMBERS, plan, **options).take(count)])
+
+    whole = rows(24, seed=1)
+    passes = whole.reshape(6, 20)
+    assert all(len(set(one)) == 20 for one in passes)
+    assert len({tuple(one) for one in passes}) == 6
+    np.testing.assert_array_equal(rows(8, seed=1, first_epoch=2), whole[16:])
+    assert (rows(8, seed=2) != whole[:8]).any()
+
+
+def test_filled_batches_weigh_each_row_once():
+    filled = batches.filled(NUMBERS.dataset(5), 5)
+    assert [spec.shape[0] for spec in filled.element_spec] == [5, 5, 5]
+    _, y, weight = (np.concatenate(parts) for parts in zip(*filled, strict=True))
+    np.testing.assert_array_equal(np.bincount(y, weight), np.ones(23))
+
+
+def test_crop_and_flip_gives_every_shift_and_mirror_and_nothing_else():
+    image = np.arange(1, 1 + 6 * 7 * 2, dtype="float32").reshape(6, 7, 2)
+    padded = np.pad(image, [(2, 2), (2, 2), (0, 0)])
+    expected = {
+        padded[top : top + 6, left : left + 7][:, ::way].tobytes()
+        for top, left, way in itertools.product(range(5), range(5), (1, -1))
+    }
+    got = batches.crop_and_flip(tf.constant(np.stack([image] * 1000)), tf.constant([0, 1]))
+    assert {one.tobytes() for one in got.numpy()} == expected
+
+
+def test_regression_noise_is_the_validation_error_of_a_plain_network(make_job, tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 20)).astype("float32")
+    np.savez(tmp_path / "table.npz", x=x[:, 1:], y=1000 + 50 * x[:, 1] + 10 * x[:, 0])
+    job = make_job("deterministic", data=[str(tmp_path / "table.npz")], epochs=12)
+    model = job.fit(job.wrap(job.network()))
+    x, y = job.arrays("validation")
+    predicted = model.predict(x, verbose=0)
+    mean_square = np.mean((predicted["mean"] - y) ** 2)
+    assert math.sqrt(mean_square) < 30
+    np.testing.assert_allclose(predicted["variance"], mean_square, rtol=1e-3)
+    assert mean_square == pytest.approx(min(model.history.history["val_mse"]), rel=1e-3)
