@@ -28,7 +28,7 @@ def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, problem
         found["band"] = {"mean": predictive.mean, "lower": lower, "upper": upper, "target": y}
         found["coverage"] = {"cdf": _quantiles(rows["cdf"])}
         uncertainty, loss = rows["variance"], rows["error"] ** 2
-    found["risk"] = _means(np.searchsorted(_quantiles(uncertainty), uncertainty), loss=loss)
+    found["risk"] = _means(np.searchsorted(_quantiles(uncertainty)[3::4], uncertainty), loss=loss)
     if evaluation.ood:
         inside, outside = evaluation.test_scores[ood_score], evaluation.ood_scores[ood_score]
         found["ood"] = {"test": _quantiles(inside), "ood": _quantiles(outside)}

@@ -153,7 +153,7 @@ class _ClassMoments:
 class ODIN:
     """1 - max p(x + epsilon sign(grad_x log max p(x))), at a high temperature (Liang et al., 2018).
 
-    `epsilon` is in the inputs' units; the paper's 0.0014 is for pixels from 0 to 1. Only floating-point inputs
+    `epsilon` is in the inputs' units; the paper's 0.0014 is for pixels from 0 to 1. Only float inputs
     move. Call the object on inputs to get `[rows]` scores.
     """
 

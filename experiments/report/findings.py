@@ -53,6 +53,7 @@ def _classes(entry: Results) -> str:
     bins = entry["curves"]["reliability"]
     stated = sum(c * n for c, n in zip(bins["confidence"], bins["rows"], strict=True)) / sum(bins["rows"])
     low, high = entry["test"]["intervals"]["accuracy"]
+    low = min(low, 1 - 3 / sum(bins["rows"]))  # Without a mistake to resample, the bootstrap is too sure.
     reading = "overconfident" if stated > high else "underconfident" if stated < low else "a close match"
     return f"It is right {ACCURACY.text(entry)} of the time and on average {stated:.2%} sure: {reading}."
 

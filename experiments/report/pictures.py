@@ -68,7 +68,7 @@ def _reliability(name: str, entry: Results, bins: Results) -> Picture:
 
 def _coverage(name: str, entry: Results, curve: Results) -> Picture:
     ax = plots.interval_calibration(curve["cdf"], ax=_axis())
-    return _picture(ax, f"{name}: {COVERAGE.text(entry)} inside the 90% interval")
+    return _picture(ax, f"{name}: {COVERAGE.text(entry)} at 90%")
 
 
 def _band(name: str, entry: Results, rows: Results) -> Picture:
@@ -95,10 +95,10 @@ def _risk(results: Results) -> Picture:
         groups = entry["curves"]["risk"]
         plots.risk_coverage_curve(groups["group"], groups["loss"], weights=groups["rows"], label=name, ax=ax)
     if results["data"]["task"] == "classification":
-        ax.set_ylabel("Error rate of those answered")
+        ax.set_ylabel("Their error rate")
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     else:
-        ax.set_ylabel("Mean squared error of those answered")
+        ax.set_ylabel("Their mean squared error")
     return _picture(ax, "Risk against coverage", legend_below=True)
 
 
