@@ -180,7 +180,7 @@ class Data:
 
 
 def split_off(fraction: float, *parts: Any) -> tuple[Any, Any]:
-    """The first rows of some arrays, and the last `fraction` of them, as Keras's `validation_split` has it."""
+    """The first rows of some arrays, and the last `fraction` of them, as in Keras's `validation_split`."""
     rows = len(tf.nest.flatten(parts[0])[0])
     cut = int(rows * (1 - fraction))
     if not 0 < cut < rows:

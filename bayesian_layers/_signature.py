@@ -1,5 +1,6 @@
 """What a network takes as input, and how users' arrays, frames and batches are brought to that form."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,10 @@ def to_array(values: Any) -> np.ndarray:
 def _spec(shape: Any, dtype: Any, name: str | None = None) -> tf.TensorSpec:
     dtype = tf.as_dtype(dtype)
     return tf.TensorSpec((None, *shape[1:]), tf.float32 if dtype.is_floating else dtype, name)
+
+
+def _spec_to_text(spec: tf.TensorSpec) -> str:
+    return json.dumps([spec.shape.as_list(), spec.dtype.name])
 
 
 class Signature:
@@ -164,10 +169,13 @@ class Signature:
         return keras.tree.pack_sequence_as(spec, named)
 
     def get_state(self) -> dict[str, Any]:
-        return {"seen": keras.saving.serialize_keras_object(self._seen), "columns": self.columns}
+        """What was learned from the data, for the model's config. Each spec is one string of JSON."""
+        seen = None if self._seen is None else tf.nest.map_structure(_spec_to_text, self._seen)
+        return {"seen": keras.saving.serialize_keras_object(seen), "columns": self.columns}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._seen = keras.saving.deserialize_keras_object(state["seen"])
+        seen = keras.saving.deserialize_keras_object(state["seen"])
+        self._seen = seen and tf.nest.map_structure(lambda text: tf.TensorSpec(*json.loads(text)), seen)
         self.columns = state["columns"]
 
 
@@ -181,6 +189,6 @@ def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:
         tensor = tensor[..., None]
     if not spec.shape.is_compatible_with(tensor.shape):
         raise ValueError(
-            f"Expected inputs of shape {spec.shape}, where the first axis is the rows. Received: {value.shape}"
+            f"Expected inputs of shape {spec.shape}, with the rows first. Received: {value.shape}"
         )
     return tensor if is_text else tf.cast(tensor, spec.dtype)

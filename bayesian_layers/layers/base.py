@@ -120,7 +120,7 @@ class PosteriorLayer(Layer):
         raise NotImplementedError
 
     def fit_posterior(self, batches: Iterable["Features"], likelihood: Likelihood) -> None:
-        """Makes the posterior. `batches` can be read more than once; they are eager and cover all replicas."""
+        """Makes the posterior. `batches` are eager, cover all replicas, and can be read again."""
         raise NotImplementedError
 
 

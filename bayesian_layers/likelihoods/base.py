@@ -64,7 +64,7 @@ class Likelihood(keras.layers.Layer):
         return self.parameters(outputs)
 
     def parameters(self, outputs: tf.Tensor, variance: tf.Tensor | None = None) -> tf.Tensor:
-        """The distribution's parameters; given a `variance`, with outputs ~ N(outputs, variance) averaged out."""
+        """The distribution's parameters; given a `variance`, with that Gaussian noise averaged out."""
         return outputs
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
