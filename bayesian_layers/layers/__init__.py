@@ -3,6 +3,7 @@
 from bayesian_layers.layers.base import set_num_examples
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 from bayesian_layers.layers.dropout import MCDropout
+from bayesian_layers.layers.embedding import EmbeddingReparameterization
 from bayesian_layers.layers.flipout import (
     Conv1DFlipout,
     Conv2DFlipout,
@@ -13,6 +14,7 @@ from bayesian_layers.layers.flipout import (
 )
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
 from bayesian_layers.layers.local_reparameterization import DenseLocalReparameterization
+from bayesian_layers.layers.lstm import LSTMCellReparameterization
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.layers.rank1 import (
     Conv1DBatchEnsemble,
@@ -65,6 +67,8 @@ __all__ = [
     "DepthwiseConv2DFlipout",
     "DepthwiseConv2DRank1",
     "DepthwiseConv2DReparameterization",
+    "EmbeddingReparameterization",
+    "LSTMCellReparameterization",
     "MCDropout",
     "RandomFeatureGaussianProcess",
     "RandomFourierFeatures",

@@ -5,19 +5,15 @@ from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._noise import Noise
-from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.maps import MAPS, Shape
-from bayesian_layers.posteriors import RandomWeight
-from bayesian_layers.posteriors import base as posteriors
-from bayesian_layers.priors import base as priors
+from bayesian_layers.layers.random_weights import RandomWeightLayer
 
 _UNSUPPORTED = ("lora_rank", "lora_alpha", "quantization_config")
 
 
-class LinearLayer(VariationalLayer):
+class LinearLayer(RandomWeightLayer):
     """activation(map(x, W) + b), where a subclass says how W and b are perturbed.
 
     Positional and other keyword arguments are those of the stock layer that the class `replaces`.
@@ -41,8 +37,7 @@ class LinearLayer(VariationalLayer):
             setattr(self, name, getattr(stock, name))
         self.input_spec = stock.input_spec
         self.supports_masking = stock.supports_masking
-        self.family = posteriors.get(posterior)
-        self.given_prior = priors.get(prior)
+        self.set_distributions(posterior, prior)
 
     def build(self, input_shape: Shape) -> None:
         self.map.stock.compute_output_shape(input_shape)  # Rejects sizes that leave no output.
@@ -51,14 +46,9 @@ class LinearLayer(VariationalLayer):
             min_ndim=self.input_spec.min_ndim, axes={self.map.channel_axis: channels}
         )
         self.build_weights(channels)
-        if random := [weight for weight in self.random_weights() if weight.is_random]:
-            self.charge_kl_to(random[0].loc)
+        self.charge_kl()
 
     def build_weights(self, channels: int) -> None:
-        raise NotImplementedError
-
-    def random_weights(self) -> list[RandomWeight]:
-        """The weights that have a posterior; the first is the one that `posterior` shows."""
         raise NotImplementedError
 
     def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
@@ -71,37 +61,12 @@ class LinearLayer(VariationalLayer):
     def cast(self, value: Any) -> tf.Tensor:
         return keras.ops.cast(value, self.compute_dtype)
 
-    @property
-    def posterior(self) -> tfd.Distribution:
-        """The posterior at the present values of the variables."""
-        if not self.built:
-            raise AttributeError(f"Layer '{self.name}' has no posterior until it is built.")
-        return self.random_weights()[0].distribution()
-
-    @property
-    def prior(self) -> tfd.Distribution:
-        """The prior of the weight that `posterior` describes."""
-        posterior = self.posterior
-        return self.random_weights()[0].prior.distribution(posterior)
-
-    def kl(self) -> tf.Tensor:
-        noise = self.kl_noise()
-        return tf.add_n([weight.kl(noise) for weight in self.random_weights()])
-
-    def weights_by_role(self) -> dict[str, list[keras.Variable]]:
-        named = {"kernel": self.kernel, "bias": self.bias, "factor": getattr(self, "factors", None)}
-        roles = {role: [variable] for role, variable in named.items() if variable is not None}
-        taken = {id(variable) for variable in named.values()}
-        return {**roles, "scale": [v for v in self.trainable_weights if id(v) not in taken]}
+    def locations(self) -> dict[str, list[keras.Variable | None]]:
+        return {"kernel": [self.kernel], "bias": [self.bias], "factor": [getattr(self, "factors", None)]}
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return self.map.stock.compute_output_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
         stock = self.map.stock.get_config()
-        return {
-            **super().get_config(),
-            **{name: stock[name] for name in self._stock_names},
-            "posterior": keras.saving.serialize_keras_object(self.family),
-            "prior": keras.saving.serialize_keras_object(self.given_prior),
-        }
+        return {**super().get_config(), **{name: stock[name] for name in self._stock_names}}

@@ -32,6 +32,10 @@ class LinearMap:
     def fan_in(self, channels: int) -> int:
         return math.prod(self.kernel_shape(channels)) // self.output_channels(channels)
 
+    def groups(self, channels: int) -> int:
+        """The number of equal blocks of channels that the map keeps apart."""
+        return channels // self.kernel_shape(channels)[-2]
+
     def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
@@ -103,6 +107,9 @@ class DepthwiseMap(ConvMap):
 
     def output_channels(self, channels: int) -> int:
         return channels * self.stock.depth_multiplier
+
+    def groups(self, channels: int) -> int:
+        return channels
 
 
 MAPS: dict[type, type[LinearMap]] = {

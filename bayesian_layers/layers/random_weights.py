@@ -1,5 +1,7 @@
 """Layers whose KL is that of their random weights."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
@@ -7,10 +9,20 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._private import layers_of
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.posteriors import RandomWeight
+from bayesian_layers.posteriors import base as posteriors
+from bayesian_layers.priors import base as priors
 
 
 class RandomWeightLayer(VariationalLayer):
     """A layer that shows the posterior, the prior and the KL of its `random_weights`."""
+
+    def set_distributions(self, posterior: Any, prior: Any) -> None:
+        """Takes the `posterior` and `prior` arguments, and saves them with the layer."""
+        self.family, self.given_prior = posteriors.get(posterior), priors.get(prior)
+
+    def get_config(self) -> dict[str, Any]:
+        given = {"posterior": self.family, "prior": self.given_prior}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(given)}
 
     def random_weights(self) -> list[RandomWeight]:
         """The weights that have a posterior; the first is the one that `posterior` shows."""
@@ -50,7 +62,5 @@ class RandomWeightLayer(VariationalLayer):
 
 def random_weights_of(model: keras.Layer) -> list[RandomWeight]:
     """Each weight in `model` that has been built and is not a point."""
-    layers = [layer for layer in layers_of(model, keras.Layer) if hasattr(layer, "random_weights")]
-    return [
-        weight for layer in layers if layer.built for weight in layer.random_weights() if weight.is_random
-    ]
+    layers = [layer for layer in layers_of(model, RandomWeightLayer) if layer.built]
+    return [weight for layer in layers for weight in layer.random_weights() if weight.is_random]

@@ -54,7 +54,7 @@ class Rank1(LinearLayer):
         self.set_options(ensemble_size=ensemble_size, factor_initializer=keras.initializers.get(initializer))
 
     def build_weights(self, channels: int) -> None:
-        outputs = self.map.output_channels(channels)
+        self.input_channels, outputs = channels, self.map.output_channels(channels)
         self.kernel = self.add_weight(
             name="kernel",
             shape=self.map.kernel_shape(channels),
@@ -87,7 +87,7 @@ class Rank1(LinearLayer):
             factors += (choice @ weight.scale()) * weight.standard(noise, tf.shape(factors))
             factors = tf.clip_by_value(factors, -FACTOR_LIMIT, FACTOR_LIMIT)
         factors = self.cast(factors)
-        rank, channels = len(inputs.shape), inputs.shape[self.map.channel_axis]
+        rank, channels = len(inputs.shape), self.input_channels
         inputs *= self.map.along_channels(factors[:, :channels], rank)
         outputs = self.map.apply(inputs, self.cast(self.kernel))
         outputs *= self.map.along_channels(factors[:, channels:], rank)

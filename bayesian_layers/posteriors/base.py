@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -106,11 +108,19 @@ class RandomWeight(Configurable):
         self.variables: list[keras.Variable]
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_random(self) -> bool:
         return True
 
     def build(self, layer: keras.Layer, spread: float) -> None:
         """Adds the family's variables other than `loc`, with `add_variable`."""
+
+    def assign(self, loc: Any, scale: Any, where: np.ndarray) -> None:
+        """Sets the location, and the scale if the family has one, of the entries marked in `where`."""
+        self.loc.assign(np.where(where, loc, self.loc.numpy()))
 
     def distribution(self) -> tfd.Distribution:
         """The posterior at the variables' present values; a sample of it has the weight's shape."""

@@ -42,10 +42,9 @@ class LocationScale(RandomWeight):
     def scale(self) -> tf.Tensor:
         return tf.nn.softplus(read(self.raw_scale)) + MIN_SCALE
 
-    def assign(self, loc: np.ndarray, scale: np.ndarray) -> None:
-        """Sets the location and the scale, each in the weight's shape."""
-        self.loc.assign(loc)
-        self.raw_scale.assign(np.broadcast_to(raw_value(scale), self.raw_scale.shape))
+    def assign(self, loc: Any, scale: Any, where: np.ndarray) -> None:
+        super().assign(loc, scale, where)
+        self.raw_scale.assign(np.where(where, raw_value(scale), self.raw_scale.numpy()))
 
     def frozen_copy(self, layer: keras.Layer, loc: float, scale: float) -> Self:
         """Adds to `layer` a second set of the variables, which never trains and starts independent."""

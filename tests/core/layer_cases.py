@@ -7,6 +7,7 @@ from tensorflow_probability import distributions as tfd
 import bayesian_layers as bl
 
 VECTOR, SEQUENCE, IMAGE = (5,), (3, 5), (6, 6, 2)
+VOLUME, IDS = (3, 3, 3, 1), (4,)
 
 
 def stock():
@@ -40,8 +41,23 @@ def members():
     return {"ensemble_size": 3, "factor_initializer": keras.initializers.RandomNormal(1.0, 0.2)}
 
 
+def depthwise():
+    options = {name.replace("kernel", "depthwise"): value for name, value in conv().items()}
+    return {"depth_multiplier": 2, **options}
+
+
+def embedding():
+    options = {"posterior": bl.posteriors.LowRank(rank=2, initial_scale=0.2), "num_examples": 50, "seed": 3}
+    return bl.EmbeddingReparameterization(7, 3, "he_normal", keras.regularizers.L2(1e-3), **options)
+
+
+def lstm():
+    options = {"recurrent_activation": "hard_sigmoid", "prior": bl.priors.Previous(0.1, 2.0), **stock()}
+    return keras.layers.RNN(bl.LSTMCellReparameterization(2, **options), return_sequences=True)
+
+
 # name: (a function that makes the layer, the shape of one input row)
-CASES = {
+DISTINCT = {
     "DenseReparameterization": (lambda: bl.DenseReparameterization(4, **stock(), **mean_field()), SEQUENCE),
     "Conv2DReparameterization": (lambda: bl.Conv2DReparameterization(4, 3, **conv(), **mean_field()), IMAGE),
     "DenseFlipout": (lambda: bl.DenseFlipout(4, **stock(), **mean_field()), SEQUENCE),
@@ -50,6 +66,42 @@ CASES = {
     "Conv2DBatchEnsemble": (lambda: bl.Conv2DBatchEnsemble(4, 3, **conv(), **members()), IMAGE),
     "DenseRank1": (lambda: bl.DenseRank1(4, prior=tfd.Normal(1.0, 0.3), **stock(), **members()), SEQUENCE),
     "Conv2DRank1": (lambda: bl.Conv2DRank1(4, 3, posterior="cauchy", **conv(), **members()), IMAGE),
+    "DenseLocalReparameterization": (
+        lambda: bl.DenseLocalReparameterization(4, **stock(), **mean_field()),
+        VECTOR,
+    ),
+    # One front for each further map. They also carry the other posteriors and priors.
+    "Conv1DReparameterization": (
+        lambda: bl.Conv1DReparameterization(
+            2,
+            2,
+            posterior=bl.posteriors.Mixture(components=3),
+            prior=bl.priors.ScaleMixture(wide=2.0),
+            **conv(),
+        ),
+        SEQUENCE,
+    ),
+    "Conv3DReparameterization": (
+        lambda: bl.Conv3DReparameterization(
+            2, 2, posterior="full-covariance", prior=bl.priors.EmpiricalBayes(0.1), **conv()
+        ),
+        VOLUME,
+    ),
+    "DepthwiseConv1DReparameterization": (
+        lambda: bl.DepthwiseConv1DReparameterization(
+            2,
+            posterior=bl.posteriors.RealNVP(couplings=1, hidden_units=2),
+            prior=bl.priors.Horseshoe(0.5),
+            **depthwise(),
+        ),
+        SEQUENCE,
+    ),
+    "DepthwiseConv2DReparameterization": (
+        lambda: bl.DepthwiseConv2DReparameterization(2, prior=bl.priors.Tied(0.2), **depthwise()),
+        IMAGE,
+    ),
+    "EmbeddingReparameterization": (embedding, IDS),
+    "LSTMCellReparameterization": (lstm, SEQUENCE),
     "MCDropout": (lambda: bl.MCDropout(0.3, seed=3), SEQUENCE),
     "MCDropout by channel": (lambda: bl.MCDropout(0.3, by_channel=True, seed=3), IMAGE),
     "RandomFourierFeatures": (
@@ -69,5 +121,27 @@ CASES = {
 }
 
 
+def front(operation, family):
+    def make():
+        options = members() if family != "Flipout" else mean_field()
+        if operation.startswith("Depthwise"):
+            return getattr(bl, operation + family)(2, **depthwise(), **options)
+        return getattr(bl, operation + family)(2, 2, **conv(), **options)
+
+    return make
+
+
+# The remaining fronts pair a map and a perturbation from above, so tests that compile leave them out.
+SHAPES = {"Conv1D": SEQUENCE, "Conv3D": VOLUME, "DepthwiseConv1D": SEQUENCE, "DepthwiseConv2D": IMAGE}
+CASES = DISTINCT | {
+    operation + family: (front(operation, family), shape)
+    for operation, shape in SHAPES.items()
+    for family in ("Flipout", "BatchEnsemble", "Rank1")
+}
+
+
 def inputs_for(name, rows):
-    return np.random.default_rng(0).normal(size=(rows, *CASES[name][1])).astype("float32")
+    rng, shape = np.random.default_rng(0), CASES[name][1]
+    if shape is IDS:
+        return rng.integers(7, size=(rows, *shape), dtype="int32")
+    return rng.normal(size=(rows, *shape)).astype("float32")

@@ -1,0 +1,83 @@
+"""Penalties that push the members of a BatchEnsemble or rank-1 network apart."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from bayesian_layers._config import Configurable, register, require_positive
+from bayesian_layers._private import layers_of
+from bayesian_layers._sampling import ensemble_size_of
+from bayesian_layers._training import Step
+from bayesian_layers.layers.rank1 import Rank1
+from bayesian_layers.posteriors.base import read
+
+
+@dataclasses.dataclass(eq=False)
+class _Diversity(Configurable):
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(weight=self.weight)
+
+    def _members(self, step: Step) -> int:
+        members = ensemble_size_of(step.network)
+        if members < 2 or not layers_of(step.network, Rank1):
+            raise ValueError(
+                f"Expected BatchEnsemble or rank-1 layers with two or more members for "
+                f"{type(self).__name__}, but '{step.network.name}' has none. Use those, or drop the penalty."
+            )
+        return members
+
+
+@register
+class WeightDiversity(_Diversity):
+    """weight · the mean cosine between two members' factors, over pairs and over factor vectors.
+
+    Each layer has an input and an output vector; of random factors, the location is used. A vector of one
+    entry has no direction to change, and is left out.
+    """
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        self._members(step)
+        vectors = []
+        for layer in layers_of(step.network, Rank1):
+            factors, inputs = read(layer.factors), layer.input_channels
+            vectors += [part for part in (factors[:, :inputs], factors[:, inputs:]) if part.shape[1] > 1]
+        return self.weight * tf.reduce_mean([_mean_over_pairs(_cosines(part)) for part in vectors] or [0.0])
+
+
+@register
+class FunctionDiversity(_Diversity):
+    """weight · the mean cosine between two members' predictive distributions, over pairs and rows.
+
+    For classes that is the cosine of the probability vectors. For regression it is that of two Normal
+    densities, exp(-(mean_i - mean_j)² / 4v), where v is the members' mean noise variance, held constant.
+    """
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        members, likelihood = self._members(step), step.likelihood
+        distribution = likelihood.distribution(likelihood.parameters(step.outputs))
+
+        def members_last(values: tf.Tensor) -> tf.Tensor:
+            """`[rows, passes · members, ..., width]` → `[rows, passes, ..., members, width]`."""
+            passes = tf.stack(tf.split(values, values.shape[1] // members, 1), 1)
+            return tf.experimental.numpy.moveaxis(passes, 2, -2)
+
+        if likelihood.is_classification:
+            similarity = _cosines(members_last(likelihood.class_probabilities(distribution.mean())))
+        else:
+            variance = tf.stop_gradient(tf.reduce_mean(distribution.variance(), 1, keepdims=True))
+            means = members_last(distribution.mean() * tf.math.rsqrt(4 * variance))
+            similarity = tf.exp(-tf.reduce_sum(tf.square(means[..., None, :] - means[..., None, :, :]), -1))
+        return self.weight * _mean_over_pairs(similarity)
+
+
+def _cosines(vectors: tf.Tensor) -> tf.Tensor:
+    """`[..., members, width]` → `[..., members, members]`."""
+    units = tf.math.l2_normalize(vectors, -1)
+    return tf.matmul(units, units, transpose_b=True)
+
+
+def _mean_over_pairs(similarity: tf.Tensor) -> tf.Tensor:
+    members = similarity.shape[-1]
+    return tf.reduce_mean(similarity * (1 - tf.eye(members))) * (members / (members - 1))

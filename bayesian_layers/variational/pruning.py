@@ -1,0 +1,37 @@
+"""Removing the weights that the posterior cannot tell from zero."""
+
+import keras
+import numpy as np
+
+from bayesian_layers.layers.random_weights import random_weights_of
+from bayesian_layers.posteriors.mean_field import MeanField
+
+REMOVED_SCALE = 1e-30
+
+
+def prune(model: keras.Layer, share: float) -> int:
+    """Removes the `share` of kernel entries with the lowest |loc| / scale (Blundell et al. 2015).
+
+    The ranking runs over all layers together; biases and rank-1 factors stay. A removed entry becomes zero
+    with no noise, in place: `get_weights` beforehand keeps a way back. The tensors keep their shapes, and
+    further training would move the entry again.
+
+    Returns:
+        How many entries are removed, counting those that an earlier call removed.
+    """
+    if not 0 <= share <= 1:
+        raise ValueError(f"Expected `share` from 0 to 1, such as 0.9. Received: {share!r}")
+    found = [weight for weight in random_weights_of(model) if weight.name not in ("bias", "factors")]
+    kernels = [weight for weight in found if isinstance(weight, MeanField)]
+    if not found or len(kernels) < len(found):
+        raise ValueError(
+            "Expected built layers whose random kernels are all mean-field ('normal' or 'cauchy'). "
+            f"Received: {sorted({type(weight).__name__ for weight in found}) or 'no random kernel'}."
+        )
+    ratios = np.concatenate([np.abs(w.loc.numpy() / w.scale().numpy()).ravel() for w in kernels])
+    removed = np.zeros(len(ratios), bool)
+    removed[np.argsort(ratios, kind="stable")[: round(share * len(ratios))]] = True
+    parts = np.split(removed, np.cumsum([weight.size for weight in kernels])[:-1])
+    for weight, part in zip(kernels, parts, strict=True):
+        weight.assign(0.0, REMOVED_SCALE, where=part.reshape(weight.shape))
+    return int(removed.sum())
