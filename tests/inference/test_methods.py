@@ -1,0 +1,46 @@
+"""The command's recipes, and the example that compares the methods."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.data import load_problem
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.plan import default_plan
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.filterwarnings("ignore:The chains")
+
+
+@pytest.mark.parametrize("method", ["hmc", "sgld", "csghmc", "svgd", "swag", "laplace"])
+def test_a_short_run_beats_the_mean_in_the_targets_units(method, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, 2))
+    np.savez(tmp_path / "line.npz", x=x, y=500 + 100 * x[:, 0] + 30 * rng.normal(size=400))
+    flags = {"epochs": 4, "batch_size": 8, "samples": 8, "out": str(tmp_path)}
+    settings = Settings(data=[str(tmp_path / "line.npz")], **flags)
+    problem = load_problem(settings.data, **settings.reading)
+    plan = dataclasses.replace(
+        default_plan(settings, problem.train.rows), model_options={"hidden_units": [16]}
+    )
+    model = RECIPES.get(method).train(
+        Job(method=method, problem=problem, settings=settings, plan=plan, seed=0)
+    )
+    x, y = problem.test.arrays()
+    predictive = model.predictive(x)
+    assert -np.mean(predictive.log_prob(y)) < np.log(2 * np.pi * np.e * np.var(y)) / 2 - 0.3
+    assert np.min(predictive.epistemic_variance) > 0
+
+
+def test_the_gap_example_runs_small(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    main = runpy.run_path(str(EXAMPLES / "gap.py"))["main"]
+    table = main(size=0.1, methods=["deterministic", "laplace, kronecker"], out=tmp_path)
+    assert table["deterministic"]["spread, gap"] == 0 < table["laplace, kronecker"]["spread, gap"]
+    assert table["deterministic"]["distance, gap"] > table["deterministic"]["distance, data"] > 0
+    assert (tmp_path / "gap.png").read_bytes().startswith(b"\x89PNG")
