@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from tests.core.layer_cases import CASES, inputs_for
+from tests.core.layer_cases import CASES, DISTINCT, inputs_for
 
 each_layer = pytest.mark.parametrize("name", CASES)
 
@@ -49,7 +49,7 @@ def test_mixed_precision(name, policy):
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
-        self.parts = [make() for make, _ in CASES.values()]
+        self.parts = [make() for make, _ in DISTINCT.values()]
 
     def call(self, inputs):
         return join([part(x) for part, x in zip(self.parts, inputs, strict=True)])
@@ -64,7 +64,7 @@ def functional(wrap=lambda layer, x: layer):
     """All the layers side by side, so that one compilation tests them all."""
     inputs = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in all_inputs(1)]
     return keras.Model(
-        inputs, join([wrap(make(), x)(x) for (make, _), x in zip(CASES.values(), inputs, strict=True)])
+        inputs, join([wrap(make(), x)(x) for (make, _), x in zip(DISTINCT.values(), inputs, strict=True)])
     )
 
 
@@ -73,7 +73,7 @@ def sequential():
 
 
 def all_inputs(rows):
-    return tuple(inputs_for(name, rows) for name in CASES)
+    return tuple(inputs_for(name, rows) for name in DISTINCT)
 
 
 def assert_all_weights_train(model, **options):
