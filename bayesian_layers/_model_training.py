@@ -90,6 +90,11 @@ class TrainingModel(PredictingModel):
     def metrics(self) -> list[keras.Metric]:
         return [metric for metric in super().metrics if not isinstance(metric, Ledger)]
 
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """The network's own, so that a deep ensemble's are averaged over its members."""
+        return [*self.network.losses, *self.likelihood.losses]
+
     def fit(
         self,
         x: Any = None,
@@ -180,11 +185,14 @@ class TrainingModel(PredictingModel):
             )
         return given or (steps and steps * int(rows_in(data.first)))
 
-    def _begin_training(self) -> None:
+    def _drop_stages(self) -> None:
         if self.stages:
             names = [type(stage).__name__ for stage in self.stages]
             warnings.warn(f"Training removes {names}, which were fitted to the old weights.", stacklevel=3)
             self.detach()
+
+    def _begin_training(self) -> None:
+        self._drop_stages()
         for posteriors in self._state.posteriors:
             posteriors.clear()
         starts = [
@@ -206,7 +214,7 @@ class TrainingModel(PredictingModel):
                 objective_of(network, self.likelihood, batch, state.penalties, state.train_samples)
                 for network, batch in zip(networks, batches, strict=True)
             ]
-            extra, kl = regularization(lambda: [*self.network.losses, *self.likelihood.losses], len(networks))
+            extra, kl = regularization(lambda: self.losses, len(networks))
             loss = self.optimizer.scale_loss(
                 tf.add_n([part.loss for part in parts]) / len(parts) + extra / replicas
             )
@@ -303,6 +311,7 @@ class TrainingModel(PredictingModel):
         return_dict: bool = False,
     ) -> Any:
         batch = self._one_batch(x, y, sample_weight, class_weight=class_weight)
+        self._drop_stages()
         return super().train_on_batch(*batch, return_dict=return_dict)
 
     def test_on_batch(

@@ -11,8 +11,14 @@ from bayesian_layers._hoisting import DrawGraph, Tensors
 from bayesian_layers._noise import Draw
 from bayesian_layers._private import is_squashed, layers_of
 from bayesian_layers.layers import DeepEnsemble
-from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.likelihoods import Categorical, Likelihood
 from bayesian_layers.predictive import Parameters
+
+_NOT_LOGITS = (
+    "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
+    "probabilities. Remove that activation; in a trained network, set the last layer's "
+    "`activation = keras.activations.linear`."
+)
 
 
 def networks_of(network: keras.Layer) -> list[keras.Layer]:
@@ -45,11 +51,7 @@ def checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:
             f"Expected the network to return one tensor. Received: {outputs!r}. Concatenate them."
         )
     if likelihood.is_classification and is_squashed(outputs):
-        raise ValueError(
-            "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
-            "probabilities. Remove that activation; in a trained network, set the last layer's "
-            "`activation = keras.activations.linear`."
-        )
+        raise ValueError(_NOT_LOGITS)
     outputs = tf.cast(outputs, tf.float32)
     return outputs[:, None] if len(outputs.shape) == 1 else outputs
 
@@ -60,7 +62,12 @@ def trial_outputs(network: keras.Layer, likelihood: Likelihood, x: Any) -> tf.Te
         if not all(layer.built for layer in layers_of(network, keras.Layer)):
             network(tf.nest.map_structure(lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype.name), x))
         with keras.StatelessScope():
-            return checked_outputs(network(x, training=False), likelihood)
+            outputs = checked_outputs(network(x, training=False), likelihood)
+    if isinstance(likelihood, Categorical) and tf.executing_eagerly():  # A softmax that is not Keras's own.
+        values = outputs.numpy()
+        if values.shape[-1] > 1 and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all():
+            raise ValueError(_NOT_LOGITS)
+    return outputs
 
 
 def run_draws(

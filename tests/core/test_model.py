@@ -254,6 +254,7 @@ def late(x, y):
             lambda m: compiled(network(bl.DenseRank1(3), bl.DenseRank1(3, ensemble_size=2))),
             "one `ensemble_size`",
         ),
+        (lambda m: compiled(network(Dense(3), keras.layers.Lambda(tf.nn.softmax))).predict(X), "logits"),
         (lambda m: compiled([m.network] * 2), "same one twice"),
     ],
 )
