@@ -1,0 +1,74 @@
+import keras
+import pytest
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers.experiments import device_check
+from bayesian_layers.experiments.config import RunError
+from bayesian_layers.experiments.device_cases import CLASSES, Case, builder_cases, layer_cases
+
+ALONE = layer_cases() | builder_cases()
+STAND_INS = [case for name, case in ALONE.items() if name.startswith(("Dense", "Conv", "Depthwise"))]
+
+
+def side_by_side():
+    """One trace for all dense and convolutional layers. `check-device` tells which one is at fault."""
+    x = keras.Input((4, 4, 4, 4))
+    branches = [case.network()(x[(slice(None), *[0] * (4 - len(case.shape)))]) for case in STAND_INS]
+    return keras.Model(x, keras.layers.Add()(branches))
+
+
+CASES = {name: case for name, case in ALONE.items() if case not in STAND_INS}
+CASES["dense and convolutional"] = Case(side_by_side, (4, 4, 4, 4))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_steps_lower_to_static_float32_hlo(name):
+    assert device_check.compile_faults(CASES[name]) == []
+
+
+def test_every_public_layer_has_a_case():
+    layers = {name for name in bl.__all__ if isinstance(getattr(bl, name), type)}
+    layers = {name for name in layers if issubclass(getattr(bl, name), keras.Layer)} - {"BayesianModel"}
+    assert layers <= {name.partition(":")[0] for name in layer_cases()}, (
+        "Add it to experiments/device_cases.py"
+    )
+
+
+def planted(function):
+    return Case(
+        lambda: keras.Sequential(
+            [keras.Input((4,)), keras.layers.Dense(CLASSES), keras.layers.Lambda(function)]
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (lambda x: tf.cast(tf.sin(tf.cast(x, tf.float64)), x.dtype), "float64"),
+        (lambda x: x + tf.cast(tf.reduce_sum(tf.where(x > 0)), x.dtype), "a dynamic shape"),
+    ],
+)
+def test_a_planted_fault_is_found_in_each_step(function, fault):
+    faults = device_check.compile_faults(planted(function))
+    assert faults == [f"the {step} step has {fault}" for step in ("train", "test", "predict")]
+
+
+def test_the_command_runs_compares_and_reports(monkeypatch, capsys):
+    def on_host(x):
+        return tf.ensure_shape(x + tf.numpy_function(lambda x: x, [tf.stop_gradient(x)], x.dtype), x.shape)
+
+    def unlike_the_cpu(x):  # These normals differ with and without XLA.
+        return x + tf.cast(tf.random.stateless_normal([CLASSES], [0, 0]), x.dtype)
+
+    cases = {"good": ALONE["DenseRank1"], "host": planted(on_host), "unlike": planted(unlike_the_cpu)}
+    monkeypatch.setattr(device_check, "layer_cases", lambda: cases)
+    assert device_check.main(only=list(cases)) == 1
+    printed = capsys.readouterr().out
+    assert "ok    good\n" in printed
+    assert "FAIL  host: " in printed
+    assert "FAIL  unlike: its mean is" in printed
+    assert printed.endswith("1 passed, 2 failed\n")
+    with pytest.raises(RunError, match="got absent"):
+        device_check.main(only=["absent"])
