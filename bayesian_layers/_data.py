@@ -30,7 +30,8 @@ def unpack(batch: Any) -> tuple[Any, Any, Any, Any]:
         raise ValueError(
             f"Expected batches of (x, y), (x, y, weight) or (x, y, weight, extras). Received: {batch}"
         )
-    return (*parts, None, None, None)[:4]
+    x, y, weight, extras = (*parts, None, None, None)[:4]
+    return x, y, weight, extras
 
 
 def rows_in(x: Any) -> tf.Tensor:

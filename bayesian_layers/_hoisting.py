@@ -5,6 +5,7 @@ layers, so it serves Sequential, functional and subclassed networks alike, and l
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import tensorflow as tf
 
@@ -28,7 +29,7 @@ class DrawGraph:
         operations = self._traced.graph.get_operations()
         _require_pure(operations, needed)
         self._varying = {self._index.op}
-        shared = {}
+        shared: Tensors = {}
         for op in operations:
             if op in needed and not self._varying.isdisjoint(_sources(op)):
                 self._varying.add(op)
@@ -40,7 +41,8 @@ class DrawGraph:
         varying = {name: t for name, t in self._outputs.items() if t.op in self._varying}
         fixed = {name: t for name, t in self._outputs.items() if name not in varying}
         shared = self._shared
-        shared_values, results = self._traced.prune([], (shared, fixed))() if shared or fixed else ([], {})
+        nothing: Any = ([], {})
+        shared_values, results = self._traced.prune([], (shared, fixed))() if shared or fixed else nothing
         results = {name: tf.ensure_shape(results[name], t.shape)[:, None] for name, t in fixed.items()}
         if not varying:
             return results

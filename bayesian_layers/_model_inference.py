@@ -188,7 +188,7 @@ class PredictingModel(TrainerBase):
             callbacks, add_progbar=verbose in (1, 2), verbose=verbose, epochs=1, steps=steps, model=self
         )
         callbacks.on_predict_begin()
-        batches = []
+        batches: list[Any] = []
         for outputs in itertools.islice(self._stream(self._summary, x, samples, seed, batch_size), steps):
             callbacks.on_predict_batch_begin(len(batches))
             callbacks.on_predict_batch_end(len(batches), {"outputs": outputs})

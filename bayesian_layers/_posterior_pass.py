@@ -94,7 +94,9 @@ class _Pass:
     def __iter__(self) -> Iterator[Features]:
         left = self.limit
         for batch in self.run(self.dataset):
-            inputs, y, weight = (None if part is None else part[:left] for part in batch)
+            inputs, y, weight = tf.nest.map_structure(
+                lambda part, n=left: part if part is None else part[:n], batch
+            )
             draws = inputs.shape[1]
             y = None if y is None else tf.repeat(y, draws, 0)
             yield Features(tf.reshape(inputs, [-1, *inputs.shape[2:]]), y, tf.repeat(weight / draws, draws))

@@ -27,7 +27,8 @@ class KLAnnealing(keras.callbacks.Callback):
         if (epochs is None) == (steps is None):
             raise ValueError(f"Expected one of `epochs` and `steps`. Received: {epochs=}, {steps=}")
         require_count(epochs=epochs, steps=steps)
-        self.epochs, self.steps = epochs, steps
+        self.epochs, self.steps = epochs or 0, steps or 0
+        self._weight = -1.0
 
     def _set(self, weight: float) -> None:
         if weight != self._weight:
