@@ -1,0 +1,44 @@
+"""A member for each task forgets nothing."""
+
+import keras
+import numpy as np
+import pytest
+
+import bayesian_layers as bl
+from bayesian_layers.decisions import TaskEnsemble
+
+
+def test_a_later_task_is_learned_and_changes_no_earlier_answer(digits, tmp_path):
+    x, x_test, y, y_test = digits
+    network = keras.Sequential(
+        [
+            keras.Input((64,)),
+            bl.DenseBatchEnsemble(32, ensemble_size=2, activation="relu"),
+            keras.layers.BatchNormalization(momentum=0.8),
+            bl.DenseBatchEnsemble(2, ensemble_size=2),
+        ]
+    )
+    ensemble = TaskEnsemble(network, bl.likelihoods.Categorical())
+
+    def learn(task):
+        rows = y // 2 == task
+        optimizer = keras.optimizers.AdamW(0.03, weight_decay=0.1)
+        return ensemble.learn(x[rows], y[rows] % 2, optimizer=optimizer, epochs=8, verbose=0)
+
+    before = learn(0).predict(x_test, verbose=0)["mean"]
+    with pytest.raises(ValueError, match="labels"):
+        ensemble.learn(x, y, verbose=0)
+    learn(1)
+    with pytest.raises(ValueError, match="larger `ensemble_size`"):
+        learn(2)
+    network.save(tmp_path / "a.keras")
+    ensemble = TaskEnsemble(keras.models.load_model(tmp_path / "a.keras"), "categorical", tasks=2)
+    first, second = (ensemble.model(task).predict(x_test, verbose=0)["mean"] for task in range(2))
+    np.testing.assert_array_equal(first, before)
+    for task, mean in enumerate([first, second]):
+        assert np.mean((mean.argmax(1) == y_test % 2)[y_test // 2 == task]) > 0.9
+
+
+def test_plain_networks_are_refused():
+    with pytest.raises(ValueError, match="BatchEnsemble"):
+        TaskEnsemble(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), "gaussian")
