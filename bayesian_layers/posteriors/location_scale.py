@@ -24,7 +24,8 @@ class LocationScale(RandomWeight):
     """w = loc + softplus(raw_scale) · z, where the family says what z is.
 
     Args:
-        initial_scale: by default the layer chooses: 0.1 / sqrt(fan-in) for a kernel, 0.03 for a factor.
+        initial_scale: by default the layer chooses: 0.1 / sqrt(fan-in) for a kernel, 0.03 for a factor
+            (0.001 for a Cauchy one, whose tails reach much further).
     """
 
     initial_scale: float | None = None

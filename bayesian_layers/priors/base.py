@@ -94,7 +94,7 @@ class Fixed(Prior):
 def _describe(value: Any) -> Any:
     if isinstance(value, tfd.Distribution):
         name = type(value).__name__
-        if not isinstance(value, getattr(tfd, name, ())):
+        if not issubclass(type(value), getattr(tfd, name, ())):
             raise ValueError(f"Expected a prior from `tfp.distributions`, or a `Prior`. Received: {name}")
         given = {k: v for k, v in value.parameters.items() if v is not None and k not in ("name", "dtype")}
         return {"distribution": name, "parameters": {k: _describe(v) for k, v in given.items()}}
