@@ -41,11 +41,10 @@ class Case:
     def batch(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Seeded inputs and labels."""
         generator, shape = np.random.default_rng(0), (rows, *self.shape)
+        labels = np.arange(rows, dtype=np.int32) % CLASSES
         if self.tokens:
-            x = generator.integers(len(_TOKENS), size=shape, dtype=np.int32)
-        else:
-            x = generator.standard_normal(shape, dtype=np.float32)
-        return x, np.arange(rows, dtype=np.int32) % CLASSES
+            return generator.integers(len(_TOKENS), size=shape, dtype=np.int32), labels
+        return generator.standard_normal(shape, dtype=np.float32), labels
 
 
 def _hidden(
