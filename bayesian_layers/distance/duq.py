@@ -62,7 +62,9 @@ class DUQ(ClassHead):
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
         shape, width = (self.units, self.centroid_size), input_shape[-1]
-        start = keras.initializers.RandomNormal(stddev=self.length_scale / width**0.5, seed=self.seed)
+        start = keras.initializers.RandomNormal(
+            stddev=self.length_scale / (width or 1) ** 0.5, seed=self.seed
+        )
         self.kernel = self.add_weight((width, *shape), start, name="kernel", autocast=False)
         state = {"trainable": False, "autocast": False}
         start = keras.initializers.RandomNormal(stddev=self.length_scale, seed=self.seed)
@@ -73,7 +75,9 @@ class DUQ(ClassHead):
         )
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        embeddings = tf.einsum("...i,ikd->...kd", tf.cast(inputs, tf.float32), read(self.kernel))
+        kernel = tf.reshape(read(self.kernel), [inputs.shape[-1], -1])
+        flat = keras.ops.matmul(tf.cast(inputs, tf.float32), kernel)
+        embeddings = tf.reshape(flat, [*keras.ops.shape(inputs)[:-1], self.units, self.centroid_size])
         if recording := _RECORDING.get():
             recording.heads.append((self, embeddings))
         squares = tf.reduce_mean(tf.square(embeddings - read(self.centroids)), -1)

@@ -44,7 +44,11 @@ class DeepGPLayer(VariationalGP):
         initial_scale: float = 0.3,
         **kwargs: Any,
     ) -> None:
-        options = {"num_features": num_features, "posterior": posterior, "initial_scale": initial_scale}
+        options: dict[str, Any] = {
+            "num_features": num_features,
+            "posterior": posterior,
+            "initial_scale": initial_scale,
+        }
         super().__init__(units, kernel=kernel, **options, **kwargs)
         require_choice("frequencies", frequencies, ("fixed", "variational", "variational-fixed"))
         self.set_options(frequencies=frequencies)
@@ -106,7 +110,7 @@ def deep_network(
         if depth and feed_forward:
             x = keras.layers.Concatenate()([x, flat])
         copy = type(template).from_config({**template.get_config(), "name": None})
-        own = {
+        own: dict[str, Any] = {
             "initial_scale": 1.0 if depth == len(hidden_units) else 0.1,
             "seed": None if seed is None else seed + depth,
         }

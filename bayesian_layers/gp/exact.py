@@ -78,7 +78,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
-        width = input_shape[-1]
+        width = self.covariance.width
         for variable in self.covariance.weights:  # They follow the marginal likelihood, not an optimizer.
             variable.trainable = False
         if isinstance(self.mean, keras.Layer) and not self.mean.built:
@@ -178,7 +178,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
             log_gain = _best_log_gain(*left_out, y, weight, likelihood)
         elif isinstance(likelihood, Gaussian) and likelihood.given_scale is None:
             likelihood.fit_noise(tf.ones(self.units) * (noise * likelihood.target_scale) ** 2)
-        found = (
+        found: tuple[Any, ...] = (
             x,
             solution.alpha,
             solution.root,

@@ -46,7 +46,11 @@ class SparseGP(VariationalGP):
         initial_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        options = {"num_features": num_features, "posterior": posterior, "initial_scale": initial_scale}
+        options: dict[str, Any] = {
+            "num_features": num_features,
+            "posterior": posterior,
+            "initial_scale": initial_scale,
+        }
         super().__init__(units, kernel=kernel, **options, **kwargs)
         require_count(num_inducing=num_inducing)
         self.set_options(num_inducing=num_inducing)

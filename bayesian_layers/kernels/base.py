@@ -64,7 +64,7 @@ class Kernel(keras.layers.Layer):
         if input_shape[-1] is None:
             raise ValueError(f"Expected inputs with a known last axis. Received: {input_shape}")
         self.width = input_shape[-1]
-        if np.shape(self.given_length_scale) not in ((), (self.width,)):
+        if np.shape(self.given_length_scale or 0) not in ((), (self.width,)):
             raise ValueError(
                 f"Expected one `length_scale`, or one for each of {self.width} inputs. "
                 f"Received: {self.given_length_scale}"

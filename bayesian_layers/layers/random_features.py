@@ -39,7 +39,8 @@ class RandomFourierFeatures(Layer):
     Args:
         units: the number of features.
         length_scale: by default the square root of the input's width, which suits inputs of unit variance.
-        amplitude: the kernel's standard deviation.
+        amplitude: the kernel's standard deviation; by default 1. If neither this nor `length_scale` is given,
+            both are learned, with a scale for each input. Otherwise both are fixed.
         kernel: a name or an object from `bl.kernels`, in place of `length_scale` and `amplitude`. Its
             hyperparameters train with the network unless it is `fixed`.
         orthogonal: whether W's columns are orthogonal in blocks, which lowers the error (Yu et al. 2016).
@@ -51,7 +52,7 @@ class RandomFourierFeatures(Layer):
         units: int = 1024,
         *,
         length_scale: float | None = None,
-        amplitude: float = 1.0,
+        amplitude: float | None = None,
         kernel: Any = None,
         orthogonal: bool = True,
         seed: int | None = None,
@@ -59,7 +60,8 @@ class RandomFourierFeatures(Layer):
     ) -> None:
         super().__init__(**kwargs)
         require_count(units=units)
-        if kernel is not None and (length_scale is not None or amplitude != 1):
+        given = length_scale is not None or amplitude is not None
+        if kernel is not None and given:
             raise ValueError(
                 "Expected either `kernel`, or `length_scale` and `amplitude`. Received both. Give them to "
                 "the kernel: `bl.kernels.Matern(length_scale=..., amplitude=...)`."
@@ -67,7 +69,9 @@ class RandomFourierFeatures(Layer):
         self.set_options(units=units, length_scale=length_scale, amplitude=amplitude)
         self.set_options(orthogonal=orthogonal, seed=seed)
         if kernel is None:
-            self.covariance = RBF(length_scale=length_scale, amplitude=amplitude, fixed=True)
+            self.covariance = RBF(
+                length_scale=length_scale, amplitude=1.0 if amplitude is None else amplitude, fixed=given
+            )
         else:
             self.covariance = kernels.get(kernel)
         self._kernel_given = kernel is not None
