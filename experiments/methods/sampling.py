@@ -46,7 +46,7 @@ def _sample(
 
 @register("sgld")
 def sgld(job: Job) -> bl.BayesianModel:
-    return _sample(_longer(job), inference.SGLD, 0.4, 1.0)
+    return _sample(_longer(job), inference.SGLD, 0.1, 1.0)
 
 
 @register("csghmc")
