@@ -1,4 +1,4 @@
-"""CPU time and peak memory of `evaluate` as the rows grow tenfold: `python benchmarks/evaluation_scaling.py`."""
+"""CPU time and peak memory of `evaluate` as the rows grow tenfold."""
 
 import resource
 import time

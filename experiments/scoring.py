@@ -104,7 +104,10 @@ def _further_scores(model: BayesianModel, problem: Problem) -> dict[str, Any]:
                 model, problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
             )
     if problem.schema.pixel_max and problem.task == "classification":
-        scores["odin"] = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
+        odin = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
+        with contextlib.suppress(ValueError, LookupError):  # Not every network has a gradient for its input.
+            odin(problem.test.arrays(1)[0])
+            scores["odin"] = odin
     return scores
 
 

@@ -31,7 +31,7 @@ class ConformalSets(Conformal):
     threshold: float
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
-        return {"prediction_set": predictive.class_probabilities >= self.threshold}
+        return {"prediction_set": tf.greater_equal(predictive.class_probabilities, self.threshold)}
 
 
 @register

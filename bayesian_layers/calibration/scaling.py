@@ -142,7 +142,9 @@ def fit_variance_scale(
 def _with_some_doubt(predictive: Predictive, targets: tf.Tensor) -> tf.Tensor:
     """With no mistake among the rows the best temperature is 0, so labels are softened (Platt, 1999)."""
     labels = predictive.likelihood.class_probabilities(targets).numpy()
-    if (np.take_along_axis(labels, np.argmax(predictive.class_probabilities, -1)[..., None], -1) < 1).any():
+    if (
+        np.take_along_axis(labels, tf.argmax(predictive.class_probabilities, -1).numpy()[..., None], -1) < 1
+    ).any():
         return targets
     doubt, classes = 1 / (len(targets) + 2), labels.shape[-1]
     return targets * (1 - doubt) + (1 - targets) * doubt / (classes - 1)

@@ -31,7 +31,7 @@ def headline_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
 
 def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
     found = headline_metrics(predictive)
-    if predictive.likelihood.is_classification:
+    if predictive.class_probabilities is not None:
         found |= {
             "brier": metrics.BrierScore(),
             "mce": metrics.MaximumCalibrationError(),

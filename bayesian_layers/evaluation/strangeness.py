@@ -172,7 +172,7 @@ class ODIN:
             raise ValueError("ODIN is for classes. For regression use the variance, or Mahalanobis.")
         self._model, self._stage, self._epsilon = model, Temperature(temperature), epsilon
         self._samples, self._batch_size = samples, batch_size
-        self._compiled = tf.function(self._score, reduce_retracing=True, autograph=False)
+        self._traces: dict[Any, Any] = {}
 
     def _top(self, inputs: Any) -> tf.Tensor:
         predictive = self._stage.adjust(self._model.predictive(inputs, samples=self._samples))
@@ -187,13 +187,19 @@ class ODIN:
         if not any(gradient is not None for gradient in gradients.values()):
             raise ValueError("ODIN needs a gradient for a floating-point input, and this network has none.")
         for i, gradient in gradients.items():
-            parts[i] = parts[i] if gradient is None else parts[i] + self._epsilon * tf.sign(gradient)
+            if gradient is not None:  # A distance has no gradient at zero, nor has a missing value.
+                parts[i] += self._epsilon * tf.where(tf.math.is_nan(gradient), 0.0, tf.sign(gradient))
         return 1 - self._top(tf.nest.pack_sequence_as(inputs, parts))
 
+    def _traced(self, inputs: Any) -> Any:
+        specs = tuple(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tf.nest.flatten(inputs))
+        if specs not in self._traces:
+            # Called eagerly, the model checks that its posterior is fitted.
+            self._model.predictive(tf.nest.map_structure(lambda part: part[:1], inputs))
+            function = tf.function(self._score, autograph=False)
+            self._traces[specs] = function.get_concrete_function(tf.nest.pack_sequence_as(inputs, specs))
+        return self._traces[specs]
+
     def __call__(self, x: Any) -> np.ndarray:
-        scores = []
-        for inputs in input_batches(self._model, x, self._batch_size):
-            if not scores:  # Eagerly, the model checks that its posterior is fitted.
-                self._model.predictive(tf.nest.map_structure(lambda part: part[:1], inputs))
-            scores.append(_for_each_row(self._compiled(inputs)))
-        return np.concatenate(scores)
+        batches = input_batches(self._model, x, self._batch_size)
+        return np.concatenate([_for_each_row(self._traced(inputs)(inputs)) for inputs in batches])

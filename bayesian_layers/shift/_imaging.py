@@ -43,7 +43,7 @@ def streak(images: np.ndarray, radius: int, sigma: float, degrees: np.ndarray) -
     """Smears each image one way, at its own angle, with half-Gaussian weights over 2 radius + 1 pixels."""
     weights = np.exp(-0.5 * (np.arange(min(2 * radius, int(4 * sigma)) + 1) / sigma) ** 2).astype(np.float32)
     angle = np.radians(degrees)[:, None, None]
-    down, across = np.indices(images.shape[1:3], sparse=True)
+    down, across = np.ogrid[: images.shape[1], : images.shape[2]]
     total = np.zeros_like(images)
     for step, weight in enumerate(weights / weights.sum()):
         shift = np.rint([step * np.sin(angle), step * np.cos(angle)]).astype(int)
@@ -68,4 +68,4 @@ def clouds(shape: tuple[int, ...], decay: float, random: np.random.Generator) ->
 
 def luma(images: np.ndarray) -> np.ndarray:
     """ITU-R 601 brightness, as one channel."""
-    return images if images.shape[-1] == 1 else images @ np.float32([[0.299], [0.587], [0.114]])
+    return images if images.shape[-1] == 1 else images @ np.array([[0.299], [0.587], [0.114]], np.float32)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.resources
 import os
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -21,6 +22,7 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
     methods = results["methods"]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["basename"] = lambda source: Path(source).name
     page = environment.from_string(template).render(
         data=results["data"],
         config=results["config"],
@@ -42,7 +44,7 @@ def _breakdown(methods: dict[str, Results], group: str, part: str, column: table
     """Columns and rows for a table of one figure, with a column for each score or corruption."""
     rows = {name: entry.get(group, {}).get(part, {}) for name, entry in methods.items()}
     keys = dict.fromkeys(key for row in rows.values() for key in row)
-    return [dataclasses.replace(column, group=key, title=key.replace("_", " ")) for key in keys], rows
+    return [dataclasses.replace(column, group=key, title=tables.title_of(key)) for key in keys], rows
 
 
 def _hardest_classes(results: Results) -> list[dict[str, Any]]:

@@ -12,7 +12,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bayesian_layers import plots
-from bayesian_layers.experiments.report.tables import ACCURACY, AUROC, COVERAGE, ECE, NLL, RMSE, Results
+from bayesian_layers.experiments.report.tables import (
+    ACCURACY,
+    AUROC,
+    COVERAGE,
+    ECE,
+    NLL,
+    RMSE,
+    Results,
+    title_of,
+)
 
 _SIGNED_SCORES = ("energy", "odin")  # These do not crowd towards zero.
 
@@ -62,8 +71,10 @@ def _picture(ax: Axes, caption: str, *, legend_below: bool = False) -> Picture:
 
 
 def _reliability(name: str, entry: Results, bins: Results) -> Picture:
-    ax = plots.reliability_diagram(bins["confidence"], bins["accuracy"], weights=bins["rows"], ax=_axis())
-    return _picture(ax, f"{name}: ECE {ECE.text(entry)}")
+    ax = plots.reliability_diagram(
+        bins["confidence"], bins["accuracy"], weights=bins["rows"], ax=_axis(lines=3)
+    )
+    return _picture(ax, f"{name}: ECE {ECE.text(entry)}", legend_below=True)
 
 
 def _coverage(name: str, entry: Results, curve: Results) -> Picture:
@@ -84,7 +95,7 @@ def _ood(name: str, entry: Results, scores: Results) -> Picture:
     score = entry["ood"]["score"]
     both = np.array(scores["test"] + scores["ood"])
     log = score not in _SIGNED_SCORES and both.max() > 30 * max(both.min(), 0)
-    label = "1 - confidence" if score == "confidence" else score.replace("_", " ").capitalize()
+    label = "1 - confidence" if score == "confidence" else title_of(score)
     ax = plots.ood_histogram(scores["test"], scores["ood"], score=label, log=bool(log), ax=_axis())
     return _picture(ax, f"{name}: AUROC {AUROC.text(entry)}")
 

@@ -8,6 +8,12 @@ from typing import Any
 Results = dict[str, Any]
 
 
+def title_of(key: str) -> str:
+    """A score's or a corruption's name, as it is written in prose."""
+    special = {"odin": "ODIN", "gp_variance": "GP variance", "dempster_shafer": "Dempster-Shafer"}
+    return special.get(key, key.replace("_", " ").capitalize().replace("Jpeg", "JPEG"))
+
+
 def percent(value: float) -> str:
     return f"{value:.2%}"
 
@@ -98,9 +104,7 @@ AUROC = Column(
     math.inf,
 )
 SHIFTED = [
-    dataclasses.replace(
-        column, group="shift", title=f"Shifted {title}", meaning=f"The same {title}, on the shifted rows."
-    )
+    dataclasses.replace(column, group="shift", title=f"Shifted {title}")
     for column, title in (
         (ACCURACY, "accuracy"),
         (RMSE, "RMSE"),
