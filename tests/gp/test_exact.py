@@ -102,7 +102,9 @@ def test_the_posterior_mean_is_differentiable_in_the_inputs(model):
 
 def test_infinite_width_network_classifies_digits(digits):
     x, x_test, y, y_test = digits
-    found = gp.classification(x[:500], y[:500], kernel="nngp", num_features=64).predictive(x_test)
+    found = gp.classification(x[:500], y[:500], kernel="nngp", num_features=64, tuning_rows=150).predictive(
+        x_test
+    )
     assert np.mean(np.argmax(found.mean, 1) == y_test) > 0.95
     assert -np.mean(found.log_prob(y_test)) < 0.2
 
