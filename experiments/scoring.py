@@ -83,8 +83,9 @@ def score(
         entry["shift"] = {"source": "column", **_plain(held_out.mean)}
     elif shift is not None:
         entry["shift"] = _corrupted(model, problem, shift, seed, batch_size, progress)
+    weights = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
     return entry | {
-        "parameters": sum(math.prod(weight.shape) for weight in model.trainable_weights),
+        "parameters": sum(math.prod(weight.shape) for weight in weights),
         "latency_ms": _latency(model, problem),
         "curves": curves(evaluation, ood_score, model, problem),
     }

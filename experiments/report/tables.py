@@ -129,7 +129,9 @@ HEADLINE = [
     *SHIFTED,
 ]
 COST = [
-    Column(None, "parameters", "Parameters", "Trainable numbers in the saved model.", None, "{:,}".format),
+    Column(
+        None, "parameters", "Parameters", "Learned numbers, with every stored sample.", None, "{:,}".format
+    ),
     Column(
         None,
         "latency_ms",
