@@ -50,8 +50,10 @@ class WeightDiversity(_Diversity):
 class FunctionDiversity(_Diversity):
     """weight · the mean cosine between two members' predictive distributions, over pairs and rows.
 
-    For classes that is the cosine of the probability vectors. For regression it is that of two Normal
-    densities, exp(-(mean_i - mean_j)² / 4v), where v is the members' mean noise variance, held constant.
+    For classes that is the cosine of the probability vectors. With three or more, the row's own class is left
+    out (Pang et al. 2019), so members gain by erring differently and not by erring. For regression it is the
+    cosine of two Normal densities, exp(-(mean_i - mean_j)² / 4v), where v is the members' mean noise
+    variance, held constant.
     """
 
     def __call__(self, step: Step) -> tf.Tensor:
@@ -64,12 +66,23 @@ class FunctionDiversity(_Diversity):
             return tf.experimental.numpy.moveaxis(passes, 2, -2)
 
         if likelihood.is_classification:
-            similarity = _cosines(members_last(likelihood.class_probabilities(distribution.mean())))
+            similarity = _cosines(members_last(_rival_probabilities(step, distribution.mean())))
         else:
             variance = tf.stop_gradient(tf.reduce_mean(distribution.variance(), 1, keepdims=True))
             means = members_last(distribution.mean() * tf.math.rsqrt(4 * variance))
             similarity = tf.exp(-tf.reduce_sum(tf.square(means[..., None, :] - means[..., None, :, :]), -1))
         return self.weight * _mean_over_pairs(similarity)
+
+
+def _rival_probabilities(step: Step, means: tf.Tensor) -> tf.Tensor:
+    """`[rows, members, ..., classes]`, in proportion, with 0 for the row's class if two others remain."""
+    probabilities = step.likelihood.class_probabilities(means)
+    classes = probabilities.shape[-1]
+    if classes < 3:
+        return probabilities
+    labels = tf.argmax(step.likelihood.targets(step.y, means.shape[:1] + means.shape[2:]), -1)
+    rivals = probabilities * (1 - tf.one_hot(labels, classes))[:, None]
+    return rivals / tf.stop_gradient(tf.reduce_max(rivals, -1, keepdims=True) + 1e-18)  # Squares underflow.
 
 
 def _cosines(vectors: tf.Tensor) -> tf.Tensor:

@@ -49,12 +49,11 @@ def test_weight_diversity_is_the_mean_cosine_of_the_members_factors():
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
 def test_function_diversity_compares_members_and_never_rows_or_passes(likelihood):
     given = bl.likelihoods.Gaussian(0.5) if likelihood == "gaussian" else likelihood
-    step = step_of(
-        model_of((5,), bl.DenseRank1(2, ensemble_size=3), likelihood=given), normal(7, 5), passes=2
-    )
-    groups = step.outputs.numpy().reshape(14, 3, 2)
+    model = model_of((5,), bl.DenseRank1(4, ensemble_size=3), likelihood=given)
+    step = step_of(model, normal(7, 5), y=tf.zeros([7], tf.int32), passes=2)
+    groups = step.outputs.numpy().reshape(14, 3, 4)
     if likelihood == "categorical":
-        expected = [mean_cosine(special.softmax(members, 1)) for members in groups]
+        expected = [mean_cosine(special.softmax(members[:, 1:], 1)) for members in groups]
     elif likelihood == "bernoulli":
         expected = [mean_cosine(special.expit(np.outer(z, [-1, 1]))) for members in groups for z in members.T]
     else:
