@@ -64,13 +64,19 @@ def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Call
     return parse
 
 
-_COUNT = {"type": _number(int, "a whole number of at least 1", lambda n: n >= 1), "metavar": "N"}
-_SEED = {
+_COUNT: dict[str, Any] = {
+    "type": _number(int, "a whole number of at least 1", lambda n: n >= 1),
+    "metavar": "N",
+}
+_SEED: dict[str, Any] = {
     "type": _number(int, "a whole number from 0 to 2147483647", lambda n: 0 <= n < 2**31),
     "metavar": "N",
 }
-_RATE = {"type": _number(float, "a positive number", lambda r: 0 < r < math.inf), "metavar": "RATE"}
-_SOURCE = {"action": "append", "metavar": "SOURCE"}
+_RATE: dict[str, Any] = {
+    "type": _number(float, "a positive number", lambda r: 0 < r < math.inf),
+    "metavar": "RATE",
+}
+_SOURCE: dict[str, Any] = {"action": "append", "metavar": "SOURCE"}
 
 
 def _names(text: str) -> tuple[str, ...]:

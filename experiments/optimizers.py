@@ -18,7 +18,7 @@ def weights_by_role(model: keras.Layer) -> dict[str, list[keras.Variable]]:
 
     Each member's own bias is also under `member_bias`. A weight with none of these roles is left out.
     """
-    roles = collections.defaultdict(list)
+    roles: dict[str, list[keras.Variable]] = collections.defaultdict(list)
     for layer in layers_of(model, keras.Layer):
         if hasattr(layer, "weights_by_role"):
             own = layer.weights_by_role()

@@ -93,6 +93,8 @@ def _check(job: "Job") -> None:
         raise RunError(f"{job.method} needs --model {' or '.join(recipe.models)}; got {settings.model}.")
     if not recipe.distributed and settings.strategy != "default":
         raise RunError(f"{job.method} runs on one device. Leave out --strategy {settings.strategy}.")
+    if not recipe.distributed and settings.augmix:
+        raise RunError(f"{job.method} does not train in batches, so it cannot use --augmix. Leave it out.")
     if recipe.check:
         recipe.check(job)
 

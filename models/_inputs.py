@@ -1,12 +1,13 @@
 """What the builders share: where a network starts and ends."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import keras
 
 from bayesian_layers.models.factory import LayerFactory
 
-Source = Sequence[int] | keras.KerasTensor
+Source: TypeAlias = Sequence[int] | keras.KerasTensor
 """The shape of one example, or a symbolic tensor (the end of some preprocessing) to build on."""
 
 

@@ -32,7 +32,7 @@ class Recipe:
         ood_score: the method's one out-of-distribution score for classes. Regression uses `variance`.
         tasks: the tasks that it fits.
         models: the architectures (`mlp`, `lenet`, `wrn`, `bert`) that it fits; None for all.
-        distributed: False if it runs on one device only; other strategies are then refused.
+        distributed: False if it works outside `fit`; other strategies and `--augmix` are then refused.
         check: raises `ValueError` for a job that it cannot do (too many rows, say), before any
             method of the run is trained.
     """

@@ -1,4 +1,6 @@
-"""The methods that are a choice of layers and nothing more, and the deep ensemble."""
+"""The methods that are a choice of layers, and the deep ensemble."""
+
+import math
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.job import Job
@@ -18,8 +20,16 @@ register("mfvi")(from_layers)
 register("batch-ensemble")(from_layers)
 register("rank1")(from_layers)
 register("rank1-cauchy")(from_layers)
-register("sngp")(from_layers)
-register("mcd-gp")(from_layers)
+
+
+@register("sngp", ood_score="gp_variance")
+@register("mcd-gp", ood_score="gp_variance")
+def with_gp_head(job: Job) -> bl.BayesianModel:
+    """Fits the mean-field factor too, but never below the theory's: near rows cannot vouch for far ones."""
+    model = from_layers(job)
+    if not job.settings.recipe:  # A published recipe has its own.
+        bl.gp.fit_mean_field_factor(model, job.dataset("validation"), bounds=(math.pi / 8, 1000.0))
+    return model
 
 
 @register("ensemble")
