@@ -35,7 +35,7 @@ class Density:
         self._is_weight = self._spread([variable is not noise for variable in self.variables])
 
     def _spread(self, values: list[Any]) -> tf.Tensor:
-        return tf.repeat(tf.constant(np.float32(values)), self._sizes)
+        return tf.repeat(tf.constant(np.array(values, np.float32)), self._sizes)
 
     def starts(self, count: int, jitter: float, seed: int) -> tf.Tensor:
         """`[count, size]`: the model's weights, plus Normal noise of `jitter` natural scales."""

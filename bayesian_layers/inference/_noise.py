@@ -34,7 +34,7 @@ def refit_noise(posterior: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
         for batch in posterior._data(x, y, None).batches(256):
             inputs, targets, *_ = unpack(batch)
             predictive = posterior.predictive(inputs)
-            loc, scale = np.moveaxis(np.float64(predictive.parameters.draws), -1, 0)
+            loc, scale = np.moveaxis(np.asarray(predictive.parameters.draws, np.float64), -1, 0)
             targets = posterior.likelihood.targets(targets, predictive.mean.shape).numpy()
             found.append(np.stack([targets[:, None] - loc, scale]))
     errors, scales = np.concatenate(found, 1)

@@ -23,6 +23,8 @@ def test_a_short_run_beats_the_mean_in_the_targets_units(method, tmp_path):
     x = rng.normal(size=(400, 2))
     np.savez(tmp_path / "line.npz", x=x, y=500 + 100 * x[:, 0] + 30 * rng.normal(size=400))
     flags = {"epochs": 4, "batch_size": 8, "samples": 8, "out": str(tmp_path)}
+    if method == "sgld":  # Its default rate is meant for thousands of steps.
+        flags["learning_rate"] = 0.01
     settings = Settings(data=[str(tmp_path / "line.npz")], **flags)
     problem = load_problem(settings.data, **settings.reading)
     plan = dataclasses.replace(
