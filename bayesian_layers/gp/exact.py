@@ -89,6 +89,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
 
         # Rows beyond the data hold zeros in `alpha` and `root`, and so have no effect.
         self.rows = state("rows", self.capacity, width, dtype="float32")
+        self.row_features = state("row_features", self.capacity, self.num_features, dtype="float32")
         self.alpha = state("alpha", self.capacity, self.units)
         self.root = state("root", self.capacity, self.capacity)
         self.row_noise = state("row_noise", self.capacity)
@@ -128,7 +129,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
         variance = gain**2 * tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(whitened))
         # Matheron's rule: the prior function, less the GP's prediction from its own noisy values at the data.
         influence = tf.matmul(whitened, root, transpose_b=True)
-        here, there = (tf.cast(self.random_features.features(x), tf.float64) for x in (rows, stored))
+        here, there = tf.cast(self.random_features.features(rows), tf.float64), read64(self.row_features)
         loadings = tf.concat([here - influence @ there, influence * read64(self.row_noise)], 1)
         loadings = tf.cast(with_variance(loadings, squares(loadings), variance), tf.float32)
         return mean, variance, loadings @ noise.normal([self.num_features + self.capacity, self.units])
@@ -136,6 +137,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
     def posterior_weights(self) -> list[keras.Variable]:
         return [
             self.rows,
+            self.row_features,
             self.alpha,
             self.root,
             self.row_noise,
@@ -180,6 +182,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
             likelihood.fit_noise(tf.ones(self.units) * (noise * likelihood.target_scale) ** 2)
         found: tuple[Any, ...] = (
             x,
+            self.random_features.features(rows).numpy(),
             solution.alpha,
             solution.root,
             row_noise,
