@@ -106,7 +106,8 @@ def predict(
     for note in options.notes:
         print(note, file=sys.stderr)
 
-    key, keys = "row", iter(map(str, range(1, count_rows(x) + 1)))
+    key = "row"
+    keys: Iterator[str] = map(str, range(1, count_rows(x) + 1))
     if isinstance(source, ImageSource):
         key, keys = "file", iter(as_text(path.relative_to(source.root).as_posix()) for path in source.files)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -158,17 +158,24 @@ class BayesianOptimizer:
 
 
 class _GaussianProcess:
-    """Refits one model while the rows fit in it, which saves tracing another."""
+    """Refits one model while the rows fit in it, which saves tracing another.
+
+    Tuning the kernel is most of a fit's cost, so it is repeated only once the rows have grown by a fifth.
+    """
 
     def __init__(self) -> None:
         self._model: Any = None
-        self._capacity = 0
+        self._capacity = self._tuned_at = 0
 
     def __call__(self, x: np.ndarray, y: np.ndarray) -> Any:
+        tune = len(x) > self._capacity or len(x) >= 1.2 * self._tuned_at
         if len(x) <= self._capacity:
+            self._model.network.layers[-1].covariance.fixed = not tune
             self._model.fit_posterior(x, y)
         else:
             capacity = min(max(64, 2 * len(x)), MAX_ROWS)
             self._model = gp.regression(x, y, kernel="matern52", capacity=capacity, num_features=256)
             self._capacity = capacity
+        if tune:
+            self._tuned_at = len(x)
         return self._model

@@ -97,6 +97,8 @@ class Deferral(_Threshold):
                     f"{1 - answered[best] / len(scores):.1%} of the rows. Relax the target."
                 )
             last = allowed[rates[allowed] <= error_rate][-1]
+        elif answered[last] == len(scores):  # A budget of nothing defers no new row either.
+            return cls(threshold=float(np.finfo(np.float32).max), score=score)
         # Halfway to the next score, so that rounding does not move a validation row across.
         halfway = np.float32(levels[last : last + 2].mean())
         return cls(threshold=float(levels[last] if halfway in levels else halfway), score=score)

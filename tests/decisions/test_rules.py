@@ -36,6 +36,7 @@ def test_a_budget_defers_the_least_certain_rows(classes, values):
         -1,
         0,
     ]
+    assert Deferral.fit(predictive, budget=0).outputs(binary(classes, [0.5]))["accept"][0]
     predictive = values(np.outer([1, 4, 2, 3], [-1, 1]))
     assert Deferral.fit(predictive, budget=0.3).outputs(predictive)["accept"].numpy().tolist() == [1, 0, 1, 1]
 
