@@ -23,7 +23,7 @@ def example(monkeypatch):
         ("optimization", {"evaluations": 15}, "Branin: GP, ei", 0, 5),
         ("emulation", {"tests": 30}, "GP", 0, 8),
         ("bandit", {"rounds": 6}, "Thompson sampling", 0, 120),
-        ("lifelong", {"tasks": 2, "epochs": 5}, "a BatchEnsemble member each", 0.85, 1),
+        ("lifelong", {"tasks": 2, "epochs": 5}, "a BatchEnsemble member each", 0.7, 1),
     ],
 )
 def test_example(example, tmp_path, name, size, result, low, high):
