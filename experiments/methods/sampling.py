@@ -1,4 +1,4 @@
-"""MCMC and particles, under the samplers' default prior, at temperature 1."""
+"""MCMC and particles, at temperature 1."""
 
 from typing import Any
 
@@ -91,6 +91,7 @@ def svgd(job: Job) -> bl.BayesianModel:
         job.wrap(job.network()),
         train.dataset(plan.batch_size, seed=job.seed),
         particles=8,
+        prior_scale=1.0,  # Particles end near modes, which the default prior shrinks too far.
         steps=plan.steps,
         learning_rate=job.settings.learning_rate or 0.03,
         seed=job.seed,
