@@ -27,7 +27,7 @@ setup(
         "tensorflow-serving-api>=2.20",
         "tensorflow-datasets>=4.9.10",
         "importlib_resources",  # TFDS needs it to build a data set, and does not ask for it.
-        "numpy>=1.26",
+        "numpy>=2.2",
         "scipy>=1.13",
         "scikit-learn>=1.5",
         "pandas>=2.2",
