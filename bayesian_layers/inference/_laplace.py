@@ -96,7 +96,7 @@ def _residual_scale(model: BayesianModel, batches: tf.data.Dataset) -> tuple[np.
             counts *= tf.reshape(weight, [-1] + [1] * (len(errors.shape) - 1))
         return tf.reduce_sum(tf.reshape(tf.stack([counts * errors**2, counts]), [2, -1, errors.shape[-1]]), 1)
 
-    squares, counts = np.sum([sums(batch) for batch in batches], 0, np.float64)
+    squares, counts = np.array([sums(batch) for batch in batches], np.float64).sum(0).reshape(2, -1)
     return np.sqrt(squares / counts).clip(1e-6), float(counts.sum())
 
 
