@@ -83,7 +83,7 @@ def score(
         entry["shift"] = {"source": "column", **_plain(held_out.mean)}
     elif shift is not None:
         entry["shift"] = _corrupted(model, problem, shift, seed, batch_size, progress)
-    weights = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
+    weights: Any = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
     return entry | {
         "parameters": sum(math.prod(weight.shape) for weight in weights),
         "latency_ms": _latency(model, problem),
