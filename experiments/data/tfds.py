@@ -56,7 +56,7 @@ class StreamSplit(StoredSplit):
     ) -> tf.data.Dataset:
         records = self._records
         if seed is not None:
-            records = records.shuffle(_SHUFFLE_ROWS, tf.cast(seed, tf.int64), reshuffle_each_iteration=False)
+            records = _shuffled(records, seed)
         rows = records.map(self._decode, tf.data.AUTOTUNE, deterministic=True)
         rows = rows.apply(tf.data.experimental.assert_cardinality(self.rows))
         return rows.batch(batch_size) if batch_size else rows
@@ -215,3 +215,18 @@ def open_tfds(name: str, options: Options, role: Role) -> TfdsSource:
     if not suitable and len(available) != 1:
         raise DataError(f"{name} has no {role} split. Choose one of {listed(available)}, as {name}@SPLIT.")
     return TfdsSource(builder, (suitable or available)[0], options, chosen=not suitable)
+
+
+def _shuffled(records: Any, seed: Any) -> Any:
+    """In an order set by `seed` alone. `Dataset.shuffle` fails on a tensor seed when the global seed is 0."""
+    specs = tf.nest.flatten(records.element_spec)
+    shuffled = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(records),
+        buffer_size=_SHUFFLE_ROWS,
+        seed=tf.cast(seed, tf.int64),
+        seed2=1,
+        reshuffle_each_iteration=False,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+    )
+    return tf.data.experimental.from_variant(shuffled, records.element_spec)
