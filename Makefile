@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/bayesian-layers run --out runs/demo
 
+# Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
 test: check
-	TF_NUM_INTRAOP_THREADS=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	PATH="$(CURDIR)/$(BIN):$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist loadfile
 
 check: install
 	$(BIN)/ruff check .
