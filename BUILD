@@ -5,7 +5,7 @@ load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 py_library(
     name = "library",
     srcs = glob(["bayesian_layers/**/*.py"]),
-    data = glob(["bayesian_layers/**/*.html"]),
+    data = glob(["bayesian_layers/**/*.html", "bayesian_layers/**/*.toml"]),
     imports = ["."],
     visibility = ["//visibility:public"],
 )

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check install
+.PHONY: demo test check install bench
 
 # Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
 demo: install
@@ -18,9 +18,20 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Times this package beside its peers, which get an environment of their own. Run nothing else meanwhile.
+bench: install .venv-peers/installed
+	$(BIN)/python benchmarks/speed/compare.py .venv-peers/bin/python
+	$(BIN)/python benchmarks/speed/scale.py
+
 install: .venv/installed
 
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-peers/installed: .venv/installed
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet $$($(BIN)/pip freeze | grep -iE '^(tensorflow|keras)==') \
+		"tensorflow-probability[tf]" setuptools edward2==0.0.2 keras-proba==0.1.0
 	touch $@

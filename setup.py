@@ -18,7 +18,7 @@ setup(
         *(f"bayesian_layers.{package}" for package in find_packages(include=[f"{name}*" for name in NESTED])),
     ],
     package_dir={f"bayesian_layers.{name}": name for name in NESTED},
-    package_data={"": ["*.html", "py.typed"]},
+    package_data={"": ["*.html", "*.toml", "py.typed"]},
     install_requires=[
         "tensorflow>=2.20",  # The newest with a TPU build.
         "keras>=3.16,<4",

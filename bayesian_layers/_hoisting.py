@@ -1,10 +1,10 @@
 """Runs a function for many draws, doing once whatever does not depend on the draw.
 
-The function is traced for one symbolic draw, and its graph is cut in two. This works on operations, not on
+The function is traced for one symbolic draw, and its graph is cut up. This works on operations, not on
 layers, so it serves Sequential, functional and subclassed networks alike, and layers never see a draws axis.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -13,50 +13,118 @@ Tensors = dict[str, tf.Tensor]
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")
+# What makes a result dearer to compute again than to keep: noise, power iterations and factorisations.
+_COSTLY = ("StatelessRandomUniformFullIntV2", "StatelessWhile", "While", "Cholesky")
 
 
 class DrawGraph:
-    """`function(index) -> {name: [rows, ...]}`, traced. It must be made inside a `tf.function`."""
+    """`function(x, seed, index) -> {name: [rows, ...]}`, traced for inputs like `spec`."""
 
-    def __init__(self, function: Callable[[tf.Tensor], Tensors]) -> None:
-        def traced(index: tf.Tensor) -> Tensors:
-            self._index, self._outputs = index, function(index)
+    def __init__(self, function: Callable[[Any, tf.Tensor, tf.Tensor], Tensors], spec: Any) -> None:
+        def traced(seed: tf.Tensor, index: tf.Tensor, *x: tf.Tensor) -> Tensors:
+            self._seed, self._index, self._x = seed, index, x
+            self._outputs = function(tf.nest.pack_sequence_as(spec, x), seed, index)
             return self._outputs
 
-        self._traced = tf.compat.v1.wrap_function(traced, [tf.TensorSpec([], tf.int32)])
-        needed = _ancestors(self._outputs.values())
+        scalars = [tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)]
+        parts = [tf.TensorSpec(part.shape, part.dtype) for part in tf.nest.flatten(spec)]
+        self._traced = tf.compat.v1.wrap_function(traced, scalars + parts)
         # Operations come in the order in which they were made, so each follows its sources.
-        operations = self._traced.graph.get_operations()
-        _require_pure(operations, needed)
-        self._varying = {self._index.op}
-        shared: Tensors = {}
-        for op in operations:
-            if op in needed and not self._varying.isdisjoint(_sources(op)):
-                self._varying.add(op)
-                shared |= {t.name: t for t in op.inputs if t.op not in self._varying and not _is_cheap(t)}
-        self._shared = list(shared.values())  # What the varying operations read from the others.
+        self._operations = self._traced.graph.get_operations()
+        _require_pure(self._operations, _ancestors(self._outputs.values()))
+        self._varying = self._descendants([self._index.op])
 
-    def run(self, indices: tf.Tensor) -> Tensors:
-        """Each output as `[rows, len(indices), ...]`, or `[rows, 1, ...]` if the draw does not affect it."""
-        varying = {name: t for name, t in self._outputs.items() if t.op in self._varying}
-        fixed = {name: t for name, t in self._outputs.items() if name not in varying}
-        shared = self._shared
-        nothing: Any = ([], {})
-        shared_values, results = self._traced.prune([], (shared, fixed))() if shared or fixed else nothing
-        results = {name: tf.ensure_shape(results[name], t.shape)[:, None] for name, t in fixed.items()}
-        if not varying:
-            return results
-        one_draw = self._traced.prune([self._index, *shared], varying)
-        stacked = tf.map_fn(
-            lambda index: dict(one_draw(index, *shared_values)),
-            indices,
-            fn_output_signature={name: tf.TensorSpec(t.shape, t.dtype) for name, t in varying.items()},
-            parallel_iterations=2,
-        )
-        for name, tensor in varying.items():
-            value = tf.ensure_shape(stacked[name], indices.shape + tensor.shape)
-            results[name] = tf.transpose(value, [1, 0, *range(2, len(value.shape))])
-        return results
+    def _descendants(self, roots: Iterable[tf.Operation]) -> set[tf.Operation]:
+        found = set(roots)
+        for op in self._operations:
+            if not found.isdisjoint(_sources(op)):
+                found.add(op)
+        return found
+
+    def reusable(self, draws: int) -> Iterator[tuple[str, int]]:
+        """The name and bytes of each costly result that the rows do not affect, such as a drawn kernel."""
+        costly = self._descendants(op for op in self._operations if op.type in _COSTLY)
+        # Of a variable that is not simply read, such as a table, no fingerprint can be taken.
+        opaque = [
+            op
+            for op in self._operations
+            if op.type != "ReadVariableOp" and any(t.dtype == tf.resource for t in op.inputs)
+        ]
+        barred = self._descendants([*opaque, *(part.op for part in self._x)])
+        waiting, seen = list(self._outputs.values()), set()
+        while waiting:
+            if (tensor := waiting.pop()).name in seen or tensor.op not in costly:
+                continue
+            seen.add(tensor.name)
+            if tensor.op in barred or tensor.dtype != tf.float32 or not tensor.shape.is_fully_defined():
+                waiting += tensor.op.inputs
+            else:
+                yield (
+                    tensor.name,
+                    4 * tensor.shape.num_elements() * (draws if tensor.op in self._varying else 1),
+                )
+
+    def prepare(self, names: Collection[str], seed: tf.Tensor, draws: int) -> Tensors:
+        """Some `reusable` results, for `run`. Those that depend on the draw are `[draws, ...]`."""
+        return self._evaluate(self._named(names), {self._seed.name: seed}, draws)
+
+    def weights_behind(self, names: Collection[str]) -> list[tf.Tensor]:
+        """The present values of the variables from which those results are made."""
+        needed = _ancestors(self._named(names).values())
+        reads = {
+            op.inputs[0].name: op.outputs[0]
+            for op in self._operations
+            if op in needed and op.type == "ReadVariableOp"
+        }
+        return list(self._evaluate(reads, {}, 0).values())
+
+    def run(self, x: Any, seed: tf.Tensor, draws: int, prepared: Tensors | None = None) -> Tensors:
+        """Each output as `[rows, draws, ...]`, or `[rows, 1, ...]` if the draw does not affect it."""
+        given = {part.name: value for part, value in zip(self._x, tf.nest.flatten(x), strict=True)}
+        found = self._evaluate(self._outputs, given | {self._seed.name: seed} | (prepared or {}), draws)
+        return {
+            name: tf.transpose(value, [1, 0, *range(2, len(value.shape))])
+            if self._outputs[name].op in self._varying
+            else value[:, None]
+            for name, value in found.items()
+        }
+
+    def _named(self, names: Iterable[str]) -> Tensors:
+        return {name: self._traced.graph.get_tensor_by_name(name) for name in names}
+
+    def _evaluate(self, wanted: Tensors, given: Tensors, draws: int) -> Tensors:
+        """The values of some tensors from those of others. Both lead with the draws where those matter."""
+        varying = {name: t for name, t in wanted.items() if t.op in self._varying}
+        fixed = {name: t for name, t in wanted.items() if name not in varying}
+        stacked = {name: given[name] for name, t in self._named(given).items() if t.op in self._varying}
+        looped = _ancestors(varying.values(), given) & self._varying
+        # What the loop reads from outside it.
+        shared = {t.name: t for op in self._operations if op in looped for t in op.inputs}
+        shared = {name: t for name, t in shared.items() if t.op not in self._varying and not _is_cheap(t)}
+        known = {name: value for name, value in given.items() if name not in stacked}
+        found, shared_values = self._call((fixed, shared), known)
+
+        def one_draw(index: tf.Tensor) -> Tensors:
+            own = {self._index.name: index} | {name: value[index] for name, value in stacked.items()}
+            return self._call(varying, known | shared_values | own)
+
+        if varying:
+            specs = {name: tf.TensorSpec(t.shape, t.dtype) for name, t in varying.items()}
+            found |= tf.map_fn(one_draw, tf.range(draws), fn_output_signature=specs, parallel_iterations=2)
+        return {
+            name: tf.ensure_shape(found[name], [draws] * (name in varying) + t.shape.as_list())
+            for name, t in wanted.items()
+        }
+
+    def _call(self, wanted: Any, given: Tensors) -> Any:
+        """Runs just the operations that lie between the given tensors and the wanted ones."""
+        flat = tf.nest.flatten(wanted)
+        open_ = [t for t in flat if t.name not in given]
+        read = {t.name for op in _ancestors(open_, given) for t in op.inputs}
+        fed = {name: value for name, value in given.items() if name in read}
+        values = self._traced.prune(list(self._named(fed).values()), open_)(*fed.values()) if open_ else []
+        values = given | {t.name: value for t, value in zip(open_, values, strict=True)}
+        return tf.nest.pack_sequence_as(wanted, [values[t.name] for t in flat])
 
 
 def _is_cheap(tensor: tf.Tensor) -> bool:
@@ -68,13 +136,14 @@ def _sources(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
-def _ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
+def _ancestors(tensors: Iterable[tf.Tensor], given: Collection[str] = ()) -> set[tf.Operation]:
+    """The operations that make `tensors`, where those named in `given` need no making."""
     found: set[tf.Operation] = set()
-    waiting = [tensor.op for tensor in tensors]
+    waiting = [tensor.op for tensor in tensors if tensor.name not in given]
     while waiting:
         if (op := waiting.pop()) not in found:
             found.add(op)
-            waiting += _sources(op)
+            waiting += [*(t.op for t in op.inputs if t.name not in given), *op.control_inputs]
     return found
 
 

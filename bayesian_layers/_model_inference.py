@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,9 +14,9 @@ import tensorflow as tf
 
 from bayesian_layers._config import require_count
 from bayesian_layers._posterior_pass import Posteriors
-from bayesian_layers._predictor import Predictor, join
+from bayesian_layers._predictor import Finish, Predictor, join, join_arrays
 from bayesian_layers._private import TrainerBase
-from bayesian_layers._sampling import networks_of, sample_parameters, trial_outputs
+from bayesian_layers._sampling import Sampler, networks_of, trial_outputs
 from bayesian_layers._signature import Signature
 from bayesian_layers._training import Penalty
 from bayesian_layers.export import spoil_rows
@@ -82,11 +81,11 @@ class PredictingModel(TrainerBase):
         state.output_shape = tf.TensorShape([None] * (len(shapes[0]) - 1) + [shapes[0][-1]])
 
     def _parameters(self, x: Any, seed: tf.Tensor, samples: int) -> Parameters:
+        """Of one batch, inside a step or the user's own graph."""
+        x = self._state.signature.tensors(x)
         if tf.executing_eagerly():  # Under `run_eagerly`: the draws are always made by a graph.
-            function = functools.partial(self._parameters, samples=samples)
-            x = self._state.signature.tensors(x)
-            return self._state.predictor.compiled(("_parameters", samples), function, x)(x, seed)
-        return sample_parameters(self.network, self.likelihood, x, seed=seed, samples=samples)
+            return self._state.predictor.run_here(_as_they_are, x, int(seed), samples)
+        return Sampler(self.network, self.likelihood, x, samples).parameters(x, seed)
 
     def _predictive_from(self, parameters: Parameters) -> Predictive:
         predictive = Predictive(self.likelihood, parameters)
@@ -94,8 +93,8 @@ class PredictingModel(TrainerBase):
             predictive = stage.adjust(predictive)
         return predictive
 
-    def _summary(self, x: Any, seed: tf.Tensor, samples: int) -> dict[str, tf.Tensor]:
-        predictive = self._predictive_from(self._parameters(x, seed, samples))
+    def _summary(self, x: Any, parameters: Parameters) -> dict[str, tf.Tensor]:
+        predictive = self._predictive_from(parameters)
         outputs = predictive.summary()
         for stage in self.stages:
             outputs |= stage.outputs(predictive)
@@ -120,12 +119,8 @@ class PredictingModel(TrainerBase):
                 stacklevel=4,
             )
 
-    def _run(self, method: Callable[..., Any], x: Any, seed: int, samples: int) -> Any:
-        function = functools.partial(method, samples=samples)
-        return self._state.predictor.run((method.__name__, samples), function, x, seed)
-
     def _stream(
-        self, method: Callable[..., Any], x: Any, samples: int | None, seed: Any, batch_size: int | None
+        self, finish: Finish, x: Any, samples: int | None, seed: Any, batch_size: int | None
     ) -> Iterator[Any]:
         require_count(samples=samples, batch_size=batch_size)
         seed = self.seed if seed is OWN_SEED else seed
@@ -134,7 +129,7 @@ class PredictingModel(TrainerBase):
             if number == 0:
                 self._probe(batch)
                 self._require_fitted()
-            yield self._run(method, batch, seed, samples or self.samples)
+            yield self._state.predictor.run(finish, batch, int(seed), samples or self.samples)
 
     def predictive(
         self,
@@ -150,9 +145,7 @@ class PredictingModel(TrainerBase):
         `tf.function` it takes one batch of tensors, makes no checks, and is differentiable.
         """
         if tf.executing_eagerly():
-            return self._predictive_from(
-                join(list(self._stream(self._parameters, x, samples, seed, batch_size)))
-            )
+            return self._predictive_from(join(list(self._stream(_as_they_are, x, samples, seed, batch_size))))
         x = self._state.signature.tensors(x)
         self._probe(x)
         return self._predictive_from(self._parameters(x, self._graph_seed(seed), samples or self.samples))
@@ -166,7 +159,7 @@ class PredictingModel(TrainerBase):
         batch_size: int | None = None,
     ) -> Iterator[Predictive]:
         """`predictive`, one batch at a time. All batches share the same draws."""
-        return map(self._predictive_from, self._stream(self._parameters, x, samples, seed, batch_size))
+        return map(self._predictive_from, self._stream(_as_they_are, x, samples, seed, batch_size))
 
     def predict(
         self,
@@ -192,9 +185,9 @@ class PredictingModel(TrainerBase):
         for outputs in itertools.islice(self._stream(self._summary, x, samples, seed, batch_size), steps):
             callbacks.on_predict_batch_begin(len(batches))
             callbacks.on_predict_batch_end(len(batches), {"outputs": outputs})
-            batches.append(outputs)
+            batches.append({name: np.asarray(value) for name, value in outputs.items()})
         callbacks.on_predict_end()
-        return {name: value.numpy() for name, value in join(batches).items()}
+        return join_arrays(batches)
 
     def predict_on_batch(self, x: Any) -> dict[str, np.ndarray]:
         return self.predict(x, verbose=0)
@@ -205,7 +198,7 @@ class PredictingModel(TrainerBase):
             return join(list(self._stream(self._summary, inputs, None, OWN_SEED, None)))
         x = self._state.signature.tensors(inputs)
         self._probe(x)
-        return self._summary(x, self._graph_seed(), self.samples)
+        return self._summary(x, self._parameters(x, self._graph_seed(), self.samples))
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -224,6 +217,10 @@ class PredictingModel(TrainerBase):
         self._state.stages = tuple(stage for stage in self.stages if not isinstance(stage, kind))
         self._state.predictor.forget("_summary")
         self.test_function = None
+
+
+def _as_they_are(x: Any, parameters: Parameters) -> Parameters:
+    return parameters
 
 
 def zero_row(like: Any) -> tf.Tensor:

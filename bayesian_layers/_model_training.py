@@ -268,7 +268,7 @@ class TrainingModel(PredictingModel):
         if self.likelihood.is_unfitted() and data.has_targets and not data.may_be_endless(None):
             squares = []
             for x, y, *_ in batches:
-                mean = Predictive(self.likelihood, self._run(self._parameters, x, 0, self.samples)).mean
+                mean = Predictive(self.likelihood, self._parameters(x, tf.constant(0), self.samples)).mean
                 errors = self.likelihood.targets(y, mean.shape) - mean
                 squares.append(tf.reshape(tf.square(errors), [-1, mean.shape[-1]]))
             self.likelihood.fit_noise(tf.reduce_mean(tf.concat(squares, 0), 0))

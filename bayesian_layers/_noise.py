@@ -10,6 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesian_layers._private import is_under_xla
+from bayesian_layers._replicas import only_cpus
+
 
 class Noise:
     """A stream of float32 noise. Each request returns new, independent values."""
@@ -55,10 +58,23 @@ class FreshNoise(Noise):
         return self._base + (replica_id * 4096 + self._requests) * tf.constant([1_640_531_527, 0])
 
     def uniform(self, shape: Any) -> tf.Tensor:
-        return tf.random.stateless_uniform(shape, self.seed())
+        if not _hashes_faster():
+            return tf.random.stateless_uniform(shape, self.seed())
+        first, second = tf.unstack(tf.bitcast(self.seed(), tf.uint32))
+        key = _scramble(first + _scramble(second))
+        places = _positions(tf.reduce_prod(tf.convert_to_tensor(shape, tf.int32)))
+        bits = _scramble(_scramble(tf.bitwise.bitwise_xor(places, key)) + _scramble(key + first))
+        return tf.reshape(_open_unit_interval(bits), shape)
 
     def normal(self, shape: Any) -> tf.Tensor:
+        if _hashes_faster():
+            return tf.math.ndtri(self.uniform(shape))
         return tf.random.stateless_normal(shape, self.seed())
+
+
+def _hashes_faster() -> bool:
+    """On a CPU, XLA's own generators take 2 to 10 times as long as a hash of each position."""
+    return is_under_xla() and only_cpus()
 
 
 class DrawNoise(Noise):

@@ -11,12 +11,12 @@ import tensorflow as tf
 from bayesian_layers._data import rows_in, unpack
 from bayesian_layers._private import layers_of
 from bayesian_layers._replicas import on_replicas
-from bayesian_layers._sampling import run_draws
+from bayesian_layers._sampling import trace_draws
 from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer
 from bayesian_layers.likelihoods import Likelihood
 
 PASS_SAMPLES = 4  # Draws of the layers below, where they are random.
-FINGERPRINT_ENTRIES = 4096  # Read from each tensor, evenly spaced, so that the check is cheap at any size.
+FINGERPRINT_ENTRIES = 1024  # Read from each tensor, evenly spaced, so that the check is cheap at any size.
 
 
 class Posteriors:
@@ -62,22 +62,22 @@ class Posteriors:
     def _tap(self, layer: PosteriorLayer) -> Callable[[Any], tuple[Any, ...]]:
         def inputs_of_layer(batch: Any) -> tuple[Any, ...]:
             x, y, weight, _ = unpack(batch)
-            inputs = run_draws(
+            graph, count = trace_draws(
                 self.network,
                 x,
                 lambda _, draw: {"inputs": tf.identity(draw.taps[id(layer)])},
-                seed=tf.constant(0),
                 samples=PASS_SAMPLES,
                 position=self.position,
-            )["inputs"]
+            )
+            inputs = graph.run(x, tf.constant(0, tf.int64), count)["inputs"]
             return inputs, y, tf.ones([rows_in(x)]) if weight is None else weight
 
         return inputs_of_layer
 
     def require_current(self) -> None:
+        present = int(self._fingerprint()) if self.layers else 0
         for layer in self.layers:
-            stored = int(layer.fingerprint.numpy())
-            if not stored or stored != int(self._fingerprint()):
+            if (stored := int(layer.fingerprint.numpy())) != present:
                 state = "is stale: the weights have changed since it was made" if stored else "is missing"
                 raise ValueError(
                     f"The posterior of layer '{layer.name}' {state}. Call `model.fit_posterior(x, y)` with "

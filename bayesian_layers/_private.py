@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 from keras.src.trainers.data_adapters import get_data_adapter
+from tensorflow.python.eager import record
 
 T = TypeVar("T")
 
@@ -34,6 +35,21 @@ def running_method(names: Collection[str]) -> tuple[str | None, dict[str, Any]]:
             return frame.f_code.co_name, dict(frame.f_locals)
         frame = frame.f_back
     return None, {}
+
+
+def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
+    """What identifies a weight in `update_step`, which is handed the backend's variable or a replica's."""
+    return optimizer._var_key(variable)
+
+
+def is_recording() -> bool:
+    """Whether a gradient tape is open."""
+    return record.could_possibly_record()
+
+
+def is_under_xla() -> bool:
+    """Whether the function being traced will be compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def is_squashed(outputs: tf.Tensor) -> bool:

@@ -17,6 +17,10 @@ def is_distributed(strategy: tf.distribute.Strategy) -> bool:
     return strategy.num_replicas_in_sync > 1 or isinstance(strategy, tf.distribute.TPUStrategy)
 
 
+def only_cpus() -> bool:
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
 def on_replicas(
     strategy: tf.distribute.Strategy, function: Callable[..., Any]
 ) -> Callable[..., Iterator[Any]]:

@@ -1,8 +1,10 @@
 """From a network to draws of the likelihood's parameters."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,6 +15,8 @@ from bayesian_layers._private import is_squashed, layers_of
 from bayesian_layers.layers import DeepEnsemble
 from bayesian_layers.likelihoods import Categorical, Likelihood
 from bayesian_layers.predictive import Parameters
+
+REUSE_BYTES = 192 * 2**20  # Making them takes as much again, for a moment.
 
 _NOT_LOGITS = (
     "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
@@ -70,52 +74,87 @@ def trial_outputs(network: keras.Layer, likelihood: Likelihood, x: Any) -> tf.Te
     return outputs
 
 
-def run_draws(
-    network: keras.Layer,
-    x: Any,
-    read: Callable[[Any, Draw], Tensors],
-    *,
-    seed: tf.Tensor,
-    samples: int,
-    position: int = 0,
-) -> Tensors:
-    """What `read(outputs, draw)` takes from each draw of one network, as `[rows, draws or 1, ...]`.
+class NetworkDraws(NamedTuple):
+    """One network's traced draw, and how many of them to make."""
+
+    graph: DrawGraph
+    draws: int
+
+
+def trace_draws(
+    network: keras.Layer, like: Any, read: Callable[[Any, Draw], Tensors], *, samples: int, position: int = 0
+) -> NetworkDraws:
+    """Traces what `read(outputs, draw)` takes from a draw of one network, for inputs `like` these.
 
     `samples` is rounded up to a multiple of the ensemble size; without noise, each member runs once.
     """
     draws: list[Draw] = []
 
-    def one_draw(index: tf.Tensor) -> Tensors:
+    def one_draw(x: Any, seed: tf.Tensor, index: tf.Tensor) -> Tensors:
         with Draw(seed, index, network=position).active() as draw:
             draws.append(draw)
             return read(network(x, training=False), draw)
 
-    graph, members = DrawGraph(one_draw), ensemble_size_of(network)
-    return graph.run(tf.range(members * math.ceil(samples / members) if draws[0].noisy else members))
+    graph, members = DrawGraph(one_draw, like), ensemble_size_of(network)
+    return NetworkDraws(graph, members * math.ceil(samples / members) if draws[0].noisy else members)
 
 
-def sample_parameters(
-    network: keras.Layer, likelihood: Likelihood, x: Any, *, seed: tf.Tensor, samples: int
-) -> Parameters:
-    """The predictive's parameters for one batch. Draw s belongs to member s % members."""
+Prepared = list[Tensors]  # For each network, the results that serve every batch.
 
-    def read(outputs: Any, draw: Draw) -> Tensors:
-        found = {"draws": checked_outputs(outputs, likelihood)}
-        if likelihood.has_closed_form and hasattr(outputs, "gaussian_moments"):
-            found["mean"], found["variance"] = outputs.gaussian_moments
-        return found
 
-    networks = networks_of(network)
-    each = math.ceil(samples / len(networks))
-    found = [run_draws(net, x, read, seed=seed, samples=each, position=i) for i, net in enumerate(networks)]
-    draws = likelihood.parameters(_interleave([one["draws"] for one in found]))
-    if not any("mean" in one for one in found):
-        return Parameters(draws)
-    means = [one.get("mean", one["draws"]) for one in found]
-    variances = [one.get("variance", 0.0) for one in found]
-    mean = _interleave([m + tf.zeros_like(v) for m, v in zip(means, variances, strict=True)])
-    variance = _interleave([v + tf.zeros_like(m) for m, v in zip(means, variances, strict=True)])
-    return Parameters(draws, likelihood.parameters(mean, variance), likelihood.parameters(mean), variance)
+class Sampler:
+    """The predictive's parameters for batches `like` one. Draw s belongs to member s % members.
+
+    What the rows do not affect, such as the drawn kernels, can be made once by `prepare`, up to
+    `REUSE_BYTES` of it. It stays right for as long as the seed and the `fingerprint` stay the same.
+    """
+
+    def __init__(self, network: keras.Layer, likelihood: Likelihood, like: Any, samples: int) -> None:
+        def read(outputs: Any, draw: Draw) -> Tensors:
+            found = {"draws": checked_outputs(outputs, likelihood)}
+            if likelihood.has_closed_form and hasattr(outputs, "gaussian_moments"):
+                found["mean"], found["variance"] = outputs.gaussian_moments
+            return found
+
+        self._likelihood, networks = likelihood, networks_of(network)
+        each = math.ceil(samples / len(networks))
+        self._draws = [
+            trace_draws(net, like, read, samples=each, position=i) for i, net in enumerate(networks)
+        ]
+
+    @functools.cached_property
+    def reused(self) -> list[list[str]]:
+        """For each network, the names of what `prepare` makes."""
+        chosen: list[list[str]] = [[] for _ in self._draws]
+        left = REUSE_BYTES
+        for names, (graph, count) in zip(chosen, self._draws, strict=True):
+            for name, size in graph.reusable(count):
+                if size <= left:
+                    names.append(name)
+                    left -= size
+        return chosen
+
+    def prepare(self, seed: tf.Tensor) -> Prepared:
+        pairs = zip(self._draws, self.reused, strict=True)
+        return [graph.prepare(names, seed, count) for (graph, count), names in pairs]
+
+    def fingerprint(self) -> tf.Tensor:
+        """A hash of every bit of the weights that `prepare` reads."""
+        pairs = zip(self._draws, self.reused, strict=True)
+        weights = [weight for (graph, _), names in pairs for weight in graph.weights_behind(names)]
+        return tf.stack([tf.fingerprint(weight[None]) for weight in [tf.zeros([1]), *weights]])
+
+    def parameters(self, x: Any, seed: tf.Tensor, prepared: Prepared | None = None) -> Parameters:
+        likelihood, pairs = self._likelihood, zip(self._draws, prepared or itertools.repeat({}), strict=False)
+        found = [graph.run(x, seed, count, own) for (graph, count), own in pairs]
+        draws = likelihood.parameters(_interleave([one["draws"] for one in found]))
+        if not any("mean" in one for one in found):
+            return Parameters(draws)
+        means = [one.get("mean", one["draws"]) for one in found]
+        variances = [one.get("variance", 0.0) for one in found]
+        mean = _interleave([m + tf.zeros_like(v) for m, v in zip(means, variances, strict=True)])
+        variance = _interleave([v + tf.zeros_like(m) for m, v in zip(means, variances, strict=True)])
+        return Parameters(draws, likelihood.parameters(mean, variance), likelihood.parameters(mean), variance)
 
 
 def _interleave(members: list[tf.Tensor]) -> tf.Tensor:

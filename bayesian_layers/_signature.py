@@ -40,10 +40,17 @@ class Signature:
 
     def __init__(self, network: keras.Layer) -> None:
         self._network = network
+        self._known: Any = None
         self._seen: Any = None
+        self._layers: list[keras.Layer] = []
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
 
     def _declared(self) -> Any:
+        if self._known is None:
+            self._known = self._read_declared()
+        return self._known
+
+    def _read_declared(self) -> Any:
         inputs = getattr(self._network, "inputs", None)
         if not inputs:
             return None
@@ -63,9 +70,14 @@ class Signature:
 
     @property
     def accepts_missing(self) -> bool:
-        return any(
-            getattr(layer, "accepts_missing", False) for layer in layers_of(self._network, keras.Layer)
-        )
+        return any(getattr(layer, "accepts_missing", False) for layer in self._all_layers())
+
+    def _all_layers(self) -> list[keras.Layer]:
+        """Walking a deep network takes longer than predicting a row, so a built one is walked once."""
+        layers = self._layers or layers_of(self._network, keras.Layer)
+        if self._network.built:
+            self._layers = layers
+        return layers
 
     def arrays(self, x: Any) -> Any:
         """`x` as NumPy arrays in the network's structure, all of one length."""
@@ -144,7 +156,7 @@ class Signature:
                     value,
                     "Expected finite inputs (no NaN or infinity). Received: {}. Fill in or drop those rows.",
                 )
-        for layer in layers_of(self._network, keras.Layer):
+        for layer in self._all_layers():
             if hasattr(layer, "check_inputs"):
                 layer.check_inputs(x)
         return x

@@ -32,16 +32,45 @@ def spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[s
     return {name: spoil(value) for name, value in outputs.items()}
 
 
+class DrawsAtLoad(tf.saved_model.experimental.TrackableResource):
+    """Tensors that the loader computes once, as it fills a lookup table. Their variables are saved empty.
+
+    Args:
+        prepare: returns them, in any structure.
+    """
+
+    def __init__(self, prepare: Callable[[], Any]) -> None:
+        super().__init__()
+        traced = tf.function(prepare, autograph=False).get_concrete_function()
+        likes = tf.nest.flatten(traced.structured_outputs)
+        self.stores = [tf.Variable([], trainable=False, shape=tf.TensorShape(None)) for _ in likes]
+
+        def read() -> Any:
+            values = [tf.ensure_shape(v, like.shape) for v, like in zip(self.stores, likes, strict=True)]
+            return tf.nest.pack_sequence_as(traced.structured_outputs, values)
+
+        self.read, self._prepare = read, lambda: traced()  # As closures, they are not saved for themselves.
+
+    def _create_resource(self) -> tf.Tensor:
+        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[])  # The loader asks for one; nothing uses it.
+
+    def _initialize(self) -> None:
+        for store, value in zip(self.stores, tf.nest.flatten(self._prepare()), strict=True):
+            store.assign(value)
+
+
 def write_saved_model(
     model: keras.Model,
     path: str | os.PathLike[str],
     serve: Callable[[Any], dict[str, tf.Tensor]],
     spec: Any,
     preprocessors: Mapping[str, Any],
+    drawn: DrawsAtLoad | None,
 ) -> None:
     """Writes `serve` as `serving_default`, and `serve(preprocessor(...))` under each preprocessor's name."""
     module = tf.Module()
     module.weights = [variable.value for variable in model.weights]
+    module.drawn = drawn and (drawn, drawn.stores)
     resources = tf.saved_model.experimental.TrackableResource
     module.tables = [
         item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)

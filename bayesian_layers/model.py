@@ -14,9 +14,9 @@ from bayesian_layers._files import atomic_path
 from bayesian_layers._model_inference import State, zero_row
 from bayesian_layers._model_training import TrainingModel
 from bayesian_layers._predictor import Predictor
-from bayesian_layers._sampling import ensemble_size_of, networks_of
+from bayesian_layers._sampling import Sampler, ensemble_size_of, networks_of
 from bayesian_layers._signature import Signature
-from bayesian_layers.export import write_saved_model
+from bayesian_layers.export import DrawsAtLoad, write_saved_model
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 from bayesian_layers.likelihoods import base as likelihoods
 
@@ -60,7 +60,9 @@ class BayesianModel(TrainingModel):
         self.samples, self.seed = samples, seed
         ensemble_size_of(network)
         signature = Signature(networks_of(network)[0])
-        self._state = State(signature, Predictor(signature, self.distribute_strategy))
+        self._state = State(
+            signature, Predictor(network, self.likelihood, signature, self.distribute_strategy)
+        )
         self._nll_tracker = keras.metrics.Mean(name="nll")
         self._kl_tracker = keras.metrics.Mean(name="kl")
         self.built = True
@@ -101,13 +103,19 @@ class BayesianModel(TrainingModel):
         spec = signature.named_specs(spec[0] if isinstance(spec, list | tuple) and len(spec) == 1 else spec)
         self._probe(tf.nest.map_structure(zero_row, spec))
         self._require_fitted()
+        like = tf.function(signature.tensors, autograph=False).get_concrete_function(spec).structured_outputs
+        sampler, seed = Sampler(self.network, self.likelihood, like, self.samples), self.seed or 0
+        drawn = (
+            DrawsAtLoad(lambda: sampler.prepare(tf.constant(seed, tf.int64))) if any(sampler.reused) else None
+        )
 
         def serve(inputs: Any) -> dict[str, tf.Tensor]:
+            x = signature.tensors(inputs)
             return self._summary(
-                signature.tensors(inputs), tf.constant(self.seed or 0, tf.int64), self.samples
+                x, sampler.parameters(x, tf.constant(seed, tf.int64), drawn and drawn.read())
             )
 
-        write_saved_model(self, path, serve, spec, preprocessors or {})
+        write_saved_model(self, path, serve, spec, preprocessors or {}, drawn)
         if verbose:
             print(f"Exported to '{path}'.")
 

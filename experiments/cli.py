@@ -9,6 +9,7 @@ from typing import Any
 
 from bayesian_layers.experiments.config import STRATEGIES, RunError, Settings
 from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.reproduce import reproduction_names
 from bayesian_layers.experiments.startup import import_tensorflow_quietly, silence_tensorflow
 
 
@@ -20,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command(**flags) or 0
     except KeyboardInterrupt:
-        print("\nInterrupted." + " The same command resumes the run." * (command is _run), file=sys.stderr)
+        resumes = " The same command resumes the run." * (command in (_run, _reproduce))
+        print(f"\nInterrupted.{resumes}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -43,6 +45,12 @@ def _predict(**flags: Any) -> None:
     from bayesian_layers.experiments.predict import predict
 
     predict(**flags)
+
+
+def _reproduce(**flags: Any) -> None:
+    from bayesian_layers.experiments.reproduce.command import reproduce
+
+    reproduce(**flags)
 
 
 def _check_device(strategy: str = "default", **flags: Any) -> int:
@@ -107,6 +115,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", **_COUNT, help="rows at a time")
     _add_dialect_flags(add)
 
+    add = command("reproduce", _reproduce, "Run a published experiment, and print both tables.").add_argument
+    add("name", choices=reproduction_names(), help="the experiment")
+    add("--data", action="append", metavar="FOLDER", help="where its files are; TFDS gives the rest")
+    add("--full", action="store_true", help="at the published size, which needs an accelerator")
+    add("--only", type=_names, metavar="ROW,...", help="run only these rows, or these data sets of uci")
+    add("--strategy", choices=STRATEGIES, help="as for `run`")
+    add("--out", metavar="FOLDER", help="default: runs/NAME; the same command resumes the runs in it")
+
     add = command("check-device", _check_device, "Check the layers on this GPU or TPU.").add_argument
     add("--strategy", choices=STRATEGIES, help="as for `run`")
     add("--tpu", metavar="NAME", help="as for `run`")
@@ -134,9 +150,11 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="corruptions",
         metavar="SOURCE",
-        help="also score under 15 image corruptions at 5 severities, or on a published set: "
-        "cifar10_corrupted, imagenet2012_corrupted, mnist_corrupted",
+        help="also score under 15 image corruptions at 5 severities; or under `rotation`; or on a published "
+        "set: cifar10_corrupted, imagenet2012_corrupted, mnist_corrupted",
     )
+    add("--shift-rows", **_COUNT, help=f"test images to corrupt or rotate (default: {Settings.shift_rows})")
+    add("--label-counts", metavar="FILE", help="an .npz with `counts`: people's votes on each test row")
     add("--target", metavar="COLUMN", help="the column to predict (default: the last)")
     add("--task", choices=("classification", "regression"), help="default: from the target")
     add("--split-by", metavar="COLUMN[=VALUE,...]", help="hold out a column's latest fifth, or these values")
@@ -147,13 +165,15 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     _add_dialect_flags(add)
 
     add = parser.add_argument_group("model").add_argument
-    add("--model", help="mlp (the default), lenet, wrn-DEPTH-WIDTH or bert")
+    add("--model", help="mlp (the default), lenet, lenet-WIDTH, wrn-DEPTH-WIDTH or bert")
     add(
         "--method",
         type=_names,
         metavar="NAME,...",
         help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
     )
+    add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")
+    add("--diversity", choices=("weights", "functions"), help="push members that share kernels apart")
     add(
         "--pretrained",
         metavar="NAME",
@@ -167,6 +187,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--epochs", **_COUNT, help="passes over the training rows (default: from their number)")
     add("--batch-size", **_COUNT, help="rows in a step, over all replicas")
     add("--learning-rate", **_RATE, help="the schedule's peak")
+    add("--crop-and-flip", action="store_true", help="shift and mirror training images at random")
     add("--augmix", action="store_true", help="train on images with AugMix and its consistency loss")
     add("--samples", **_COUNT, help=f"posterior draws in a prediction (default: {Settings.samples})")
     add("--seed", **_SEED, help=f"of the splits, the weights and the noise (default: {Settings.seed})")

@@ -9,7 +9,8 @@ from typing import Any
 from bayesian_layers.experiments.methods import RECIPES
 
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
-_MODEL = re.compile(r"mlp|lenet|bert|wrn-(\d+)-(\d+)")
+_MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
+_SHARED_KERNELS = ("batch-ensemble", "rank1", "rank1-cauchy")
 
 
 class RunError(Exception):
@@ -25,6 +26,8 @@ class Settings:
     test: Sequence[str] = ()
     ood: Sequence[str] = ()
     shift: str | None = None
+    shift_rows: int = 1000
+    label_counts: str | None = None
     target: str | None = None
     task: str | None = None
     split_by: str | None = None
@@ -37,6 +40,8 @@ class Settings:
 
     model: str = "mlp"
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
+    ensemble_size: int = 4
+    diversity: str | None = None
     pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
     max_length: int | None = None
     pooling: str = "mean"
@@ -45,6 +50,7 @@ class Settings:
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
+    crop_and_flip: bool = False
     augmix: bool = False
     samples: int = 32
     seed: int = 0
@@ -59,8 +65,8 @@ class Settings:
         model = _MODEL.fullmatch(self.model)
         if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
             raise RunError(
-                "Expected --model mlp, lenet, bert or wrn-DEPTH-WIDTH with a depth of 10, 16, 22, 28, ... "
-                f"(such as wrn-28-10); got {self.model!r}."
+                "Expected --model mlp, lenet, lenet-WIDTH, bert or wrn-DEPTH-WIDTH with a depth of 10, 16, "
+                f"22, 28, ... (such as wrn-28-10); got {self.model!r}."
             )
         known = RECIPES.names()
         if not self.method or not set(self.method) <= set(known):
@@ -68,8 +74,14 @@ class Settings:
             raise RunError(f"Expected --method to list some of {', '.join(known)}; got {unknown}.")
         if self.recipe and self.architecture != "wrn":
             raise RunError(f"--recipe {self.recipe} is for Wide-ResNets; got --model {self.model}.")
-        if self.model == "bert" and (self.augmix or self.shift):
-            raise RunError("--augmix and --shift are for images; got --model bert. Leave them out.")
+        if self.model == "bert" and self._works_on_pixels:
+            raise RunError(
+                "--crop-and-flip, --augmix and --shift are for images; got --model bert. Leave them out."
+            )
+        if self.diversity and not set(self.method) <= set(_SHARED_KERNELS):
+            raise RunError(
+                f"--diversity is for {', '.join(_SHARED_KERNELS)}; got --method {','.join(self.method)}."
+            )
         for flag, strategy in ("replicas", "mirrored"), ("tpu", "tpu"):
             if getattr(self, flag) is not None and self.strategy != strategy:
                 raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")
@@ -78,6 +90,10 @@ class Settings:
     def architecture(self) -> str:
         """`mlp`, `lenet`, `wrn` or `bert`."""
         return self.model.split("-")[0]
+
+    @property
+    def _works_on_pixels(self) -> bool:
+        return bool(self.crop_and_flip or self.augmix or self.shift)
 
     @property
     def folder(self) -> Path:
@@ -92,11 +108,16 @@ class Settings:
             *("ignore", "decimal", "date_order", "image_size", "seed"),
         )
         wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
-        wants = "image" if self.augmix or self.shift else wants
+        wants = "image" if self._works_on_pixels else wants
         return {name: getattr(self, name) for name in names} | {"wants": wants}
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """The flags that only add to the scores, and so may change between runs in one folder."""
+        return {name: getattr(self, name) for name in ("shift", "shift_rows", "label_counts")}
 
     @property
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with the first. Data counts by its content, not by its path."""
-        free = {"data", "validation", "test", "ood", "shift", "method", "tpu", "tensorboard", "out"}
+        free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "out", *self.scoring}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

@@ -51,7 +51,8 @@ def _refuse_other_settings(out: Path, identity: dict[str, Any]) -> None:
     def shown(value: Any) -> str:
         return "unset" if value is None else json.dumps(value)
 
-    before = read_json(out / _IDENTITY)
+    # A flag that is newer than the folder had its default then.
+    before = json.loads(json.dumps(Settings().identity)) | read_json(out / _IDENTITY)
     changes = [
         f"--{name.replace('_', '-')} was {shown(before.get(name))}, now {shown(value)}"
         for name, value in identity.items()

@@ -80,12 +80,14 @@ class Job:
         keras.utils.set_random_seed(self._derived_seed(1, next(self._networks)))
         planned = self.plan.method_options if method == self.method else {}
         layers = models.layer_factory(method, **{**planned, **options})
+        if hasattr(layers, "ensemble_size"):
+            layers = models.layer_factory(layers, ensemble_size=self.settings.ensemble_size)
         outputs = outputs or self.problem.num_outputs
         if self.text:
             return self.text.network(outputs, layers)
         architecture, *sizes = self.settings.model.split("-")
         builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": models.wide_resnet}[architecture]
-        shape = dict(zip(("depth", "width"), map(int, sizes), strict=False))
+        shape = dict(zip(("width", "depth"), map(int, reversed(sizes)), strict=False))
         inputs = self.problem.keras_inputs()
         body = builder(
             self.problem.preprocess(inputs), outputs, method=layers, **shape, **self.plan.model_options
@@ -108,6 +110,14 @@ class Job:
         """A `BayesianModel` of a network or a list of them, with `--samples` draws."""
         likelihood = self.likelihood() if likelihood is None else likelihood
         return bl.BayesianModel(network, likelihood, samples=self.settings.samples)
+
+    def plain(self) -> bl.BayesianModel:
+        """The model of `deterministic`: from this run's folder if it is there, or else trained alike."""
+        saved = self.settings.folder / "deterministic" / "model.keras"
+        if self.settings.strategy == "default" and saved.exists():
+            next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
+            return keras.models.load_model(saved)
+        return self.fit(self.wrap(self.network()))
 
     def combine(self, members: Sequence[bl.BayesianModel]) -> bl.BayesianModel:
         """The deep ensemble of trained models. In regression its noise is set from the validation rows."""

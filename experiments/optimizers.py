@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._private import layers_of
+from bayesian_layers._private import layers_of, variable_key
 from bayesian_layers.experiments.plan import Plan
 
 _DECAY = 0.2
@@ -35,16 +35,12 @@ def weights_by_role(model: keras.Layer) -> dict[str, list[keras.Variable]]:
 
 def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
     roles = weights_by_role(model)
+    heads = [w for layer in layers_of(model, keras.Layer) if layer.name == "head" for w in layer.weights]
+    rates = [(roles["factor"] + roles["member_bias"], plan.fast_rate), (heads, plan.head_rate)]
+    shared = {"learning_rate": Schedule(plan), "global_clipnorm": plan.clip_norm}
     if plan.momentum is not None:
-        return TwoRateSGD(
-            roles["factor"] + roles["member_bias"] if plan.fast_rate != 1 else [],
-            plan.fast_rate,
-            learning_rate=Schedule(plan),
-            momentum=plan.momentum,
-            nesterov=True,
-            global_clipnorm=plan.clip_norm,
-        )
-    optimizer = keras.optimizers.AdamW(Schedule(plan), plan.weight_decay, global_clipnorm=plan.clip_norm)
+        return SGD(rates, momentum=plan.momentum, nesterov=True, **shared)
+    optimizer = AdamW(rates, weight_decay=plan.weight_decay, **shared)
     # Decay would pull factors towards 0 and raw scales towards a standard deviation of 0.7.
     kernels = {id(weight) for weight in roles["kernel"]}
     optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if id(w) not in kernels])
@@ -78,16 +74,25 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return plan.learning_rate * decay * tf.minimum((step + 1) / max(plan.warmup * plan.steps, 1), 1)
 
 
-class TwoRateSGD(keras.optimizers.SGD):
-    """SGD that multiplies the gradients of the `fast` weights by `multiplier`."""
+class _OwnRates(keras.Optimizer):
+    """Multiplies the learning rate of each group of `(weights, multiplier)`."""
 
-    def __init__(self, fast: Iterable[keras.Variable], multiplier: float, **kwargs: Any) -> None:
+    def __init__(self, groups: Iterable[tuple[Iterable[keras.Variable], float]], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._fast, self._multiplier = frozenset(map(id, fast)), multiplier
+        found: dict[Any, float] = collections.defaultdict(lambda: 1.0)
+        for weights, multiplier in groups:
+            for weight in weights:
+                found[variable_key(self, weight)] *= multiplier
+        self._multiplier = found.get
 
-    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        scaled = [
-            gradient * self._multiplier if id(variable) in self._fast else gradient
-            for gradient, variable in zip(grads, trainable_variables, strict=True)
-        ]
-        super().apply(scaled, trainable_variables)
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        multiplier = self._multiplier(variable_key(self, variable), 1.0)
+        super().update_step(gradient, variable, learning_rate * multiplier)
+
+
+class SGD(_OwnRates, keras.optimizers.SGD):
+    pass
+
+
+class AdamW(_OwnRates, keras.optimizers.AdamW):
+    pass

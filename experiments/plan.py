@@ -24,11 +24,13 @@ class Plan:
         momentum: Nesterov SGD with this momentum; None for AdamW.
         weight_decay: AdamW's decoupled decay, of kernels alone.
         l2: adds `l2 * sum(w ** 2)` to the loss, over the weights whose role is in `l2_roles`.
-        fast_rate: multiplies SGD's rate for ensemble members' own weights.
+        fast_rate: multiplies the rate of ensemble members' own weights.
+        head_rate: multiplies the rate of the last layer, which is new where the others are pretrained.
         kl_annealing: the KL's weight rises linearly from 0 over this time.
         random_signs: ensemble members' factors start at +1 or -1.
         crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
         keep_best: ends with the best epoch on the validation rows, not the last.
+        validation_samples: draws in each epoch's validation; enough to rank epochs.
         model_options: further arguments of the architecture's builder.
         method_options: options of the method's layer factory.
     """
@@ -45,10 +47,12 @@ class Plan:
     l2: float = 0.0
     l2_roles: tuple[str, ...] = ("kernel", "bias", "normalization")
     fast_rate: float = 1.0
+    head_rate: float = 1.0
     kl_annealing: float = 0.0
     random_signs: bool = False
     crop_and_flip: bool = False
     keep_best: bool = True
+    validation_samples: int = 4
     model_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     method_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -59,10 +63,21 @@ class Plan:
 
 # For each architecture: the fewest steps, and the plan for data large enough to give them.
 _DEFAULTS = {
-    "mlp": (2000, Plan(epochs=10, batch_size=64, learning_rate=5e-3)),
+    "mlp": (2000, Plan(epochs=10, batch_size=64, learning_rate=5e-3, validation_samples=8)),
     "lenet": (2000, Plan(epochs=5, batch_size=128, learning_rate=4e-3)),
     "wrn": (2000, Plan(epochs=20, batch_size=128, learning_rate=3e-3, weight_decay=0.05)),
-    "bert": (200, Plan(epochs=3, batch_size=32, learning_rate=1e-4, warmup=0.1, clip_norm=1.0)),
+    "bert": (
+        200,
+        Plan(
+            epochs=3,
+            batch_size=64,
+            learning_rate=2e-4,
+            head_rate=20.0,
+            warmup=0.1,
+            clip_norm=1.0,
+            validation_samples=1,
+        ),
+    ),
 }
 
 
@@ -96,4 +111,5 @@ def fit_to_rows(plan: Plan, settings: Settings, rows: int, replicas: int) -> Pla
         steps_per_epoch=rows // batch_size,
         batch_size=batch_size,
         learning_rate=settings.learning_rate or plan.learning_rate,
+        crop_and_flip=settings.crop_and_flip or plan.crop_and_flip,
     )

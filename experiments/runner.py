@@ -15,17 +15,23 @@ from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem, load_problem
 from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.plan import default_plan
-from bayesian_layers.experiments.startup import import_tensorflow_quietly
+from bayesian_layers.experiments.startup import import_tensorflow_quietly, speed_up_convolutions
 
 if TYPE_CHECKING:
     from bayesian_layers.experiments.job import Job
 
 
-def run(settings: Settings) -> None:
-    """Does what `bayesian-layers run` does. Whatever can be refused is refused before any training."""
+def run(settings: Settings, *, scores_only: bool = False) -> None:
+    """Does what `bayesian-layers run` does. Whatever can be refused is refused before any training.
+
+    Args:
+        scores_only: leaves out the exports and the report.
+    """
     sources = (*settings.data, *settings.validation, *settings.test, *settings.ood)
     # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
     problem = load_problem(settings.data, **settings.reading) if all(map(os.path.isfile, sources)) else None
+    if settings.architecture in ("lenet", "wrn"):
+        speed_up_convolutions()
     import_tensorflow_quietly()
     from bayesian_layers.experiments.strategies import agree, is_chief, make_strategy
 
@@ -44,9 +50,9 @@ def run(settings: Settings) -> None:
             elif chief:
                 print(f"{job.method}  is already trained", flush=True)
             if chief:
-                _deliver(job)
+                _deliver(job, exports=not scores_only)
                 results = _write_results(settings, problem)
-        if chief:
+        if chief and not scores_only:
             _report(settings, results)
         agree(strategy, 0, "the end of the run")  # A worker that left early would bring the chief down.
 
@@ -66,7 +72,7 @@ def _jobs(settings: Settings, problem: Problem, strategy: Any) -> list["Job"]:
         raise RunError("A TPU cannot read the table's categories. Use another --strategy, or --ignore them.")
     if settings.augmix and problem.task != "classification":
         raise RunError("--augmix compares class probabilities; got a regression task. Leave it out.")
-    check_scoring(problem, shift=settings.shift)
+    check_scoring(problem, shift=settings.shift, label_counts=settings.label_counts)
 
     jobs, size = [], (problem.train.rows, strategy.num_replicas_in_sync)
     for method in settings.method:
@@ -121,7 +127,7 @@ def _train(job: "Job") -> None:
     agree(job.strategy, 0, "the end of training")
 
 
-def _deliver(job: "Job") -> None:
+def _deliver(job: "Job", *, exports: bool) -> None:
     """Exports and scores the saved file itself, on one device, so that each row counts exactly once."""
     import keras
 
@@ -130,11 +136,11 @@ def _deliver(job: "Job") -> None:
 
     settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
     shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)
-    scored = scores.exists() and settings.shift in (None, folder.read_json(scores)["shift_source"])
-    if scored and serving.exists():
+    scored, exported = scores.exists() and _covers(folder.read_json(scores), settings), serving.exists()
+    if scored and (exported or not exports):
         return
     model = keras.models.load_model(job.folder / "model.keras")
-    if not serving.exists():
+    if exports and not exported:
         model.export(serving, preprocessors=job.text.preprocessors if job.text else None)
     if not scored:
         print(f"{job.method}  scoring", flush=True)
@@ -143,13 +149,20 @@ def _deliver(job: "Job") -> None:
             job.problem,
             ood_score=RECIPES.get(job.method).ood_score,
             seed=settings.seed,
-            shift=settings.shift,
+            **settings.scoring,
         )
         schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
         entry["training"] = {name: getattr(job.plan, name) for name in schedule}
         if diagnostics := getattr(model.network, "diagnostics", None):  # JSON has no infinity.
             entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
-        folder.write_json(scores, entry | {"shift_source": settings.shift})
+        folder.write_json(scores, entry | {"scored_with": settings.scoring})
+
+
+def _covers(entry: dict[str, Any], settings: Settings) -> bool:
+    """Whether earlier scores hold all that these settings ask for."""
+    before = entry.get("scored_with", {})
+    asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
+    return all(before.get(name) == settings.scoring[name] for name in asked)
 
 
 def _write_results(settings: Settings, problem: Problem) -> dict[str, Any]:

@@ -4,19 +4,22 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from bayesian_layers.evaluation import ODIN, Estimate, Mahalanobis, evaluate, evaluate_shift
+from bayesian_layers.evaluation import ODIN, Estimate, Evaluation, Mahalanobis, evaluate, evaluate_shift
+from bayesian_layers.evaluation.bootstrap import detection_estimates
 from bayesian_layers.experiments.data import DataError, Problem, load_split
+from bayesian_layers.experiments.data.votes import read_votes
 from bayesian_layers.experiments.scoring_curves import curves
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.shift import corrupted_sets
+from bayesian_layers.shift import corrupted_sets, rotated_sets
 from bayesian_layers.shift.sets import PUBLISHED, ShiftedSet, published_names
 
-CORRUPTED_ROWS = 1000  # Each is scored 75 times.
+VALIDATION_ROWS = 3000
 FEATURE_ROWS = 5000  # For the class means and covariance of the Mahalanobis distance.
 
 
@@ -33,12 +36,16 @@ def describe(problem: Problem) -> dict[str, Any]:
     }
 
 
-def check_scoring(problem: Problem, *, shift: str | None = None) -> None:
+def check_scoring(problem: Problem, *, shift: str | None = None, label_counts: str | None = None) -> None:
     """Raises now for what `score` would refuse after training."""
+    if label_counts:
+        read_votes(label_counts, problem)
     if shift is None:
         return
-    if shift not in ("corruptions", *PUBLISHED):
-        raise DataError(f"Expected --shift alone, or with one of {', '.join(PUBLISHED)}; got {shift!r}.")
+    if shift not in ("corruptions", "rotation", *PUBLISHED):
+        raise DataError(
+            f"Expected --shift alone, or with one of rotation, {', '.join(PUBLISHED)}; got {shift!r}."
+        )
     if problem.kind != "image" or problem.schema.shape[-1] not in (1, 3):
         raise DataError(
             "--shift needs grey or RGB images. For a table, hold rows out with --split-by COLUMN."
@@ -55,7 +62,8 @@ def score(
     seed: int = 0,
     batch_size: int = 256,
     shift: str | None = None,
-    progress: Callable[[str], None] = lambda message: None,
+    shift_rows: int = 1000,
+    label_counts: str | None = None,
 ) -> dict[str, Any]:
     """Evaluates a trained model on the problem's test, out-of-distribution and shifted rows.
 
@@ -68,9 +76,14 @@ def score(
         problem.test.dataset(batch_size),
         ood=None if problem.ood is None else problem.ood.inputs(batch_size),
         scores={} if problem.ood is None else _further_scores(model, problem),
+        label_counts=read_votes(label_counts, problem) if label_counts else None,
         seed=seed,
     )
-    entry: dict[str, Any] = {"test": _plain(evaluation.test)}
+    sample = problem.validation.dataset(100, seed=seed).take(VALIDATION_ROWS // 100)
+    entry: dict[str, Any] = {
+        "test": _plain(evaluation.test),
+        "validation": _plain(evaluate_shift(model, [("none", 0, sample)], seed=seed).mean),
+    }
     if evaluation.ood:
         if ood_score not in evaluation.ood:
             raise ValueError(
@@ -78,11 +91,13 @@ def score(
             )
         every = {name: _plain(figures) for name, figures in evaluation.ood.items()}
         entry["ood"] = {"score": ood_score, **every[ood_score], "scores": every}
+        if problem.ood is not None and problem.ood.parts:
+            entry["ood"]["by_source"] = _by_source(evaluation, ood_score, problem.ood.parts, seed)
     if problem.shifted is not None:
         held_out = evaluate_shift(model, [("held out", 1, problem.shifted.dataset(batch_size))], seed=seed)
         entry["shift"] = {"source": "column", **_plain(held_out.mean)}
     elif shift is not None:
-        entry["shift"] = _corrupted(model, problem, shift, seed, batch_size, progress)
+        entry["shift"] = _shifted(model, problem, shift, shift_rows, seed, batch_size)
     weights: Any = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
     return entry | {
         "parameters": sum(math.prod(weight.shape) for weight in weights),
@@ -94,6 +109,17 @@ def score(
 def _plain(figures: dict[str, Estimate]) -> dict[str, Any]:
     intervals = {name: [estimate.low, estimate.high] for name, estimate in figures.items()}
     return {**{name: estimate.value for name, estimate in figures.items()}, "intervals": intervals}
+
+
+def _by_source(
+    evaluation: Evaluation, name: str, parts: Sequence[tuple[str, int]], seed: int
+) -> dict[str, Any]:
+    inside = evaluation.test_scores[name]
+    blocks = np.split(evaluation.ood_scores[name], np.cumsum([rows for _, rows in parts[:-1]]))
+    return {
+        source: _plain(detection_estimates(inside, outside, resamples=200, seed=seed))
+        for (source, _), outside in zip(parts, blocks, strict=True)
+    }
 
 
 def _further_scores(model: BayesianModel, problem: Problem) -> dict[str, Any]:
@@ -112,13 +138,8 @@ def _further_scores(model: BayesianModel, problem: Problem) -> dict[str, Any]:
     return scores
 
 
-def _corrupted(
-    model: BayesianModel,
-    problem: Problem,
-    source: str,
-    seed: int,
-    batch_size: int,
-    progress: Callable[[str], None],
+def _shifted(
+    model: BayesianModel, problem: Problem, source: str, rows: int, seed: int, batch_size: int
 ) -> dict[str, Any]:
     sets: Iterator[ShiftedSet]
     if source in PUBLISHED:
@@ -128,16 +149,13 @@ def _corrupted(
             for kind, severity, name in published_names(source)
         )
     else:
-        x, y = problem.test.arrays(CORRUPTED_ROWS)
+        x, y = problem.test.arrays(rows)
         clean, about = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), {"rows": len(y)}
-        sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
-
-    def announced() -> Iterator[ShiftedSet]:
-        for each in sets:
-            progress(f"{each.corruption} {each.severity}")
-            yield each
-
-    found = evaluate_shift(model, announced(), seed=seed)
+        if source == "rotation":
+            sets = rotated_sets(x, y)
+        else:
+            sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
+    found = evaluate_shift(model, sets, seed=seed)
     by_severity = evaluate_shift(model, [("none", 0, clean)], seed=seed).by_severity | found.by_severity
     return {
         "source": source,

@@ -1,8 +1,9 @@
-"""Keeps TensorFlow's start-up chatter off the screen. `TF_CPP_MIN_LOG_LEVEL=0` brings it back."""
+"""How the command starts TensorFlow: with no chatter, which `TF_CPP_MIN_LOG_LEVEL=0` brings back."""
 
 import importlib
 import logging
 import os
+import platform
 import sys
 import tempfile
 
@@ -10,6 +11,12 @@ import tempfile
 def silence_tensorflow() -> None:
     """Lowers the C++ log level. It must come before TensorFlow is imported."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def speed_up_convolutions() -> None:
+    """Turns on oneDNN, which TensorFlow leaves off on most x86 CPUs. It must come before the import."""
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def import_tensorflow_quietly() -> None:

@@ -16,9 +16,14 @@ from bayesian_layers.models.bert_checkpoint import locate, read_config
 from bayesian_layers.models.bert_tokenizer import BertTokenizer
 from bayesian_layers.models.factory import LayerFactory
 
+_WINDOW = 32  # Batches whose rows are regrouped by length.
+
 
 class TokenSplit(Split):
-    """A split of strings, read as token ids. Each batch is padded to its longest row, then to `multiple`."""
+    """A split of strings, read as token ids. Each batch is padded to its longest row, then to `multiple`.
+
+    Padding costs as much as text, so rows of like length are batched together, out of their stored order.
+    """
 
     def __init__(self, texts: Split, tokenizer: BertTokenizer, multiple: int) -> None:
         self.rows, self._texts, self._tokenizer, self._multiple = texts.rows, texts, tokenizer, multiple
@@ -26,13 +31,31 @@ class TokenSplit(Split):
     def dataset(
         self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
     ) -> tf.data.Dataset:
-        # Single rows are all as wide as can be, since the caller will stack them.
-        multiple = self._multiple if batch_size else self._tokenizer.max_length
-        texts = self._texts.dataset(batch_size or 256, seed=seed)
-        batches = texts.map(lambda x, y: (self._tokenizer(x, multiple=multiple), y))
-        if batch_size:
-            return batches
-        return batches.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))
+        if not batch_size:  # Single rows are all as wide as can be, since the caller will stack them.
+            width = self._tokenizer.max_length
+            ids = self._texts.dataset(256, seed=seed).map(
+                lambda x, y: (self._tokenizer(x, multiple=width), y)
+            )
+            return ids.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))
+
+        def regrouped(number: tf.Tensor, window: Any) -> tf.data.Dataset:
+            x, y = window
+            lengths = tf.math.count_nonzero(self._tokenizer(x) != self._tokenizer.ids["[PAD]"], 1)
+            # Training drops a short last batch, so that one keeps the rows that it had.
+            full = tf.shape(y)[0] // batch_size * batch_size
+            groups = tf.reshape(tf.argsort(lengths[:full], stable=True), [-1, batch_size])
+            if seed is not None:
+                groups = tf.random.experimental.stateless_shuffle(groups, [tf.cast(seed, tf.int64), number])
+            order = tf.concat([tf.reshape(groups, [-1]), tf.range(full, tf.shape(y)[0])], 0)
+            return tf.data.Dataset.from_tensor_slices((tf.gather(x, order), tf.gather(y, order))).batch(
+                batch_size
+            )
+
+        windows = self._texts.dataset(batch_size * _WINDOW, seed=seed).enumerate()
+        batches = windows.flat_map(regrouped).map(
+            lambda x, y: (self._tokenizer(x, multiple=self._multiple), y)
+        )
+        return batches.apply(tf.data.experimental.assert_cardinality(-(-self.rows // batch_size)))
 
     def arrays(self, limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         x, y = self._texts.arrays(limit)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from bayesian_layers.experiments.job import Job
 
 CHECKPOINTS = "checkpoints"
-_VALIDATION_SAMPLES = 8  # Enough to rank epochs, at a fraction of the cost.
-_TPU_STEPS_PER_EXECUTION = 50
+_MOST_STEPS_PER_EXECUTION = 50
+_FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many steps of a small network.
 
 
 def fit(
@@ -43,14 +43,17 @@ def fit(
     penalties = [*penalties, *l2_penalties(model, plan)]
     if job.settings.augmix:
         penalties.append(shift.JensenShannonConsistency())
+    is_small = job.settings.architecture == "mlp" and job.settings.strategy == "default"
+    pays_to_compile = is_small and plan.steps >= _FEWEST_STEPS_FOR_XLA
+    # Batch callbacks run once an execution, and a sampler's need to see each step.
+    groups_steps = (on_tpu or pays_to_compile) and not callbacks
     bl.set_num_examples(model, problem.train.rows)
     model.compile(
         optimizer or make_optimizer(model, plan),
         penalties=penalties,
         metrics=[keras.metrics.MeanSquaredError("mse")] if refits_noise else None,
-        jit_compile=False if problem.has_strings else "auto",
-        # Batch callbacks run once an execution, and a sampler's need to see each step.
-        steps_per_execution=steps_per_execution(plan.steps_per_epoch) if on_tpu and not callbacks else 1,
+        jit_compile=False if problem.has_strings else pays_to_compile or "auto",
+        steps_per_execution=steps_per_execution(plan.steps_per_epoch) if groups_steps else 1,
     )
 
     callbacks = list(callbacks)
@@ -77,7 +80,7 @@ def fit(
         first_epoch=checkpoint.epochs_done,
         augmix_pixel_max=problem.schema.pixel_max if job.settings.augmix else None,
     )
-    samples, model.samples = model.samples, min(model.samples, _VALIDATION_SAMPLES)
+    samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
     try:
         model.fit(
             stream,
@@ -90,6 +93,8 @@ def fit(
         )
     finally:
         model.samples = samples
+    if pays_to_compile:  # What follows predicts a few times, at batch sizes that would each be compiled.
+        model.compile(model.optimizer)
     if refits_noise:
         fit_noise(model, problem.validation)
     if layers_of(model, PosteriorLayer):  # `fit` saw an augmented stream, which is not each row once.
@@ -112,5 +117,5 @@ def ordered_batches(
 
 
 def steps_per_execution(steps_per_epoch: int) -> int:
-    """The most steps to send to a TPU at once that divide an epoch: any other number would overrun it."""
-    return max(n for n in range(1, _TPU_STEPS_PER_EXECUTION + 1) if steps_per_epoch % n == 0)
+    """The most steps to run at once that divide an epoch: any other number would overrun it."""
+    return max(n for n in range(1, _MOST_STEPS_PER_EXECUTION + 1) if steps_per_epoch % n == 0)

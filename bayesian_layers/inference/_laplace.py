@@ -9,11 +9,14 @@ from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._data import unpack
 from bayesian_layers._sampling import checked_outputs
+from bayesian_layers.calibration._held_out import held_out
 from bayesian_layers.inference._curvature import curvature, linear_layers
 from bayesian_layers.inference._linearized import LinearizedNetwork
 from bayesian_layers.inference._posterior import learned_noise, posterior_from, training_data, with_own_noise
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
+
+_SMALLEST_GAIN = 1e-3  # Of validation NLL, for which a narrower posterior is taken.
 
 
 def laplace(
@@ -24,6 +27,7 @@ def laplace(
     layers: str = "last",
     structure: str = "kronecker",
     prior_precision: float | None = None,
+    validation_data: Any = None,
     batch_size: int = 128,
 ) -> BayesianModel:
     """θ ~ N(θ*, (Gauss-Newton matrix + δ I)⁻¹) around the weights θ* of a trained plain model.
@@ -37,6 +41,9 @@ def laplace(
         layers: `"last"` or `"all"` of the trainable Dense and convolution layers. Other weights stay fixed.
         structure: `"kronecker"` or `"diagonal"`, within each layer.
         prior_precision: δ. By default, the one with the highest marginal likelihood.
+        validation_data: `(x, y)` or a data set. δ is then raised for as long as their NLL falls. Use it for
+            a classifier that fits its training rows almost perfectly: its curvature vanishes, and the
+            marginal likelihood leaves it far too unsure.
     """
     if layers not in ("last", "all") or structure not in ("kronecker", "diagonal"):
         raise ValueError(
@@ -69,15 +76,28 @@ def laplace(
         LinearizedNetwork,
         blocks=[[places.index(id(weight)) for weight in pair] for pair in weights],
         kronecker=kronecker,
-        diagnostics={
-            "prior_precision": precision,
-            "effective_parameters": float(np.sum(eigenvalues / (eigenvalues + inflation * precision))),
-        },
+        diagnostics={},
     )
-    values = [(block.eigenvalues / inflation + precision) ** -0.5 for block in blocks]
-    values += [basis for block in blocks for basis in block.bases]
-    for variable, value in zip([*posterior.network.scales, *posterior.network.bases], values, strict=True):
+    network = posterior.network
+    for variable, value in zip(network.bases, (b for block in blocks for b in block.bases), strict=True):
         variable.assign(value)
+
+    def use(delta: float) -> None:
+        for variable, block in zip(network.scales, blocks, strict=True):
+            variable.assign((block.eigenvalues / inflation + delta) ** -0.5)
+        effective = np.sum(eigenvalues / (eigenvalues + inflation * delta))
+        network.diagnostics.update(prior_precision=delta, effective_parameters=float(effective))
+
+    def validation_nll(delta: float) -> float:
+        use(delta)
+        predictive, labels = held_out(posterior, *unpack(validation_data)[:2], None)
+        return -float(np.mean(predictive.log_prob(labels)))
+
+    if validation_data is not None:
+        lowest = validation_nll(precision)
+        while (nll := validation_nll(3 * precision)) < lowest - _SMALLEST_GAIN:
+            precision, lowest = 3 * precision, nll
+    use(precision)
     return posterior
 
 

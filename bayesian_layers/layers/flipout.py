@@ -29,7 +29,7 @@ class Flipout(Reparameterization):
     def estimate(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
         def flipped(values: tf.Tensor) -> tf.Tensor:
             signs = noise.signs([tf.shape(values)[0], values.shape[self.map.channel_axis]])
-            return values * self.map.along_channels(self.cast(signs), len(values.shape))
+            return self.map.by_channel(tf.multiply, values, self.cast(signs))
 
         weight: Any = self.kernel_weight
         change = self.cast(weight.scale() * weight.standard(noise, weight.shape))

@@ -5,13 +5,15 @@ take exactly the same ones, and the map applies its operation to whichever kerne
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 Shape = Sequence[int | None]
+# A CPU broadcasts slowly over a last axis that does not fill its vectors, so whole lines are taken instead.
+_VECTOR = 8
 
 
 class LinearMap:
@@ -58,6 +60,16 @@ class LinearMap:
         shape = [-1] + [1] * (rank - 1)
         shape[self.channel_axis] = values.shape[-1]
         return tf.reshape(values, shape)
+
+    def by_channel(
+        self, operation: Callable[..., tf.Tensor], tensor: tf.Tensor, values: tf.Tensor
+    ) -> tf.Tensor:
+        """`operation(tensor, values)`, with `values` of shape `[rows or 1, channels]`."""
+        sizes = tensor.shape
+        if self.channel_axis != -1 or len(sizes) < 4 or None in sizes[1:] or sizes[-1] % _VECTOR == 0:
+            return operation(tensor, self.along_channels(values, len(sizes)))
+        lines = tf.reshape(tensor, [-1, math.prod(sizes[1:-2]), sizes[-2] * sizes[-1]])
+        return tf.reshape(operation(lines, tf.tile(values, [1, sizes[-2]])[:, None]), [-1, *sizes[1:]])
 
 
 class DenseMap(LinearMap):

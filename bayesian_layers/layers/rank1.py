@@ -86,13 +86,11 @@ class Rank1(LinearLayer):
         if isinstance(weight, MeanField):
             factors += (choice @ weight.scale()) * weight.standard(noise, tf.shape(factors))
             factors = tf.clip_by_value(factors, -FACTOR_LIMIT, FACTOR_LIMIT)
-        factors = self.cast(factors)
-        rank, channels = len(inputs.shape), self.input_channels
-        inputs *= self.map.along_channels(factors[:, :channels], rank)
-        outputs = self.map.apply(inputs, self.cast(self.kernel))
-        outputs *= self.map.along_channels(factors[:, channels:], rank)
+        before, after = tf.split(self.cast(factors), [self.input_channels, -1], 1)
+        outputs = self.map.apply(self.map.by_channel(tf.multiply, inputs, before), self.cast(self.kernel))
+        outputs = self.map.by_channel(tf.multiply, outputs, after)
         if self.bias is not None:
-            outputs += self.map.along_channels(self.cast(choice @ read(self.bias)), rank)
+            outputs = self.map.by_channel(tf.add, outputs, self.cast(choice @ read(self.bias)))
         return outputs
 
 

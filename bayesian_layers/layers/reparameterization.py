@@ -69,7 +69,7 @@ class Reparameterization(LinearLayer):
             outputs = self.estimate(inputs, noise)
         if self.bias_weight:
             bias = self.cast(self.bias_weight.sample(noise))
-            outputs += self.map.along_channels(bias, len(outputs.shape))
+            outputs = self.map.by_channel(tf.add, outputs, bias[None])
         return outputs
 
     def estimate(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:

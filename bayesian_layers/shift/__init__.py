@@ -3,7 +3,7 @@
 from bayesian_layers.shift.augmentation import augmix, augmix_batch
 from bayesian_layers.shift.corruptions import CORRUPTIONS, corrupt
 from bayesian_layers.shift.penalties import JensenShannonConsistency, OutlierExposure, with_outliers
-from bayesian_layers.shift.sets import corrupted_sets, published_sets
+from bayesian_layers.shift.sets import corrupted_sets, published_sets, rotated_sets
 
 __all__ = [
     "CORRUPTIONS",
@@ -14,5 +14,6 @@ __all__ = [
     "corrupt",
     "corrupted_sets",
     "published_sets",
+    "rotated_sets",
     "with_outliers",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.ndimage
 
 from bayesian_layers._predictor import BATCH_SIZE
 from bayesian_layers.shift.corruptions import CORRUPTIONS, SEVERITIES, corrupt
@@ -38,16 +39,47 @@ def corrupted_sets(
 
     `preprocess` turns corrupted images into the model's inputs, if it does not take raw pixels.
     """
+    _require_labels(images, y)
+
+    def damaged(part: np.ndarray, name: str, severity: int, start: int) -> Any:
+        fresh = (seed, severity, start, *name.encode())
+        return preprocess(corrupt(part, name, severity, pixel_max=pixel_max, seed=fresh))
+
+    return (
+        ShiftedSet(name, level, _batches(images, y, damaged, name, level))
+        for name in corruptions
+        for level in severities
+    )
+
+
+def rotated_sets(
+    images: Any,
+    y: Any,
+    *,
+    degrees: Sequence[int] = (15, 30, 45, 60, 75, 90),
+    preprocess: Callable[[np.ndarray], Any] = np.asarray,
+) -> Iterator[ShiftedSet]:
+    """The images turned anticlockwise by each angle, which is its set's severity (Ovadia et al., 2019)."""
+    _require_labels(images, y)
+
+    def turned(part: np.ndarray, angle: int, start: int) -> Any:
+        return preprocess(
+            scipy.ndimage.rotate(part, angle, (1, 2), reshape=False, order=1, mode="grid-constant")
+        )
+
+    return (ShiftedSet("rotation", angle, _batches(images, y, turned, angle)) for angle in degrees)
+
+
+def _batches(images: Any, y: Any, change: Callable[..., Any], *how: Any) -> Iterator[tuple[Any, np.ndarray]]:
     y = np.asarray(y)
+    for start in range(0, len(y), BATCH_SIZE):
+        rows = slice(start, start + BATCH_SIZE)
+        yield change(images[rows], *how, start), y[rows]
+
+
+def _require_labels(images: Any, y: Any) -> None:
     if len(images) != len(y):
         raise ValueError(f"Expected a label for each of the {len(images)} images; got {len(y)}.")
-
-    def batches(name: str, severity: int) -> Iterator[tuple[Any, np.ndarray]]:
-        for start in range(0, len(y), BATCH_SIZE):
-            rows, fresh = slice(start, start + BATCH_SIZE), (seed, severity, start, *name.encode())
-            yield preprocess(corrupt(images[rows], name, severity, pixel_max=pixel_max, seed=fresh)), y[rows]
-
-    return (ShiftedSet(name, level, batches(name, level)) for name in corruptions for level in severities)
 
 
 def published_names(name: str) -> list[tuple[str, int, str]]:

@@ -1,6 +1,9 @@
-"""Sources that are arrays in memory: scikit-learn's digits, `.npz` files and JSON of labelled text."""
+"""Sources that are arrays in memory: scikit-learn's digits, `.npz` and IDX files, and JSON of text."""
 
+import gzip
 import json
+import math
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,6 +17,7 @@ from bayesian_layers.experiments.data.options import Options
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 
+IDX_IMAGES = re.compile(r"images([-.])idx3(?=-ubyte(\.gz)?$)")
 _JSON_KEYS = {"train": "train", "validation": "val", "test": "test", "ood": "oos_test"}
 
 
@@ -133,6 +137,27 @@ def read_npz(path: Path, options: Options) -> ArraySource:
     return ArraySource(
         str(path), options, x, y, are_images=x_key == "image", class_names=names, are_classes=are_classes
     )
+
+
+def read_idx(path: Path, options: Options) -> ArraySource:
+    """Images in MNIST's own format, with the labels of the file that is named like them, if it is there."""
+    labels = path.with_name(IDX_IMAGES.sub(r"labels\1idx1", path.name))
+    y = _idx_array(labels, 1) if labels.exists() else None
+    return ArraySource(str(path), options, _idx_array(path, 3), y, are_images=True, are_classes=True)
+
+
+def _idx_array(path: Path, axes: int) -> np.ndarray:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            magic, *shape = np.frombuffer(file.read(4 * (1 + axes)), ">u4").tolist()
+            if magic != 0x800 + axes:
+                raise ValueError(f"it starts with {magic:#x}")
+            limits.refuse_past(limits.ARRAY_BYTES, math.prod(shape), "bytes of arrays", str(path))
+            return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+    except DataError:
+        raise
+    except (ValueError, EOFError, zlib.error) as error:
+        raise DataError(f"{path} is not a whole IDX file of bytes with {axes} axes: {error}") from error
 
 
 class JsonSource(ArraySource):

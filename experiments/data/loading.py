@@ -76,7 +76,10 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     y = np.concatenate(ys)
     if not labelled and schema.task == "regression":
         y = y[:, None].astype(np.float32)
-    return ArraySplit(join_rows(xs), y)
+    split = ArraySplit(join_rows(xs), y)
+    if len(sources) > 1:
+        split.parts = tuple((source.name, len(part)) for source, part in zip(sources, ys, strict=True))
+    return split
 
 
 def _describe(sources: Sequence[Source], task: Task | None, options: Options) -> Schema:

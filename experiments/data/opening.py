@@ -29,6 +29,8 @@ def open_source(name: str, options: Options, role: Role) -> Source:
             return images.ImageSource(path, options, role)
         if suffix == ".npz":
             return arrays.read_npz(path, options)
+        if arrays.IDX_IMAGES.search(path.name):
+            return arrays.read_idx(path, options)
         if suffix == ".json":
             return arrays.read_json(path, options, role)
         if suffix in _PARQUET:

@@ -40,6 +40,7 @@ class Split(abc.ABC):
     """
 
     rows: int
+    parts: tuple[tuple[str, int], ...] = ()  # The name and the rows of each source, if several were joined.
 
     @abc.abstractmethod
     def dataset(

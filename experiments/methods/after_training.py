@@ -17,14 +17,17 @@ _TRIALS = 6
 @register("laplace")
 def laplace(job: Job) -> bl.BayesianModel:
     """Kronecker-factored, over the last layer."""
-    model = job.fit(job.wrap(job.network()))
-    return with_held_out_noise(job, inference.laplace(model, job.dataset("train")))
+    model = job.plain()
+    validation = job.dataset("validation") if job.problem.task == "classification" else None
+    return with_held_out_noise(
+        job, inference.laplace(model, job.dataset("train"), validation_data=validation)
+    )
 
 
 @register("swag")
 def swag(job: Job) -> bl.BayesianModel:
     """Training, then half as long again at a constant rate."""
-    model = job.fit(job.wrap(job.network()))
+    model = job.plain()
     plan = job.plan
     epochs = -(-plan.epochs // 2)
     callback = inference.SWAG(thin=max(epochs * plan.steps_per_epoch // _SWAG_VISITS, 1))

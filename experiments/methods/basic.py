@@ -6,12 +6,13 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import register
 
-_MEMBERS = 4
+_DIVERSITY = {"weights": bl.variational.WeightDiversity, "functions": bl.variational.FunctionDiversity}
 
 
 def from_layers(job: Job) -> bl.BayesianModel:
     """Trains the architecture with the layers of the factory that has the method's name."""
-    return job.fit(job.wrap(job.network(job.method)))
+    penalties = [_DIVERSITY[job.settings.diversity]()] if job.settings.diversity else []
+    return job.fit(job.wrap(job.network(job.method)), penalties=penalties)
 
 
 register("deterministic")(from_layers)
@@ -35,5 +36,5 @@ def with_gp_head(job: Job) -> bl.BayesianModel:
 @register("ensemble")
 def ensemble(job: Job) -> bl.BayesianModel:
     """Plain networks, each from its own start and in its own data order (Lakshminarayanan et al., 2017)."""
-    members = [job.member(index) for index in range(_MEMBERS)]
-    return job.combine([member.fit(member.wrap(member.network())) for member in members])
+    others = [job.member(index) for index in range(1, job.settings.ensemble_size)]
+    return job.combine([job.plain(), *(other.fit(other.wrap(other.network())) for other in others)])

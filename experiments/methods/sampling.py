@@ -66,7 +66,7 @@ def _check_hmc(job: Job) -> None:
 @register("hmc", models=_FIXED_SHAPES, distributed=False, check=_check_hmc)
 def hmc(job: Job) -> bl.BayesianModel:
     """Short chains from a trained network. --epochs is also the number of warm-up trajectories."""
-    start = job.fit(job.wrap(job.network()))
+    start = job.plain()
     warmup = job.settings.epochs or 40
     posterior = inference.hmc(
         start,

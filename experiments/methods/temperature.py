@@ -9,7 +9,7 @@ from bayesian_layers.model import BayesianModel
 @register("temperature")
 def temperature(job: Job) -> BayesianModel:
     """Temperature scaling (Guo et al., 2017); for regression, its counterpart, variance scaling."""
-    model = job.fit(job.wrap(job.network()))
+    model = job.plain()
     recalibrate = fit_temperature if model.likelihood.is_classification else fit_variance_scale
     recalibrate(model, job.dataset("validation"))
     return model

@@ -165,6 +165,12 @@ FURTHER = [
         "The typical predicted standard deviation. It should be near the RMSE.",
         None,
     ),
+    Column(
+        "test",
+        "human_cross_entropy",
+        "Human cross-entropy",
+        "The NLL of people's votes, in place of the one true label.",
+    ),
     Column("test", "aurc", "AURC", "The area under the risk-coverage curve."),
     Column(
         "test",

@@ -1,0 +1,107 @@
+"""An experiment's figures, gathered from its runs' folders, beside the published ones."""
+
+import statistics
+from typing import Any
+
+from bayesian_layers.experiments.folder import read_json
+from bayesian_layers.experiments.reproduce.protocol import Experiment
+
+SECONDS = "cpu_seconds.json"
+
+
+def _scores(experiment: Experiment, data_set: str, row: str) -> list[dict[str, Any]]:
+    """Of each split that has been scored, up to the first that has not."""
+    found = []
+    for split in experiment.splits(data_set):
+        folder = experiment.folder(data_set, row, split)
+        if not (folder / "scores.json").exists():
+            break
+        seconds = read_json(folder / SECONDS) if (folder / SECONDS).exists() else 0
+        found.append(read_json(folder / "scores.json") | {"cpu_seconds": seconds})
+    return found
+
+
+def chosen_row(experiment: Experiment, data_set: str) -> str | None:
+    """The row with the lowest validation NLL over the splits that all rows share; None until all have run."""
+    if not experiment.protocol.get("chooses"):
+        return None
+    scores = {row: _scores(experiment, data_set, row) for row in experiment.protocol["rows"]}
+    shared = min(len(experiment.splits(data_set, row)) for row in scores)
+    if any(len(found) < shared for found in scores.values()):
+        return None
+    return min(scores, key=lambda row: sum(entry["validation"]["nll"] for entry in scores[row][:shared]))
+
+
+def _value(entry: Any, path: str) -> float | None:
+    for key in path.split("."):
+        if entry is None:
+            return None
+        by_place = {f"#{place}": value for place, value in enumerate(entry.values())}
+        entry = (entry | by_place).get(key)
+    return entry
+
+
+def _figure(values: list[Any]) -> dict[str, float]:
+    mean = {"mean": float(f"{statistics.fmean(values):.5g}")}
+    if len(values) == 1:
+        return mean
+    return mean | {"standard_error": float(f"{statistics.stdev(values) / len(values) ** 0.5:.3g}")}
+
+
+def summarise(experiment: Experiment) -> dict[str, Any]:
+    """Plain JSON, from which `tables` works."""
+    protocol, sets = experiment.protocol, {}
+    for data_set, entry in protocol["sets"].items():
+        rows = {}
+        for row in protocol["rows"]:
+            if scores := _scores(experiment, data_set, row):
+                values = {
+                    name: [_value(s, path) for s in scores] for name, path in protocol["columns"].items()
+                }
+                rows[row] = {
+                    "runs": len(scores),
+                    "cpu_minutes": round(sum(s["cpu_seconds"] for s in scores) / 60, 1),
+                    "figures": {name: _figure(each) for name, each in values.items() if None not in each},
+                    "published": entry.get("published", {}).get(row, {}),
+                }
+        if rows:
+            sets[data_set] = {"chosen": chosen_row(experiment, data_set), "rows": rows}
+    about = {"format": 1, "title": protocol["title"], "full": experiment.full}
+    return about | {"columns": list(protocol["columns"]), "sets": sets}
+
+
+def _written(column: str, value: float) -> str:
+    if "accuracy" in column.lower() or "coverage" in column.lower():
+        return f"{100 * value:.1f}%"
+    if column == "Parameters":
+        return f"{value / 1e6:.1f}M" if value >= 1e6 else f"{value / 1e3:.0f}k"
+    return f"{value:.1f}" if "ms" in column else f"{value:.3f}"
+
+
+def _cell(column: str, row: dict[str, Any]) -> str:
+    figure, published = row["figures"].get(column), row["published"].get(column)
+    text = "-" if figure is None else _written(column, figure["mean"])
+    if figure and "standard_error" in figure:
+        text += f" ± {_written(column, figure['standard_error'])}"
+    return text if published is None else f"{text} ({_written(column, published)})"
+
+
+def table(summary: dict[str, Any], data_set: str) -> str:
+    """One data set's figures as a Markdown table, with the published ones in brackets."""
+    rows, chosen = summary["sets"][data_set]["rows"], summary["sets"][data_set]["chosen"]
+    columns = [name for name in summary["columns"] if any(name in row["figures"] for row in rows.values())]
+    counts = ["Splits"] * any(row["runs"] > 1 for row in rows.values())
+    lines = [["Method", *columns, *counts, "CPU min"]]
+    for name, row in rows.items():
+        cells = [*(_cell(column, row) for column in columns), *(str(row["runs"]) for _ in counts)]
+        lines.append([name + ", chosen" * (name == chosen), *cells, f"{row['cpu_minutes']:.1f}"])
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def tables(summary: dict[str, Any]) -> str:
+    parts = [f"{name}\n\n{table(summary, name)}" for name in summary["sets"]]
+    return "\n\n".join(
+        [summary["title"], *parts, "Published figures are in brackets; ± is a standard error."]
+    )
