@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check install bench
+.PHONY: demo test check install bench docs
 
 # Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
 demo: install
@@ -12,7 +12,10 @@ test: check
 	PATH="$(CURDIR)/$(BIN):$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist loadfile
 
-check: install
+docs: install
+	$(BIN)/mkdocs build --strict
+
+check: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -50,6 +50,8 @@ setup(
             "mypy",
             "import-linter",
             "build",
+            "mkdocs>=1.6,<2",
+            "mkdocstrings[python]",
         ],
     },
     entry_points={"console_scripts": ["bayesian-layers = bayesian_layers.experiments.cli:main"]},

@@ -12,7 +12,7 @@ def _started_as_command() -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    if not name.startswith("_") and name not in ("experiments", "models"):
+    if not name.startswith("_") and name != "experiments":
         api = importlib.import_module("bayesian_layers._api")
         if name in getattr(api, "__all__", ()):
             return getattr(api, name)

@@ -11,6 +11,7 @@ from bayesian_layers import (
     layers,
     likelihoods,
     metrics,
+    models,
     plots,
     posteriors,
     priors,
@@ -21,7 +22,6 @@ from bayesian_layers import preprocessing as preprocessing
 from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.layers import *  # noqa: F403
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.models import bert_layers as bert_layers
 from bayesian_layers.predictive import Predictive
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "kernels",
     "likelihoods",
     "metrics",
+    "models",
     "plots",
     "posteriors",
     "priors",

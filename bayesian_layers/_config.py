@@ -1,7 +1,7 @@
 """Serialisation shared by everything that goes into a `.keras` file."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import keras
@@ -17,6 +17,19 @@ def register(cls: type[T]) -> type[T]:
 def register_as(group: str) -> Any:
     """Like `register`, for classes whose short name is used in several groups (`Normal`)."""
     return keras.saving.register_keras_serializable(f"bayesian_layers.{group}")
+
+
+def naming(group: str, names: dict[str, Any]) -> Callable[[str], Callable[[type[T]], type[T]]]:
+    """Makes a group's decorator `@named("name")`, which registers a class for saving and for `resolve`."""
+
+    def named(name: str) -> Callable[[type[T]], type[T]]:
+        def decorate(cls: type[T]) -> type[T]:
+            names[name] = cls
+            return register_as(group)(cls)
+
+        return decorate
+
+    return named
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,6 +13,7 @@ from bayesian_layers._private import dataset_of
 from bayesian_layers._signature import Signature, to_array
 
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
+_as_written = tf.autograph.experimental.do_not_convert
 
 
 def is_stream(x: Any) -> bool:
@@ -71,7 +72,7 @@ class Data:
                 raise ValueError("Expected some rows. Received an empty data set.")
             prepare(signature.tensors(unpack(first)[0]))
             self.first = self._checked(*unpack(first))
-            check = tf.autograph.experimental.do_not_convert(lambda *batch: self._checked(*unpack(batch)))
+            check = _as_written(lambda *batch: self._checked(*unpack(batch)))
             self._stream = source.map(check)
             return
         x = signature.arrays(x)
@@ -140,33 +141,42 @@ class Data:
         """A stream keeps its own batches and order."""
         if self._arrays is None:
             return self._stream
-        rows = self.count()
-
-        def one_pass(order: tf.Tensor) -> tf.data.Dataset:
-            starts = tf.data.Dataset.range(0, rows, batch_size)
-            return starts.map(lambda start: order[start : start + batch_size])
-
-        if shuffle:  # A new order for each pass; `keras.utils.set_random_seed` fixes them all.
-            seeds = tf.data.Dataset.random(random.randrange(2**31), rerandomize_each_iteration=True)
-            permute = tf.random.experimental.stateless_shuffle
-            numbers = seeds.batch(2).take(1).flat_map(lambda seed: one_pass(permute(tf.range(rows), seed)))
-        else:
-            numbers = one_pass(tf.range(rows))
-        numbers = numbers.apply(tf.data.experimental.assert_cardinality(-(-rows // batch_size)))
-        batches = numbers.map(
-            lambda chosen: tf.nest.map_structure(lambda a: tf.gather(a, chosen), self._arrays)
-        )
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-        return batches.with_options(options).prefetch(2)
+        return self._from_arrays(batch_size, lambda batch: batch, orders=int(shuffle))
 
     def batches_by_member(self, batch_size: int, members: int) -> tf.data.Dataset:
         """`{"members": (batch, ...)}`, each member's rows in an order of its own."""
-        orders = [
-            self._reordered_stream() if self._arrays is None else self.batches(batch_size, shuffle=True)
-            for _ in range(members)
-        ]
-        return tf.data.Dataset.zip({"members": tuple(orders)})
+        if self._arrays is None:
+            return tf.data.Dataset.zip({"members": tuple(self._reordered_stream() for _ in range(members))})
+        return self._from_arrays(batch_size, lambda *batches: {"members": batches}, orders=members)
+
+    def _from_arrays(self, size: int, pack: Callable[..., Any], orders: int) -> tf.data.Dataset:
+        """`pack` of one batch from each of `orders` shuffles; with none, of one in the stored order."""
+        rows = self.count()
+
+        def one_pass(places: tf.Tensor) -> tf.data.Dataset:
+            def batch(start: tf.Tensor) -> Any:
+                chosen = tf.unstack(places[:, start : start + size])
+                return pack(
+                    *(tf.nest.map_structure(lambda a, c=c: tf.gather(a, c), self._arrays) for c in chosen)
+                )
+
+            return tf.data.Dataset.range(0, rows, size).map(_as_written(batch))
+
+        def shuffled(seed: tf.Tensor) -> tf.data.Dataset:
+            permute = tf.random.experimental.stateless_shuffle
+            return one_pass(tf.stack([permute(tf.range(rows), tf.stack([seed, i])) for i in range(orders)]))
+
+        if orders:  # New ones for each pass; `keras.utils.set_random_seed` fixes them all.
+            seeds = tf.data.Dataset.random(random.randrange(2**31), rerandomize_each_iteration=True)
+            batches = seeds.take(1).flat_map(_as_written(shuffled))
+            batches = batches.apply(tf.data.experimental.assert_cardinality(-(-rows // size)))
+        else:
+            batches = one_pass(tf.range(rows)[None])
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+        # There is nothing here to optimise, and trying to would delay the start of every epoch.
+        options.experimental_optimization.apply_default_optimizations = options.autotune.enabled = False
+        return batches.prefetch(2).with_options(options)
 
     def _reordered_stream(self) -> tf.data.Dataset:
         stream, seed = self._stream, random.randrange(2**31)

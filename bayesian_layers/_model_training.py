@@ -113,10 +113,15 @@ class TrainingModel(PredictingModel):
         validation_steps: int | None = None,
         validation_batch_size: int | None = None,
         validation_freq: Any = 1,
+        *,
+        posterior_data: Any = None,
     ) -> keras.callbacks.History:
         """As `keras.Model.fit`. It takes N from the data, and ends with `fit_posterior`.
 
         The logs show `nll` and `kl` (KL / N) beside the loss. A sample weight multiplies its row's NLL.
+
+        Args:
+            posterior_data: `(x, y)` or a data set for `fit_posterior`, if the training data is augmented.
         """
         if not self.compiled:
             raise ValueError("Call `model.compile(optimizer)` before `fit`.")
@@ -160,6 +165,8 @@ class TrainingModel(PredictingModel):
                 )
             finally:
                 state.fitting = False
+            if posterior_data is not None:
+                data, limit = self._data(*unpack(posterior_data)[:3], labelled=False), None
             self._fit_posterior(data, max(batch_size or 0, BATCH_SIZE), limit)
         return history
 
@@ -220,11 +227,23 @@ class TrainingModel(PredictingModel):
             )
         if variables := self.trainable_weights:
             self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
-        for part in parts:
-            step, real = part.step, slice(part.rows if replicas > 1 else None)
-            predictive = Predictive(self.likelihood, Parameters(part.parameters[real]))
-            losses = {"loss": part.nll + part.penalty + extra, "nll": part.nll, "kl": kl}
-            logs = self._log(step.x, step.y[real], step.weight[real], predictive, losses)
+        alike = parts[0].parameters.shape[1:].is_fully_defined()  # Unlike batches that are padded apart.
+        for group in [parts] if alike else [[part] for part in parts]:
+            y, weight, parameters = (
+                tf.concat(
+                    [
+                        value[: p.rows] if replicas > 1 else value
+                        for p, value in zip(group, values, strict=True)
+                    ],
+                    0,
+                )
+                for values in zip(*((p.step.y, p.step.weight, p.parameters) for p in group), strict=True)
+            )
+            nll, penalty = (tf.reduce_mean([getattr(p, name) for p in group]) for name in ("nll", "penalty"))
+            losses = {"loss": nll + penalty + extra, "nll": nll, "kl": kl}
+            logs = self._log(
+                group[0].step.x, y, weight, Predictive(self.likelihood, Parameters(parameters)), losses
+            )
         return logs
 
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
@@ -264,16 +283,16 @@ class TrainingModel(PredictingModel):
     def _fit_posterior(self, data: Data, batch_size: int, limit: int | None) -> None:
         for layer in layers_of(self.network, Layer):
             layer.settle()
-        batches = data.batches(batch_size)
         if self.likelihood.is_unfitted() and data.has_targets and not data.may_be_endless(None):
             squares = []
-            for x, y, *_ in batches:
+            for x, y, *_ in data.batches(batch_size):
                 mean = Predictive(self.likelihood, self._parameters(x, tf.constant(0), self.samples)).mean
                 errors = self.likelihood.targets(y, mean.shape) - mean
                 squares.append(tf.reshape(tf.square(errors), [-1, mean.shape[-1]]))
             self.likelihood.fit_noise(tf.reduce_mean(tf.concat(squares, 0), 0))
         for posteriors in self._state.posteriors:
-            posteriors.fit(batches, self.likelihood, limit)
+            if posteriors.layers:
+                posteriors.fit(data.batches(batch_size), self.likelihood, limit)
 
     def evaluate(
         self,

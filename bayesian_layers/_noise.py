@@ -1,16 +1,15 @@
 """Where layers get their random numbers: fresh in training, a fixed function of the draw in inference."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from bayesian_layers._private import is_under_xla
+from bayesian_layers._context import Ambient
+from bayesian_layers._private import computed_once, is_under_xla
 from bayesian_layers._replicas import only_cpus
 
 
@@ -68,7 +67,7 @@ class FreshNoise(Noise):
 
     def normal(self, shape: Any) -> tf.Tensor:
         if _hashes_faster():
-            return tf.math.ndtri(self.uniform(shape))
+            return computed_once(tf.math.ndtri(self.uniform(shape)))
         return tf.random.stateless_normal(shape, self.seed())
 
 
@@ -136,7 +135,7 @@ def _open_unit_interval(bits: tf.Tensor) -> tf.Tensor:
 
 
 @dataclasses.dataclass
-class Draw:
+class Draw(Ambient):
     """One function drawn from the posterior, while a network is being called for it.
 
     Attributes:
@@ -162,21 +161,10 @@ class Draw:
         key = object() if owner is None else id(owner)
         return DrawNoise(self, self._streams.setdefault(key, len(self._streams)))
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator["Draw"]:
-        token = _CURRENT.set(self)
-        try:
-            yield self
-        finally:
-            _CURRENT.reset(token)
-
-
-_CURRENT: contextvars.ContextVar[Draw | None] = contextvars.ContextVar("draw", default=None)
-
 
 def current_draw() -> Draw | None:
     """The draw that `BayesianModel` is making, or None in training and in a bare network."""
-    return _CURRENT.get()
+    return Draw.current()
 
 
 def noise_for(generator: keras.random.SeedGenerator, owner: object = None) -> Noise:

@@ -1,6 +1,7 @@
 """A model's compiled inference functions, and the batching of users' rows through them."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,8 +75,14 @@ class Predictor:
 
     def run(self, finish: Finish, x: Any, seed: int, samples: int) -> Any:
         """`finish` of one batch's parameters, shared among the replicas if there are several."""
-        strategy = self._strategy
-        if strategy is None or tf.nest.flatten(x)[0].shape[0] < strategy.num_replicas_in_sync:
+        strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
+        if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
+            # oneDNN convolves one image a hundred times more slowly than two.
+            twice = self.run_here(
+                finish, tf.nest.map_structure(lambda t: tf.concat([t, t], 0), x), seed, samples
+            )
+            return tf.nest.map_structure(lambda t: None if t is None else t[:1], twice)
+        if strategy is None or shape[0] < strategy.num_replicas_in_sync:
             return self.run_here(finish, x, seed, samples)
 
         def step(x: Any, seed: tf.Tensor) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 from keras.src.trainers.data_adapters import get_data_adapter
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 
 T = TypeVar("T")
@@ -50,6 +51,11 @@ def is_recording() -> bool:
 def is_under_xla() -> bool:
     """Whether the function being traced will be compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def computed_once(values: tf.Tensor) -> tf.Tensor:
+    """Under XLA, keeps the making of `values` from being repeated inside each operation that reads them."""
+    return xla.optimization_barrier(values)[0]
 
 
 def is_squashed(outputs: tf.Tensor) -> bool:

@@ -7,8 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesian_layers._config import register
 
-@keras.saving.register_keras_serializable(package="bayesian_layers")
+
+@register
 class TableEncoder(keras.layers.Layer):
     """Turns a table's raw columns into one float vector. It has no weights and no lookup tables.
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesian_layers import shift
 from bayesian_layers.experiments.data import Split
 from bayesian_layers.experiments.plan import Plan
+from bayesian_layers.shift.augmentation import augmix_batch
 
 _PADDING = 2
 
@@ -31,7 +31,7 @@ def training_batches(
         if plan.crop_and_flip:
             x = crop_and_flip(x, crop_seed)
         if augmix_pixel_max:
-            return shift.augmix_batch(x, y, seed=mix_seed, pixel_max=augmix_pixel_max)
+            return augmix_batch(x, y, seed=mix_seed, pixel_max=augmix_pixel_max)
         return x, y
 
     batches = tf.data.Dataset.counter(first_pass).flat_map(one_pass).skip(skipped)

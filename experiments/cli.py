@@ -15,7 +15,7 @@ from bayesian_layers.experiments.startup import import_tensorflow_quietly, silen
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. `BAYESIAN_LAYERS_DEBUG=1` shows an error's traceback."""
-    flags = vars(_parser().parse_args(argv))
+    flags = vars(make_parser().parse_args(argv))
     command = flags.pop("command")
     silence_tensorflow()
     try:
@@ -91,7 +91,7 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bayesian-layers", description="Train, compare and serve networks that report their uncertainty."
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.reading import Reading
 
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
 _MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
@@ -18,7 +19,7 @@ class RunError(Exception):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Reading):
     """One field for each flag; `cli.py` says what each means. None leaves the choice to the data."""
 
     data: Sequence[str] = ("digits",)
@@ -28,15 +29,8 @@ class Settings:
     shift: str | None = None
     shift_rows: int = 1000
     label_counts: str | None = None
-    target: str | None = None
     task: str | None = None
     split_by: str | None = None
-    text_column: str | None = None
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    decimal: str | None = None
-    date_order: str | None = None
-    image_size: int | None = None
 
     model: str = "mlp"
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
@@ -103,10 +97,7 @@ class Settings:
     @property
     def reading(self) -> dict[str, Any]:
         """The keyword arguments of `load_problem`."""
-        names = (
-            *("validation", "test", "ood", "target", "task", "split_by", "text_column", "categorical"),
-            *("ignore", "decimal", "date_order", "image_size", "seed"),
-        )
+        names = ("validation", "test", "ood", "task", "split_by", "seed", *vars(Reading()))
         wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
         wants = "image" if self._works_on_pixels else wants
         return {name: getattr(self, name) for name in names} | {"wants": wants}

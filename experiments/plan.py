@@ -7,8 +7,9 @@ from typing import Any
 
 from bayesian_layers.experiments.config import RunError, Settings
 
-_EPOCH_STEPS = 100  # Fewer steps than this are not worth a validation pass and a checkpoint.
+_MOST_EPOCHS = 20  # For small data, where a pass is not worth a validation and a checkpoint.
 _MOST_STEPS = 50_000
+_REGRESSION_STEPS = 6000  # A smooth target has digits left to learn long after classes would be settled.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,10 @@ class Plan:
 # For each architecture: the fewest steps, and the plan for data large enough to give them.
 _DEFAULTS = {
     "mlp": (2000, Plan(epochs=10, batch_size=64, learning_rate=5e-3, validation_samples=8)),
-    "lenet": (2000, Plan(epochs=5, batch_size=128, learning_rate=4e-3)),
+    "lenet": (
+        2000,
+        Plan(epochs=5, batch_size=128, learning_rate=3e-3, weight_decay=0.1, model_options={"dropout": 0.15}),
+    ),
     "wrn": (2000, Plan(epochs=20, batch_size=128, learning_rate=3e-3, weight_decay=0.05)),
     "bert": (
         200,
@@ -72,7 +76,7 @@ _DEFAULTS = {
             epochs=3,
             batch_size=64,
             learning_rate=2e-4,
-            head_rate=20.0,
+            head_rate=10.0,
             warmup=0.1,
             clip_norm=1.0,
             validation_samples=1,
@@ -81,14 +85,16 @@ _DEFAULTS = {
 }
 
 
-def default_plan(settings: Settings, rows: int, replicas: int = 1) -> Plan:
+def default_plan(settings: Settings, rows: int, replicas: int = 1, task: str = "classification") -> Plan:
     """The plan for `rows` training rows: a small table gets many passes, and a huge one few."""
     fewest_steps, plan = _DEFAULTS[settings.architecture]
+    if task == "regression" and settings.architecture == "mlp":
+        fewest_steps, plan = _REGRESSION_STEPS, dataclasses.replace(plan, weight_decay=0.05)
     plan = fit_to_rows(plan, settings, rows, replicas)
     if settings.epochs:
         return plan
     steps_per_pass = plan.steps_per_epoch
-    steps_per_epoch = steps_per_pass * math.ceil(min(_EPOCH_STEPS, fewest_steps / 10) / steps_per_pass)
+    steps_per_epoch = steps_per_pass * math.ceil(fewest_steps / _MOST_EPOCHS / steps_per_pass)
     steps = max(fewest_steps, min(plan.steps, _MOST_STEPS))
     return dataclasses.replace(
         plan, epochs=math.ceil(steps / steps_per_epoch), steps_per_epoch=steps_per_epoch

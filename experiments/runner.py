@@ -76,7 +76,11 @@ def _jobs(settings: Settings, problem: Problem, strategy: Any) -> list["Job"]:
 
     jobs, size = [], (problem.train.rows, strategy.num_replicas_in_sync)
     for method in settings.method:
-        plan = cifar_plan(settings, method, *size) if settings.recipe else default_plan(settings, *size)
+        plan = (
+            cifar_plan(settings, method, *size)
+            if settings.recipe
+            else default_plan(settings, *size, problem.task)
+        )
         job = Job(
             method=method,
             problem=problem,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from bayesian_layers.experiments.job import Job
 
 CHECKPOINTS = "checkpoints"
-_MOST_STEPS_PER_EXECUTION = 50
+_MOST_STEPS_PER_EXECUTION = 200
 _FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many steps of a small network.
 
 
@@ -81,6 +81,7 @@ def fit(
         augmix_pixel_max=problem.schema.pixel_max if job.settings.augmix else None,
     )
     samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
+    has_gp_head = bool(layers_of(model, PosteriorLayer))
     try:
         model.fit(
             stream,
@@ -90,6 +91,7 @@ def fit(
             validation_data=ordered_batches(job, problem.validation, static=on_tpu, keep_mean=True),
             callbacks=callbacks,
             verbose=0,
+            posterior_data=ordered_batches(job, problem.train, static=on_tpu) if has_gp_head else None,
         )
     finally:
         model.samples = samples
@@ -97,8 +99,8 @@ def fit(
         model.compile(model.optimizer)
     if refits_noise:
         fit_noise(model, problem.validation)
-    if layers_of(model, PosteriorLayer):  # `fit` saw an augmented stream, which is not each row once.
-        model.fit_posterior(ordered_batches(job, problem.train, static=on_tpu))
+        if has_gp_head:  # Its posterior depends on the noise.
+            model.fit_posterior(ordered_batches(job, problem.train, static=on_tpu))
 
 
 def ordered_batches(

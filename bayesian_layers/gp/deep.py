@@ -44,12 +44,7 @@ class DeepGPLayer(VariationalGP):
         initial_scale: float = 0.3,
         **kwargs: Any,
     ) -> None:
-        options: dict[str, Any] = {
-            "num_features": num_features,
-            "posterior": posterior,
-            "initial_scale": initial_scale,
-        }
-        super().__init__(units, kernel=kernel, **options, **kwargs)
+        super().__init__(units, posterior, initial_scale, kernel=kernel, num_features=num_features, **kwargs)
         require_choice("frequencies", frequencies, ("fixed", "variational", "variational-fixed"))
         self.set_options(frequencies=frequencies)
 
@@ -85,28 +80,28 @@ class DeepGPLayer(VariationalGP):
 
 
 def deep_network(
-    source: Sequence[int] | keras.KerasTensor,
-    units: int,
+    input_shape: Sequence[int] | keras.KerasTensor,
+    num_outputs: int,
     *,
     hidden_units: Sequence[int] = (8,),
     feed_forward: bool = True,
     kernel: Any = "rbf",
     **options: Any,
 ) -> keras.Model:
-    """A stack of `DeepGPLayer`s, for a `BayesianModel`: `[rows, ...] -> [rows, units]`.
+    """A stack of `DeepGPLayer`s, for a `BayesianModel`: `[rows, ...] -> [rows, num_outputs]`.
 
     Args:
-        source: the shape of one row, or a Keras tensor to build on, such as the features of a convolutional
-            network (Tran et al. 2019). It is flattened.
+        input_shape: the shape of one row, or a Keras tensor to build on, such as the features of a
+            convolutional network (Tran et al. 2019). It is flattened.
         hidden_units: the number of GPs in each hidden layer.
-        feed_forward: whether every layer also sees the source, so that depth cannot collapse distant inputs.
+        feed_forward: whether every layer also sees the input, so that depth cannot collapse distant inputs.
         kernel: each layer gets a copy.
         **options: of `DeepGPLayer`. A `seed` goes up by one for each layer.
     """
-    first = source if isinstance(source, keras.KerasTensor) else keras.Input(tuple(source))
+    first = input_shape if isinstance(input_shape, keras.KerasTensor) else keras.Input(tuple(input_shape))
     x = flat = first if len(first.shape) == 2 else keras.layers.Flatten()(first)
     template, seed = kernels.get(kernel), options.pop("seed", None)
-    for depth, width in enumerate([*hidden_units, units]):
+    for depth, width in enumerate([*hidden_units, num_outputs]):
         if depth and feed_forward:
             x = keras.layers.Concatenate()([x, flat])
         copy = type(template).from_config({**template.get_config(), "name": None})

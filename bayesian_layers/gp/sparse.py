@@ -46,12 +46,7 @@ class SparseGP(VariationalGP):
         initial_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        options: dict[str, Any] = {
-            "num_features": num_features,
-            "posterior": posterior,
-            "initial_scale": initial_scale,
-        }
-        super().__init__(units, kernel=kernel, **options, **kwargs)
+        super().__init__(units, posterior, initial_scale, kernel=kernel, num_features=num_features, **kwargs)
         require_count(num_inducing=num_inducing)
         self.set_options(num_inducing=num_inducing)
 

@@ -23,7 +23,7 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         initial_scale: the posterior's standard deviation at the start.
     """
 
-    def __init__(self, units: int, *, posterior: str, initial_scale: float, **kwargs: Any) -> None:
+    def __init__(self, units: int, posterior: str, initial_scale: float, **kwargs: Any) -> None:
         super().__init__(units, feature_seed=kwargs.get("seed"), **kwargs)
         require_choice("posterior", posterior, ("full", "diagonal"))
         require_positive(initial_scale=initial_scale)

@@ -35,7 +35,8 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         units: the number of outputs.
         num_features: the width of φ.
         length_scale: of the RBF kernel; by default the square root of the input's width.
-        amplitude: the prior's standard deviation of f.
+        amplitude: the prior's standard deviation of f. By default 5, or sqrt(units) if that is more: many
+            classes share the rows, and a tighter prior would leave each of them underconfident.
         mean_field_factor: π/8 is the probit approximation. Another value scales the variance of the draws
             in proportion, so that they agree with the mean. `bl.gp.fit_mean_field_factor` tunes it.
         laplace: `"gaussian"`, as above. For classes, `"logistic"` multiplies wᵢ by the largest p(1 - p) of
@@ -50,7 +51,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         *,
         num_features: int = 1024,
         length_scale: float | None = None,
-        amplitude: float = 5.0,
+        amplitude: float | None = None,
         mean_field_factor: float = math.pi / 8,
         laplace: str = "gaussian",
         prediction: str = "mean-field",
@@ -59,6 +60,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
     ) -> None:
         super().__init__(**kwargs)
         require_count(units=units, num_features=num_features)
+        amplitude = max(5.0, math.sqrt(units)) if amplitude is None else amplitude
         require_positive(mean_field_factor=mean_field_factor)
         require_choice("laplace", laplace, ("gaussian", "logistic", "multiclass"))
         require_choice("prediction", prediction, ("mean-field", "sampled"))

@@ -1,24 +1,22 @@
 """Scales a layer's KL by 1 / N, and finds N where nobody has said it."""
 
-import contextlib
-import contextvars
 import dataclasses
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from bayesian_layers._context import Ambient
 from bayesian_layers._private import running_method
 
 _METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
 
 
 @dataclasses.dataclass
-class Account:
+class Account(Ambient):
     """What `BayesianModel` and the ledgers tell each other during one step.
 
     Attributes:
@@ -29,16 +27,7 @@ class Account:
     rows: tf.Tensor | None = None
     terms: list[tf.Tensor] = dataclasses.field(default_factory=list)
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator["Account"]:
-        token = _ACCOUNT.set(self)
-        try:
-            yield self
-        finally:
-            _ACCOUNT.reset(token)
 
-
-_ACCOUNT: contextvars.ContextVar[Account | None] = contextvars.ContextVar("account", default=None)
 _UNWARNED: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
@@ -73,7 +62,7 @@ class Ledger(keras.metrics.Metric):
 
     def update_state(self, rows: tf.Tensor) -> None:
         """Notes a call in training."""
-        account = _ACCOUNT.get()
+        account = Account.current()
         self.batch_rows.assign(tf.cast(rows if account is None else account.rows, tf.int64))
         self._open_steps.add(threading.get_ident())
         if not self._warned:
@@ -91,7 +80,7 @@ class Ledger(keras.metrics.Metric):
         known = tf.convert_to_tensor(self.scaling.num_examples)
         term = kl / tf.where(known > 0, known, tf.maximum(seen, 1.0))
         weighted = term * (weight * tf.convert_to_tensor(self.scaling.annealing))
-        if account := _ACCOUNT.get():
+        if account := Account.current():
             account.terms.append(term)
         elif closes_step:
             self.sums.assign_add(tf.stack([term, weighted]) * tf.cast(self.batch_rows, tf.float32))

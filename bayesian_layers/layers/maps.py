@@ -42,8 +42,11 @@ class LinearMap:
         raise NotImplementedError
 
     def probe_shape(self, input_shape: Shape) -> tuple[int, ...]:
-        """The shape of one input on which the map has its full operator norm; a free size counts as 32."""
-        return (1, *(size or 32 for size in input_shape[1:]))
+        """The shape of an input on which the map has its full operator norm; a free size counts as 32.
+
+        It has two rows because oneDNN convolves one row a hundred times more slowly.
+        """
+        return (2, *(size or 32 for size in input_shape[1:]))
 
     def input_channels(self, input_shape: Shape) -> int:
         channels = input_shape[self.channel_axis]

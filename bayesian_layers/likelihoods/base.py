@@ -1,28 +1,18 @@
 """The one source of both the loss and the predictive density."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._checks import require
-from bayesian_layers._config import register_as, resolve
+from bayesian_layers._config import naming, resolve
 
-T = TypeVar("T")
 NAMES: dict[str, Any] = {}
-
-
-def named(name: str) -> Callable[[type[T]], type[T]]:
-    """Registers a likelihood for saving, and as `likelihood=name`."""
-
-    def decorate(cls: type[T]) -> type[T]:
-        NAMES[name] = cls
-        return register_as("likelihoods")(cls)
-
-    return decorate
+named = naming("likelihoods", NAMES)
 
 
 def get(identifier: Any) -> "Likelihood":

@@ -3,30 +3,19 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import Configurable, register_as, resolve
+from bayesian_layers._config import Configurable, naming, resolve
 from bayesian_layers._noise import Noise
 from bayesian_layers.priors import Prior
 
-T = TypeVar("T")
 NAMES: dict[str, Any] = {}
-
-
-def family(name: str) -> Callable[[type[T]], type[T]]:
-    """Registers a family for saving, and as `posterior=name`."""
-
-    def decorate(cls: type[T]) -> type[T]:
-        NAMES[name] = cls
-        return register_as("posteriors")(cls)
-
-    return decorate
+family = naming("posteriors", NAMES)
 
 
 def get(identifier: Any) -> "RandomWeight":

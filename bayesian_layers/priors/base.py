@@ -1,28 +1,17 @@
 """What a prior is, and the ones with fixed parameters."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import Configurable, register_as, require_positive, resolve
+from bayesian_layers._config import Configurable, naming, register_as, require_positive, resolve
 
-T = TypeVar("T")
 NAMES: dict[str, Any] = {}
-
-
-def named(name: str) -> Callable[[type[T]], type[T]]:
-    """Registers a prior for saving, and as `prior=name`."""
-
-    def decorate(cls: type[T]) -> type[T]:
-        NAMES[name] = cls
-        return register_as("priors")(cls)
-
-    return decorate
+named = naming("priors", NAMES)
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,6 +1,6 @@
 """Shifted data for testing, and training that prepares a model for it."""
 
-from bayesian_layers.shift.augmentation import augmix, augmix_batch
+from bayesian_layers.shift.augmentation import augmix
 from bayesian_layers.shift.corruptions import CORRUPTIONS, corrupt
 from bayesian_layers.shift.penalties import JensenShannonConsistency, OutlierExposure, with_outliers
 from bayesian_layers.shift.sets import corrupted_sets, published_sets, rotated_sets
@@ -10,7 +10,6 @@ __all__ = [
     "JensenShannonConsistency",
     "OutlierExposure",
     "augmix",
-    "augmix_batch",
     "corrupt",
     "corrupted_sets",
     "published_sets",

@@ -14,7 +14,7 @@ from common import BATCH, DRAWS, EXAMPLES, MEMBERS, RAW_SCALE, Variant, kernel
 
 keras = tf.keras
 Parts = Callable[[], dict[str, Any]]  # The arguments of `common.build`.
-_ESTIMATORS = ("Reparameterization", "Flipout", "LocalReparameterization")
+_ESTIMATORS = ("Reparameterization", "LocalReparameterization")  # Flipout is the first, and a product more.
 _RAW = keras.initializers.Constant(RAW_SCALE)
 
 
@@ -74,7 +74,7 @@ def legacy_layers() -> dict[str, dict[str, Parts]]:
     return {
         "dropout": {"tf-keras": _dropout},
         "mean-field": {f"tfp.layers {family}": tfp_layers(family) for family in _ESTIMATORS}
-        | {f"edward2 {family}": edward(family, mean_field) for family in _ESTIMATORS[:2]},
+        | {f"edward2 {family}": edward(family, mean_field) for family in _ESTIMATORS[:1]},
         "rank-1": {"edward2": edward("Rank1", lambda: factors(True))},
         "batch-ensemble": {"edward2": edward("BatchEnsemble", lambda: factors(False))},
         "gp": {"edward2": lambda: _gp_head(ed.layers.RandomFeatureGaussianProcess)},

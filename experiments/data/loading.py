@@ -133,22 +133,17 @@ def load_problem(
     validation: Names = (),
     test: Names = (),
     ood: Names = (),
-    target: str | None = None,
     task: str | None = None,
     split_by: str | None = None,
-    text_column: str | None = None,
-    categorical: Sequence[str] = (),
-    ignore: Sequence[str] = (),
-    decimal: str | None = None,
-    date_order: str | None = None,
-    image_size: int | None = None,
     wants: str | None = None,
     seed: int = 0,
+    **reading: Any,
 ) -> Problem:
     """Reads, checks and splits the data. Arguments are the flags of the same names (docs/data.md).
 
     Args:
         wants: "image" or "text" if the model needs that kind of input.
+        **reading: the fields of `Reading`.
 
     Raises:
         DataError: For anything in the data or the flags that would spoil training.
@@ -156,17 +151,7 @@ def load_problem(
     if task not in (None, "classification", "regression"):
         raise DataError(f"--task is classification or regression, not {task!r}.")
     split_column, _, held_values = (split_by or "").partition("=")
-    options = Options(
-        target=target,
-        split_column=split_column,
-        text_column=text_column,
-        categorical=categorical or (),
-        ignore=ignore or (),
-        decimal=decimal,
-        date_order=date_order,
-        image_size=image_size,
-        wants=wants,
-    )
+    options = Options(split_column=split_column, wants=wants, **reading)
     sources = _open(data or "digits", options, "train")
     schema = _describe(sources, cast(Task | None, task), options)
     pool, splits = _gather(sources, schema), {}

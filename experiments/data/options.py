@@ -1,23 +1,16 @@
 """The user's say in how files are read."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from bayesian_layers.experiments.data.errors import DataError
+from bayesian_layers.experiments.reading import Reading
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The reading flags (see `load_problem`), and the notes that reading leaves for the user."""
+class Options(Reading):
+    """The reading flags, and the notes that reading leaves for the user."""
 
-    target: str | None = None
     split_column: str | None = None
-    text_column: str | None = None
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    decimal: str | None = None
-    date_order: str | None = None
-    image_size: int | None = None
     wants: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 

@@ -96,11 +96,14 @@ class ArraySplit(StoredSplit):
         if seed is not None:
             order = tf.random.experimental.stateless_shuffle(order, tf.stack([tf.cast(seed, tf.int64), 0]))
 
-        def gather(rows: tf.Tensor) -> Any:
+        size = batch_size or 256
+
+        def gather(start: tf.Tensor) -> Any:
+            rows = order[start : start + size]
             parts = tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)
             return tf.nest.map_structure(lambda p: tf.cast(p, "float32") if p.dtype == tf.uint8 else p, parts)
 
-        batches = tf.data.Dataset.from_tensor_slices(order).batch(batch_size or 256).map(gather)
+        batches = tf.data.Dataset.range(0, self.rows, size).map(gather)
         if batch_size:
             return batches
         return batches.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))

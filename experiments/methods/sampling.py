@@ -84,16 +84,18 @@ def hmc(job: Job) -> bl.BayesianModel:
     return posterior
 
 
-@register("svgd", models=("mlp", "lenet"), distributed=False)
+@register("svgd", models=_FIXED_SHAPES, distributed=False)
 def svgd(job: Job) -> bl.BayesianModel:
-    train, plan = job.problem.train, job.plan
+    """Particles share batch-normalisation statistics, so a Wide-ResNet's start close to a trained one."""
+    train, plan, trained = job.problem.train, job.plan, job.settings.architecture == "wrn"
     posterior = inference.svgd(
-        job.wrap(job.network()),
+        job.plain() if trained else job.wrap(job.network()),
         train.dataset(plan.batch_size, seed=job.seed),
         particles=8,
         prior_scale=1.0,  # Particles end near modes, which the default prior shrinks too far.
+        jitter=0.1 if trained else 0.5,
         steps=plan.steps,
-        learning_rate=job.settings.learning_rate or 0.03,
+        learning_rate=job.settings.learning_rate or (0.003 if trained else 0.03),
         seed=job.seed,
     )
     return with_held_out_noise(job, posterior)

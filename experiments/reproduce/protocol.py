@@ -5,10 +5,10 @@ title = "..."
 like = "cifar10"                 # optional: another file, whose entries this one replaces
 columns = {NLL = "test.nll"}     # a path into a method's scores; `#0` picks the first entry of a group
 settings = {model = "lenet"}     # flags of `run`
-full = {model = "wrn-28-10"}     # those that replace them, and the rows' `small` ones, under --full
+full = {model = "wrn-28-10"}     # those that replace them under --full; `false` gives the default
 
 [rows.rank1]                     # `method` is the row's name unless given
-settings = {}                    # also `small = {}`, and `splits = 5` for a costly method
+settings = {}                    # also `small = {}`, not used under --full, and `splits = 5`
 
 [sets.mnist]                     # one table each
 sources.data = {files = ["a.npz"], tfds = "mnist"}   # also test, ood, label_counts; a list for several
@@ -57,7 +57,9 @@ class Experiment:
 
     def folder(self, data_set: str, row: str, split: int) -> Path:
         """Where a row's method is trained. Rows of the same settings share a run, and so a plain network."""
-        run = self._split_folder(data_set, split) / (row if self._own_settings(row) else "shared")
+        rows = self.protocol["rows"]
+        first = next(other for other in rows if self._own_settings(other) == self._own_settings(row))
+        run = self._split_folder(data_set, split) / (first if self._own_settings(row) else "shared")
         return run / self._method(data_set, row)
 
     def settings(self, data_set: str, row: str, split: int) -> Settings:
@@ -66,8 +68,9 @@ class Experiment:
         flags |= self._own_settings(row) | self.sources(data_set)
         if name := self.protocol["sets"][data_set].get("test_rows"):
             flags |= self._write_split(Path(flags["data"][0]), name, data_set, split) | {"seed": split}
-        if self.strategy != "default":
-            flags["strategy"] = self.strategy
+        flags = {flag: value for flag, value in flags.items() if value is not False} | {
+            "strategy": self.strategy
+        }
         out = self.folder(data_set, row, split).parent
         return Settings(**flags, method=(self._method(data_set, row),), out=str(out))
 

@@ -74,14 +74,12 @@ def test_the_export_draws_as_it_loads_and_stores_no_draw(tmp_path):
     network = keras.Sequential([keras.Input((5,)), bl.DenseReparameterization(400)])
     model = bl.BayesianModel(network, "categorical")
     model.export(tmp_path / "1")
-    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
-    np.testing.assert_allclose(served(tf.constant(X))["mean"], plain_draws(model).mean(1), atol=1e-6)
-    assert (
-        sum(f.stat().st_size for f in (tmp_path / "1/variables").iterdir()) < 2 * 4 * network.count_params()
-    )
-    assert [store.numpy().shape for store in tf.saved_model.load(str(tmp_path / "1")).drawn[1]] == [
-        (32, 5, 400)
-    ]
+    loaded = tf.saved_model.load(str(tmp_path / "1"))
+    mean = loaded.signatures["serving_default"](tf.constant(X))["mean"]
+    np.testing.assert_allclose(mean, plain_draws(model).mean(1), atol=1e-6)
+    assert [store.numpy().shape for store in loaded.drawn[1]] == [(32, 5, 400)]
+    stored = sum(file.stat().st_size for file in (tmp_path / "1/variables").iterdir())
+    assert stored < 2 * 4 * network.count_params()
 
 
 def test_training_noise_under_xla_is_independent_and_standard():
@@ -89,3 +87,12 @@ def test_training_noise_under_xla_is_independent_and_standard():
     values = np.array([draw(tf.constant(state)) for state in ([1, 0], [1, 1], [2, 0])]).reshape(3, -1)
     np.testing.assert_allclose([values.mean(), values.std(), (values**4).mean() / 3], [0, 1, 1], atol=0.02)
     np.testing.assert_allclose(np.corrcoef([*values, np.roll(values[0], 1)]), np.eye(4), atol=0.015)
+
+
+def test_one_image_has_the_same_answer_when_it_is_doubled_for_onednn(monkeypatch):
+    layers = [keras.Input((4, 4, 1)), bl.Conv2DFlipout(2, 4), keras.layers.Flatten()]
+    model, images = bl.BayesianModel(keras.Sequential(layers), "categorical"), np.random.rand(3, 4, 4, 1)
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+    np.testing.assert_allclose(
+        model.predictive(images, batch_size=1).draws, model.predictive(images).draws, 1e-5
+    )

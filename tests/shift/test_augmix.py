@@ -7,7 +7,7 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 from bayesian_layers import shift
-from bayesian_layers.shift.augmentation import OPERATIONS, apply_operations
+from bayesian_layers.shift.augmentation import OPERATIONS, apply_operations, augmix_batch
 
 IMAGE = (sklearn.datasets.load_sample_image("flower.jpg")[::12, ::12][:32, :40] * 0.9 + 5).astype(np.uint8)
 STRENGTH = 0.3
@@ -60,10 +60,10 @@ def test_views_differ_by_row_view_and_pass_while_the_clean_image_stays():
 
 
 def test_a_batch_is_a_function_of_its_seed():
-    first, second = (shift.augmix_batch(IMAGE[None], [0], seed=[1, 2])[3] for _ in range(2))
+    first, second = (augmix_batch(IMAGE[None], [0], seed=[1, 2])[3] for _ in range(2))
     np.testing.assert_array_equal(first["augmix_1"], second["augmix_1"])
 
 
 def test_normalised_images_are_refused():
     with pytest.raises(tf.errors.InvalidArgumentError, match="before normalising"):
-        shift.augmix_batch(IMAGE[None] - 128.0, [0], seed=[0, 0])
+        augmix_batch(IMAGE[None] - 128.0, [0], seed=[0, 0])

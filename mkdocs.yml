@@ -1,0 +1,29 @@
+site_name: bayesian_layers
+theme: readthedocs
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - index.md
+  - choosing.md
+  - concepts.md
+  - The command: [command.md, data.md]
+  - Building: [layers.md, model.md, convert.md, bert.md, distributed.md, device-check.md]
+  - Methods: [variational.md, gaussian-processes.md, sampling.md]
+  - Judging: [metrics.md, evaluation.md, calibration.md, shift.md]
+  - Using: [decisions.md, serving.md]
+  - Measurements: [results.md, speed.md]
+  - migrating.md
+  - architecture.md
+  - reference.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            # Several arguments often share one description, which the parser would warn about.
+            docstring_options: {warn_unknown_params: false, warnings: false}
