@@ -12,7 +12,7 @@ import tensorflow as tf
 from bayesian_layers._data import is_stream, unpack
 from bayesian_layers._private import dataset_of, is_recording
 from bayesian_layers._replicas import is_distributed, on_replicas, only_cpus, spans_workers
-from bayesian_layers._sampling import Prepared, Sampler
+from bayesian_layers._sampling import Prepared, Sampler, doubled
 from bayesian_layers._signature import Signature
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.predictive import Parameters
@@ -77,10 +77,7 @@ class Predictor:
         """`finish` of one batch's parameters, shared among the replicas if there are several."""
         strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
         if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
-            # oneDNN convolves one image a hundred times more slowly than two.
-            twice = self.run_here(
-                finish, tf.nest.map_structure(lambda t: tf.concat([t, t], 0), x), seed, samples
-            )
+            twice = self.run_here(finish, doubled(x), seed, samples)
             return tf.nest.map_structure(lambda t: None if t is None else t[:1], twice)
         if strategy is None or shape[0] < strategy.num_replicas_in_sync:
             return self.run_here(finish, x, seed, samples)

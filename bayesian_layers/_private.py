@@ -43,6 +43,11 @@ def variable_key(optimizer: keras.Optimizer, variable: Any) -> Any:
     return optimizer._var_key(variable)
 
 
+def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
+    """Its place among the variables for which the optimizer was built."""
+    return optimizer._get_variable_index(variable)
+
+
 def is_recording() -> bool:
     """Whether a gradient tape is open."""
     return record.could_possibly_record()

@@ -60,13 +60,18 @@ def checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:
     return outputs[:, None] if len(outputs.shape) == 1 else outputs
 
 
+def doubled(x: Any) -> Any:
+    """The rows twice over: oneDNN convolves one image a hundred times more slowly than two."""
+    return tf.nest.map_structure(lambda part: tf.concat([part, part], 0), x)
+
+
 def trial_outputs(network: keras.Layer, likelihood: Likelihood, x: Any) -> tf.Tensor:
-    """One draw, run as it stands with no tracing. It builds the network, and leaves no other mark on it."""
+    """One draw of one row, with no tracing. It builds the network, and leaves no other mark on it."""
     with Draw(tf.constant(0), tf.constant(0)).active():
         if not all(layer.built for layer in layers_of(network, keras.Layer)):
             network(tf.nest.map_structure(lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype.name), x))
         with keras.StatelessScope():
-            outputs = checked_outputs(network(x, training=False), likelihood)
+            outputs = checked_outputs(network(doubled(x), training=False), likelihood)[:1]
     if isinstance(likelihood, Categorical) and tf.executing_eagerly():  # A softmax that is not Keras's own.
         values = outputs.numpy()
         if values.shape[-1] > 1 and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all():

@@ -18,11 +18,17 @@ from bayesian_layers.decisions import TaskEnsemble
 Task = tuple[np.ndarray, np.ndarray]
 Predictor = Callable[[int, np.ndarray], np.ndarray]  # (task, images) -> probability of the odd digit
 RATE, WIDTH = 0.01, 32
+KL_WEIGHT = 0.01  # At 1, so few rows cannot outweigh the prior, and the network underfits every task.
 
 
 def with_heads(tasks: list[Task], epochs: int, *, variational: bool) -> Iterator[Predictor]:
     """Shared hidden layers and one output for each task: fine-tuning, or variational continual learning."""
-    priors = {"prior": "previous", "bias_prior": "previous", "bias_posterior": "normal"}
+    priors = {
+        "prior": "previous",
+        "bias_prior": "previous",
+        "bias_posterior": "normal",
+        "kl_weight": KL_WEIGHT,
+    }
     dense = (
         functools.partial(bl.DenseLocalReparameterization, **priors) if variational else keras.layers.Dense
     )

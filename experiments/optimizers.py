@@ -1,6 +1,7 @@
 """A plan's optimiser, schedule and L2 penalty. Weights are picked by their role, never by their name."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,9 +9,11 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._private import layers_of, variable_key
+from bayesian_layers._replicas import only_cpus
 from bayesian_layers.experiments.plan import Plan
 
 _DECAY = 0.2
+_FEWEST_TO_FUSE = 5_000_000
 
 
 def weights_by_role(model: keras.Layer) -> dict[str, list[keras.Variable]]:
@@ -75,7 +78,10 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
 
 class _OwnRates(keras.Optimizer):
-    """Multiplies the learning rate of each group of `(weights, multiplier)`."""
+    """Multiplies the learning rate of each group of `(weights, multiplier)`.
+
+    On one CPU, XLA fuses a large network's update, which would otherwise be a third of a BERT step.
+    """
 
     def __init__(self, groups: Iterable[tuple[Iterable[keras.Variable], float]], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -84,6 +90,17 @@ class _OwnRates(keras.Optimizer):
             for weight in weights:
                 found[variable_key(self, weight)] *= multiplier
         self._multiplier = found.get
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        def apply(gradients: Any) -> None:
+            super(_OwnRates, self).apply(gradients, trainable_variables)
+
+        is_large = sum(math.prod(weight.shape) for weight in trainable_variables or ()) > _FEWEST_TO_FUSE
+        if is_large and self.built and only_cpus() and not tf.distribute.has_strategy():
+            grads = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
+            tf.function(apply, jit_compile=True, autograph=False)(grads)
+        else:
+            apply(grads)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         multiplier = self._multiplier(variable_key(self, variable), 1.0)

@@ -57,6 +57,21 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
         agree(strategy, 0, "the end of the run")  # A worker that left early would bring the chief down.
 
 
+def retime(settings: Settings) -> None:
+    """Measures the trained methods' latencies again, in turns, so that all meet the same machine."""
+    import keras
+    import tensorflow as tf
+
+    from bayesian_layers.experiments.scoring import latencies
+
+    jobs = _jobs(settings, load_problem(settings.data, **settings.reading), tf.distribute.get_strategy())
+    models = [keras.models.load_model(job.folder / "model.keras") for job in jobs]
+    for job, latency in zip(jobs, latencies(models, jobs[0].problem, rows=50), strict=True):
+        scores = job.folder / "scores.json"
+        folder.write_json(scores, folder.read_json(scores) | {"latency_ms": latency})
+    _write_results(settings, jobs[0].problem)
+
+
 def _jobs(settings: Settings, problem: Problem, strategy: Any) -> list["Job"]:
     from bayesian_layers.experiments.cifar import cifar_plan
     from bayesian_layers.experiments.job import Job

@@ -101,7 +101,7 @@ def score(
     weights: Any = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
     return entry | {
         "parameters": sum(math.prod(weight.shape) for weight in weights),
-        "latency_ms": _latency(model, problem),
+        "latency_ms": latencies([model], problem)[0],
         "curves": curves(evaluation, ood_score, model, problem),
     }
 
@@ -133,7 +133,7 @@ def _further_scores(model: BayesianModel, problem: Problem) -> dict[str, Any]:
     if problem.schema.pixel_max and problem.task == "classification":
         odin = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
         with contextlib.suppress(ValueError, LookupError):  # Not every network has a gradient for its input.
-            odin(problem.test.arrays(1)[0])
+            odin(problem.test.arrays(2)[0])
             scores["odin"] = odin
     return scores
 
@@ -166,12 +166,12 @@ def _shifted(
     }
 
 
-def _latency(model: BayesianModel, problem: Problem) -> float:
-    """The median time of `predict` on one row, with all its draws."""
-    row = next(iter(problem.test.inputs(1)))
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        model.predict_on_batch(row)
-        times.append(1000 * (time.perf_counter() - start))
-    return round(statistics.median(times[1:]), 2)
+def latencies(models: Sequence[BayesianModel], problem: Problem, rows: int = 7) -> list[float]:
+    """Each model's median milliseconds for `predict` on one row, with all its draws. They take turns."""
+    times: list[list[float]] = [[] for _ in models]
+    for row in problem.test.dataset(1, seed=0).take(rows + 1):
+        for model, own in zip(models, times, strict=True):
+            start = time.perf_counter()
+            model.predict_on_batch(row[0])
+            own.append(1000 * (time.perf_counter() - start))
+    return [round(statistics.median(own[1:] or own), 2) for own in times]

@@ -1,6 +1,5 @@
 """Deterministic uncertainty quantification (van Amersfoort et al. 2020)."""
 
-import contextvars
 import dataclasses
 from typing import Any
 
@@ -8,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import Configurable, register, require_count, require_positive
+from bayesian_layers._context import Ambient
 from bayesian_layers._training import Step
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer
@@ -16,15 +16,12 @@ from bayesian_layers.posteriors.base import read
 
 
 @dataclasses.dataclass
-class _Recording:
+class _Recording(Ambient):
     """What the layers show `DUQTraining` during its pass."""
 
     tape: tf.GradientTape
     points: list[tf.Tensor] = dataclasses.field(default_factory=list)
     heads: list[tuple["DUQ", tf.Tensor]] = dataclasses.field(default_factory=list)
-
-
-_RECORDING: contextvars.ContextVar[_Recording | None] = contextvars.ContextVar("duq", default=None)
 
 
 @register
@@ -78,7 +75,7 @@ class DUQ(ClassHead):
         kernel = tf.reshape(read(self.kernel), [inputs.shape[-1], -1])
         flat = keras.ops.matmul(tf.cast(inputs, tf.float32), kernel)
         embeddings = tf.reshape(flat, [*keras.ops.shape(inputs)[:-1], self.units, self.centroid_size])
-        if recording := _RECORDING.get():
+        if recording := _Recording.current():
             recording.heads.append((self, embeddings))
         squares = tf.reduce_mean(tf.square(embeddings - read(self.centroids)), -1)
         return tf.cast(-squares / (2 * self.length_scale**2), self.compute_dtype)
@@ -111,7 +108,7 @@ class PenaltyPoint(Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         inputs = tf.identity(inputs)
-        if recording := _RECORDING.get():
+        if recording := _Recording.current():
             recording.tape.watch(inputs)
             recording.points.append(inputs)
         return inputs
@@ -145,11 +142,8 @@ class DUQTraining(Configurable):
         floats = [part for part in tf.nest.flatten(step.x) if part.dtype.is_floating]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(floats)
-            token = _RECORDING.set(recording := _Recording(tape))
-            try:
+            with _Recording(tape).active() as recording:
                 outputs = step.forward(step.x)
-            finally:
-                _RECORDING.reset(token)
             members = outputs.shape[1]
             total = tf.reduce_sum(tf.exp(outputs))
         if len(recording.heads) != 1:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._data import unpack
-from bayesian_layers._sampling import checked_outputs
+from bayesian_layers._sampling import checked_outputs, doubled
 from bayesian_layers.calibration._held_out import held_out
 from bayesian_layers.inference._curvature import curvature, linear_layers
 from bayesian_layers.inference._linearized import LinearizedNetwork
@@ -53,7 +53,7 @@ def laplace(
     require_positive(prior_precision=prior_precision)
     require_count(batch_size=batch_size)
     data = training_data(model, x, y)
-    chosen = linear_layers(model.network, data.first[0])[-1 if layers == "last" else 0 :]
+    chosen = linear_layers(model.network, doubled(data.first[0]))[-1 if layers == "last" else 0 :]
     if not chosen:
         raise ValueError("Expected a network with a trainable Dense or convolution layer. Received none.")
     batches, likelihood, noise = data.batches(batch_size), model.likelihood, learned_noise(model)

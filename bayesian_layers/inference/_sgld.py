@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register, require_count
+from bayesian_layers._private import variable_index
 from bayesian_layers.inference._prior import check_prior_scale, prior_precision
 
 MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly depends on the position.
@@ -62,7 +63,7 @@ class SGLD(keras.optimizers.Optimizer):
         return True
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: tf.Tensor) -> None:
-        index, step = self._get_variable_index(variable), tf.cast(self.iterations, tf.int64)
+        index, step = variable_index(self, variable), tf.cast(self.iterations, tf.int64)
         gradient = tf.convert_to_tensor(gradient) + self._precisions[index] / self.num_examples * variable
         rate = tf.cast(learning_rate, variable.dtype)
         if self.precondition:

@@ -23,8 +23,8 @@ register("rank1")(from_layers)
 register("rank1-cauchy")(from_layers)
 
 
-@register("sngp", ood_score="gp_variance")
-@register("mcd-gp", ood_score="gp_variance")
+@register("sngp", ood_score="dempster_shafer")
+@register("mcd-gp", ood_score="dempster_shafer")
 def with_gp_head(job: Job) -> bl.BayesianModel:
     """Fits the mean-field factor too, but never below the theory's: near rows cannot vouch for far ones."""
     model = from_layers(job)

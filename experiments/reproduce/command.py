@@ -1,5 +1,6 @@
 """Runs what an experiment still lacks, and prints its tables."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.folder import read_json, write_json
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
-from bayesian_layers.experiments.runner import run
+from bayesian_layers.experiments.runner import retime, run
 
 
 def reproduce(
@@ -38,6 +39,9 @@ def reproduce(
             _run_row(experiment, data_set, row, experiment.splits(data_set, row))
         if (chosen := chosen_row(experiment, data_set)) and chosen in rows:
             _run_row(experiment, data_set, chosen, experiment.splits(data_set))
+        if "latency_ms" in protocol["columns"].values() and not only:
+            each = [experiment.settings(data_set, row, 0) for row in rows]
+            retime(dataclasses.replace(each[0], method=[settings.method[0] for settings in each]))
     summary, path = summarise(experiment), experiment.out / f"{name}.json"
     write_json(path, summary)
     print(f"\n{tables(summary)}\n\nFigures: {path}", flush=True)
