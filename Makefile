@@ -10,7 +10,7 @@ demo: install
 # Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
 test: check
 	PATH="$(CURDIR)/$(BIN):$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -1,5 +1,6 @@
 """Methods by name, each imported only when it is asked for."""
 
+import functools
 import importlib
 import importlib.resources
 import re
@@ -25,15 +26,16 @@ class Registry(Generic[_Entry]):
         self._entries[name] = entry
 
     def names(self) -> list[str]:
-        return sorted({*self._modules(), *self._entries})
+        return sorted({*self._modules, *self._entries})
 
     def get(self, name: str) -> _Entry:
-        if name not in self._entries and (module := self._modules().get(name)):
+        if name not in self._entries and (module := self._modules.get(name)):
             importlib.import_module(module)
         if name not in self._entries:
             raise ValueError(f"Expected one of the methods {', '.join(self.names())}; got {name!r}.")
         return self._entries[name]
 
+    @functools.cached_property
     def _modules(self) -> dict[str, str]:
         return {
             name: f"{self._package}.{file.name.removesuffix('.py')}"

@@ -15,7 +15,7 @@ def silence_tensorflow() -> None:
 
 def speed_up_convolutions() -> None:
     """Turns on oneDNN, which TensorFlow leaves off on most x86 CPUs. It must come before the import."""
-    if sys.platform == "linux" and platform.machine() == "x86_64":
+    if sys.platform == "linux" and platform.machine() == "x86_64" and "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 

@@ -13,7 +13,6 @@ import tensorflow as tf
 from bayesian_layers.experiments.data import Problem, Split
 from bayesian_layers.models.bert import bert, tokenizer_of
 from bayesian_layers.models.bert_checkpoint import locate, read_config
-from bayesian_layers.models.bert_tokenizer import BertTokenizer
 from bayesian_layers.models.factory import LayerFactory
 
 _WINDOW = 32  # Batches whose rows are regrouped by length.
@@ -25,41 +24,44 @@ class TokenSplit(Split):
     Padding costs as much as text, so rows of like length are batched together, out of their stored order.
     """
 
-    def __init__(self, texts: Split, tokenizer: BertTokenizer, multiple: int) -> None:
-        self.rows, self._texts, self._tokenizer, self._multiple = texts.rows, texts, tokenizer, multiple
+    def __init__(self, texts: Split, tokenize: Any, padding: int, width: int, multiple: int) -> None:
+        """`tokenize` gives rows of `width` ids, filled with `padding`."""
+        self.rows, self._texts, self._tokenize = texts.rows, texts, tokenize
+        self._padding, self._width, self._multiple = padding, width, multiple
+
+    def _lengths(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.math.count_nonzero(ids != self._padding, 1, dtype=tf.int32)
+
+    def _trimmed(self, ids: tf.Tensor) -> tf.Tensor:
+        if self._multiple >= self._width:
+            return ids
+        return ids[:, : -(-tf.reduce_max(self._lengths(ids)) // self._multiple) * self._multiple]
 
     def dataset(
         self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
     ) -> tf.data.Dataset:
-        if not batch_size:  # Single rows are all as wide as can be, since the caller will stack them.
-            width = self._tokenizer.max_length
-            ids = self._texts.dataset(256, seed=seed).map(
-                lambda x, y: (self._tokenizer(x, multiple=width), y)
-            )
-            return ids.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))
+        size = batch_size or 1
 
         def regrouped(number: tf.Tensor, window: Any) -> tf.data.Dataset:
-            x, y = window
-            lengths = tf.math.count_nonzero(self._tokenizer(x) != self._tokenizer.ids["[PAD]"], 1)
+            ids, y = self._tokenize(window[0]), window[1]
+            rows = tf.data.Dataset.from_tensor_slices
+            if not batch_size:  # Single rows stay as wide as can be, since the caller will stack them.
+                return rows((ids, y))
             # Training drops a short last batch, so that one keeps the rows that it had.
-            full = tf.shape(y)[0] // batch_size * batch_size
-            groups = tf.reshape(tf.argsort(lengths[:full], stable=True), [-1, batch_size])
+            full = tf.shape(y)[0] // size * size
+            groups = tf.reshape(tf.argsort(self._lengths(ids)[:full], stable=True), [-1, size])
             if seed is not None:
                 groups = tf.random.experimental.stateless_shuffle(groups, [tf.cast(seed, tf.int64), number])
             order = tf.concat([tf.reshape(groups, [-1]), tf.range(full, tf.shape(y)[0])], 0)
-            return tf.data.Dataset.from_tensor_slices((tf.gather(x, order), tf.gather(y, order))).batch(
-                batch_size
-            )
+            batches = rows((tf.gather(ids, order), tf.gather(y, order))).batch(size)
+            return batches.map(lambda ids, y: (self._trimmed(ids), y))
 
-        windows = self._texts.dataset(batch_size * _WINDOW, seed=seed).enumerate()
-        batches = windows.flat_map(regrouped).map(
-            lambda x, y: (self._tokenizer(x, multiple=self._multiple), y)
-        )
-        return batches.apply(tf.data.experimental.assert_cardinality(-(-self.rows // batch_size)))
+        batches = self._texts.dataset(size * _WINDOW, seed=seed).enumerate().flat_map(regrouped)
+        return batches.apply(tf.data.experimental.assert_cardinality(-(-self.rows // size)))
 
     def arrays(self, limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         x, y = self._texts.arrays(limit)
-        return self._tokenizer(x, multiple=self._multiple).numpy(), y
+        return self._trimmed(self._tokenize(tf.constant(x, tf.string))).numpy(), y
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +86,17 @@ class TextModel:
     def encode(self, problem: Problem, *, static: bool = False) -> Problem:
         """The same problem with ids for `x`. With `static`, for a TPU, every row is `max_length` wide."""
         # On a GPU, XLA compiles once for each width, so there should be few of them.
-        multiple = self._tokenizer.max_length if static else 8 if tf.config.list_logical_devices("GPU") else 1
+        width = self._tokenizer.max_length
+        multiple = width if static else 8 if tf.config.list_logical_devices("GPU") else 1
+        tokenize = tf.function(  # Traced once, for all the pipelines.
+            lambda texts: self._tokenizer(texts, multiple=width),
+            [tf.TensorSpec([None], tf.string)],
+            autograph=False,
+        )
         fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
         for name, value in fields.items():
             if isinstance(value, Split):
-                fields[name] = TokenSplit(value, self._tokenizer, multiple)
+                fields[name] = TokenSplit(value, tokenize, self._tokenizer.ids["[PAD]"], width, multiple)
         fields["fingerprint"] = self._fingerprint(problem.fingerprint)
         return _TokenProblem(**fields)
 

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import keras
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+# The tests compile many programs and run each a few times, so LLVM need not optimise them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )

@@ -76,7 +76,6 @@ def laplace(
         LinearizedNetwork,
         blocks=[[places.index(id(weight)) for weight in pair] for pair in weights],
         kronecker=kronecker,
-        diagnostics={},
     )
     network = posterior.network
     for variable, value in zip(network.bases, (b for block in blocks for b in block.bases), strict=True):
@@ -86,7 +85,7 @@ def laplace(
         for variable, block in zip(network.scales, blocks, strict=True):
             variable.assign((block.eigenvalues / inflation + delta) ** -0.5)
         effective = np.sum(eigenvalues / (eigenvalues + inflation * delta))
-        network.diagnostics.update(prior_precision=delta, effective_parameters=float(effective))
+        network.record({"prior_precision": delta, "effective_parameters": float(effective)})
 
     def validation_nll(delta: float) -> float:
         use(delta)

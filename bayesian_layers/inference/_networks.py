@@ -75,7 +75,7 @@ class WeightSamples(Around):
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
-        self._diagnostics = tuple((diagnostics or {}).items())
+        self.record(diagnostics or {})
         self.ensemble_size = max(shape[0] for shape in shapes)
         self.seed_generator = keras.random.SeedGenerator()
         self.stacks = [self.add_store(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -83,6 +83,9 @@ class WeightSamples(Around):
     @property
     def diagnostics(self) -> dict[str, float]:
         return dict(self._diagnostics)
+
+    def record(self, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = tuple(diagnostics.items())  # Keras would track a dict.
 
     def add_store(self, shape: Sequence[int], dtype: str = "float32") -> keras.Variable:
         return self.add_weight(shape=shape, initializer="zeros", dtype=dtype, trainable=False, autocast=False)

@@ -47,6 +47,11 @@ def test_batches_are_padded_by_themselves_or_statically(table, one_layer):
     batches = [x.numpy() for x in text.encode(problem).train.inputs(2)]
     assert all(x[:, -1].any() for x in batches)
     assert len({x.shape[1] for x in batches}) > 1
+    encoded = text.encode(problem).train
+    rows = {(tuple(ids[ids > 0]), y) for ids, y in zip(*encoded.arrays(), strict=True)}
+    shuffled = list(encoded.dataset(4, seed=1).as_numpy_iterator())
+    assert {(tuple(ids[ids > 0]), y) for batch in shuffled for ids, y in zip(*batch, strict=True)} == rows
+    assert np.mean([np.mean(x == 0) for x, _ in shuffled]) < 0.05  # Rows of like length go together.
     assert text.encode(problem, static=True).test.inputs(2).element_spec.shape[1] == 16
     assert TextModel(one_layer).encode(problem).fingerprint != text.encode(problem).fingerprint
 

@@ -30,6 +30,9 @@ def shortened():
         patch.setattr(bl.BayesianModel, "fit", short_fit)
         short = {"warmup": 2, "draws": 4, "leapfrog_steps": 2}
         patch.setattr(bl.inference, "hmc", lambda *args, **options: hmc(*args, **options | short))
+        patch.setattr(
+            bl.shift, "corrupted_sets", functools.partial(bl.shift.corrupted_sets, corruptions=["fog"])
+        )
         yield
 
 

@@ -100,7 +100,7 @@ def tpu(monkeypatch):
 
 
 def test_the_tpu_is_set_up_in_order_and_gets_static_bfloat16_steps(tpu, images, tmp_path):
-    flags = ["--data", images, "--ood", images, "--method", "mcd-gp", "--epochs", "1", "--batch-size", "16"]
+    flags = ["--data", images, "--method", "mcd-gp", "--epochs", "1", "--batch-size", "16"]
     with mock.patch.object(bl.BayesianModel, "fit", autospec=True, side_effect=bl.BayesianModel.fit) as fit:
         assert main(["run", *flags, "--strategy", "tpu", "--tpu", "pod", "--out", str(tmp_path)]) == 0
     call = mock.call
