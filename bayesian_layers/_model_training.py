@@ -202,10 +202,8 @@ class TrainingModel(PredictingModel):
         self._drop_stages()
         for posteriors in self._state.posteriors:
             posteriors.clear()
-        starts = [
-            b"".join(v.numpy().tobytes()[:256] for v in net.trainable_weights)
-            for net in networks_of(self.network)
-        ]
+        members = networks if len(networks := networks_of(self.network)) > 1 else []
+        starts = [b"".join(v.numpy().tobytes()[:256] for v in net.trainable_weights) for net in members]
         if len(set(starts)) < len(starts):
             warnings.warn(
                 "Ensemble members start from the same weights. Do not give their initializers one seed.",

@@ -142,6 +142,7 @@ class Draw(Ambient):
         seed: scalar integer tensor.
         index: scalar int32 tensor, the draw's number. An ensemble layer uses member `index % ensemble_size`.
         network: which network of a deep ensemble is running.
+        trial: whether only the outputs' shape and kind matter, so that a layer may skip costly refinement.
         noisy: whether any layer has asked for noise so far.
         taps: the inputs of each `PosteriorLayer` called so far, by the layer's `id`.
     """
@@ -149,6 +150,7 @@ class Draw(Ambient):
     seed: tf.Tensor
     index: tf.Tensor
     network: int = 0
+    trial: bool = False
     noisy: bool = False
     taps: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._data import rows_in, unpack
@@ -32,15 +33,14 @@ class Posteriors:
         """Whole-number arithmetic on the weights' bits: the same on any machine, and never 0."""
         ignored = {id(v) for layer in self.layers for v in layer.posterior_weights()}
         ignored |= {id(layer.known_examples) for layer in layers_of(self.network, VariationalLayer)}
-        total = tf.constant(0, tf.int64)
+        entries = [tf.zeros([0])]
         for variable in self.network.weights:
             size = math.prod(variable.shape)
             if id(variable) not in ignored and "float" in variable.dtype and size:
-                stride = (size // FINGERPRINT_ENTRIES) | 1
-                values = tf.cast(tf.reshape(variable, [-1])[::stride], tf.float32)
-                places = tf.range(1, values.shape[0] + 1, dtype=tf.int64)
-                total += tf.reduce_sum(tf.cast(tf.bitcast(values, tf.int32), tf.int64) * places)
-        return 2 * total + 1
+                flat, stride = tf.reshape(variable, [-1]), (size // FINGERPRINT_ENTRIES) | 1
+                entries.append(tf.cast(flat[::stride] if stride > 1 else flat, tf.float32))
+        places = np.concatenate([np.arange(1, part.shape[0] + 1, dtype=np.int64) for part in entries])
+        return 2 * tf.reduce_sum(tf.cast(tf.bitcast(tf.concat(entries, 0), tf.int32), tf.int64) * places) + 1
 
     def clear(self) -> None:
         for layer in self.layers:

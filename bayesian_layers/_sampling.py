@@ -67,7 +67,7 @@ def doubled(x: Any) -> Any:
 
 def trial_outputs(network: keras.Layer, likelihood: Likelihood, x: Any) -> tf.Tensor:
     """One draw of one row, with no tracing. It builds the network, and leaves no other mark on it."""
-    with Draw(tf.constant(0), tf.constant(0)).active():
+    with Draw(tf.constant(0), tf.constant(0), trial=True).active():
         if not all(layer.built for layer in layers_of(network, keras.Layer)):
             network(tf.nest.map_structure(lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype.name), x))
         with keras.StatelessScope():

@@ -87,7 +87,13 @@ class Rank1(LinearLayer):
             factors += (choice @ weight.scale()) * weight.standard(noise, tf.shape(factors))
             factors = tf.clip_by_value(factors, -FACTOR_LIMIT, FACTOR_LIMIT)
         before, after = tf.split(self.cast(factors), [self.input_channels, -1], 1)
-        outputs = self.map.apply(self.map.by_channel(tf.multiply, inputs, before), self.cast(self.kernel))
+        if (
+            self.input_channels == 1
+        ):  # One factor passes through the map, which spares a backward convolution.
+            after *= before
+        else:
+            inputs = self.map.by_channel(tf.multiply, inputs, before)
+        outputs = self.map.apply(inputs, self.cast(self.kernel))
         outputs = self.map.by_channel(tf.multiply, outputs, after)
         if self.bias is not None:
             outputs = self.map.by_channel(tf.add, outputs, self.cast(choice @ read(self.bias)))

@@ -85,8 +85,10 @@ class SpectralNormalization(Layer):
     def multiplier(self, training: bool | None = False) -> tf.Tensor:
         """min(1, bound / ‖W‖), by which the kernel is in effect multiplied."""
         kernel = self._kernel()
-        frozen = tf.stop_gradient(kernel)
-        if training and self.trainable and not current_draw():
+        frozen, draw = tf.stop_gradient(kernel), current_draw()
+        if draw and draw.trial:
+            vector = tf.math.l2_normalize(read(self.vector))
+        elif training and self.trainable and not draw:
             vector = read(self.vector)
             for _ in range(self.power_iterations):
                 vector, _ = self._step(vector, frozen)

@@ -34,7 +34,7 @@ class NoiseContrastivePrior(Configurable):
 
     input_scale: float
     output_scale: float
-    weight: float = 0.1
+    weight: float = 0.5
     samples: int = 4
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-ROUNDS = 9
+ROUNDS = 7
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ CASES = [
     ),
     Case(
         "Training step, five small MLPs",
-        {"name": "small", "method": "plain", "steps": 100, "epochs": 5, "members": 5},
+        {"name": "small", "method": "plain", "steps": 500, "members": 5},
         {"one member": {"members": 1}},
     ),
 ]

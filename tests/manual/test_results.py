@@ -1,0 +1,17 @@
+"""The page of results shows the committed figures."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from bayesian_layers.experiments.reproduce.summary import table
+
+ROOT = Path(__file__).absolute().parents[2]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda path: path.stem)
+def test_each_table_is_that_of_its_file(path):
+    summary = json.loads(path.read_text(encoding="utf-8"))
+    for data_set in summary["sets"]:
+        assert table(summary, data_set) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
