@@ -9,20 +9,24 @@ from _digits import accuracy_and_nll, classifier, fresh_starts, mlp, print_table
 import bayesian_layers as bl
 from bayesian_layers.variational import FunctionDiversity, WeightDiversity
 
-PENALTIES = {"no penalty": [], "weight": [WeightDiversity()], "function": [FunctionDiversity()]}
+KINDS = {"weights": WeightDiversity, "functions": FunctionDiversity}
 
 
 def main(
     epochs: int = 30,
     seeds: int = 3,
     families: tuple[str, ...] = ("BatchEnsemble", "Rank1"),
+    weights: tuple[float, ...] = (0.1, 1.0),
     validation: bool = False,
 ) -> dict:
     data, results = splits(), defaultdict(list)
     x, y = data[1 if validation else 2]
-    for family, name in itertools.product(families, PENALTIES):
+    penalties = {"no penalty": []} | {
+        f"{name} at {weight:g}": [kind(weight)] for name, kind in KINDS.items() for weight in weights
+    }
+    for family, name in itertools.product(families, penalties):
         layers = functools.partial(mlp, getattr(bl, f"Dense{family}"))
-        model = classifier(layers(), penalties=PENALTIES[name])
+        model = classifier(layers(), penalties=penalties[name])
         for _ in fresh_starts(model, layers, seeds):
             model.fit(*data[0], epochs=epochs, verbose=0)
             members = model.predictive(x, samples=4)  # One draw of each.

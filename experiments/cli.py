@@ -182,6 +182,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")
     add("--split-batch", action="store_true", help="members that share kernels each train on their own rows")
     add("--diversity", choices=("weights", "functions"), help="push members that share kernels apart")
+    add("--diversity-weight", type=_RATE["type"], metavar="W", help="of that penalty (default: its own)")
     add(
         "--pretrained",
         metavar="NAME",

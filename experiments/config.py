@@ -40,6 +40,7 @@ class Settings(Reading):
     ensemble_size: int = 4
     split_batch: bool = False
     diversity: str | None = None
+    diversity_weight: float | None = None
     pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
     max_length: int | None = None
     pooling: str = "mean"
@@ -86,6 +87,8 @@ class Settings(Reading):
             raise RunError(
                 f"--diversity is for {', '.join(_SHARED_KERNELS)}; got --method {','.join(self.method)}."
             )
+        if self.diversity_weight is not None and not self.diversity:
+            raise RunError("--diversity-weight needs --diversity weights or --diversity functions.")
         for flag, strategy in ("replicas", "mirrored"), ("tpu", "tpu"):
             if getattr(self, flag) is not None and self.strategy != strategy:
                 raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")

@@ -65,7 +65,7 @@ class Rank1(LinearLayer):
             "factors",
             (self.ensemble_size, channels + outputs),
             prior=self.given_prior,
-            spread=0.001 if isinstance(self.family, posteriors.Cauchy) else 0.03,
+            spread=1e-4 if isinstance(self.family, posteriors.Cauchy) else 0.03,
             initializer=self.factor_initializer,
         )
         self.factors, self.bias = self.factor_weight.loc, None

@@ -25,7 +25,7 @@ class LocationScale(RandomWeight):
 
     Args:
         initial_scale: by default the layer chooses: 0.1 / sqrt(fan-in) for a kernel, 0.03 for a factor
-            (0.001 for a Cauchy one, whose tails reach much further).
+            (0.0001 for a Cauchy one, whose tails reach much further).
     """
 
     initial_scale: float | None = None

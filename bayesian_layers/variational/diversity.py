@@ -16,7 +16,7 @@ from bayesian_layers.posteriors.base import read
 
 @dataclasses.dataclass(eq=False)
 class _Diversity(Configurable):
-    weight: float = 1.0
+    weight: float = 0.1
 
     def __post_init__(self) -> None:
         require_positive(weight=self.weight)

@@ -16,7 +16,8 @@ def from_layers(job: Job) -> bl.BayesianModel:
     """Trains the architecture with the layers of the factory that has the method's name."""
     if job.text and job.method in _WITHOUT_DROPOUT:
         return _dropout_left_on(job, job.plain(_WITHOUT_DROPOUT[job.method]))
-    penalties = [_DIVERSITY[job.settings.diversity]()] if job.settings.diversity else []
+    kind, weight = job.settings.diversity, job.settings.diversity_weight
+    penalties = [_DIVERSITY[kind](weight or _DIVERSITY[kind].weight)] if kind else []
     return job.fit(job.wrap(job.network(job.method)), penalties=penalties)
 
 
@@ -32,12 +33,12 @@ register("deterministic", heteroscedastic=True)(from_layers)
 register("mc-dropout", heteroscedastic=True)(from_layers)
 register("batch-ensemble", heteroscedastic=True)(from_layers)
 register("rank1", heteroscedastic=True)(from_layers)
-register("rank1-cauchy", heteroscedastic=True)(from_layers)
 
 
 @register("mfvi", heteroscedastic=True)
-def mean_field(job: Job) -> bl.BayesianModel:
-    """The KL comes in slowly: at its full weight from the start, it prunes units before they have learned."""
+@register("rank1-cauchy", heteroscedastic=True)
+def annealed(job: Job) -> bl.BayesianModel:
+    """The KL comes in slowly: at its full weight from the start, noise drowns units before they learn."""
     return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
 
 

@@ -16,6 +16,7 @@ from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.variational import WeightDiversity
 
 RUN = ["run", "--method", "rank1", "--epochs", "4", "--samples", "4"]
 KILL_DURING_THE_THIRD_SAVE = """
@@ -120,6 +121,8 @@ def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
         (["--extra-scores", "energy"], "got energy"),
         (["--heteroscedastic"], "is for regression"),
         (["--recipe", "cifar"], "for Wide-ResNets"),
+        (["--diversity", "weights"], "is for batch-ensemble"),
+        (["--diversity-weight", "0.5"], "needs --diversity"),
         (["--replicas", "2"], "needs --strategy mirrored"),
         (["--strategy", "multi-worker"], "expects TF_CONFIG"),
         (["--strategy", "mirrored", "--batch-size", "1"], "multiple of 2"),
@@ -187,13 +190,27 @@ def test_ensemble_members_differ_and_the_model_is_their_average(make_job):
     np.testing.assert_allclose(model.predictive(x).mean, each.mean(0), atol=1e-6)
 
 
-def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_mean_field_anneals(make_job):
-    model = RECIPES.get("mfvi").train(make_job("mfvi", epochs=5, kl_weight=0.1, split_batch=True))
+@pytest.mark.parametrize("method", ["mfvi", "rank1-cauchy"])
+def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals(make_job, method):
+    model = RECIPES.get(method).train(make_job(method, epochs=5, kl_weight=0.1, split_batch=True))
     assert model.network.get_layer("head").get_config()["kl_weight"] == 0.1
     assert model._state.options.split_batch
     logs = model.history.history
     weights = (np.array(logs["loss"]) - logs["nll"]) / logs["kl"]
     np.testing.assert_allclose(weights[[0, -1]], [0.1 * 2.5 / 16, 0.1], rtol=0.02)  # Four steps an epoch.
+
+
+def test_the_diversity_weight_scales_the_penalty(make_job):
+    def penalty(out, **flags):
+        job = make_job("batch-ensemble", out, epochs=1, learning_rate=1e-9)
+        flags |= {"method": ["batch-ensemble"], "diversity": "weights"}
+        job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, **flags))
+        logs = RECIPES.get("batch-ensemble").train(job).history.history
+        return logs["loss"][0] - logs["nll"][0]
+
+    cosine = penalty("heavy", diversity_weight=2.0) / 2
+    assert 0.7 < cosine < 0.9  # Factors start with a mean of 0.9 and a mean square of 1.
+    assert penalty("default") == pytest.approx(WeightDiversity().weight * cosine, rel=1e-3)
 
 
 def test_a_heteroscedastic_run_gives_each_row_its_own_noise(make_job, tmp_path, capsys):

@@ -36,10 +36,12 @@ def test_flipout_and_local_reparameterization_lower_the_gradients_variance(run):
 
 def test_each_diversity_penalty_raises_disagreement_and_pairwise_kl(run):
     found = run("benchmarks/diversity.py", epochs=20, seeds=1, families=("BatchEnsemble",), validation=True)
-    (plain,), *penalised = found.values()
-    for ((disagreement, divergence, accuracy, _),) in penalised:
-        assert disagreement > 1.25 * plain[0] and divergence > 2 * plain[1]
-        assert accuracy > 0.93
+    (plain,) = found["BatchEnsemble, no penalty"]
+    for kind in "weights", "functions":
+        (default,), (heavy,) = (found[f"BatchEnsemble, {kind} at {weight}"] for weight in (0.1, 1))
+        assert heavy[0] > 1.25 * plain[0] and heavy[1] > 2 * plain[1]
+        assert plain[1] < default[1] < heavy[1]
+        assert min(default[2], heavy[2]) > 0.93
 
 
 def test_iblm_beats_chance_before_any_training(run):
