@@ -70,6 +70,10 @@ class FreshNoise(Noise):
             return computed_once(tf.math.ndtri(self.uniform(shape)))
         return tf.random.stateless_normal(shape, self.seed())
 
+    def cauchy(self, shape: Any) -> tf.Tensor:
+        values = super().cauchy(shape)
+        return computed_once(values) if _hashes_faster() else values
+
 
 def _hashes_faster() -> bool:
     """On a CPU, XLA's own generators take 2 to 10 times as long as a hash of each position."""

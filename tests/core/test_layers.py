@@ -125,7 +125,8 @@ def test_draws_follow_the_posterior(family, law):
     model = bl.BayesianModel(keras.Sequential([keras.Input((1,)), layer]), bl.likelihoods.Gaussian(1.0))
     x = np.ones((1, 1), "float32")
     posterior = layer.posterior
-    for draws in (model.predictive(x, samples=4).draws[0], layer(x)):
+    compiled = tf.function(layer, jit_compile=True)
+    for draws in (model.predictive(x, samples=4).draws[0], layer(x), compiled(x)):
         noise = ((draws - posterior.loc) / posterior.scale).numpy()
         assert stats.kstest(noise.ravel(), law.cdf).pvalue > 0.001
     ranks = stats.spearmanr(model.predictive(x, samples=4).draws[0] - posterior.loc, axis=1).statistic
