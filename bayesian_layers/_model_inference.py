@@ -13,11 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import require_count
-from bayesian_layers._empty import on_any_rows
 from bayesian_layers._posterior_pass import Posteriors
 from bayesian_layers._predictor import Finish, Predictor, join, join_arrays
 from bayesian_layers._private import TrainerBase
-from bayesian_layers._replicas import among_replicas
 from bayesian_layers._sampling import Sampler, networks_of, trial_outputs
 from bayesian_layers._signature import Signature
 from bayesian_layers._training import Options
@@ -84,13 +82,9 @@ class PredictingModel(TrainerBase):
     def _parameters(self, x: Any, seed: tf.Tensor, samples: int) -> Parameters:
         """Of one batch, inside a step or the user's own graph."""
         x = self._state.signature.tensors(x)
-
-        def parameters(rows: Any) -> Parameters:
-            if tf.executing_eagerly():  # Under `run_eagerly`: the draws are always made by a graph.
-                return self._state.predictor.run_here(_as_they_are, rows, int(seed), samples)
-            return Sampler(self.network, self.likelihood, rows, samples).parameters(rows, seed)
-
-        return on_any_rows(parameters, x, shared=among_replicas())
+        if tf.executing_eagerly():  # Under `run_eagerly`: the draws are always made by a graph.
+            return self._state.predictor.run_here(_as_they_are, x, int(seed), samples)
+        return Sampler(self.network, self.likelihood, x, samples).parameters(x, seed)
 
     def _predictive_from(self, parameters: Parameters) -> Predictive:
         predictive = Predictive(self.likelihood, parameters)

@@ -40,7 +40,7 @@ def on_replicas(
         return None if value is None else strategy.gather(value, axis=0)
 
     def on_share(batch: Any, *arguments: Any) -> Any:
-        return on_any_rows(lambda rows: function(rows, *arguments), batch, shared=True)
+        return on_any_rows(lambda rows: function(rows, *arguments), batch, may_be_empty=True)
 
     @tf.function(reduce_retracing=True, autograph=False)
     def step(batch: Any, *arguments: Any) -> Any:

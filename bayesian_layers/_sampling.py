@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bayesian_layers._empty import on_any_rows
 from bayesian_layers._hoisting import DrawGraph, Tensors
 from bayesian_layers._noise import Draw
 from bayesian_layers._private import is_squashed, layers_of
@@ -150,6 +151,9 @@ class Sampler:
         return tf.stack([tf.fingerprint(weight[None]) for weight in [tf.zeros([1]), *weights]])
 
     def parameters(self, x: Any, seed: tf.Tensor, prepared: Prepared | None = None) -> Parameters:
+        return on_any_rows(lambda rows: self._parameters(rows, seed, prepared), x, may_be_empty=True)
+
+    def _parameters(self, x: Any, seed: tf.Tensor, prepared: Prepared | None) -> Parameters:
         likelihood, pairs = self._likelihood, zip(self._draws, prepared or itertools.repeat({}), strict=False)
         found = [graph.run(x, seed, count, own) for (graph, count), own in pairs]
         draws = likelihood.parameters(_interleave([one["draws"] for one in found]))

@@ -221,13 +221,23 @@ def test_an_empty_replica_does_not_spoil_batch_normalisation(two_replicas):
     assert np.isfinite(model.predict(X)["mean"]).all()
 
 
+class RefusesNoRows(keras.Layer):
+    """Fails on any CPU where a convolution would under oneDNN."""
+
+    def call(self, x):
+        return x + 0 * tf.gather(x, 0)
+
+
+def test_no_rows_get_no_answers_from_python_a_graph_or_an_export(tmp_path):
+    model = bl.BayesianModel(network(RefusesNoRows(), bl.DenseRank1(3)), "categorical")
+    model.export(tmp_path / "1")
+    served = tf.saved_model.load(tmp_path / "1").signatures["serving_default"]
+    graph = tf.function(model, input_signature=[tf.TensorSpec([None, X.shape[1]])])
+    for answer in model.predict, graph, served:
+        assert answer(tf.zeros([0, X.shape[1]]))["mean"].shape == (0, 3)
+
+
 def test_a_row_has_one_answer_whichever_replica_gets_it_and_though_one_gets_none(two_replicas):
-    class RefusesNoRows(keras.Layer):
-        """Fails on any CPU where a convolution would under oneDNN."""
-
-        def call(self, x):
-            return x + 0 * tf.gather(x, 0)
-
     with two_replicas.scope():
         layers = [keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization(), RefusesNoRows()]
         head = [keras.layers.Flatten(), bl.RandomFeatureGaussianProcess(3, num_features=8)]
