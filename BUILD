@@ -30,6 +30,7 @@ py_binary(
             exclude = ["**/__pycache__/**"],
         ),
         legacy_create_init = False,
+        local = True,  # The sandbox would keep pretrained models out of the Hugging Face cache.
         main = "tests/run_pytest.py",
         deps = [":library"],
     )
