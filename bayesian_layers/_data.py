@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._checks import require
-from bayesian_layers._private import dataset_of
-from bayesian_layers._signature import Signature, to_array
+from bayesian_layers._compat.private import dataset_of
+from bayesian_layers._inputs.signature import Signature, to_array
 
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
 _as_written = tf.autograph.experimental.do_not_convert

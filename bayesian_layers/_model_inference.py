@@ -12,12 +12,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import TrainerBase
 from bayesian_layers._config import require_count
+from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._posterior_pass import Posteriors
 from bayesian_layers._predictor import Finish, Predictor, join, join_arrays
-from bayesian_layers._private import TrainerBase
 from bayesian_layers._sampling import Sampler, networks_of, trial_outputs
-from bayesian_layers._signature import Signature
 from bayesian_layers._training import Options
 from bayesian_layers.export import spoil_rows
 from bayesian_layers.likelihoods import base as likelihoods

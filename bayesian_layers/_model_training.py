@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._checks import as_value_errors
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers._compat.replicas import ShareStatistics, spans_workers
 from bayesian_layers._config import require_count
 from bayesian_layers._data import Data, is_stream, rows_in, split_off, unpack
 from bayesian_layers._model_inference import PredictingModel
 from bayesian_layers._predictor import BATCH_SIZE
-from bayesian_layers._private import layers_of
-from bayesian_layers._replicas import ShareStatistics, spans_workers
 from bayesian_layers._sampling import ensemble_size_of, networks_of, trial_outputs
 from bayesian_layers._training import Options, Penalty, objective_of, regularization
 from bayesian_layers.layers.base import Layer, VariationalLayer

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers._compat.replicas import on_replicas
 from bayesian_layers._data import rows_in, unpack
-from bayesian_layers._private import layers_of
-from bayesian_layers._replicas import on_replicas
 from bayesian_layers._sampling import trace_draws
 from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer
 from bayesian_layers.likelihoods import Likelihood

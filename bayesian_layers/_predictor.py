@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import dataset_of, is_recording
+from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
 from bayesian_layers._data import is_stream, unpack
-from bayesian_layers._private import dataset_of, is_recording
-from bayesian_layers._replicas import is_distributed, on_replicas, only_cpus, spans_workers
+from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._sampling import Prepared, Sampler, doubled
-from bayesian_layers._signature import Signature
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.predictive import Parameters
 

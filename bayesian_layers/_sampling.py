@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesian_layers._empty import on_any_rows
-from bayesian_layers._hoisting import DrawGraph, Tensors
-from bayesian_layers._noise import Draw
-from bayesian_layers._private import is_squashed, layers_of
+from bayesian_layers._compat.private import is_squashed, layers_of
+from bayesian_layers._draws.hoisting import DrawGraph, Tensors
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._inputs.empty import on_any_rows
 from bayesian_layers.layers import DeepEnsemble
 from bayesian_layers.likelihoods import Categorical, Likelihood
 from bayesian_layers.predictive import Parameters

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.replicas import among_replicas
 from bayesian_layers._data import rows_in, unpack
-from bayesian_layers._empty import at_least_one_row
-from bayesian_layers._replicas import among_replicas
+from bayesian_layers._inputs.empty import at_least_one_row
 from bayesian_layers._sampling import checked_outputs, ensemble_size_of
 from bayesian_layers.layers.ledger import Account
 from bayesian_layers.likelihoods import Likelihood

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from bayesian_layers._config import register, require_count
 from bayesian_layers._files import atomic_path
+from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._model_inference import State, zero_row
 from bayesian_layers._model_training import TrainingModel
 from bayesian_layers._predictor import Predictor
 from bayesian_layers._sampling import Sampler, ensemble_size_of, networks_of
-from bayesian_layers._signature import Signature
 from bayesian_layers.export import DrawsAtLoad, write_saved_model
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 from bayesian_layers.likelihoods import base as likelihoods

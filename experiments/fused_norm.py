@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from bayesian_layers._private import layers_of
+from bayesian_layers._compat.private import layers_of
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._private import layers_of, variable_key
-from bayesian_layers._replicas import only_cpus
+from bayesian_layers._compat.private import layers_of, variable_key
+from bayesian_layers._compat.replicas import only_cpus
 from bayesian_layers.experiments.plan import Plan
 
 _DECAY = 0.2

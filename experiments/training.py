@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import shift
-from bayesian_layers._private import layers_of
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.experiments import batches
 from bayesian_layers.experiments.checkpoints import Checkpoint, KeepBest
 from bayesian_layers.experiments.data import Split

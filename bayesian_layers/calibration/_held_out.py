@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._data import is_stream, rows_in, unpack
+from bayesian_layers._inputs.signature import to_array
 from bayesian_layers._predictor import join
-from bayesian_layers._signature import to_array
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive
 

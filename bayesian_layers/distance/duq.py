@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import Configurable, register, require_count, require_positive
-from bayesian_layers._context import Ambient
+from bayesian_layers._draws.context import Ambient
 from bayesian_layers._training import Step
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import require_count
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.kernels import Kernel
 from bayesian_layers.layers.base import Layer, with_moments
 from bayesian_layers.layers.maps import Shape

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bayesian_layers import posteriors, priors
 from bayesian_layers._config import register
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import Moments
 from bayesian_layers.gp.variational import VariationalGP
 from bayesian_layers.kernels import base as kernels

@@ -10,7 +10,7 @@ import scipy.optimize
 import tensorflow as tf
 
 from bayesian_layers._config import register, require_count
-from bayesian_layers._noise import Noise, current_draw
+from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
 from bayesian_layers.layers.base import Features, PosteriorLayer

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register, require_count
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import Moments, squares, with_variance
 from bayesian_layers.gp.variational import VariationalGP
 from bayesian_layers.layers.maps import Shape

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._data import unpack
-from bayesian_layers._private import layers_of
 from bayesian_layers._sampling import checked_outputs
 from bayesian_layers.likelihoods import Likelihood
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import current_draw, noise_for
+from bayesian_layers._draws.noise import current_draw, noise_for
 from bayesian_layers.inference._networks import WeightSamples
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import current_draw, noise_for
+from bayesian_layers._draws.noise import current_draw, noise_for
 from bayesian_layers._sampling import checked_outputs
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.likelihoods import Gaussian

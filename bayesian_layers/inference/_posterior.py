@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._checks import as_value_errors
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._data import Data
-from bayesian_layers._private import layers_of
 from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
 from bayesian_layers.layers import DeepEnsemble, MCDropout
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.private import variable_index
 from bayesian_layers._config import register, require_count
-from bayesian_layers._private import variable_index
 from bayesian_layers.inference._prior import check_prior_scale, prior_precision
 
 MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly depends on the position.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import require_count
-from bayesian_layers._noise import FreshNoise, Noise, current_draw, noise_for
-from bayesian_layers._private import layers_of
+from bayesian_layers._draws.noise import FreshNoise, Noise, current_draw, noise_for
 from bayesian_layers.layers.ledger import Ledger
 from bayesian_layers.likelihoods import Likelihood
 

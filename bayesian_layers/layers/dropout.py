@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import noise_for
+from bayesian_layers._draws.noise import noise_for
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.posteriors.mean_field import MeanField
 

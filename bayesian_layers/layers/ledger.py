@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._context import Ambient
-from bayesian_layers._private import running_method
+from bayesian_layers._compat.private import running_method
+from bayesian_layers._draws.context import Ambient
 
 _METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
 

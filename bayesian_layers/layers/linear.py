@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.maps import MAPS, Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from bayesian_layers import posteriors
 from bayesian_layers._config import register
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.flipout import Flipout
 from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.posteriors.location_scale import MIN_SCALE

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import current_draw, noise_for
+from bayesian_layers._draws.noise import current_draw, noise_for
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 from bayesian_layers.posteriors import RandomWeight

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._empty import on_any_rows
+from bayesian_layers._inputs.empty import on_any_rows
 
 Shape = Sequence[int | None]
 # A CPU broadcasts slowly over a last axis that does not fill its vectors, so whole lines are taken instead.

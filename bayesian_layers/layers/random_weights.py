@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._private import layers_of
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.posteriors import RandomWeight
 from bayesian_layers.posteriors import base as posteriors

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from bayesian_layers import posteriors, priors
 from bayesian_layers._config import register, require_count
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.base import member_of_rows
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.posteriors.base import get as get_posterior

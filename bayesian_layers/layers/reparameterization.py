@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._noise import Noise, current_draw
+from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.posteriors import RandomWeight
 from bayesian_layers.posteriors import base as posteriors

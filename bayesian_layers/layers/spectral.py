@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register, require_count, require_positive
-from bayesian_layers._empty import on_any_rows
-from bayesian_layers._noise import current_draw
+from bayesian_layers._draws.noise import current_draw
+from bayesian_layers._inputs.empty import on_any_rows
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.layers.maps import MAPS, Shape

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import Configurable, naming, resolve
-from bayesian_layers._noise import Noise
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.priors import Prior
 
 NAMES: dict[str, Any] = {}

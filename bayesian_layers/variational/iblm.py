@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._data import rows_in
-from bayesian_layers._noise import Draw
-from bayesian_layers._private import layers_of
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._inputs.signature import Signature, to_array
 from bayesian_layers._sampling import networks_of
-from bayesian_layers._signature import Signature, to_array
 from bayesian_layers.layers.maps import LinearMap
 from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.likelihoods import Likelihood

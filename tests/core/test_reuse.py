@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import _sampling
-from bayesian_layers._noise import Draw, FreshNoise
+from bayesian_layers._draws.noise import Draw, FreshNoise
 
 X = np.random.default_rng(0).normal(size=(9, 5)).astype("float32")
 

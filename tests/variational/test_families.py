@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 from tensorflow_probability import distributions as tfd
 
 import bayesian_layers as bl
-from bayesian_layers._noise import FreshNoise
+from bayesian_layers._draws.noise import FreshNoise
 from bayesian_layers.variational import posterior_to_prior
 
 RICH = ["mixture", "low-rank", "full-covariance", "real-nvp"]

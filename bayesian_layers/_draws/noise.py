@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._context import Ambient
-from bayesian_layers._private import computed_once, is_under_xla
-from bayesian_layers._replicas import only_cpus
+from bayesian_layers._compat.private import computed_once, is_under_xla
+from bayesian_layers._compat.replicas import only_cpus
+from bayesian_layers._draws.context import Ambient
 
 
 class Noise:

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._empty import on_any_rows
-from bayesian_layers._private import layers_of
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers._inputs.empty import on_any_rows
 
 
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._checks import require
-from bayesian_layers._private import layers_of
+from bayesian_layers._compat.private import layers_of
 
 
 def to_array(values: Any) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Private APIs, differences between versions, and replicas."""

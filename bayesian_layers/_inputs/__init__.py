@@ -1,0 +1,1 @@
+"""Turns anything that a user passes into checked batches."""
