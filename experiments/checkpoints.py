@@ -61,9 +61,11 @@ class Checkpoint(keras.callbacks.Callback):
         sections |= {f"callback{index}": c.get_state() for index, c in enumerate(self._stateful)}
         self.epochs_done = epoch + 1
         if self._writes:
-            state = {f"{name}/{key}": value for name, part in sections.items() for key, value in part.items()}
+            state: dict[str, Any] = {
+                f"{name}/{key}": value for name, part in sections.items() for key, value in part.items()
+            }
             with atomic_path(self._path) as scratch:
-                np.savez(scratch, allow_pickle=False, epochs_done=self.epochs_done, **state)
+                np.savez(scratch, epochs_done=self.epochs_done, **state)
 
     def _variables(self) -> dict[str, list[keras.Variable]]:
         return {"model": self.model.variables, "optimizer": self.model.optimizer.variables}
