@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bayesian_layers.experiments.methods import RECIPES
-from bayesian_layers.experiments.reading import Reading
-
 EXTRA_SCORES = ("mahalanobis", "odin")
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
 _MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
@@ -20,8 +17,21 @@ class RunError(Exception):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The flags that say how files are read (docs/data.md). None leaves the choice to the data."""
+
+    target: str | None = None
+    text_column: str | None = None
+    categorical: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    date_order: str | None = None
+    image_size: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Reading):
-    """One field for each flag; `cli.py` says what each means. None leaves the choice to the data."""
+    """One field for each flag; `cli/flags.py` describes them. None leaves the choice to the data."""
 
     data: Sequence[str] = ("digits",)
     validation: Sequence[str] = ()
@@ -68,10 +78,6 @@ class Settings(Reading):
                 "Expected --model mlp, lenet, lenet-WIDTH, bert or wrn-DEPTH-WIDTH with a depth of 10, 16, "
                 f"22, 28, ... (such as wrn-28-10); got {self.model!r}."
             )
-        known = RECIPES.names()
-        if not self.method or not set(self.method) <= set(known):
-            unknown = ", ".join(repr(name) for name in self.method if name not in known) or "nothing"
-            raise RunError(f"Expected --method to list some of {', '.join(known)}; got {unknown}.")
         if not set(self.extra_scores) <= set(EXTRA_SCORES):
             raise RunError(
                 f"Expected --extra-scores to list some of {', '.join(EXTRA_SCORES)}, or to be empty; "

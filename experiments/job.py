@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,41 +11,26 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import models
-from bayesian_layers.experiments import training
-from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.data import Problem
-from bayesian_layers.experiments.optimizers import weights_by_role
-from bayesian_layers.experiments.plan import Plan
-
-if TYPE_CHECKING:
-    from bayesian_layers.experiments.text import TextModel
-
-_NOISE_ROWS = 20_000
+from bayesian_layers.experiments.training import loop
+from bayesian_layers.experiments.training.finishing import fit_held_out_noise
+from bayesian_layers.experiments.training.optimizers import weights_by_role
+from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
+from bayesian_layers.experiments.training.text_model import TextModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class Job(TrainingSetup):
     """One method on one problem. The runner calls the recipe inside the strategy's scope.
 
     Attributes:
+        text: the pretrained checkpoint, under `--model bert`.
         members: for a job made by `member`, which member it is, outermost first.
     """
 
-    method: str
-    problem: Problem
-    settings: Settings
-    plan: Plan
-    seed: int
-    strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
-    text: "TextModel | None" = None
+    text: TextModel | None = None
     members: tuple[int, ...] = ()
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
-
-    @property
-    def folder(self) -> Path:
-        """`OUT/METHOD`."""
-        return self.settings.folder / self.method
 
     def member(self, index: int, **plan_changes: Any) -> "Job":
         """A job with its own seed, data order and checkpoints, and with these fields of the plan changed."""
@@ -59,7 +43,7 @@ class Job:
 
     def dataset(self, split: str) -> tf.data.Dataset:
         """One ordered, unaugmented pass over `"train"` or `"validation"`, in batches of `(x, y)`."""
-        return training.ordered_batches(self, getattr(self.problem, split))
+        return ordered_batches(self, getattr(self.problem, split))
 
     def arrays(self, split: str) -> tuple[Any, np.ndarray]:
         """`(x, y)` of `"train"` or `"validation"`, in memory."""
@@ -127,10 +111,7 @@ class Job:
 
     def with_held_out_noise(self, model: bl.BayesianModel) -> bl.BayesianModel:
         """Sets a regression's one noise from the validation rows, since training residuals understate it."""
-        if self.problem.task == "regression" and not self.settings.heteroscedastic:
-            bl.inference.refit_noise(model, *self.problem.validation.arrays(_NOISE_ROWS))
-            if (rows := training.posterior_rows(self, model)) is not None:  # A GP's depends on the noise.
-                model.fit_posterior(rows)
+        fit_held_out_noise(self, model)
         return model
 
     def fit(
@@ -158,7 +139,7 @@ class Job:
         number = next(self._fits)
         stage = "-".join([*(f"member{index}" for index in self.members), f"fit{number}"])
         job = dataclasses.replace(self, plan=plan, seed=self._derived_seed(2, number))
-        training.fit(job, model, stage, optimizer, callbacks, penalties)
+        loop.fit(job, model, stage, optimizer, callbacks, penalties)
         return model
 
     def _derived_seed(self, *path: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from bayesian_layers.models._inputs import finish
+from bayesian_layers.models._ends import finish
 from bayesian_layers.models.bert_checkpoint import BertConfig, locate, read_config, read_weights
 from bayesian_layers.models.bert_layers import BertAttention, BertEmbeddings, BertPooling
 from bayesian_layers.models.bert_tokenizer import BertTokenizer

@@ -23,7 +23,7 @@ _IDEOGRAPH = (
 _LAST_FOLDED = 0x2FA1D  # No later character has a case or a decomposition.
 
 
-class _Table:
+class _StringMap:
     """A constant map from strings, searched by fingerprint."""
 
     def __init__(self, entries: Mapping[str, Any], dtype: tf.DType) -> None:
@@ -46,7 +46,7 @@ class _Table:
 
 
 @functools.cache
-def _folding(lowercase: bool, decompose: bool) -> _Table:
+def _folding(lowercase: bool, decompose: bool) -> _StringMap:
     """Each character that lower-casing or canonical decomposition changes, with what it becomes."""
     changes = {}
     for character in map(chr, range(_LAST_FOLDED + 1)):
@@ -54,7 +54,7 @@ def _folding(lowercase: bool, decompose: bool) -> _Table:
         folded = folded.lower() if lowercase else folded
         if folded != character:
             changes[character] = folded
-    return _Table(changes, tf.string)
+    return _StringMap(changes, tf.string)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,8 +91,8 @@ class BertTokenizer:
         return {token: line for line, token in enumerate(self.vocabulary.split("\n"))}
 
     @functools.cached_property
-    def _pieces(self) -> _Table:
-        return _Table(self.ids, tf.int32)
+    def _pieces(self) -> _StringMap:
+        return _StringMap(self.ids, tf.int32)
 
     def __call__(self, texts: Any, *, multiple: int = 1) -> tf.Tensor:
         """Turns strings `[rows]` into int32 ids `[rows, width]`, eagerly or in a graph.

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from bayesian_layers.models._inputs import Source, finish, start
+from bayesian_layers.models._ends import Source, finish, start
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 
@@ -34,7 +34,7 @@ class ArraySource(Source):
     def __init__(
         self,
         name: str,
-        options: Options,
+        options: ReadOptions,
         x: np.ndarray,
         y: np.ndarray | None,
         *,
@@ -106,7 +106,7 @@ class ArraySource(Source):
         return Labels(values, lambda row: f"{self.name}, row {row}", names, are_classes or bool(names))
 
 
-def read_digits(options: Options) -> ArraySource:
+def read_digits(options: ReadOptions) -> ArraySource:
     """1,797 images of 8 x 8 pixels; flat unless the model needs images."""
     from sklearn.datasets import load_digits
 
@@ -115,7 +115,7 @@ def read_digits(options: Options) -> ArraySource:
     return ArraySource("digits", options, x.astype(np.uint8), digits.target, pixel_max=16.0, are_classes=True)
 
 
-def read_npz(path: Path, options: Options) -> ArraySource:
+def read_npz(path: Path, options: ReadOptions) -> ArraySource:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
@@ -139,7 +139,7 @@ def read_npz(path: Path, options: Options) -> ArraySource:
     )
 
 
-def read_idx(path: Path, options: Options) -> ArraySource:
+def read_idx(path: Path, options: ReadOptions) -> ArraySource:
     """Images in MNIST's own format, with the labels of the file that is named like them, if it is there."""
     labels = path.with_name(IDX_IMAGES.sub(r"labels\1idx1", path.name))
     y = _idx_array(labels, 1) if labels.exists() else None
@@ -166,7 +166,7 @@ class JsonSource(ArraySource):
     Out-of-scope rows (label `oos`) are out-of-distribution inputs, never a class.
     """
 
-    def __init__(self, name: str, options: Options, content: dict[str, Any], role: Role) -> None:
+    def __init__(self, name: str, options: ReadOptions, content: dict[str, Any], role: Role) -> None:
         key = _JSON_KEYS[role]
         rows = content.get(key)
         if not isinstance(rows, list):
@@ -184,7 +184,7 @@ class JsonSource(ArraySource):
         return JsonSource(self.name, self.options, self._content, role) if present else None
 
 
-def read_json(path: Path, options: Options, role: Role) -> JsonSource:
+def read_json(path: Path, options: ReadOptions, role: Role) -> JsonSource:
     limits.refuse_past(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))

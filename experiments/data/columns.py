@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayesian_layers.experiments.data.errors import DataError
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Meaning
 from bayesian_layers.experiments.data.table_file import Table
 
@@ -41,7 +41,7 @@ def _matches(cells: pd.Series, pattern: str) -> pd.Series:
 class Columns:
     """Reads a table's columns. One may settle another's decimal mark, or its order of day and month."""
 
-    def __init__(self, table: Table, options: Options) -> None:
+    def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table, self.options = table, options
         self._filled: dict[str, pd.Series] = {}
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 
@@ -102,7 +102,7 @@ def _holds_splits(root: Path) -> bool:
 class ImageSource(Source):
     """A folder of images, a folder of `train`, `val` and `test` folders, or one image."""
 
-    def __init__(self, path: Path, options: Options, role: Role) -> None:
+    def __init__(self, path: Path, options: ReadOptions, role: Role) -> None:
         self._parent = path if _holds_splits(path) else None
         if self._parent:
             path = _split_folder(path, "test" if role == "ood" else role) or path

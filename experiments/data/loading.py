@@ -14,7 +14,7 @@ from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.natural_shift import held_out_rows
 from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.problem import Problem
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels, Role, Source
@@ -35,7 +35,7 @@ _SHARES: dict[Role, float] = {"validation": 0.1, "test": 0.2}
 _MOST_HELD_OUT = 10_000
 
 
-def _open(names: Names, options: Options, role: Role) -> list[Source]:
+def _open(names: Names, options: ReadOptions, role: Role) -> list[Source]:
     names = [names] if isinstance(names, str | os.PathLike) else names or []
     return [open_source(os.fspath(name), options, role) for name in names]
 
@@ -82,7 +82,7 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     return split
 
 
-def _describe(sources: Sequence[Source], task: Task | None, options: Options) -> Schema:
+def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions) -> Schema:
     schema, name = sources[0].describe(), sources[0].name
     if options.wants not in (None, schema.kind):
         model = "bert" if schema.kind == "text" else "mlp"
@@ -151,7 +151,7 @@ def load_problem(
     if task not in (None, "classification", "regression"):
         raise DataError(f"--task is classification or regression, not {task!r}.")
     split_column, _, held_values = (split_by or "").partition("=")
-    options = Options(split_column=split_column, wants=wants, **reading)
+    options = ReadOptions(split_column=split_column, wants=wants, **reading)
     sources = _open(data or "digits", options, "train")
     schema = _describe(sources, cast(Task | None, task), options)
     pool, splits = _gather(sources, schema), {}
@@ -203,4 +203,4 @@ def load_problem(
 
 def load_split(problem: Problem, names: Names) -> Split:
     """Further labelled test rows in the problem's form, such as `cifar10_corrupted/fog_1`."""
-    return _gather(_open(names, Options(), "test"), problem.schema)
+    return _gather(_open(names, ReadOptions(), "test"), problem.schema)

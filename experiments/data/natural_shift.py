@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Source
 from bayesian_layers.experiments.data.spelling import respell
 from bayesian_layers.experiments.data.tables import TableSource
@@ -15,7 +15,7 @@ _SHARE = 0.2
 
 
 def held_out_rows(
-    sources: Sequence[Source], column: str, chosen: str, seed: int, options: Options
+    sources: Sequence[Source], column: str, chosen: str, seed: int, options: ReadOptions
 ) -> np.ndarray:
     """A mask over the sources' rows. Rows with one value in the column stay together.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bayesian_layers.experiments.data import arrays, images, table_file
 from bayesian_layers.experiments.data.errors import DataError
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Role, Source
 from bayesian_layers.experiments.data.tables import TableSource
 
@@ -14,7 +14,7 @@ _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
 _PARQUET = (".parquet", ".pq")
 
 
-def open_source(name: str, options: Options, role: Role) -> Source:
+def open_source(name: str, options: ReadOptions, role: Role) -> Source:
     """`digits`, else a path that exists, else a TensorFlow Datasets name."""
     if name == "digits" and not Path(name).is_dir():
         return arrays.read_digits(options)
@@ -44,7 +44,7 @@ def open_source(name: str, options: Options, role: Role) -> Source:
     )
 
 
-def _open_tfds(name: str, options: Options, role: Role) -> Source:
+def _open_tfds(name: str, options: ReadOptions, role: Role) -> Source:
     try:
         from bayesian_layers.experiments.data.tfds import open_tfds
     except ModuleNotFoundError as error:

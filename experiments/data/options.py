@@ -2,12 +2,12 @@
 
 import dataclasses
 
+from bayesian_layers.experiments.config import Reading
 from bayesian_layers.experiments.data.errors import DataError
-from bayesian_layers.experiments.reading import Reading
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(Reading):
+class ReadOptions(Reading):
     """The reading flags, and the notes that reading leaves for the user."""
 
     split_column: str | None = None

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.splits import Features
 
@@ -42,7 +42,7 @@ class Labels:
 class Source(abc.ABC):
     """The first `--data` source describes the model's inputs; every source then gives rows in that form."""
 
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
 
     @abc.abstractmethod

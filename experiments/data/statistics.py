@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.errors import listed
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.spelling import look_alikes
 from bayesian_layers.experiments.data.splits import Split
@@ -22,7 +22,7 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(scale > 1e-12 * np.abs(mean), scale, 1.0)
 
 
-def learn_categories(schema: Schema, train: Split, options: Options) -> dict[str, list[str]]:
+def learn_categories(schema: Schema, train: Split, options: ReadOptions) -> dict[str, list[str]]:
     """The commonest values of each categorical column, sorted."""
     categories = {}
     for i, name in enumerate(schema.named("category")):
@@ -35,7 +35,7 @@ def learn_categories(schema: Schema, train: Split, options: Options) -> dict[str
     return categories
 
 
-def _table_statistics(schema: Schema, train: Split, options: Options) -> dict[str, Any]:
+def _table_statistics(schema: Schema, train: Split, options: ReadOptions) -> dict[str, Any]:
     statistics: dict[str, Any] = {"vocabularies": list(schema.categories.values())}
     if not (names := schema.named("number", "date")):
         return statistics
@@ -56,7 +56,7 @@ def _table_statistics(schema: Schema, train: Split, options: Options) -> dict[st
     return statistics | {"mean": mean.tolist(), "scale": scale.tolist(), "flagged": missing, "cycles": cycles}
 
 
-def learn_statistics(schema: Schema, train: Split, options: Options) -> dict[str, Any]:
+def learn_statistics(schema: Schema, train: Split, options: ReadOptions) -> dict[str, Any]:
     """Arguments of `TableEncoder` for a table, and of `keras.layers.Rescaling` for arrays and images."""
     if schema.kind == "text":
         return {}

@@ -4,7 +4,7 @@ import numpy as np
 
 from bayesian_layers.experiments.data.columns import UNKNOWN, Columns
 from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Meaning, Schema
 from bayesian_layers.experiments.data.source import Labels, Source
 from bayesian_layers.experiments.data.spelling import respell
@@ -13,7 +13,7 @@ from bayesian_layers.experiments.data.table_file import Table
 
 
 class TableSource(Source):
-    def __init__(self, table: Table, options: Options) -> None:
+    def __init__(self, table: Table, options: ReadOptions) -> None:
         super().__init__(table.name, options)
         self.table, self.columns = table, Columns(table, options)
 

@@ -17,7 +17,7 @@ from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.arrays import ArraySource
 from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.images import DEFAULT_SIDE, image_shape
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.experiments.data.splits import Features, StoredSplit
@@ -87,7 +87,7 @@ class StreamSplit(StoredSplit):
 
 
 class TfdsSource(Source):
-    def __init__(self, builder: Any, split: str, options: Options, *, chosen: bool = False) -> None:
+    def __init__(self, builder: Any, split: str, options: ReadOptions, *, chosen: bool = False) -> None:
         super().__init__(f"{builder.name}@{split}", options)
         self.builder, self.split, self._chosen = builder, split, chosen
         features = builder.info.features
@@ -197,7 +197,7 @@ class TfdsSource(Source):
         ).labels(schema)
 
 
-def open_tfds(name: str, options: Options, role: Role) -> TfdsSource:
+def open_tfds(name: str, options: ReadOptions, role: Role) -> TfdsSource:
     """Opens the named split, or the one that suits `role`; TFDS downloads the set on first use."""
     name, _, split = name.partition("@")
     try:

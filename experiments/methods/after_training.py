@@ -8,7 +8,7 @@ import bayesian_layers as bl
 from bayesian_layers import inference
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import register
-from bayesian_layers.experiments.methods.sampling import statistics_inputs
+from bayesian_layers.experiments.methods.mcmc import statistics_inputs
 
 _SWAG_VISITS = 20
 _TRIALS = 6

@@ -1,6 +1,6 @@
 """The plain sentences that open the report. Each states only what the figures show."""
 
-from bayesian_layers.experiments.report.tables import (
+from bayesian_layers.experiments.report.comparison import (
     ACCURACY,
     AUROC,
     COVERAGE,

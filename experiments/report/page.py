@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 
 from bayesian_layers._files import atomic_path
-from bayesian_layers.experiments.report import tables
+from bayesian_layers.experiments.report import comparison
+from bayesian_layers.experiments.report.comparison import Results
 from bayesian_layers.experiments.report.findings import findings
 from bayesian_layers.experiments.report.pictures import pictures
-from bayesian_layers.experiments.report.tables import Results
 
 _CLASSES_SHOWN = 10
 
@@ -28,23 +28,23 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
         config=results["config"],
         methods=methods,
         findings=findings(results),
-        headline=tables.present(tables.HEADLINE, methods),
-        further=tables.present(tables.FURTHER, methods),
+        headline=comparison.present(comparison.HEADLINE, methods),
+        further=comparison.present(comparison.FURTHER, methods),
         pictures=pictures(results),
         shift=next((entry["shift"] for entry in methods.values() if "shift" in entry), None),
-        scores=_breakdown(methods, "ood", "scores", tables.AUROC),
-        corruptions=_breakdown(methods, "shift", "by_corruption", tables.NLL),
+        scores=_breakdown(methods, "ood", "scores", comparison.AUROC),
+        corruptions=_breakdown(methods, "shift", "by_corruption", comparison.NLL),
         classes=_hardest_classes(results),
     )
     with atomic_path(path) as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _breakdown(methods: dict[str, Results], group: str, part: str, column: tables.Column) -> Any:
+def _breakdown(methods: dict[str, Results], group: str, part: str, column: comparison.Column) -> Any:
     """Columns and rows for a table of one figure, with a column for each score or corruption."""
     rows = {name: entry.get(group, {}).get(part, {}) for name, entry in methods.items()}
     keys = dict.fromkeys(key for row in rows.values() for key in row)
-    return [dataclasses.replace(column, group=key, title=tables.title_of(key)) for key in keys], rows
+    return [dataclasses.replace(column, group=key, title=comparison.title_of(key)) for key in keys], rows
 
 
 def _hardest_classes(results: Results) -> list[dict[str, Any]]:

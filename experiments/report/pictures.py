@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bayesian_layers import plots
-from bayesian_layers.experiments.report.tables import (
+from bayesian_layers.experiments.report.comparison import (
     ACCURACY,
     AUROC,
     COVERAGE,

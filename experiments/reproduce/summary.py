@@ -3,8 +3,8 @@
 import statistics
 from typing import Any
 
-from bayesian_layers.experiments.folder import read_json
 from bayesian_layers.experiments.reproduce.protocol import Experiment
+from bayesian_layers.experiments.running.folder import read_json
 
 SECONDS = "cpu_seconds.json"
 

@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from bayesian_layers.experiments import cli
 from bayesian_layers.experiments.data import load_problem
-from bayesian_layers.experiments.folder import read_json
-from bayesian_layers.experiments.text import TextModel
+from bayesian_layers.experiments.running.folder import read_json
+from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.bert_checkpoint import read_weights
 
 SAYINGS = {

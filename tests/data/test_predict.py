@@ -11,8 +11,8 @@ from PIL import Image
 
 import bayesian_layers as bl
 from bayesian_layers.decisions import Deferral
+from bayesian_layers.experiments.cli.prediction import as_text, predict
 from bayesian_layers.experiments.data import DataError, load_problem
-from bayesian_layers.experiments.predict import as_text, predict
 
 
 def save_model(problem, folder, likelihood, stage=None):

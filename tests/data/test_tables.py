@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bayesian_layers.experiments.data import DataError, limits, load_problem
 from bayesian_layers.experiments.data.columns import Columns
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.table_file import Table
 
 ROWS = 60
@@ -157,7 +157,7 @@ def test_other_encodings_unknown_targets_and_sizes_are_refused(homes, load, tmp_
 
 def column(cells, separator=";", **options):
     frame = pd.DataFrame({"c": cells}, dtype="string[pyarrow]")
-    return Columns(Table("t", frame, separator), Options(**options))
+    return Columns(Table("t", frame, separator), ReadOptions(**options))
 
 
 def test_ambiguous_cells_need_an_option():

@@ -13,7 +13,7 @@ from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import RECIPES
-from bayesian_layers.experiments.plan import default_plan
+from bayesian_layers.experiments.training.plan import default_plan
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")

@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.data import DataError, load_problem
 from bayesian_layers.experiments.data.arrays import ArraySource
-from bayesian_layers.experiments.reproduce import command, reproduction_names
+from bayesian_layers.experiments.reproduce import reproduction, reproduction_names
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 
 
@@ -24,7 +24,7 @@ def shrunk(monkeypatch):
         protocol = read_protocol(name)
         for key, value in entries.items():
             protocol[key] = protocol[key] | value if key in ("settings", "full") else value
-        monkeypatch.setattr(command, "read_protocol", lambda _: protocol)
+        monkeypatch.setattr(reproduction, "read_protocol", lambda _: protocol)
         return protocol
 
     return shrink

@@ -8,7 +8,7 @@ import pytest
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.plan import default_plan
+from bayesian_layers.experiments.training.plan import default_plan
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesian_layers.experiments import folder
-from bayesian_layers.experiments.cifar import cifar_plan
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.training.cifar import cifar_plan
 from bayesian_layers.variational import WeightDiversity
 
 RUN = ["run", "--method", "rank1", "--epochs", "4", "--samples", "4"]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesian_layers.experiments.fused_norm import fused_batch_norm
+from bayesian_layers.experiments.training.fused_norm import fused_batch_norm
 from bayesian_layers.models import wide_resnet
 
 X = np.random.default_rng(0).normal(size=(3, 8, 8, 3)).astype("float32")

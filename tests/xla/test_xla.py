@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers.experiments import device_check
 from bayesian_layers.experiments.config import RunError
-from bayesian_layers.experiments.device_cases import CLASSES, Case, builder_cases, layer_cases
+from bayesian_layers.experiments.devices import check as device_check
+from bayesian_layers.experiments.devices.cases import CLASSES, Case, builder_cases, layer_cases
 
 ALONE = layer_cases() | builder_cases()
 STAND_INS = [case for name, case in ALONE.items() if name.startswith(("Dense", "Conv", "Depthwise"))]
@@ -31,7 +31,7 @@ def test_every_public_layer_has_a_case():
     layers = {name for name in bl.__all__ if isinstance(getattr(bl, name), type)}
     layers = {name for name in layers if issubclass(getattr(bl, name), keras.Layer)} - {"BayesianModel"}
     assert layers <= {name.partition(":")[0] for name in layer_cases()}, (
-        "Add it to experiments/device_cases.py"
+        "Add it to experiments/devices/cases.py"
     )
 
 

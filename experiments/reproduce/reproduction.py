@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bayesian_layers.experiments.config import RunError
-from bayesian_layers.experiments.folder import read_json, write_json
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
-from bayesian_layers.experiments.runner import retime, run
+from bayesian_layers.experiments.running.folder import read_json, write_json
+from bayesian_layers.experiments.running.sequence import run
 
 
 def reproduce(
@@ -40,6 +40,8 @@ def reproduce(
         if (chosen := chosen_row(experiment, data_set)) and chosen in rows:
             _run_row(experiment, data_set, chosen, experiment.splits(data_set))
         if "latency_ms" in protocol["columns"].values() and not only:
+            from bayesian_layers.experiments.running.results import retime  # Loads TensorFlow.
+
             each = [experiment.settings(data_set, row, 0) for row in rows]
             retime(dataclasses.replace(each[0], method=[settings.method[0] for settings in each]))
     summary, path = summarise(experiment), experiment.out / f"{name}.json"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import keras
 
-import bayesian_layers as bl
+from bayesian_layers import layers
 from bayesian_layers.models.factory import LayerFactory, register
 
 register("deterministic")(LayerFactory)
@@ -20,7 +20,7 @@ class MonteCarloDropout(LayerFactory):
     dropout_rate: float = 0.1
 
     def dropout(self, rate: float = 0.0, *, by_channel: bool = False, **kwargs: Any) -> keras.Layer:
-        return bl.MCDropout(self.dropout_rate, by_channel=by_channel, **kwargs)
+        return layers.MCDropout(self.dropout_rate, by_channel=by_channel, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,14 +34,14 @@ class _Swapped(LayerFactory):
         return dict(self.layer_options)
 
     def dense(self, units: int, **kwargs: Any) -> keras.Layer:
-        return getattr(bl, f"Dense{self.family}")(units, **self._options() | kwargs)
+        return getattr(layers, f"Dense{self.family}")(units, **self._options() | kwargs)
 
     def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
-        return getattr(bl, f"Conv{rank}D{self.family}")(filters, kernel_size, **self._options() | kwargs)
+        return getattr(layers, f"Conv{rank}D{self.family}")(filters, kernel_size, **self._options() | kwargs)
 
 
 @register("mfvi")
-class MeanField(_Swapped):
+class MeanFieldFactory(_Swapped):
     """Mean-field variational inference with Flipout (Wen et al., 2018)."""
 
     family = "Flipout"
@@ -49,7 +49,7 @@ class MeanField(_Swapped):
 
 @register("batch-ensemble")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BatchEnsemble(_Swapped):
+class BatchEnsembleFactory(_Swapped):
     """Members that share each kernel and own a rank-1 factor of it (Wen et al., 2020)."""
 
     family = "BatchEnsemble"
@@ -60,14 +60,14 @@ class BatchEnsemble(_Swapped):
 
 
 @register("rank1")
-class Rank1(BatchEnsemble):
+class Rank1Factory(BatchEnsembleFactory):
     """BatchEnsemble with a Normal posterior over the factors (Dusenberry et al., 2020)."""
 
     family = "Rank1"
 
 
 @register("rank1-cauchy")
-class Rank1Cauchy(Rank1):
+class Rank1CauchyFactory(Rank1Factory):
     """Rank-1 with Cauchy factors."""
 
     def _options(self) -> dict[str, Any]:
@@ -86,14 +86,16 @@ class SpectralNormalizedGP(LayerFactory):
     head_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def dense(self, units: int, **kwargs: Any) -> keras.Layer:
-        return bl.SpectralNormalization(super().dense(units, **kwargs), bound=self.spectral_bound)
+        return layers.SpectralNormalization(super().dense(units, **kwargs), bound=self.spectral_bound)
 
     def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
         layer = super().conv(rank, filters, kernel_size, **kwargs)
-        return bl.SpectralNormalization(layer, bound=self.spectral_bound)
+        return layers.SpectralNormalization(layer, bound=self.spectral_bound)
 
     def head(self, units: int, **kwargs: Any) -> keras.Layer:
-        return bl.RandomFeatureGaussianProcess(units, **{"use_bias": False, **self.head_options, **kwargs})
+        return layers.RandomFeatureGaussianProcess(
+            units, **{"use_bias": False, **self.head_options, **kwargs}
+        )
 
 
 @register("mcd-gp")

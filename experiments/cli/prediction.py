@@ -15,7 +15,7 @@ from bayesian_layers.experiments.data import DataError, Schema
 from bayesian_layers.experiments.data.errors import listed
 from bayesian_layers.experiments.data.images import ImageSource
 from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.options import Options
+from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.splits import Features, count_rows, take_rows
 
 _MOST_PROBABILITY_COLUMNS = 20
@@ -65,7 +65,7 @@ def _columns(model: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
     return columns
 
 
-def _missing_note(x: Features, schema: Schema, options: Options) -> None:
+def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
     numbers = x.get("numbers") if isinstance(x, dict) else x
     if schema.kind == "table" and numbers is not None and (gaps := np.isnan(numbers)).any():
         columns = np.array(schema.named("number", "date"))[gaps.any(axis=0)]
@@ -78,7 +78,7 @@ def _batches(model: Any, x: Features, schema: Schema, size: int) -> Iterator[Any
     for start in range(0, count_rows(x), size):
         batch = take_rows(x, slice(start, start + size))
         if schema.kind == "text":
-            from bayesian_layers.experiments.text import encode_texts
+            from bayesian_layers.experiments.training.text_model import encode_texts
 
             batch = encode_texts(model, np.asarray(batch))
         yield batch
@@ -96,7 +96,7 @@ def predict(
 ) -> None:
     """Prints one line for each row of `file`. The whole file is checked before the first is printed."""
     schema = Schema.load(folder)
-    options = Options(
+    options = ReadOptions(
         decimal=decimal, date_order=date_order, wants="image" if schema.kind == "image" else None
     )
     source = open_source(os.fspath(file), options, "test")

@@ -12,7 +12,7 @@ from bayesian_layers.models.factory import LayerFactory, register
 
 @register("duq")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DUQ(LayerFactory):
+class DUQFactory(LayerFactory):
     """RBF scores about moving centroids (van Amersfoort et al., 2020); `head_options` goes to `DUQ`."""
 
     head_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -6,7 +6,7 @@ import bayesian_layers as bl
 from bayesian_layers import models
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import register
-from bayesian_layers.experiments.training import posterior_rows
+from bayesian_layers.experiments.training.finishing import posterior_rows
 
 _DIVERSITY = {"weights": bl.variational.WeightDiversity, "functions": bl.variational.FunctionDiversity}
 _WITHOUT_DROPOUT = {"mc-dropout": "deterministic", "mcd-gp": "sngp"}

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from bayesian_layers.experiments.data import Split
-from bayesian_layers.experiments.plan import Plan
+from bayesian_layers.experiments.training.plan import Plan
 from bayesian_layers.shift.augmentation import augmix_batch
 
 _PADDING = 2

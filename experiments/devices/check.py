@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import RunError
-from bayesian_layers.experiments.device_cases import Case, builder_cases, layer_cases
-from bayesian_layers.experiments.strategies import make_strategy, training_scope
+from bayesian_layers.experiments.devices.cases import Case, builder_cases, layer_cases
+from bayesian_layers.experiments.devices.strategies import make_strategy, training_scope
 
 _ROWS_PER_REPLICA = 8
 _FAULTS = {

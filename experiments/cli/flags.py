@@ -1,63 +1,13 @@
-"""The `bayesian-layers` command. Nothing heavy is imported until the flags have been read."""
+"""The subcommands, their flags and their help."""
 
 import argparse
 import math
-import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from bayesian_layers.experiments.config import STRATEGIES, RunError, Settings
+from bayesian_layers.experiments.config import STRATEGIES, Settings
 from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.reproduce import reproduction_names
-from bayesian_layers.experiments.startup import import_tensorflow_quietly, silence_tensorflow
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command and returns its exit status. `BAYESIAN_LAYERS_DEBUG=1` shows an error's traceback."""
-    flags = vars(make_parser().parse_args(argv))
-    command = flags.pop("command")
-    silence_tensorflow()
-    try:
-        return command(**flags) or 0
-    except KeyboardInterrupt:
-        resumes = " The same command resumes the run." * (command in (_run, _reproduce))
-        print(f"\nInterrupted.{resumes}", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (RunError, ValueError, ImportError, OSError) as error:
-        if os.environ.get("BAYESIAN_LAYERS_DEBUG"):
-            raise
-        print("error:", " ".join(str(error).split()), file=sys.stderr)
-        return 1
-
-
-def _run(**flags: Any) -> None:
-    from bayesian_layers.experiments.runner import run
-
-    run(Settings(**flags))
-
-
-def _predict(**flags: Any) -> None:
-    import_tensorflow_quietly()
-    from bayesian_layers.experiments.predict import predict
-
-    predict(**flags)
-
-
-def _reproduce(**flags: Any) -> None:
-    from bayesian_layers.experiments.reproduce.command import reproduce
-
-    reproduce(**flags)
-
-
-def _check_device(strategy: str = "default", **flags: Any) -> int:
-    import_tensorflow_quietly()
-    from bayesian_layers.experiments import device_check
-
-    return device_check.main(strategy, **flags)
 
 
 def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -92,22 +42,21 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """The parser. Its result has the subcommand's name as `command`, and only the flags that were given."""
     parser = argparse.ArgumentParser(
         prog="bayesian-layers", description="Train, compare and serve networks that report their uncertainty."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
         # A flag that is not given is left out, so each default is written once, where it is used.
         sub = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
-        sub.set_defaults(command=function)
+        sub.set_defaults(command=name)
         return sub
 
-    _add_run_flags(
-        command("run", _run, "Train each method, score it, save and export it, and write a report.")
-    )
+    _add_run_flags(command("run", "Train each method, score it, save and export it, and write a report."))
 
-    add = command("predict", _predict, "Print a CSV of predictions and their uncertainty.").add_argument
+    add = command("predict", "Print a CSV of predictions and their uncertainty.").add_argument
     add("folder", metavar="OUT/METHOD", help="the folder of one trained method")
     add("file", metavar="FILE", help="the rows to predict")
     add("--samples", **_COUNT, help="posterior draws (default: as trained)")
@@ -115,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch-size", **_COUNT, help="rows at a time")
     _add_dialect_flags(add)
 
-    add = command("reproduce", _reproduce, "Run a published experiment, and print both tables.").add_argument
+    add = command("reproduce", "Run a published experiment, and print both tables.").add_argument
     add("name", choices=reproduction_names(), help="the experiment")
     add("--data", action="append", metavar="FOLDER", help="where its files are; TFDS gives the rest")
     add("--full", action="store_true", help="at the published size, which needs an accelerator")
@@ -123,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--strategy", choices=STRATEGIES, help="as for `run`")
     add("--out", metavar="FOLDER", help="default: runs/NAME; the same command resumes the runs in it")
 
-    add = command("check-device", _check_device, "Check the layers on this GPU or TPU.").add_argument
+    add = command("check-device", "Check the layers on this GPU or TPU.").add_argument
     add("--strategy", choices=STRATEGIES, help="as for `run`")
     add("--tpu", metavar="NAME", help="as for `run`")
     add("--only", action="append", metavar="PART", help="check only the cases whose name holds this")

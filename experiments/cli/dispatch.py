@@ -1,0 +1,68 @@
+"""Starts the chosen subcommand, and reports an error as one line.
+
+Each subcommand is imported only when it runs, so that `--help` does not wait for TensorFlow.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bayesian_layers.experiments.cli.flags import make_parser
+from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, silence_tensorflow
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. `BAYESIAN_LAYERS_DEBUG=1` shows an error's traceback."""
+    flags = vars(make_parser().parse_args(argv))
+    command = flags.pop("command")
+    silence_tensorflow()
+    try:
+        return _COMMANDS[command](**flags) or 0
+    except KeyboardInterrupt:
+        resumes = " The same command resumes the run." * (command in ("run", "reproduce"))
+        print(f"\nInterrupted.{resumes}", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RunError, ValueError, ImportError, OSError) as error:
+        if os.environ.get("BAYESIAN_LAYERS_DEBUG"):
+            raise
+        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+
+
+def _run(**flags: Any) -> None:
+    from bayesian_layers.experiments.running.sequence import run
+
+    run(Settings(**flags))
+
+
+def _predict(**flags: Any) -> None:
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments.cli.prediction import predict
+
+    predict(**flags)
+
+
+def _reproduce(**flags: Any) -> None:
+    from bayesian_layers.experiments.reproduce.reproduction import reproduce
+
+    reproduce(**flags)
+
+
+def _check_device(strategy: str = "default", **flags: Any) -> int:
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments.devices import check
+
+    return check.main(strategy, **flags)
+
+
+_COMMANDS: dict[str, Callable[..., int | None]] = {
+    "run": _run,
+    "predict": _predict,
+    "reproduce": _reproduce,
+    "check-device": _check_device,
+}

@@ -1,0 +1,1 @@
+"""Starting TensorFlow, distribution strategies, and `bayesian-layers check-device`."""

@@ -1,0 +1,1 @@
+"""`bayesian-layers run`. `sequence.py` gives the order of the steps."""

@@ -1,0 +1,42 @@
+"""The files that compare a run's methods: `results.json` and `report.html`."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.data import Problem, load_problem
+from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running.jobs import make_jobs
+from bayesian_layers.experiments.scoring import describe, latencies
+
+
+def write_results(settings: Settings, problem: Problem) -> dict[str, Any]:
+    """Writes `results.json` for every method scored in the folder, by this command or an earlier one."""
+    paths = {name: settings.folder / name / "scores.json" for name in (*settings.method, *RECIPES.names())}
+    methods = {name: folder.read_json(path) for name, path in paths.items() if path.exists()}
+    config = dataclasses.asdict(settings) | {"task": problem.task, "out": str(settings.folder)}
+    results = {"format": 1, "config": config, "data": describe(problem), "methods": methods}
+    folder.write_json(settings.folder / "results.json", results)
+    return results
+
+
+def report(settings: Settings, results: dict[str, Any]) -> None:
+    """Writes `report.html` and prints the comparison table."""
+    from bayesian_layers.experiments.report import comparison_table, write_report  # Loads Matplotlib.
+
+    write_report(results, settings.folder / "report.html")
+    print(f"\n{comparison_table(results)}\n\nReport: {settings.folder / 'report.html'}", flush=True)
+
+
+def retime(settings: Settings) -> None:
+    """Measures the trained methods' latencies again, side by side, so that they can be compared."""
+    jobs = make_jobs(settings, load_problem(settings.data, **settings.reading), tf.distribute.get_strategy())
+    models = [keras.models.load_model(job.folder / "model.keras") for job in jobs]
+    for job, latency in zip(jobs, latencies(models, jobs[0].problem, rows=50), strict=True):
+        scores = job.folder / "scores.json"
+        folder.write_json(scores, folder.read_json(scores) | {"latency_ms": latency})
+    write_results(settings, jobs[0].problem)

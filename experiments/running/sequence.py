@@ -1,0 +1,58 @@
+"""The order of a run: train, save, export and score each method, then report. Finished steps are skipped."""
+
+import contextlib
+import os
+import zlib
+
+from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.data import load_problem
+from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, speed_up_convolutions
+from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.running import folder
+
+
+def run(settings: Settings, *, scores_only: bool = False) -> None:
+    """Does what `bayesian-layers run` does. The flags and the data are checked before any training.
+
+    Args:
+        scores_only: leaves out the exports and the report.
+    """
+    _check_method_names(settings)
+    sources = (*settings.data, *settings.validation, *settings.test, *settings.ood)
+    # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
+    problem = load_problem(settings.data, **settings.reading) if all(map(os.path.isfile, sources)) else None
+    if settings.architecture in ("lenet", "wrn"):
+        speed_up_convolutions()
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments.devices.strategies import agree, is_chief, make_strategy
+    from bayesian_layers.experiments.running.jobs import make_jobs
+    from bayesian_layers.experiments.running.results import report, write_results
+    from bayesian_layers.experiments.running.steps import export_and_score, train_and_save
+
+    strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
+    jobs = make_jobs(settings, problem or load_problem(settings.data, **settings.reading), strategy)
+    problem, chief = jobs[0].problem, is_chief(strategy)
+    with folder.claimed(settings, problem.fingerprint) if chief else contextlib.nullcontext():
+        pending = [job.method for job in jobs if not (job.folder / "model.keras").exists()]
+        view = repr((problem.fingerprint, settings.identity, pending))
+        agree(strategy, zlib.crc32(view.encode()), "the data, the settings or the methods still to train")
+        if chief:
+            print(*problem.notes, f"Writing to {settings.folder}", sep="\n", flush=True)
+        for job in jobs:
+            if job.method in pending:
+                train_and_save(job)
+            elif chief:
+                print(f"{job.method}  is already trained", flush=True)
+            if chief:
+                export_and_score(job, exports=not scores_only)
+                results = write_results(settings, problem)
+        if chief and not scores_only:
+            report(settings, results)
+        agree(strategy, 0, "the end of the run")  # A worker that left early would bring the chief down.
+
+
+def _check_method_names(settings: Settings) -> None:
+    known = RECIPES.names()
+    if not settings.method or not set(settings.method) <= set(known):
+        unknown = ", ".join(repr(name) for name in settings.method if name not in known) or "nothing"
+        raise RunError(f"Expected --method to list some of {', '.join(known)}; got {unknown}.")

@@ -1,0 +1,69 @@
+"""The steps of one method: train and save; then export and score."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
+from bayesian_layers.experiments.devices.strategies import agree, is_chief, training_scope
+from bayesian_layers.experiments.job import Job
+from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.scoring import score
+from bayesian_layers.experiments.training.loop import CHECKPOINTS
+
+
+def train_and_save(job: Job) -> None:
+    """Runs the recipe and saves its model, without the optimiser, as `model.keras`."""
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(job.seed)
+    with training_scope(job.strategy, job.settings.strategy):
+        trained = RECIPES.get(job.method).train(job)
+        model = type(trained)(trained.network, trained.likelihood, samples=trained.samples, seed=trained.seed)
+    for stage in trained.stages:
+        model.attach(stage)
+    if is_chief(job.strategy):
+        job.problem.schema.save(job.folder)
+        model.save(job.folder / "model.keras")
+    else:  # Reading a distributed variable can need every worker, so all of them save.
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(Path(scratch, "model.keras"))
+    agree(job.strategy, 0, "the end of training")
+
+
+def export_and_score(job: Job, *, exports: bool) -> None:
+    """Exports and scores the saved file itself, on one device, so that each row counts exactly once."""
+    settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
+    shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)
+    scored, exported = scores.exists() and _covers(folder.read_json(scores), settings), serving.exists()
+    if scored and (exported or not exports):
+        return
+    model = keras.models.load_model(job.folder / "model.keras")
+    if exports and not exported:
+        model.export(serving, preprocessors=job.text.preprocessors if job.text else None)
+    if not scored:
+        print(f"{job.method}  scoring", flush=True)
+        entry = score(
+            model,
+            job.problem,
+            ood_score=RECIPES.get(job.method).ood_score,
+            seed=settings.seed,
+            **settings.scoring,
+        )
+        schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
+        entry["training"] = {name: getattr(job.plan, name) for name in schedule}
+        if diagnostics := getattr(model.network, "diagnostics", None):  # JSON has no infinity.
+            entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
+        folder.write_json(scores, entry | {"scored_with": settings.scoring})
+
+
+def _covers(entry: dict[str, Any], settings: Settings) -> bool:
+    """Whether earlier scores hold all that these settings ask for."""
+    before = entry.get("scored_with", {})
+    asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
+    has_scores = set(settings.extra_scores) <= set(before.get("extra_scores", EXTRA_SCORES))
+    return has_scores and all(before.get(name) == settings.scoring[name] for name in asked)

@@ -1,0 +1,85 @@
+"""One method's entry in `results.json`, and the description of the data beside it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from bayesian_layers.evaluation import evaluate, evaluate_shift
+from bayesian_layers.experiments.config import EXTRA_SCORES
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.experiments.data.votes import read_votes
+from bayesian_layers.experiments.scoring.curves import curves
+from bayesian_layers.experiments.scoring.estimates import as_json
+from bayesian_layers.experiments.scoring.latency import latencies
+from bayesian_layers.experiments.scoring.out_of_distribution import make_scorers, ood_figures
+from bayesian_layers.experiments.scoring.shifted import check_shift, shift_figures
+from bayesian_layers.model import BayesianModel
+
+VALIDATION_ROWS = 3000
+
+
+def describe(problem: Problem) -> dict[str, Any]:
+    """What the report says about the data."""
+    splits = {name: getattr(problem, name) for name in ("train", "validation", "test", "ood", "shifted")}
+    return {
+        "name": problem.name,
+        "task": problem.task,
+        "target": problem.schema.target,
+        "class_names": list(problem.class_names),
+        "rows": {name: int(split.rows) for name, split in splits.items() if split is not None},
+        "notes": list(problem.notes),
+    }
+
+
+def check_scoring(problem: Problem, *, shift: str | None = None, label_counts: str | None = None) -> None:
+    """Raises now for what `score` would refuse after training."""
+    if label_counts:
+        read_votes(label_counts, problem)
+    if shift is not None:
+        check_shift(problem, shift)
+
+
+def score(
+    model: BayesianModel,
+    problem: Problem,
+    *,
+    ood_score: str = "confidence",
+    seed: int = 0,
+    batch_size: int = 256,
+    extra_scores: Sequence[str] = EXTRA_SCORES,
+    shift: str | None = None,
+    shift_rows: int = 1000,
+    label_counts: str | None = None,
+) -> dict[str, Any]:
+    """Evaluates a trained model on the problem's test, out-of-distribution and shifted rows.
+
+    `ood_score` is the method's fixed score for classes; regression uses `variance`. The others are listed
+    beside it. Each group of figures has `intervals`, their 95% bootstrap intervals.
+    """
+    ood_score = ood_score if problem.task == "classification" else "variance"
+    evaluation = evaluate(
+        model,
+        problem.test.dataset(batch_size),
+        ood=None if problem.ood is None else problem.ood.inputs(batch_size),
+        scores={} if problem.ood is None else make_scorers(model, problem, extra_scores),
+        label_counts=read_votes(label_counts, problem) if label_counts else None,
+        seed=seed,
+    )
+    sample = problem.validation.dataset(100, seed=seed).take(VALIDATION_ROWS // 100)
+    entry: dict[str, Any] = {
+        "test": as_json(evaluation.test),
+        "validation": as_json(evaluate_shift(model, [("none", 0, sample)], seed=seed).mean),
+    }
+    if evaluation.ood:
+        entry["ood"] = ood_figures(evaluation, ood_score, problem, seed)
+    if problem.shifted is not None:
+        held_out = evaluate_shift(model, [("held out", 1, problem.shifted.dataset(batch_size))], seed=seed)
+        entry["shift"] = {"source": "column", **as_json(held_out.mean)}
+    elif shift is not None:
+        entry["shift"] = shift_figures(model, problem, shift, shift_rows, seed, batch_size)
+    weights: Any = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
+    return entry | {
+        "parameters": sum(math.prod(weight.shape) for weight in weights),
+        "latency_ms": latencies([model], problem)[0],
+        "curves": curves(evaluation, ood_score, model, problem),
+    }

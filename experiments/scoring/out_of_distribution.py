@@ -1,0 +1,60 @@
+"""The figures for `--ood`: how well each score tells out-of-distribution rows from the test rows."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers.evaluation import ODIN, Evaluation, Mahalanobis
+from bayesian_layers.evaluation.bootstrap import detection_estimates
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.experiments.scoring.estimates import as_json
+from bayesian_layers.model import BayesianModel
+
+FEATURE_ROWS = 5000  # For the class means and covariance of the Mahalanobis distance.
+
+
+def ood_figures(evaluation: Evaluation, ood_score: str, problem: Problem, seed: int) -> dict[str, Any]:
+    """The figures of the method's own score, with those of every score under `scores`."""
+    if ood_score not in evaluation.ood:
+        raise ValueError(f"Expected one of this model's scores, {list(evaluation.ood)}; got {ood_score!r}.")
+    every = {name: as_json(figures) for name, figures in evaluation.ood.items()}
+    if problem.ood is not None and problem.ood.parts:
+        for name, figures in every.items():
+            figures["by_source"] = _by_source(evaluation, name, problem.ood.parts, seed)
+    return {"score": ood_score, **every[ood_score], "scores": every}
+
+
+def _by_source(
+    evaluation: Evaluation, name: str, parts: Sequence[tuple[str, int]], seed: int
+) -> dict[str, Any]:
+    inside = evaluation.test_scores[name]
+    blocks = np.split(evaluation.ood_scores[name], np.cumsum([rows for _, rows in parts[:-1]]))
+    return {
+        source: as_json(detection_estimates(inside, outside, resamples=200, seed=seed))
+        for (source, _), outside in zip(parts, blocks, strict=True)
+    }
+
+
+def make_scorers(model: BayesianModel, problem: Problem, names: Sequence[str]) -> dict[str, Any]:
+    """The `--extra-scores` that apply to this problem. None is used on text, where passes are costly."""
+    scores: dict[str, Any] = {}
+    if "mahalanobis" in names and problem.kind != "text":
+        with _if_possible("mahalanobis"):
+            rows = problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
+            scores["mahalanobis"] = Mahalanobis(model, rows)
+    if "odin" in names and problem.schema.pixel_max and problem.task == "classification":
+        with _if_possible("odin"):
+            odin = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
+            odin(problem.test.arrays(2)[0])
+            scores["odin"] = odin
+    return scores
+
+
+@contextlib.contextmanager
+def _if_possible(score: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError):  # Not every network has a layer of features, or an input gradient.
+        print(f"This method's network cannot give the {score} score.", flush=True)

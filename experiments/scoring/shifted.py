@@ -1,0 +1,56 @@
+"""The figures for `--shift`: test images under corruptions or rotation, or a published shifted set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from bayesian_layers.evaluation import evaluate_shift
+from bayesian_layers.experiments.data import DataError, Problem, load_split
+from bayesian_layers.experiments.scoring.estimates import as_json
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.shift import corrupted_sets, rotated_sets
+from bayesian_layers.shift.sets import PUBLISHED, ShiftedSet, published_names
+
+
+def check_shift(problem: Problem, shift: str) -> None:
+    """Raises unless `shift` names a shift that can be applied to this problem."""
+    if shift not in ("corruptions", "rotation", *PUBLISHED):
+        raise DataError(
+            f"Expected --shift alone, or with one of rotation, {', '.join(PUBLISHED)}; got {shift!r}."
+        )
+    if problem.kind != "image" or problem.schema.shape[-1] not in (1, 3):
+        raise DataError(
+            "--shift needs grey or RGB images. For a table, hold rows out with --split-by COLUMN."
+        )
+    if shift in PUBLISHED:
+        load_split(problem, [published_names(shift)[0][2]])
+
+
+def shift_figures(
+    model: BayesianModel, problem: Problem, source: str, rows: int, seed: int, batch_size: int
+) -> dict[str, Any]:
+    """The mean figures over the shifted sets, and those of each severity and each corruption."""
+    sets: Iterator[ShiftedSet]
+    if source in PUBLISHED:
+        clean, about = problem.test.dataset(batch_size), {}
+        sets = (
+            ShiftedSet(kind, severity, load_split(problem, [name]).dataset(batch_size))
+            for kind, severity, name in published_names(source)
+        )
+    else:
+        x, y = problem.test.arrays(rows)
+        clean, about = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), {"rows": len(y)}
+        if source == "rotation":
+            sets = rotated_sets(x, y)
+        else:
+            sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
+    found = evaluate_shift(model, sets, seed=seed)
+    by_severity = evaluate_shift(model, [("none", 0, clean)], seed=seed).by_severity | found.by_severity
+    return {
+        "source": source,
+        **about,
+        **as_json(found.mean),
+        "by_severity": {str(severity): as_json(figures) for severity, figures in by_severity.items()},
+        "by_corruption": {name: as_json(figures) for name, figures in found.by_corruption.items()},
+    }

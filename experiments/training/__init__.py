@@ -1,0 +1,1 @@
+"""Training one model: its plan, batches, optimiser and checkpoints, and the call of `fit`."""

@@ -1,0 +1,26 @@
+"""What is fitted after the weights: a GP head's posterior, and a regression's noise."""
+
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
+from bayesian_layers.layers.base import PosteriorLayer
+
+_NOISE_ROWS = 20_000
+
+
+def posterior_rows(setup: TrainingSetup, model: bl.BayesianModel) -> tf.data.Dataset | None:
+    """The training rows for `fit_posterior`, or None if the model has no GP head."""
+    if not layers_of(model, PosteriorLayer):
+        return None
+    return ordered_batches(setup, setup.problem.train, static=setup.settings.strategy == "tpu")
+
+
+def fit_held_out_noise(setup: TrainingSetup, model: bl.BayesianModel) -> None:
+    """Fits a regression's shared noise to the validation rows. Other likelihoods are left as they are."""
+    if setup.problem.task != "regression" or setup.settings.heteroscedastic:
+        return
+    bl.inference.refit_noise(model, *setup.problem.validation.arrays(_NOISE_ROWS))
+    if (rows := posterior_rows(setup, model)) is not None:  # A GP's posterior depends on the noise.
+        model.fit_posterior(rows)
