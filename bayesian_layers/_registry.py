@@ -1,23 +1,25 @@
 """Methods by name, each imported only when it is asked for."""
 
-import functools
 import importlib
-import importlib.resources
-import re
+from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 _Entry = TypeVar("_Entry")
-_REGISTRATION = re.compile(r'^@?register\(\s*"([\w-]+)"', re.MULTILINE)
 
 
 class Registry(Generic[_Entry]):
-    """The entries that the modules of one package declare with a top-level `register("name", ...)`.
+    """Named entries: the package's own, which are declared in a table, and any that a user adds.
 
-    Names are read from the source text, so that `--help` can list them without loading TensorFlow.
+    The table lets `names` list every method without importing its module, and so without TensorFlow.
+
+    Args:
+        package: the package that holds the built-in entries.
+        declared: for each module of that package, the names that it adds when it is imported.
     """
 
-    def __init__(self, package: str) -> None:
-        self._package = package
+    def __init__(self, package: str, declared: Mapping[str, Sequence[str]]) -> None:
+        self.package, self.declared = package, declared
+        self._modules = {name: f"{package}.{module}" for module, names in declared.items() for name in names}
         self._entries: dict[str, _Entry] = {}
 
     def add(self, name: str, entry: _Entry) -> None:
@@ -29,17 +31,8 @@ class Registry(Generic[_Entry]):
         return sorted({*self._modules, *self._entries})
 
     def get(self, name: str) -> _Entry:
-        if name not in self._entries and (module := self._modules.get(name)):
-            importlib.import_module(module)
+        if name not in self._entries and name in self._modules:
+            importlib.import_module(self._modules[name])
         if name not in self._entries:
             raise ValueError(f"Expected one of the methods {', '.join(self.names())}; got {name!r}.")
         return self._entries[name]
-
-    @functools.cached_property
-    def _modules(self) -> dict[str, str]:
-        return {
-            name: f"{self._package}.{file.name.removesuffix('.py')}"
-            for file in importlib.resources.files(self._package).iterdir()
-            if file.name.endswith(".py") and not file.name.startswith("_")
-            for name in _REGISTRATION.findall(file.read_text(encoding="utf-8"))
-        }

@@ -1,6 +1,7 @@
 """The layer factory: an architecture asks it for layers, and so never needs to know the method.
 
-To add a method, put a subclass in a module of `models/factories/` under `@register("name")`.
+To add a method, decorate a subclass with `@register("name")`. One in `models/factories/` is also listed in
+`FACTORIES`, under its module.
 """
 
 import dataclasses
@@ -49,15 +50,30 @@ class LayerFactory:
         return self.dense(units, **kwargs)
 
 
-_FACTORIES: Registry[type[LayerFactory]] = Registry("bayesian_layers.models.factories")
+FACTORIES: Registry[type[LayerFactory]] = Registry(
+    "bayesian_layers.models.factories",
+    {
+        "distance_heads": ("dm", "duq", "ova-dm"),
+        "standard": (
+            "batch-ensemble",
+            "deterministic",
+            "mc-dropout",
+            "mcd-gp",
+            "mfvi",
+            "rank1",
+            "rank1-cauchy",
+            "sngp",
+        ),
+    },
+)
 _Factory = TypeVar("_Factory", bound=type[LayerFactory])
 
 
 def register(name: str) -> Callable[[_Factory], _Factory]:
-    """A class decorator that makes a factory known to `layer_factory`. Write the name as a literal."""
+    """A class decorator that makes a factory known to `layer_factory`."""
 
     def add(factory: _Factory) -> _Factory:
-        _FACTORIES.add(name, factory)
+        FACTORIES.add(name, factory)
         return factory
 
     return add
@@ -65,7 +81,7 @@ def register(name: str) -> Callable[[_Factory], _Factory]:
 
 def layer_factory(method: str | LayerFactory, **options: Any) -> LayerFactory:
     """The factory of a method, with `options` (such as `ensemble_size=2`) in place of its defaults."""
-    factory = method if isinstance(method, LayerFactory) else _FACTORIES.get(method)()
+    factory = method if isinstance(method, LayerFactory) else FACTORIES.get(method)()
     known = [field.name for field in dataclasses.fields(factory)]
     if unknown := sorted(set(options) - set(known)):
         raise ValueError(

@@ -1,13 +1,14 @@
 """Method recipes: what each name given to `--method` does.
 
 A recipe is a function from a `Job` (see `experiments/job.py`) to a trained `BayesianModel`. The runner
-scores, saves and exports whatever it returns. To add one, put it in any module of this folder:
+scores, saves and exports whatever it returns. To add one, decorate it:
 
     @register("rank1", ood_score="confidence")
     def rank1(job: Job) -> bl.BayesianModel:
         return job.fit(job.wrap(job.network("rank1")))
 
-This module stays free of TensorFlow; a recipe's module is imported only when its method is chosen.
+A recipe in this folder is also listed in `RECIPES`, under its module. That module is imported only when the
+method is chosen, so `--help` can list the methods without TensorFlow.
 """
 
 import dataclasses
@@ -47,11 +48,31 @@ class Recipe:
     check: Callable[["Job"], None] | None = None
 
 
-RECIPES: Registry[Recipe] = Registry(__name__)
+RECIPES: Registry[Recipe] = Registry(
+    __name__,
+    {
+        "after_training": ("hyper-ensemble", "laplace", "swag"),
+        "class_heads": ("dm", "duq", "ova", "ova-dm"),
+        "from_layers": (
+            "batch-ensemble",
+            "deterministic",
+            "ensemble",
+            "mc-dropout",
+            "mcd-gp",
+            "mfvi",
+            "rank1",
+            "rank1-cauchy",
+            "sngp",
+        ),
+        "gaussian_processes": ("deep-gp", "gp", "nngp", "sparse-gp"),
+        "mcmc": ("csghmc", "hmc", "sgld", "svgd"),
+        "temperature": ("temperature",),
+    },
+)
 
 
 def register(name: str, **fields: Any) -> Callable[[Train], Train]:
-    """A decorator that makes a function the recipe of `--method name`. Write the name as a literal."""
+    """A decorator that makes a function the recipe of `--method name`."""
 
     def add(train: Train) -> Train:
         RECIPES.add(name, Recipe(train=train, **fields))

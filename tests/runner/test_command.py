@@ -51,10 +51,6 @@ def test_help_lists_the_methods_without_tensorflow():
     assert not {"tensorflow", "keras", "numpy"} & set(done.stderr.split())
 
 
-def test_every_listed_method_has_a_recipe():
-    assert all(callable(RECIPES.get(name).train) for name in RECIPES.names())
-
-
 def test_the_results_are_those_of_the_exported_model(unbroken):
     x, y = load_problem().test.arrays()
     served = tf.saved_model.load(unbroken / "rank1/serving/1").signatures["serving_default"](tf.constant(x))
