@@ -16,6 +16,7 @@ from bayesian_layers.experiments.training.finishing import fit_held_out_noise
 from bayesian_layers.experiments.training.optimizers import weights_by_role
 from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
 from bayesian_layers.experiments.training.text_model import TextModel
+from bayesian_layers.models.wide_resnet import build_wide_resnet
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class Job(TrainingSetup):
         if self.text:
             return self.text.network(outputs, layers)
         architecture, *sizes = self.settings.model.split("-")
-        builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": models.wide_resnet}[architecture]
+        builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": build_wide_resnet}[architecture]
         shape = dict(zip(("width", "depth"), map(int, reversed(sizes)), strict=False))
         inputs = self.problem.keras_inputs()
         body = builder(

@@ -6,6 +6,7 @@ import keras
 
 from bayesian_layers.models._ends import Source, finish, start_with_images
 from bayesian_layers.models.factory import LayerFactory, layer_factory
+from bayesian_layers.models.fused_norm import FusedBatchNormalization
 
 
 def wide_resnet(
@@ -35,26 +36,47 @@ def wide_resnet(
         method: a method's name or a `LayerFactory`.
         **options: the method's options, such as `ensemble_size`.
     """
+    return build_wide_resnet(
+        input_shape,
+        num_classes,
+        depth=depth,
+        width=width,
+        dropout=dropout,
+        dropout_by_channel=dropout_by_channel,
+        method=layer_factory(method, **options),
+        normalization=keras.layers.BatchNormalization,
+    )
+
+
+def build_wide_resnet(
+    input_shape: Source,
+    num_classes: int,
+    *,
+    depth: int,
+    width: int,
+    dropout: float = 0.0,
+    dropout_by_channel: bool = False,
+    method: LayerFactory,
+    normalization: type[keras.layers.BatchNormalization] = FusedBatchNormalization,
+) -> keras.Model:
+    """`wide_resnet` with a choice of normalisation layer. The command trains with the fused one."""
     if depth < 10 or (depth - 4) % 6 or width < 1:
         raise ValueError(
             f"Expected a depth of 6n + 4 (10, 16, 22, 28, ...) and a width of at least 1; got depth {depth} "
             f"and width {width}."
         )
-    layers = layer_factory(method, **options)
 
     def conv(x: keras.KerasTensor, filters: int, size: int = 3, strides: int = 1) -> keras.KerasTensor:
-        return layers.conv2d(
+        return method.conv2d(
             filters, size, strides=strides, padding="same", use_bias=False, kernel_initializer="he_normal"
         )(x)
 
     def activate(x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.layers.ReLU()(
-            keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, synchronized=True)(x)
-        )
+        return keras.layers.ReLU()(normalization(momentum=0.9, epsilon=1e-5, synchronized=True)(x))
 
     def block(x: keras.KerasTensor, filters: int, strides: int) -> keras.KerasTensor:
         y = conv(activate(x), filters, strides=strides)
-        y = layers.dropout(dropout, by_channel=dropout_by_channel)(y)
+        y = method.dropout(dropout, by_channel=dropout_by_channel)(y)
         y = conv(activate(y), filters)
         if strides != 1 or x.shape[-1] != filters:
             x = conv(x, filters, 1, strides)
@@ -65,4 +87,4 @@ def wide_resnet(
         for index in range((depth - 4) // 6):
             x = block(x, filters * width, strides if index == 0 else 1)
     x = keras.layers.GlobalAveragePooling2D()(activate(x))
-    return finish(x, num_classes, layers, f"wrn-{depth}-{width}")
+    return finish(x, num_classes, method, f"wrn-{depth}-{width}")

@@ -13,7 +13,6 @@ from bayesian_layers.experiments.devices.strategies import agree, is_chief
 from bayesian_layers.experiments.training import batches
 from bayesian_layers.experiments.training.checkpoint import Checkpoint, KeepBest
 from bayesian_layers.experiments.training.finishing import fit_held_out_noise, posterior_rows
-from bayesian_layers.experiments.training.fused_norm import fused_batch_norm
 from bayesian_layers.experiments.training.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.experiments.training.progress import Progress
 from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
@@ -88,17 +87,16 @@ def fit(
     )
     samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
     try:
-        with fused_batch_norm(model):
-            model.fit(
-                stream,
-                epochs=plan.epochs,
-                initial_epoch=checkpoint.epochs_done,
-                steps_per_epoch=plan.steps_per_epoch,
-                validation_data=ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True),
-                callbacks=callbacks,
-                verbose=0,
-                posterior_data=posterior_rows(setup, model),
-            )
+        model.fit(
+            stream,
+            epochs=plan.epochs,
+            initial_epoch=checkpoint.epochs_done,
+            steps_per_epoch=plan.steps_per_epoch,
+            validation_data=ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True),
+            callbacks=callbacks,
+            verbose=0,
+            posterior_data=posterior_rows(setup, model),
+        )
     finally:
         model.samples = samples
     if pays_to_compile:

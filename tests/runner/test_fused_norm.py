@@ -3,37 +3,53 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesian_layers.experiments.training.fused_norm import fused_batch_norm
 from bayesian_layers.models import wide_resnet
+from bayesian_layers.models.fused_norm import FusedBatchNormalization
 
-X = np.random.default_rng(0).normal(size=(3, 8, 8, 3)).astype("float32")
+X = np.random.default_rng(0).normal(1, 2, size=(3, 4, 4, 2)).astype("float32")
 
 
-def a_step(network):
-    """Its outputs, gradients and new statistics, and whether the fused kernel ran."""
+def a_step(kind, x, **options):
+    """A layer's outputs, gradients and new statistics, and whether the fused kernel ran."""
+    layer, x = kind(momentum=0.9, **options), tf.constant(x)
+    layer.build(x.shape)
+    layer.set_weights([np.linspace(0.5, 2, w.shape[0]) + index for index, w in enumerate(layer.weights)])
 
-    @tf.function
+    @tf.function(autograph=False)
     def step():
         with tf.GradientTape() as tape:
-            outputs = network(X, training=True)
+            tape.watch(x)
+            outputs = layer(x, training=True)
             loss = tf.reduce_sum(tf.sin(outputs))
-        return [outputs, *tape.gradient(loss, network.trainable_variables)]
+        return [outputs, *tape.gradient(loss, [x, *layer.trainable_variables])]
 
     kinds = {operation.type for operation in step.get_concrete_function().graph.get_operations()}
-    return [*step(), *network.get_weights(), network(X)], "FusedBatchNormV3" in kinds
+    return [*step(), *layer.get_weights(), layer(x)], "FusedBatchNormV3" in kinds
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_the_fused_kernel_trains_as_keras_does_and_is_given_back(frozen):
-    keras.utils.set_random_seed(0)
-    network = wide_resnet((8, 8, 3), 4, depth=10, width=1)
-    for layer in network.layers:
-        layer.trainable = not (frozen and isinstance(layer, keras.layers.BatchNormalization))
-    start = network.get_weights()
-    with fused_batch_norm(network):
-        found, was_fused = a_step(network)
-    network.set_weights(start)
-    expected, is_still_fused = a_step(network)
-    assert (was_fused, is_still_fused) == (not frozen, False)
+@pytest.mark.parametrize(
+    ("x", "options", "fuses"),
+    [
+        (X, {}, True),
+        (X, {"trainable": False}, False),
+        (X, {"center": False}, False),
+        (X, {"axis": 1}, False),
+        (X[:, 0], {}, False),
+    ],
+)
+def test_the_fused_layer_trains_as_the_stock_one_does(x, options, fuses):
+    found, was_fused = a_step(FusedBatchNormalization, x, **options)
+    expected, _ = a_step(keras.layers.BatchNormalization, x, **options)
+    assert was_fused == fuses
     for ours, stock in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, stock, rtol=1e-3, atol=1e-4)
+
+
+def test_the_commands_wide_resnet_is_fused_and_has_the_stock_ones_weights(make_job):
+    def norms(network):
+        return {type(one) for one in network.layers if isinstance(one, keras.layers.BatchNormalization)}
+
+    fused = make_job("deterministic", model="wrn-10-1").network()
+    stock = wide_resnet((8, 8, 1), 3, depth=10, width=1)
+    assert (norms(fused), norms(stock)) == ({FusedBatchNormalization}, {keras.layers.BatchNormalization})
+    assert [(w.name, w.shape) for w in fused.variables] == [(w.name, w.shape) for w in stock.variables]
