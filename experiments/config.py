@@ -16,6 +16,15 @@ class RunError(Exception):
     """A run that cannot start or go on. The message names the cause and the fix."""
 
 
+def require_local_folder(out: str | None) -> None:
+    """Refuses an `--out` such as `gs://bucket/run`, which `pathlib` would take for the folder `./gs:`."""
+    if out is not None and re.match(r"[A-Za-z][\w+.-]+://", str(out)):
+        raise RunError(
+            f"Expected --out to be a local folder; got {out}. Write to a local or mounted folder, and copy "
+            "it afterwards."
+        )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
     """The flags that say how files are read (docs/data.md). None leaves the choice to the data."""
@@ -72,6 +81,7 @@ class Settings(Reading):
     out: str | None = None
 
     def __post_init__(self) -> None:
+        require_local_folder(self.out)
         model = _MODEL.fullmatch(self.model)
         if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
             raise RunError(

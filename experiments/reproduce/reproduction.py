@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bayesian_layers.experiments.config import RunError
+from bayesian_layers.experiments.config import RunError, require_local_folder
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
 from bayesian_layers.experiments.running.folder import read_json, write_json
@@ -22,6 +22,7 @@ def reproduce(
     out: str | None = None,
 ) -> None:
     """Does what `bayesian-layers reproduce` does. The tables hold every row that `out` has scores for."""
+    require_local_folder(out)
     protocol, folders = read_protocol(name), [Path(folder).expanduser() for folder in data]
     for folder in folders:
         if not folder.is_dir():
