@@ -138,6 +138,6 @@ class Settings(Reading):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the first. Data counts by its content, not by its path."""
+        """The settings that must not change when a run resumes. Data is compared by content, elsewhere."""
         free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "out", *self.scoring}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

@@ -1,4 +1,4 @@
-"""What a method's recipe works with: the data, the architecture, the plan, and a `fit` that resumes."""
+"""The object that a method's recipe is given: the data, the architecture and a resumable `fit`."""
 
 import dataclasses
 import itertools
@@ -97,7 +97,7 @@ class Job(TrainingSetup):
         return bl.BayesianModel(network, likelihood, samples=self.settings.samples)
 
     def plain(self, method: str = "deterministic") -> bl.BayesianModel:
-        """The model of a method to build on: from this run's folder if it is there, or else trained alike."""
+        """A trained model of `method` to start from: loaded if this run has saved one, else trained now."""
         saved = self.settings.folder / method / "model.keras"
         if self.settings.strategy == "default" and saved.exists():
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
@@ -132,7 +132,7 @@ class Job(TrainingSetup):
             penalties: as in `BayesianModel.compile`.
             epochs: in place of the plan's.
             keep_best: whether the plan may end with the best epoch on the validation rows, and set a
-                regression's noise from them. Samplers say no.
+                regression's noise from them. Samplers pass False.
         """
         plan = dataclasses.replace(
             self.plan, epochs=epochs or self.plan.epochs, keep_best=keep_best and self.plan.keep_best

@@ -1,4 +1,4 @@
-"""What the builders share: where a network starts and ends."""
+"""The input and the head of a network, shared by the builders."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -26,7 +26,7 @@ def start_with_images(source: Source, builder: str) -> keras.KerasTensor:
 
 
 def finish(features: keras.KerasTensor, units: int, layers: LayerFactory, name: str) -> keras.Model:
-    """Adds the head, in float32 under any policy, and closes the graph."""
+    """Adds the head, in float32 under any policy, and returns the functional model."""
     outputs = layers.head(units, dtype="float32", name="head")(features)
     inputs = keras.utils.get_source_inputs(outputs)
     return keras.Model(inputs[0] if len(inputs) == 1 else inputs, outputs, name=name)

@@ -12,7 +12,7 @@ from bayesian_layers.models._ends import finish
 from bayesian_layers.models.bert_checkpoint import BertConfig, locate, read_config, read_weights
 from bayesian_layers.models.bert_layers import BertAttention, BertEmbeddings, BertPooling
 from bayesian_layers.models.bert_tokenizer import BertTokenizer
-from bayesian_layers.models.convert_weights import adopt, unwrapped
+from bayesian_layers.models.convert_weights import copy_trained_weights, unwrapped
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 
 
@@ -116,7 +116,7 @@ class _Graph:
                 raise ValueError("Expected a pooler in the checkpoint; it has none. Use pooling='mean'.")
             self._adopt(layer, "pooler.dense", width, width)
         else:
-            adopt(layer, np.eye(width), np.zeros(width), factor_spread=self.factor_spread)
+            copy_trained_weights(layer, np.eye(width), np.zeros(width), factor_spread=self.factor_spread)
         return pooled
 
     def dropout(self, x: keras.KerasTensor) -> keras.KerasTensor:
@@ -146,7 +146,7 @@ class _Graph:
 
     def _adopt(self, layer: keras.Layer, name: str, inputs: int, units: int) -> None:
         kernel, bias = self._array(f"{name}.weight", (units, inputs)), self._array(f"{name}.bias", (units,))
-        adopt(layer, kernel.T, bias, factor_spread=self.factor_spread)
+        copy_trained_weights(layer, kernel.T, bias, factor_spread=self.factor_spread)
 
     def _fill(self, layer: keras.Layer, names: list[str]) -> None:
         if self.weights is not None:

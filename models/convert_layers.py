@@ -1,4 +1,4 @@
-"""Which layer takes the place of which, when a trained model is converted."""
+"""Chooses the replacement for each layer of a trained model that is being converted."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 
 from bayesian_layers.layers import MCDropout
 from bayesian_layers.models.convert_graph import steps
-from bayesian_layers.models.convert_weights import adopt, norm_ceiling, unwrapped
+from bayesian_layers.models.convert_weights import copy_trained_weights, norm_upper_bound, unwrapped
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 
 _RANKS = {keras.layers.Conv1D: 1, keras.layers.Conv2D: 2, keras.layers.Conv3D: 3}
@@ -99,7 +99,7 @@ class Converter:
         }
 
     def _obstacle(self, layer: keras.Layer) -> str | None:
-        """Why a layer cannot take the method's form, if it cannot."""
+        """The reason why a layer cannot be converted, or None if it can."""
         if type(layer) in (keras.layers.Dropout, *_SPATIAL_DROPOUTS):
             if set((layer.noise_shape or ())[1:]) == {1}:
                 return "it drops whole branches (stochastic depth)"
@@ -165,7 +165,7 @@ class Converter:
         factory = self._factory
         if bound := getattr(factory, "spectral_bound", None):
             factory = layer_factory(
-                factory, spectral_bound=max(bound, norm_ceiling(np.asarray(layer.kernel)))
+                factory, spectral_bound=max(bound, norm_upper_bound(np.asarray(layer.kernel)))
             )
         # Objects, not their configs: a user's own activation or regularizer need not be registered.
         arguments = {key: getattr(layer, key, value) for key, value in layer.get_config().items()}
@@ -197,4 +197,4 @@ class Converter:
                 new.finalize_state()
         for old, new in self._adoptions:
             bias = np.asarray(old.bias) if old.use_bias else None
-            adopt(new, np.asarray(old.kernel), bias, factor_spread=factor_spread)
+            copy_trained_weights(new, np.asarray(old.kernel), bias, factor_spread=factor_spread)

@@ -1,4 +1,4 @@
-"""Puts a trained kernel and bias into the layer that a method has in their layer's place."""
+"""Copies a trained kernel and bias into the layer that replaces the trained one."""
 
 import math
 
@@ -14,8 +14,10 @@ def unwrapped(layer: keras.Layer) -> keras.Layer:
     return layer.layer if isinstance(layer, SpectralNormalization) else layer
 
 
-def adopt(layer: keras.Layer, kernel: np.ndarray, bias: np.ndarray | None, *, factor_spread: float) -> None:
-    """Centres a built layer on trained values: every member and the posterior's location compute as they did.
+def copy_trained_weights(
+    layer: keras.Layer, kernel: np.ndarray, bias: np.ndarray | None, *, factor_spread: float
+) -> None:
+    """Sets a built layer's weights so that each member, or the posterior mean, matches the trained layer.
 
     Factors start at N(1, factor_spread^2). BatchEnsemble members that were also equal in their parameters
     would get equal gradients for ever, so member k's input factor is multiplied by a c_k between 1/2 and
@@ -37,7 +39,7 @@ def adopt(layer: keras.Layer, kernel: np.ndarray, bias: np.ndarray | None, *, fa
     factors.assign(values)
 
 
-def norm_ceiling(kernel: np.ndarray) -> float:
+def norm_upper_bound(kernel: np.ndarray) -> float:
     """An upper bound on a dense or convolutional kernel's operator norm: sqrt(taps) * ||W as a matrix||."""
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(np.float32)
     return math.sqrt(math.prod(kernel.shape[:-2])) * float(np.linalg.norm(matrix, 2))

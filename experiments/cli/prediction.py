@@ -23,7 +23,7 @@ _CLASS_OUTPUTS = ("decision", "label")  # Of decision rules: a class number, or 
 
 
 def as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running the cell, also where it splits lines at semicolons or tabs."""
+    """Escapes a cell that a spreadsheet would run as a formula, even if it splits at semicolons or tabs."""
     if re.fullmatch(r"[-+]?\d+(\.\d+)?", cell):
         return cell
     return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[-+=@])", r"\1'", cell)

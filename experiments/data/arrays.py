@@ -22,7 +22,7 @@ _JSON_KEYS = {"train": "train", "validation": "val", "test": "test", "ood": "oos
 
 
 def _pixel_max(x: np.ndarray) -> float | None:
-    """The usual full scale that the values fit, or None if they are not plain pixels."""
+    """The brightest possible pixel value, such as 1 or 255, or None if the values do not look like pixels."""
     if x.dtype == np.uint8:
         return 255.0
     return next((top for top in (1.0, 255.0) if x.min() >= 0 and x.max() <= top), None)
@@ -119,7 +119,7 @@ def read_npz(path: Path, options: ReadOptions) -> ArraySource:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
-        limits.refuse_past(limits.ARRAY_BYTES, size, "bytes of arrays", str(path))
+        limits.check_size(limits.ARRAY_BYTES, size, "bytes of arrays", str(path))
         with np.load(path, allow_pickle=False) as file:
             x_key = next((key for key in ("image", "x", "X") if key in file), None)
             y_key = options.target or next((key for key in ("label", "y", "Y") if key in file), None)
@@ -152,7 +152,7 @@ def _idx_array(path: Path, axes: int) -> np.ndarray:
             magic, *shape = np.frombuffer(file.read(4 * (1 + axes)), ">u4").tolist()
             if magic != 0x800 + axes:
                 raise ValueError(f"it starts with {magic:#x}")
-            limits.refuse_past(limits.ARRAY_BYTES, math.prod(shape), "bytes of arrays", str(path))
+            limits.check_size(limits.ARRAY_BYTES, math.prod(shape), "bytes of arrays", str(path))
             return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
     except DataError:
         raise
@@ -185,7 +185,7 @@ class JsonSource(ArraySource):
 
 
 def read_json(path: Path, options: ReadOptions, role: Role) -> JsonSource:
-    limits.refuse_past(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
+    limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""What a column of text cells means, and its values. Ambiguity is an error, never a guess."""
+"""Infers a column's type from its text cells, and parses them. An ambiguous column raises an error."""
 
 import functools
 
@@ -39,7 +39,7 @@ def _matches(cells: pd.Series, pattern: str) -> pd.Series:
 
 
 class Columns:
-    """Reads a table's columns. One may settle another's decimal mark, or its order of day and month."""
+    """Reads a table's columns. An ambiguous decimal mark or date order is taken from other columns."""
 
     def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table, self.options = table, options
@@ -63,7 +63,7 @@ class Columns:
         )
 
     def meaning(self, column: str) -> Meaning | None:
-        """None for a column without values. A column of mostly numbers is never taken for categories."""
+        """The column's type, or None if it is empty. One of mostly numbers is never read as categories."""
         cells = self.filled(column)
         if cells.empty:
             return None
@@ -89,7 +89,7 @@ class Columns:
         return "category"
 
     def _decimal_marks(self, column: str) -> list[str]:
-        """The marks, of point and comma, that some cell of the column cannot be read without."""
+        """The decimal marks (point, comma) that at least one cell of the column requires."""
         point, comma = (_matches(self.filled(column), pattern) for pattern in _NUMBER.values())
         if not (point | comma).all():
             return []

@@ -53,7 +53,7 @@ def image_shape(schema: Schema, name: str) -> tuple[int, int, int]:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            limits.refuse_past(
+            limits.check_size(
                 limits.IMAGE_PIXELS, image.width * image.height, "pixels", str(path), "Shrink it."
             )
             yield image
@@ -148,7 +148,7 @@ class ImageSource(Source):
         shape = image_shape(schema, self.name)
         size = len(self.files) * np.prod(shape, dtype=float)
         fix = "Use fewer images or a smaller --image-size."
-        limits.refuse_past(limits.ARRAY_BYTES, size, "bytes of pixels", self.name, fix)
+        limits.check_size(limits.ARRAY_BYTES, size, "bytes of pixels", self.name, fix)
         x = np.empty((len(self.files), *shape), np.uint8)
         for row, path in enumerate(self.files):
             x[row] = _decode(path, *shape)

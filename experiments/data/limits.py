@@ -10,7 +10,7 @@ CATEGORIES = 1000  # Values of one column that get an input of their own.
 MIN_ROWS = 10
 
 
-def refuse_past(limit: int, size: float, unit: str, what: str, fix: str = "Use a sample of it.") -> None:
+def check_size(limit: int, size: float, unit: str, what: str, fix: str = "Use a sample of it.") -> None:
     """Raises if `size` is over `limit`."""
     if size > limit:
         raise DataError(f"{what} has {int(size):,} {unit}; the limit is {limit:,}. {fix}")

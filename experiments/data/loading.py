@@ -61,7 +61,7 @@ def _known_labels(source: Source, schema: Schema) -> tuple[Labels, np.ndarray]:
 
 
 def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True) -> StoredSplit:
-    """The sources' rows, joined, in the schema's form."""
+    """Reads each source as the schema describes, and concatenates the rows."""
     if stream := _stream(sources):
         return stream.stream(schema, labelled=labelled)
     xs, ys = [], []
@@ -174,10 +174,12 @@ def load_problem(
         for role, share in _SHARES.items()
         if not given[role]
     }
-    train, *carved = pool.carve(list(counts.values()), seed, stratify=schema.task == "classification")
+    train, *held_out_splits = pool.partition(
+        list(counts.values()), seed, stratify=schema.task == "classification"
+    )
     schema = dataclasses.replace(schema, categories=learn_categories(schema, train, options))
     read = {role: _gather(found, schema, labelled=role != "ood") for role, found in given.items() if found}
-    held_out = dict(zip(counts, carved, strict=True)) | read
+    held_out = dict(zip(counts, held_out_splits, strict=True)) | read
     splits = {"train": train} | {str(role): held_out[role] for role in flags if role in held_out} | splits
 
     digest = hashlib.sha256(json.dumps(dataclasses.asdict(schema)).encode())

@@ -8,7 +8,7 @@ import pandas as pd
 from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Source
-from bayesian_layers.experiments.data.spelling import respell
+from bayesian_layers.experiments.data.spelling import match_spelling
 from bayesian_layers.experiments.data.tables import TableSource
 
 _SHARE = 0.2
@@ -39,7 +39,7 @@ def held_out_rows(
         raise DataError(f"Column {column!r} (--split-by) has one value only, so it cannot split the rows.")
     if chosen:
         wanted = [chosen] if chosen in counts.index else [value.strip() for value in chosen.split(",")]
-        spelling = respell(wanted, counts.index)
+        spelling = match_spelling(wanted, counts.index)
         if unknown := [value for value in wanted if value not in spelling]:
             raise DataError(
                 f"Column {column!r} has no value {listed(unknown)}. It has {listed(counts.index)}."

@@ -1,4 +1,4 @@
-"""The user's say in how files are read."""
+"""The options that the file readers take."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from bayesian_layers.experiments.data.errors import DataError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions(Reading):
-    """The reading flags, and the notes that reading leaves for the user."""
+    """The flags that say how files are read. Readers add their messages for the user to `notes`."""
 
     split_column: str | None = None
     wants: str | None = None

@@ -18,7 +18,7 @@ Meaning = Literal["number", "date", "category", "text"]
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The contract between files and a model.
+    """Describes a model's inputs and target, so that new files are read as the training data was.
 
     | kind | one row of `x` |
     |---|---|

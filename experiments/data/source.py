@@ -40,7 +40,7 @@ class Labels:
 
 
 class Source(abc.ABC):
-    """The first `--data` source describes the model's inputs; every source then gives rows in that form."""
+    """One file, folder or named data set. The first `--data` source defines the schema for all others."""
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
@@ -58,5 +58,5 @@ class Source(abc.ABC):
         """Every row's target."""
 
     def own_split(self, role: Role) -> "Source | None":
-        """The rows that the source itself sets aside for this role, if any."""
+        """The source's predefined split for this role, such as a `test` folder, if it has one."""
         return None

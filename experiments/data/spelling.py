@@ -19,8 +19,8 @@ def _by_fold(values: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def respell(values: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Maps each value to itself if it is known, else to the one known value that folds alike, if any."""
+def match_spelling(values: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """Maps each value to its known spelling: itself, or else the only known value with the same `fold`."""
     exact = set(known)
     groups = _by_fold(exact)
     matches = {value: [value] if value in exact else groups[fold(value)] for value in values}
@@ -28,5 +28,5 @@ def respell(values: Iterable[str], known: Iterable[str]) -> dict[str, str]:
 
 
 def look_alikes(values: Iterable[str]) -> list[str]:
-    """The first distinct values that fold alike. Single letters, where case means something, are exempt."""
+    """The first group of distinct values with the same `fold`. Single letters, such as grades, are exempt."""
     return next((group for key, group in _by_fold(values).items() if len(group) > 1 and len(key) > 1), [])

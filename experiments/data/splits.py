@@ -65,12 +65,12 @@ class StoredSplit(Split):
     """A split straight from its source, rather than a view of another."""
 
     @abc.abstractmethod
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
-        """Disjoint seeded splits: the rows left over, then one for each count."""
+    def partition(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
+        """Divides the rows by `seed`. Returns the remaining rows, then a split of each requested size."""
 
     @abc.abstractmethod
     def digest(self) -> bytes:
-        """Changes when the rows or their order do."""
+        """A hash of the rows and their order."""
 
 
 class ArraySplit(StoredSplit):
@@ -114,7 +114,7 @@ class ArraySplit(StoredSplit):
             x = x.astype(np.float32)
         return x, self.y[:limit]
 
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
+    def partition(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
         """With `stratify`, each split has the classes in proportion, and the first has every class."""
         random = np.random.default_rng(seed)
         order = random.permutation(self.rows)

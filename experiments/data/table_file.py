@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.spelling import fold, respell
+from bayesian_layers.experiments.data.spelling import fold, match_spelling
 
 _SAMPLE_ROWS = 200
 _TOTALS = {"total", "totals", "total:", "sum", "subtotal", "grand total"}
@@ -45,7 +45,7 @@ class Table:
     def find(self, name: str, purpose: str) -> str:
         """The column called `name`, in whatever letter case."""
         name = unicodedata.normalize("NFC", name)
-        found = respell([name], self.cells.columns)
+        found = match_spelling([name], self.cells.columns)
         if not found:
             raise DataError(
                 f"{self.name} has no column {name!r} ({purpose}). It has {listed(self.cells.columns, 30)}."
@@ -80,7 +80,7 @@ def from_arrow(name: str, table: pa.Table) -> Table:
 def read_parquet(path: Path) -> Table:
     try:
         with pq.ParquetFile(path) as file:
-            limits.refuse_past(
+            limits.check_size(
                 limits.CELLS, file.metadata.num_rows * file.metadata.num_columns, "cells", str(path)
             )
             return from_arrow(str(path), file.read())
@@ -89,7 +89,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def _separator(lines: list[str]) -> str:
-    """Asks DuckDB, showing it no titles, quoted text or decimal commas, each of which misleads it."""
+    """Detects the separator with DuckDB, after removing titles, quoted text and decimal commas."""
     unquoted = re.sub(r'(?<![^,;|\s])"(?:[^"]|"")*"', "text", "".join(lines)).replace('"', "")
     lines = unquoted.rstrip("\n").split("\n")
     lines = lines[min(20, len(lines) // 2) :]
@@ -119,7 +119,7 @@ def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[_Row]:
 
 
 def _find_header(path: Path, sample: list[_Row]) -> int:
-    """The first row that names every column in use; titles and group names above it leave gaps."""
+    """The header is the first row with a name for every used column. Titles above it have empty cells."""
     width = collections.Counter(len(row) for _, row in reversed(sample)).most_common(1)[0][0]
     body = [row for _, row in sample[len(sample) // 2 :] if len(row) == width]
     used = {i for row in body for i, cell in enumerate(row) if cell.strip()}
@@ -167,7 +167,7 @@ def _cells(path: Path, titles: list[str], rows: Iterator[_Row]) -> pd.DataFrame:
                     f"{width}. Remove the line if it is not data; quote any cell that holds the separator."
                 )
         count += len(chunk)
-        limits.refuse_past(limits.CELLS, count * width, "cells or more", str(path))
+        limits.check_size(limits.CELLS, count * width, "cells or more", str(path))
         columns = zip(titles, zip(*(row[:width] for _, row in chunk), strict=True), strict=False)
         frame = pd.DataFrame(
             {title: _tidy(pa.array(cells, pa.string())) for title, cells in columns if title}
@@ -191,7 +191,7 @@ def _refuse_totals(table: Table) -> None:
 
 def read_delimited(path: Path) -> Table:
     """Reads UTF-8 text. Titles above the header, empty rows and unnamed row numbers are passed over."""
-    limits.refuse_past(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
+    limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
     try:
         with path.open(encoding="utf-8-sig") as file:
             head = list(itertools.islice((line for line in file if line.strip(" \t\n,;")), _SAMPLE_ROWS))

@@ -7,7 +7,7 @@ from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Meaning, Schema
 from bayesian_layers.experiments.data.source import Labels, Source
-from bayesian_layers.experiments.data.spelling import respell
+from bayesian_layers.experiments.data.spelling import match_spelling
 from bayesian_layers.experiments.data.splits import Features
 from bayesian_layers.experiments.data.table_file import Table
 
@@ -21,7 +21,7 @@ class TableSource(Source):
         return self.table.cells[column].to_numpy(object)
 
     def _is_declared_categorical(self, column: str) -> bool:
-        return column in respell(self.options.categorical, self.table.cells.columns).values()
+        return column in match_spelling(self.options.categorical, self.table.cells.columns).values()
 
     def meaning(self, column: str) -> Meaning | None:
         return "category" if self._is_declared_categorical(column) else self.columns.meaning(column)
@@ -104,7 +104,7 @@ class TableSource(Source):
         cells = self.table.cells[column]
         if known is None:
             return self._strings(column)
-        spelling = respell(cells.unique(), known)
+        spelling = match_spelling(cells.unique(), known)
         if len(unseen := cells[~cells.isin(list(spelling))]):
             self.options.note(
                 f"{self.name}, column {column!r}: values that the model has not learned "
@@ -114,7 +114,9 @@ class TableSource(Source):
 
     def _unnamed_features(self, schema: Schema) -> np.ndarray:
         """For a model trained on arrays or JSON, which name no columns: all but the target, in order."""
-        names = [name for name in self.table.cells if not respell([name], [schema.target, "y", "target"])]
+        names = [
+            name for name in self.table.cells if not match_spelling([name], [schema.target, "y", "target"])
+        ]
         if schema.kind == "text":
             return self._strings(self._text_column(names or list(self.table.cells)))
         if len(names) != np.prod(schema.shape):

@@ -1,4 +1,4 @@
-"""From the labels as stored to a task, classes and the `y` that a model trains on."""
+"""Infers the task and the classes from the stored labels, and encodes the labels as `y`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import pandas as pd
 from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels
-from bayesian_layers.experiments.data.spelling import look_alikes, respell
+from bayesian_layers.experiments.data.spelling import look_alikes, match_spelling
 
 _FEW_VALUES = 20
 
@@ -30,7 +30,7 @@ def _spelled(labels: Labels) -> tuple[np.ndarray, list[str]]:
 
 
 def _infer_task(parts: Sequence[Labels]) -> Task:
-    """Text is classes; so are whole numbers with few values, or that count up from 0 and repeat."""
+    """Classification for text, and for whole numbers that have few values or count up from 0 and repeat."""
     if any(part.are_text or part.are_classes for part in parts):
         return "classification"
     values = np.concatenate([part.values for part in parts])
@@ -92,7 +92,7 @@ def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
     """int32 `[rows]`, by name. Where one side has names and the other only numbers from 0, by position."""
     classes = schema.class_names
     codes, names = _spelled(labels)
-    spelling = respell(names, classes)
+    spelling = match_spelling(names, classes)
     if not spelling and not labels.are_text and (labels.names or labels.are_classes):
         numbered = classes == tuple(map(str, range(len(classes))))
         if numbered == bool(labels.names) and np.isin(labels.values, np.arange(len(classes))).all():

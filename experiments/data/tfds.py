@@ -65,11 +65,11 @@ class StreamSplit(StoredSplit):
         rows = self.rows if limit is None else min(limit, self.rows)
         size = 4 * rows * np.prod(self._shape, dtype=float)
         fix = "Only a single TFDS set is streamed, and only for methods that train on batches."
-        limits.refuse_past(limits.ARRAY_BYTES, size, "bytes of pixels", self._source.name, fix)
+        limits.check_size(limits.ARRAY_BYTES, size, "bytes of pixels", self._source.name, fix)
         x, y = next(iter(self.dataset().take(rows).batch(rows)))
         return x.numpy(), y.numpy()
 
-    def carve(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
+    def partition(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
         """Takes runs of rows from a seeded place: TFDS stores records in a random order."""
         info = self._source.builder.info
         if info.disable_shuffling or self._split not in info.splits:
@@ -148,7 +148,7 @@ class TfdsSource(Source):
         return StreamSplit(self, self.split, schema, class_indices(every_class, schema))
 
     def _column(self, key: str) -> Any:
-        limits.refuse_past(
+        limits.check_size(
             limits.ARRAY_BYTES, self.builder.info.splits[self.split].num_bytes or 0, "bytes", self.name
         )
         values = self.records(self.split).map(lambda record: record[key])

@@ -62,8 +62,8 @@ def _head(layer: Callable[[], keras.Layer]) -> Case:
     return Case(lambda: keras.Sequential([keras.Input((_WIDTH,)), keras.layers.Dense(_WIDTH), layer()]))
 
 
-def _stand_ins() -> dict[str, Case]:
-    """Every layer that replaces a stock dense or convolutional one, whatever its family."""
+def _linear_cases() -> dict[str, Case]:
+    """A case for each layer that replaces a stock dense or convolutional one."""
     stock = keras.layers
     calls: dict[type | None, tuple[tuple[int, ...], int]] = {  # Its arguments, and its input's rank.
         stock.Dense: ((3,), 1),
@@ -84,7 +84,7 @@ def _stand_ins() -> dict[str, Case]:
 def layer_cases() -> dict[str, Case]:
     """By class name, with any variant after a colon. The float64 GPs, exact and sparse, are left out."""
     plain = _hidden(lambda: keras.layers.Dense(3))
-    return _stand_ins() | {
+    return _linear_cases() | {
         "DenseRank1:cauchy": _hidden(lambda: bl.DenseRank1(3, posterior="cauchy")),
         "MCDropout": _hidden(lambda: bl.MCDropout(0.5)),
         "SpectralNormalization": _hidden(

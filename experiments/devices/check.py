@@ -97,7 +97,7 @@ def main(strategy: str = "default", *, tpu: str | None = None, only: Sequence[st
     if "TPU" in kinds and strategy != "tpu":
         print("The TPU is not used without --strategy tpu.")
     tensor_float = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # It would hide errors of its own size.
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # Its rounding would mask real errors.
     try:
         failed = sum(not _report(name, cases[name], devices, strategy) for name in chosen)
     finally:

@@ -1,4 +1,4 @@
-"""How the command starts TensorFlow: with no chatter, which `TF_CPP_MIN_LOG_LEVEL=0` brings back."""
+"""Starts TensorFlow without its log messages. `TF_CPP_MIN_LOG_LEVEL=0` shows them."""
 
 import importlib
 import logging

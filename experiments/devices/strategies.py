@@ -44,7 +44,7 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
     return strategy.extended.should_checkpoint if _has_workers(strategy) else True
 
 
-def agree(strategy: tf.distribute.Strategy, value: int, what: str) -> None:
+def require_agreement(strategy: tf.distribute.Strategy, value: int, what: str) -> None:
     """Waits for every worker, and raises unless they all came with the same `value`."""
     if not _has_workers(strategy):
         return

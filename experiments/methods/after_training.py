@@ -16,7 +16,7 @@ _TRIALS = 6
 
 @register("laplace")
 def laplace(job: Job) -> bl.BayesianModel:
-    """Kronecker-factored, over the last layer."""
+    """A Kronecker-factored Laplace approximation over the last layer."""
     model = job.plain()
     validation = job.dataset("validation") if job.problem.task == "classification" else None
     return job.with_held_out_noise(inference.laplace(model, job.dataset("train"), validation_data=validation))
@@ -24,7 +24,7 @@ def laplace(job: Job) -> bl.BayesianModel:
 
 @register("swag")
 def swag(job: Job) -> bl.BayesianModel:
-    """Training, then half as long again at a constant rate."""
+    """Trains a plain network, then collects SWAG's weights for half as many epochs at a constant rate."""
     model = job.plain()
     plan = job.plan
     epochs = -(-plan.epochs // 2)

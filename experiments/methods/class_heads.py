@@ -14,7 +14,7 @@ _CLASSES = ("classification",)
 
 @register("duq", tasks=_CLASSES)
 def duq(job: Job) -> bl.BayesianModel:
-    """The gradient is penalised after preprocessing, so not in the data's units; on tokens, not at all."""
+    """DUQ, with its gradient penalty taken on the preprocessed inputs. Token ids get no penalty."""
     network = job.network("duq")
     if job.text:
         return job.fit(job.wrap(network, "duq"), penalties=[bl.distance.DUQTraining(0.0)])

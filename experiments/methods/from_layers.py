@@ -38,14 +38,18 @@ register("rank1", heteroscedastic=True)(from_layers)
 @register("mfvi", heteroscedastic=True)
 @register("rank1-cauchy", heteroscedastic=True)
 def annealed(job: Job) -> bl.BayesianModel:
-    """The KL comes in slowly: at its full weight from the start, noise drowns units before they learn."""
+    """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
     return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
 
 
 @register("sngp", ood_score="dempster_shafer", heteroscedastic=True)
 @register("mcd-gp", ood_score="dempster_shafer", heteroscedastic=True)
 def with_gp_head(job: Job) -> bl.BayesianModel:
-    """Fits the mean-field factor too, but never below the theory's: near rows cannot vouch for far ones."""
+    """Trains a network with a GP head, then fits its mean-field factor on the validation rows.
+
+    The factor is kept above the theoretical pi / 8: validation rows lie near the training data, and say
+    nothing about the uncertainty needed far from it.
+    """
     model = from_layers(job)
     if not job.settings.recipe:  # A published recipe has its own.
         bl.gp.fit_mean_field_factor(model, job.dataset("validation"), bounds=(math.pi / 8, 1000.0))

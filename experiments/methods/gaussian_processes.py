@@ -10,7 +10,9 @@ from bayesian_layers.experiments.methods import register
 from bayesian_layers.gp.exact import require_small
 
 _CLUSTERED_ROWS = 5000
-_SPEED = 4  # Weights under a N(0, 1) prior have further to go than a network's.
+_RATE_MULTIPLIER = (
+    4  # Multiplies the learning rate: weights with an N(0, 1) prior are larger than a network's.
+)
 
 
 def _few_rows(job: Job) -> None:
@@ -47,7 +49,9 @@ def infinite_width(job: Job) -> bl.BayesianModel:
 
 
 def _faster(job: Job) -> Job:
-    return job.with_plan(learning_rate=job.settings.learning_rate or _SPEED * job.plan.learning_rate)
+    return job.with_plan(
+        learning_rate=job.settings.learning_rate or _RATE_MULTIPLIER * job.plan.learning_rate
+    )
 
 
 @register("sparse-gp", ood_score="gp_variance", models=("mlp",))

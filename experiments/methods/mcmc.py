@@ -22,7 +22,7 @@ def statistics_inputs(job: Job) -> tf.data.Dataset:
 
 
 def _longer(job: Job) -> Job:
-    """A chain needs more steps than training does, unless --epochs says how many. Its prior replaces L2."""
+    """A sampler's job: three times the epochs unless `--epochs` is given, and no L2, as it has a prior."""
     return job.member(0, epochs=job.settings.epochs or 3 * job.plan.epochs, l2=0.0)
 
 
@@ -86,7 +86,7 @@ def hmc(job: Job) -> bl.BayesianModel:
 
 @register("svgd", models=_FIXED_SHAPES, distributed=False)
 def svgd(job: Job) -> bl.BayesianModel:
-    """Particles share batch-normalisation statistics, so a Wide-ResNet's start close to a trained one."""
+    """SVGD. A Wide-ResNet's particles start near a trained network, whose batch statistics they share."""
     train, plan, trained = job.problem.train, job.plan, job.settings.architecture == "wrn"
     posterior = inference.svgd(
         job.plain() if trained else job.wrap(job.network()),

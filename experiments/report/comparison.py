@@ -19,7 +19,7 @@ def percent(value: float) -> str:
 
 
 def number(value: float) -> str:
-    """Four figures or four decimals, whichever is fewer; powers of ten only at the extremes."""
+    """Formats to four significant digits and at most four decimals. Extreme values get an exponent."""
     if value == 0 or not 1e-4 <= abs(value) < 1e9:
         return f"{value:.3g}"
     return f"{value:,.{min(4, max(0, 3 - math.floor(math.log10(abs(value)))))}f}"
@@ -27,7 +27,10 @@ def number(value: float) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """`ideal` is the value to be nearest to: infinite if more or less is better, None if none is best."""
+    """One figure in a table.
+
+    `ideal` is its best possible value: infinite if higher or lower is better, None if it is not ranked.
+    """
 
     group: str | None
     key: str
@@ -49,7 +52,7 @@ class Column:
         return "-" if self.value(entry) is None else self.write(self.value(entry))
 
     def best(self, methods: dict[str, Results]) -> list[str]:
-        """The methods that show the best figure, as it is written."""
+        """The methods that tie for the best value after rounding."""
         known = {name: entry for name, entry in methods.items() if self.value(entry) is not None}
         if (ideal := self.ideal) is None or not known:
             return []

@@ -58,7 +58,7 @@ def _classes(entry: Results) -> str:
 
 
 def _share(entry: Results, name: str, rows: int) -> tuple[float, float]:
-    """A share's interval. Where all rows agree the bootstrap is too sure, and the rule of three applies."""
+    """A proportion's 95% interval. At 0 or 1 the bootstrap's has no width, so the rule of three is used."""
     low, high = entry["test"]["intervals"][name]
     return min(low, 1 - 3 / rows), max(high, 3 / rows)
 

@@ -52,7 +52,7 @@ def pictures(results: Results) -> dict[str, list[Picture]]:
 
 
 def _axis(width: float = 3.3, height: float = 2.8, lines: int = 0) -> Axes:
-    """With `lines`, there is room below for their legend, and thirty of them can be told apart."""
+    """New axes. With `lines` they have room for a legend, and distinct styles for thirty lines."""
     ax = Figure((width, height + 0.2 * -(-lines // 2)), layout="constrained").add_subplot()
     colours = list(matplotlib.color_sequences["tab10"])
     ax.set_prop_cycle(color=colours * 3, linestyle=[style for style in ("-", "--", ":") for _ in colours])

@@ -1,4 +1,4 @@
-"""An experiment's file, read into the runs that it stands for.
+"""Reads an experiment's TOML file, and gives the settings of each of its runs.
 
 ```toml
 title = "..."
@@ -40,7 +40,7 @@ def read_protocol(name: str) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """A protocol, with the user's choice of data, size and place."""
+    """A protocol, with the user's data folders, `--full`, strategy and output folder."""
 
     protocol: dict[str, Any]
     folders: Sequence[Path]

@@ -1,4 +1,4 @@
-"""Runs what an experiment still lacks, and prints its tables."""
+"""Runs an experiment's unfinished rows, and prints its tables."""
 
 import dataclasses
 import time

@@ -10,7 +10,7 @@ SECONDS = "cpu_seconds.json"
 
 
 def _scores(experiment: Experiment, data_set: str, row: str) -> list[dict[str, Any]]:
-    """Of each split that has been scored, up to the first that has not."""
+    """A row's scores on each split, up to the first split that has not been scored."""
     found = []
     for split in experiment.splits(data_set):
         folder = experiment.folder(data_set, row, split)

@@ -1,4 +1,4 @@
-"""The `--out` folder: one run's settings own it, and one process writes to it."""
+"""The `--out` folder. It belongs to one set of settings, and is locked while a run writes to it."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ def read_json(path: Path) -> Any:
 
 @contextlib.contextmanager
 def claimed(settings: Settings, fingerprint: str) -> Iterator[None]:
-    """Holds the folder for this run, or refuses if it holds anything that the run would overwrite."""
+    """Creates and locks the folder. Raises if it holds another run, or files that would be overwritten."""
     out = settings.folder
     if out.exists() and not out.is_dir():
         raise RunError(f"Expected --out to be a folder; {out} is a file.")
@@ -51,7 +51,7 @@ def _refuse_other_settings(out: Path, identity: dict[str, Any]) -> None:
     def shown(value: Any) -> str:
         return "unset" if value is None else json.dumps(value)
 
-    # A flag that is newer than the folder had its default then.
+    # A flag added since the folder was written counts as having had its default.
     before = json.loads(json.dumps(Settings().identity)) | read_json(out / _IDENTITY)
     changes = [
         f"--{name.replace('_', '-')} was {shown(before.get(name))}, now {shown(value)}"

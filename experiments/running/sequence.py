@@ -24,7 +24,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     if settings.architecture in ("lenet", "wrn"):
         speed_up_convolutions()
     import_tensorflow_quietly()
-    from bayesian_layers.experiments.devices.strategies import agree, is_chief, make_strategy
+    from bayesian_layers.experiments.devices.strategies import is_chief, make_strategy, require_agreement
     from bayesian_layers.experiments.running.jobs import make_jobs
     from bayesian_layers.experiments.running.results import report, write_results
     from bayesian_layers.experiments.running.steps import export_and_score, train_and_save
@@ -35,7 +35,9 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     with folder.claimed(settings, problem.fingerprint) if chief else contextlib.nullcontext():
         pending = [job.method for job in jobs if not (job.folder / "model.keras").exists()]
         view = repr((problem.fingerprint, settings.identity, pending))
-        agree(strategy, zlib.crc32(view.encode()), "the data, the settings or the methods still to train")
+        require_agreement(
+            strategy, zlib.crc32(view.encode()), "the data, the settings or the methods still to train"
+        )
         if chief:
             print(*problem.notes, f"Writing to {settings.folder}", sep="\n", flush=True)
         for job in jobs:
@@ -48,7 +50,9 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
                 results = write_results(settings, problem)
         if chief and not scores_only:
             report(settings, results)
-        agree(strategy, 0, "the end of the run")  # A worker that left early would bring the chief down.
+        require_agreement(
+            strategy, 0, "the end of the run"
+        )  # A worker that left early would bring the chief down.
 
 
 def _check_method_names(settings: Settings) -> None:

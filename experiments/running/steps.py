@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
-from bayesian_layers.experiments.devices.strategies import agree, is_chief, training_scope
+from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
@@ -32,7 +32,7 @@ def train_and_save(job: Job) -> None:
     else:  # Reading a distributed variable can need every worker, so all of them save.
         with tempfile.TemporaryDirectory() as scratch:
             model.save(Path(scratch, "model.keras"))
-    agree(job.strategy, 0, "the end of training")
+    require_agreement(job.strategy, 0, "the end of training")
 
 
 def export_and_score(job: Job, *, exports: bool) -> None:
@@ -62,7 +62,7 @@ def export_and_score(job: Job, *, exports: bool) -> None:
 
 
 def _covers(entry: dict[str, Any], settings: Settings) -> bool:
-    """Whether earlier scores hold all that these settings ask for."""
+    """Whether the stored scores include everything that these settings ask for."""
     before = entry.get("scored_with", {})
     asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
     has_scores = set(settings.extra_scores) <= set(before.get("extra_scores", EXTRA_SCORES))

@@ -41,7 +41,7 @@ def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, problem
 
 
 def _quantiles(values: np.ndarray) -> np.ndarray:
-    """Equally likely values that stand in for all of them."""
+    """Evenly spaced quantiles of `values`, or all of them, sorted, if there are few."""
     if len(values) <= 2 * _POINTS:
         return np.sort(values)
     return np.quantile(values, (np.arange(2 * _POINTS) + 0.5) / (2 * _POINTS), method="nearest")

@@ -32,7 +32,7 @@ def describe(problem: Problem) -> dict[str, Any]:
 
 
 def check_scoring(problem: Problem, *, shift: str | None = None, label_counts: str | None = None) -> None:
-    """Raises now for what `score` would refuse after training."""
+    """Checks the arguments of `score` before training, so that a mistake costs no time."""
     if label_counts:
         read_votes(label_counts, problem)
     if shift is not None:

@@ -1,4 +1,4 @@
-"""Everything that training needs to go on after a kill, in one file that is replaced atomically."""
+"""Checkpoints: all the state needed to resume training, in one file that is replaced atomically."""
 
 import math
 import zipfile

@@ -1,4 +1,4 @@
-"""The one call of `model.fit` behind every method."""
+"""Compiles a model and calls `fit` with the plan's optimiser, batches and callbacks."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import keras
 import bayesian_layers as bl
 from bayesian_layers import shift
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers.experiments.devices.strategies import agree, is_chief
+from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
 from bayesian_layers.experiments.training import batches
 from bayesian_layers.experiments.training.checkpoint import Checkpoint, KeepBest
 from bayesian_layers.experiments.training.finishing import fit_held_out_noise, posterior_rows
@@ -35,14 +35,14 @@ def fit(
     """Trains `model` by `setup.plan`, with `stage` naming its checkpoint and its logs."""
     plan, problem, chief = setup.plan, setup.problem, is_chief(setup.strategy)
     on_tpu = setup.settings.strategy == "tpu"
-    # The noise is then set last, so an epoch is judged by its errors and not by the noise it had reached.
+    # The noise is refitted after training, so the best epoch is chosen by squared error and not by NLL.
     refits_noise = plan.keep_best and learned_noise(model) is not None
     penalties = [*penalties, *l2_penalties(model, plan)]
     if setup.settings.augmix:
         penalties.append(shift.JensenShannonConsistency())
     is_small = setup.settings.architecture == "mlp" and setup.settings.strategy == "default"
     pays_to_compile = is_small and plan.steps >= _FEWEST_STEPS_FOR_XLA
-    # Batch callbacks run once an execution, so a collector of weights needs several between its visits.
+    # Batch callbacks run once per execution, so a callback that samples every `thin` steps needs short ones.
     most_steps = min([_MOST_STEPS_PER_EXECUTION, *(getattr(c, "thin", 0) // 4 or 1 for c in callbacks)])
     groups_steps = on_tpu or pays_to_compile
     bl.set_num_examples(model, problem.train.rows)
@@ -57,7 +57,7 @@ def fit(
         steps_per_execution=steps_per_execution(plan.steps_per_epoch, most_steps) if groups_steps else 1,
     )
 
-    if pays_to_compile:  # Validating and predicting run too few times to repay it.
+    if pays_to_compile:  # Only training uses XLA: validation runs too seldom to repay compiling.
         model.make_train_function()
         model.jit_compile = False
 
@@ -67,7 +67,7 @@ def fit(
     if plan.keep_best:
         callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll"))
     checkpoint = Checkpoint(setup.folder / CHECKPOINTS / f"{stage}.npz", callbacks, writes=chief)
-    agree(setup.strategy, checkpoint.epochs_done, "the checkpoint to resume from")
+    require_agreement(setup.strategy, checkpoint.epochs_done, "the checkpoint to resume from")
     if chief and setup.settings.tensorboard:
         logs = str(setup.folder / "tensorboard" / stage)
         callbacks.append(keras.callbacks.TensorBoard(logs, write_graph=False))
@@ -106,5 +106,5 @@ def fit(
 
 
 def steps_per_execution(steps_per_epoch: int, most: int = _MOST_STEPS_PER_EXECUTION) -> int:
-    """The most steps to run at once that divide an epoch: any other number would overrun it."""
+    """The largest divisor of `steps_per_epoch` up to `most`. Any other number would overrun the epoch."""
     return max(n for n in range(1, most + 1) if steps_per_epoch % n == 0)

@@ -1,4 +1,4 @@
-"""How long and how fast a method trains: defaults from the size of the data, overridden by the flags."""
+"""A method's training schedule: defaults from the size of the data, overridden by the flags."""
 
 import dataclasses
 import math
@@ -7,14 +7,14 @@ from typing import Any
 
 from bayesian_layers.experiments.config import RunError, Settings
 
-_MOST_EPOCHS = 20  # For small data, where a pass is not worth a validation and a checkpoint.
+_MOST_EPOCHS = 20  # On small data an epoch is several passes, to save on validation and checkpoints.
 _MOST_STEPS = 50_000
-_REGRESSION_STEPS = 6000  # A smooth target has digits left to learn long after classes would be settled.
+_REGRESSION_STEPS = 6000  # Regression error keeps falling long after a classifier has converged.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """One method's training schedule. Times within it are shares of all its steps.
+    """One method's training schedule. Its durations and milestones are fractions of the total steps.
 
     Attributes:
         epochs: how many times it validates and checkpoints.
@@ -102,7 +102,7 @@ def default_plan(settings: Settings, rows: int, replicas: int = 1, task: str = "
 
 
 def fit_to_rows(plan: Plan, settings: Settings, rows: int, replicas: int) -> Plan:
-    """Applies the flags, and makes an epoch one pass in full batches."""
+    """Applies the flags to `plan`, and sets an epoch to one pass over `rows` in full batches."""
     batch_size = settings.batch_size or plan.batch_size
     if batch_size > rows:
         batch_size = rows - rows % replicas

@@ -1,4 +1,4 @@
-"""What `--model bert` adds to a run: token ids in place of strings, and strings again in the export."""
+"""`--model bert`: tokenizes the data, builds the pretrained network, and lets the export take strings."""
 
 import dataclasses
 import hashlib
@@ -54,7 +54,7 @@ class TextModel:
         return {"text": self._tokenizer.for_export()}
 
     def _fingerprint(self, of_data: str) -> str:
-        """Changes with the data, the weights or the tokenizer, so that a run resumes only from the same."""
+        """A hash of the data, the weights and the tokenizer. A run resumes only if it is unchanged."""
         with (self._folder / "model.safetensors").open("rb") as weights:
             digest = hashlib.file_digest(weights, "sha256")
         digest.update(repr((of_data, dataclasses.astuple(self._tokenizer))).encode())
