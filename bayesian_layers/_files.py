@@ -2,9 +2,17 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses an address such as `gs://bucket`, which would otherwise become a local folder named `gs:`."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
+        raise ValueError(f"Expected a local path. Received: '{path}'. Write to a local one, then copy that.")
+    return Path(path)
 
 
 @contextlib.contextmanager
@@ -13,7 +21,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     Works for a file or a folder, and replaces what is at `path`: the caller decides whether it may.
     """
-    target = Path(path).absolute()
+    target = local_path(path).absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
         staged = Path(scratch, target.name)

@@ -33,15 +33,15 @@ class KLAnnealing(keras.callbacks.Callback):
     def _set(self, weight: float) -> None:
         if weight != self._weight:
             self._weight = weight
-            for ledger in self._ledgers:
-                ledger.scaling.annealing.assign(weight)
+            for layer in self._layers:
+                layer.kl_scale.annealing.assign(weight)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._weight = -1.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
-        self._ledgers = [layer.ledger for layer in layers_of(self.model, VariationalLayer)]
+        self._layers = layers_of(self.model, VariationalLayer)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.steps:
@@ -54,11 +54,12 @@ class KLAnnealing(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs["kl_weight"] = self._weight
         if "kl" not in logs:
-            means = [ledger.sums.numpy() / max(ledger.rows.numpy(), 1) for ledger in self._ledgers]
+            counters = [layer.row_counter for layer in self._layers]
+            means = [counter.kl_sums.numpy() / max(counter.rows.numpy(), 1) for counter in counters]
             members = len(self.model.members) if isinstance(self.model, DeepEnsemble) else 1
             plain, weighted = sum(means, np.zeros(2)) / members
             logs.update(kl=float(plain), nll=float(logs["loss"] - weighted))
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._ledgers = [layer.ledger for layer in layers_of(self.model, VariationalLayer)]
+        self._layers = layers_of(self.model, VariationalLayer)
         self._set(1.0)

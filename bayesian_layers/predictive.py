@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import Configurable
+from bayesian_layers._inputs.weights import as_weight, product
 from bayesian_layers.likelihoods.base import Likelihood, sum_over_outputs
 
 
@@ -44,26 +45,36 @@ class Predictive:
 
     Every array is a tensor that leads with the rows, and `np.asarray` works on it. `len` counts the rows,
     and a slice or an array of row numbers selects some.
+
+    Args:
+        mask: the Keras mask of the network's output: False at padding, which `log_prob` and the metrics
+            leave out.
     """
 
-    def __init__(self, likelihood: Likelihood, parameters: Parameters) -> None:
+    def __init__(self, likelihood: Likelihood, parameters: Parameters, *, mask: Any = None) -> None:
         self.likelihood = likelihood
         self.parameters = parameters
+        self.mask = mask
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        """Where TensorFlow needs one tensor, that is the mean."""
+        return self.mean if dtype is None else tf.cast(self.mean, dtype)
 
     def __len__(self) -> int:
         return self.parameters.draws.shape[0]
 
     def __getitem__(self, rows: Any) -> "Predictive":
         numbers = tf.range(len(self)).numpy()[rows].reshape(-1)
-        return self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)))
+        mask = None if self.mask is None else tf.gather(self.mask, numbers)
+        return self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)), mask=mask)
 
-    def with_parameters(self, parameters: Parameters) -> "Predictive":
-        """A predictive of the same kind over other parameters."""
+    def with_parameters(self, parameters: Parameters, *, mask: Any = ...) -> "Predictive":
+        """A predictive of the same kind over other parameters, and by default with the same mask."""
         other = copy.copy(self)
         for name in list(vars(other)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(other, name)
-        other.parameters = parameters
+        other.parameters, other.mask = parameters, self.mask if mask is ... else mask
         return other
 
     @cached_property
@@ -118,13 +129,14 @@ class Predictive:
         """The mixture as a TFP distribution; for the categorical likelihood, over class numbers."""
         return self.likelihood.mixture(self.parameters.components)
 
-    def log_prob(self, y: Any) -> tf.Tensor:
-        """log p(y | x, data), `[rows]`."""
+    def log_prob(self, y: Any, *, sample_weight: Any = None) -> tf.Tensor:
+        """log p(y | x, data), `[rows]`, of the targets that are not masked, times their weights if given."""
         if not tf.is_tensor(y):
             y = tf.convert_to_tensor(y.to_numpy() if hasattr(y, "to_numpy") else y)
         if tf.executing_eagerly():
             self.likelihood.check_targets(y, self.mean.shape)
-        return self.likelihood.mixture_log_prob(self.parameters.components, y)
+        weight = product(None if sample_weight is None else as_weight(sample_weight), self.mask)
+        return self.likelihood.mixture_log_prob(self.parameters.components, y, weight)
 
     @cached_property
     def class_probabilities(self) -> tf.Tensor | None:
@@ -203,24 +215,20 @@ def _entropy(probabilities: tf.Tensor) -> tf.Tensor:
     return sum_over_outputs(-tf.math.xlogy(probabilities, probabilities), len(probabilities.shape) - 1)
 
 
-def mean_for_metrics(predictive: Predictive) -> tf.Tensor:
-    """The mean, from which `predictive_of` recovers the rest."""
-    mean = tf.identity(predictive.mean)
-    mean.predictive = predictive
-    return mean
-
-
-def predictive_of(y_pred: Any) -> Predictive | None:
-    """The `Predictive` behind what a metric was given as `y_pred`, if there is one."""
-    return y_pred if isinstance(y_pred, Predictive) else getattr(y_pred, "predictive", None)
-
-
 @dataclasses.dataclass(eq=False)
 class Stage(Configurable):
     """Something fitted after training that is saved and exported with the model; see `BayesianModel.attach`.
 
     A stage is a registered dataclass of plain values. Its methods use TensorFlow operations only.
+
+    Args:
+        output: for a model with several outputs, the name of the one that the stage is for.
     """
+
+    output: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def get_config(self) -> dict[str, Any]:
+        return {k: v for k, v in super().get_config().items() if k != "output" or v is not None}
 
     def adjust(self, predictive: Predictive) -> Predictive:
         """Changes the predictive, as recalibration does."""
@@ -231,5 +239,5 @@ class Stage(Configurable):
         return {}
 
 
-class Bound(Stage):
-    """A stage that holds a cut-off for the predictive as it then was, and so is void after recalibration."""
+class Threshold(Stage):
+    """A threshold fitted to the model's current predictions. Recalibrating the model removes it."""

@@ -1,7 +1,8 @@
 """Every use of an API that Keras or TensorFlow does not promise to keep."""
 
+import contextlib
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -21,7 +22,45 @@ def layers_of(model: keras.Layer, kind: type[T]) -> list[T]:
 
 def dataset_of(batches: Any) -> tf.data.Dataset:
     """A Python generator or a `PyDataset`, as Keras itself converts it."""
-    return get_data_adapter(batches).get_tf_dataset()
+    adapter = get_data_adapter(batches)
+    dataset, length = adapter.get_tf_dataset(), adapter.num_batches
+    return dataset.apply(tf.data.experimental.assert_cardinality(length)) if length else dataset
+
+
+def added_losses(model: keras.Layer) -> list[tf.Tensor]:
+    """What `add_loss` and activity regularizers gave in the latest call: `losses` without the weights'."""
+    return [loss for layer in model._flatten_layers() for loss in layer._get_own_losses()]
+
+
+def keras_mask(outputs: tf.Tensor) -> tf.Tensor | None:
+    return getattr(outputs, "_keras_mask", None)
+
+
+def compiled_metrics(
+    model: keras.Model, y: dict[str, Any], y_pred: dict[str, Any]
+) -> Iterator[tuple[str, keras.Metric, bool]]:
+    """Each compiled metric, with its output's name and whether it is one of the `weighted_metrics`."""
+    if (compiled := model._compile_metrics) is None:
+        return
+    if not compiled.built:
+        compiled.output_names = list(y_pred) if len(y_pred) > 1 else None
+        compiled.build(list(y.values()), list(y_pred.values()))
+    for groups, weighted in ((compiled._flat_metrics, False), (compiled._flat_weighted_metrics, True)):
+        for name, group in zip(y_pred, groups, strict=True):
+            yield from ((name, metric, weighted) for metric in (group.metrics if group else ()))
+
+
+@contextlib.contextmanager
+def undoing_failed_build(model: keras.Layer) -> Iterator[None]:
+    """Keras stores the input shapes of a build that fails, and would save them with the model."""
+    unbuilt = [layer for layer in model._flatten_layers() if not layer.built]
+    try:
+        yield
+    except Exception:
+        for layer in unbuilt:
+            if not layer.built or not all(part.built for part in layer._flatten_layers()):
+                layer.built, layer._build_shapes_dict = False, None
+        raise
 
 
 def running_method(names: Collection[str]) -> tuple[str | None, dict[str, Any]]:
@@ -68,15 +107,17 @@ def is_squashed(outputs: tf.Tensor) -> bool:
     return hasattr(outputs, "_keras_logits")
 
 
+class LossPart(keras.metrics.Mean):
+    """Tracks one term of the loss for the logs."""
+
+
 class TrainerBase(keras.Model):
     """`keras.Model` with two of its private trainer steps replaced."""
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        # Keras's own averages the replicas' first batches, which fails when they differ in size or lie on
-        # several workers.
-        if data_batch is not None:
-            self._prepare(data_batch)
+        """Left to the subclass. Keras's own fails on replicas' batches that differ in size or in worker."""
 
     def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
         # Keeps `loss, accuracy = model.evaluate(...)` working; the loss's parts are in the dict form.
-        return super()._flatten_metrics_in_order({k: v for k, v in logs.items() if k not in ("nll", "kl")})
+        parts = [metric.name for metric in self.metrics if isinstance(metric, LossPart)]
+        return super()._flatten_metrics_in_order({k: v for k, v in logs.items() if k not in parts})

@@ -1,5 +1,6 @@
 """Running on all of a strategy's replicas, and keeping them alike."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._inputs.empty import on_any_rows
 
 
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:
@@ -19,6 +19,11 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
 
 def is_distributed(strategy: tf.distribute.Strategy) -> bool:
     return strategy.num_replicas_in_sync > 1 or isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def scope_of(model: keras.Model) -> Any:
+    """The context in which to create variables for `model`."""
+    return contextlib.nullcontext() if tf.distribute.has_strategy() else model.distribute_strategy.scope()
 
 
 def among_replicas() -> bool:
@@ -39,14 +44,11 @@ def on_replicas(
     def gather(value: Any) -> Any:
         return None if value is None else strategy.gather(value, axis=0)
 
-    def on_share(batch: Any, *arguments: Any) -> Any:
-        return on_any_rows(lambda rows: function(rows, *arguments), batch, may_be_empty=True)
-
     @tf.function(reduce_retracing=True, autograph=False)
     def step(batch: Any, *arguments: Any) -> Any:
         if not is_distributed(strategy):
             return function(batch, *arguments)
-        return tf.nest.map_structure(gather, strategy.run(on_share, (batch, *arguments)))
+        return tf.nest.map_structure(gather, strategy.run(function, (batch, *arguments)))
 
     def run(dataset: tf.data.Dataset, *arguments: Any) -> Iterator[Any]:
         for batch in strategy.experimental_distribute_dataset(dataset):

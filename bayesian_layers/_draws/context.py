@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 
-class Ambient:
+class CallContext:
     """Each subclass has at most one `current` instance in a thread."""
 
     _current: ClassVar[contextvars.ContextVar[Any]]

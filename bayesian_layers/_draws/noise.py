@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesian_layers._compat.private import computed_once, is_under_xla
 from bayesian_layers._compat.replicas import only_cpus
-from bayesian_layers._draws.context import Ambient
+from bayesian_layers._draws.context import CallContext
 
 
 class Noise:
@@ -138,8 +138,28 @@ def _open_unit_interval(bits: tf.Tensor) -> tf.Tensor:
     return (tf.cast(top, tf.float32) + 0.5) * 2.0**-23
 
 
+class NoNoise(Noise):
+    """The centre of every distribution, for a layer that `set_stochastic` has turned off."""
+
+    shared_by_rows = True
+
+    def uniform(self, shape: Any) -> tf.Tensor:
+        return tf.fill(shape, 0.5)
+
+    def normal(self, shape: Any) -> tf.Tensor:
+        return tf.zeros(shape)
+
+
+class GaussianOutput(NamedTuple):
+    """A layer's output, and the mean and variance of its entries if they are to be used in closed form."""
+
+    layer: keras.Layer
+    sample: tf.Tensor
+    moments: tuple[tf.Tensor, tf.Tensor] | None
+
+
 @dataclasses.dataclass
-class Draw(Ambient):
+class Draw(CallContext):
     """One function drawn from the posterior, while a network is being called for it.
 
     Attributes:
@@ -148,7 +168,8 @@ class Draw(Ambient):
         network: which network of a deep ensemble is running.
         trial: whether only the outputs' shape and kind matter, so that a layer may skip costly refinement.
         noisy: whether any layer has asked for noise so far.
-        taps: the inputs of each `PosteriorLayer` called so far, by the layer's `id`.
+        layer_inputs: the inputs that layers have recorded so far, by the layer's `id`.
+        gaussians: the outputs that layers have recorded so far.
     """
 
     seed: tf.Tensor
@@ -156,7 +177,8 @@ class Draw(Ambient):
     network: int = 0
     trial: bool = False
     noisy: bool = False
-    taps: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    layer_inputs: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def noise(self, owner: object = None) -> Noise:
@@ -167,13 +189,11 @@ class Draw(Ambient):
         key = object() if owner is None else id(owner)
         return DrawNoise(self, self._streams.setdefault(key, len(self._streams)))
 
+    def gaussian_of(self, outputs: tf.Tensor) -> GaussianOutput | None:
+        """The record of the layer that returned this very tensor, if it made one."""
+        return next((record for record in self.gaussians if record.sample is outputs), None)
+
 
 def current_draw() -> Draw | None:
     """The draw that `BayesianModel` is making, or None in training and in a bare network."""
     return Draw.current()
-
-
-def noise_for(generator: keras.random.SeedGenerator, owner: object = None) -> Noise:
-    """The noise for one call of a layer: the current draw's, or else fresh from `generator`."""
-    draw = current_draw()
-    return draw.noise(owner) if draw else FreshNoise(generator.next)

@@ -22,9 +22,19 @@ def to_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
+def _array_or_tensor(values: Any) -> Any:
+    is_tensor = isinstance(values, tf.Tensor | tf.Variable | keras.Variable)
+    return tf.convert_to_tensor(values) if is_tensor else to_array(values)
+
+
 def _spec(shape: Any, dtype: Any, name: str | None = None) -> tf.TensorSpec:
     dtype = tf.as_dtype(dtype)
     return tf.TensorSpec((None, *shape[1:]), tf.float32 if dtype.is_floating else dtype, name)
+
+
+def zero_row(like: Any) -> tf.Tensor:
+    """One row for a tensor or a spec. A free size, such as a sequence's length, is taken as 32."""
+    return tf.zeros([1, *(size or 32 for size in like.shape[1:])], like.dtype)
 
 
 def _spec_to_text(spec: tf.TensorSpec) -> str:
@@ -34,14 +44,15 @@ def _spec_to_text(spec: tf.TensorSpec) -> str:
 class Signature:
     """The inputs of one model.
 
-    Sequential and functional networks declare theirs. For a subclassed one they are learned from the data,
-    and a size that has been seen to vary becomes free.
+    Sequential and functional networks declare theirs. For a subclassed one they are learned from the calls
+    that succeed, and a size that has been seen to vary becomes free.
     """
 
     def __init__(self, network: keras.Layer) -> None:
         self._network = network
         self._known: Any = None
         self._seen: Any = None
+        self._trained = False  # Whether `_seen` comes from training data, which no prediction overrules.
         self._layers: list[keras.Layer] = []
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
 
@@ -80,7 +91,7 @@ class Signature:
         return layers
 
     def arrays(self, x: Any) -> Any:
-        """`x` as NumPy arrays in the network's structure, all of one length."""
+        """`x` as arrays in the network's structure, all of one length. Tensors stay, for their gradients."""
         declared = self._declared()
         if hasattr(x, "columns"):
             by_name = tf.nest.is_nested(declared)
@@ -94,8 +105,8 @@ class Signature:
                 k: v if isinstance(v, Mapping) else np.asarray(v) if isinstance(v, list) else v
                 for k, v in x.items()
             }
-        arrays = keras.tree.map_structure(to_array, self._arrange(x, declared))
-        lengths = [array.shape[:1] for array in tf.nest.flatten(arrays)]
+        arrays = keras.tree.map_structure(_array_or_tensor, self._arrange(x, declared))
+        lengths = [tuple(array.shape[:1]) for array in tf.nest.flatten(arrays)]
         if len(set(lengths)) > 1 or () in lengths:
             raise ValueError(f"Expected inputs with one and the same number of rows. Received: {lengths}")
         return arrays
@@ -134,17 +145,30 @@ class Signature:
             pairs = zip(tf.nest.flatten(x), tf.nest.flatten(declared), strict=True)
             return tf.nest.pack_sequence_as(x, [_conform(value, spec) for value, spec in pairs])
         x = tf.nest.map_structure(tf.convert_to_tensor, x)
-        x = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32) if t.dtype.is_floating else t, x)
-        self._learn(tf.nest.map_structure(lambda t: _spec(t.shape, t.dtype), x))
-        return x
+        return tf.nest.map_structure(lambda t: tf.cast(t, tf.float32) if t.dtype.is_floating else t, x)
 
-    def _learn(self, spec: Any) -> None:
-        def merge(old: tf.TensorSpec, new: tf.TensorSpec) -> tf.TensorSpec:
-            if old.shape.rank != new.shape.rank:
-                return new
-            return tf.TensorSpec(old.shape.most_specific_compatible_shape(new.shape), new.dtype)
+    def spec_for(self, x: Any) -> Any:
+        """The specs to compile for, in the structure of the tensors `x`."""
+        known = self._seen if self._declared() is None else self._declared()
+        new = [_spec(t.shape, t.dtype) for t in tf.nest.flatten(x)]
+        old = tf.nest.flatten(known) if known is not None else []
+        if [(spec.shape.rank, spec.dtype) for spec in old] == [(spec.shape.rank, spec.dtype) for spec in new]:
+            pairs = zip(old, new, strict=True)
+            new = [tf.TensorSpec(a.shape.most_specific_compatible_shape(b.shape), a.dtype) for a, b in pairs]
+        return tf.nest.pack_sequence_as(x, new)
 
-        self._seen = spec if self._seen is None else tf.nest.map_structure(merge, self._seen, spec)
+    def remember(self, x: Any, *, trained: bool = False) -> None:
+        """Learns from inputs that the network has taken. Of another rank or type, only training's count."""
+        if self._declared() is not None:
+            return
+
+        def agrees(old: tf.TensorSpec, new: tf.TensorSpec) -> bool:
+            widens = new.dtype.is_floating and not self._trained
+            return old.shape.rank == new.shape.rank and (old.dtype == new.dtype or widens)
+
+        spec = self.spec_for(x)
+        if trained or self._seen is None or all(map(agrees, *map(tf.nest.flatten, (self._seen, spec)))):
+            self._seen, self._trained = spec, self._trained or trained
 
     def checked(self, x: Any) -> Any:
         """`tensors(x)`, if its values are ones that the network can take. Not for a compiled step."""
@@ -164,8 +188,14 @@ class Signature:
     def is_usable(self, value: tf.Tensor) -> tf.Tensor:
         return ~tf.math.is_inf(value) if self.accepts_missing else tf.math.is_finite(value)
 
-    def named_specs(self, spec: Any) -> Any:
-        """`spec` with the names that a serving request uses: the user's own, else `inputs`, `inputs_1`..."""
+    def serving_specs(self, given: Any = None) -> Any:
+        """The specs with a serving request's names: the user's own, else `inputs`, `inputs_1`..."""
+        spec = self.spec if given is None else given
+        if not tf.nest.flatten(spec) or spec is None:
+            raise ValueError(
+                "The network's inputs are not known yet. Call `predict` once, or pass `input_signature`."
+            )
+        spec = spec[0] if isinstance(spec, list | tuple) and len(spec) == 1 else spec
 
         def name_of(position: int, path: tuple[Any, ...], one: tf.TensorSpec) -> str:
             if path and isinstance(path[-1], str):
@@ -188,7 +218,7 @@ class Signature:
     def set_state(self, state: dict[str, Any]) -> None:
         seen = keras.saving.deserialize_keras_object(state["seen"])
         self._seen = seen and tf.nest.map_structure(lambda text: tf.TensorSpec(*json.loads(text)), seen)
-        self.columns = state["columns"]
+        self.columns, self._trained = state["columns"], self._seen is not None
 
 
 def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:

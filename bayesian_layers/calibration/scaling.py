@@ -12,12 +12,14 @@ import scipy.optimize
 import tensorflow as tf
 
 from bayesian_layers._config import register, require_positive
-from bayesian_layers.calibration._held_out import held_out, require_model
+from bayesian_layers._inputs.sources import Data
+from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.likelihoods import Bernoulli, Categorical
 from bayesian_layers.likelihoods.base import log_mean_exp
 from bayesian_layers.metrics.regression import normal_components
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.predictive import Bound, Parameters, Predictive, Stage
+from bayesian_layers.model.held_out import HeldOut, held_out
+from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
 
 _WIDEST = 1e4  # A factor is sought between this and its inverse.
 
@@ -73,9 +75,9 @@ class _WithRawScores(Predictive):
             return tf.math.log(tf.maximum(probabilities, np.finfo(np.float32).tiny))
 
         *parts, latent_variance = raw.parameters
-        super().__init__(
-            Categorical(), Parameters(*map(logits, parts))._replace(latent_variance=latent_variance)
-        )
+        ignoring = {name: getattr(raw.likelihood, name, None) for name in ("ignore_class", "ignore_nan")}
+        parameters = Parameters(*map(logits, parts))._replace(latent_variance=latent_variance)
+        super().__init__(Categorical(**ignoring), parameters, mask=raw.mask)
         self._raw = raw
 
     @property
@@ -116,42 +118,68 @@ class VarianceScale(Stage):
 
 
 def fit_temperature(
-    model: BayesianModel, x: Any, y: Any = None, *, average: bool = False, batch_size: int | None = None
-) -> Temperature:
-    """Fits a `Temperature` on rows that the model was not trained on, attaches it, and returns it."""
-    with _replacing(model, Temperature):
-        predictive, targets = held_out(model, x, y, batch_size)
-        if predictive.likelihood.is_classification:
-            targets = _with_some_doubt(predictive, targets)
-        stage = _best(lambda value: Temperature(value, average), predictive, targets)
-    model.attach(stage)
-    return stage
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    average: bool = False,
+    batch_size: int | None = None,
+    sample_weight: Any = None,
+    output: str | None = None,
+) -> Any:
+    """Fits a `Temperature` on rows that the model was not trained on, attaches it, and returns it.
+
+    Args:
+        sample_weight: as in `fit`. Masked and ignored targets are left out.
+        output: for a model with several outputs, the one to recalibrate. By default it is each that has
+            classes, and the result is a dict by their names.
+    """
+
+    def fit(data: Data, name: str) -> Temperature:
+        with _replacing(model, Temperature, name):
+            rows = held_out(model, data, batch_size, name)
+            if rows.predictive.likelihood.is_classification:
+                rows = rows._replace(targets=_with_some_doubt(rows))
+            return _best(lambda value: Temperature(value, average), rows)
+
+    return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: one.is_classification)
 
 
 def fit_variance_scale(
-    model: BayesianModel, x: Any, y: Any = None, *, batch_size: int | None = None
-) -> VarianceScale:
-    """Fits a `VarianceScale` on rows that the model was not trained on, attaches it, and returns it."""
-    with _replacing(model, VarianceScale):
-        stage = _best(lambda value: VarianceScale(value**2), *held_out(model, x, y, batch_size))
-    model.attach(stage)
-    return stage
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    sample_weight: Any = None,
+    output: str | None = None,
+) -> Any:
+    """Fits a `VarianceScale` on rows that the model was not trained on, attaches it, and returns it.
+
+    The arguments are those of `fit_temperature`. Of several outputs, by default each regression is scaled.
+    """
+
+    def fit(data: Data, name: str) -> VarianceScale:
+        with _replacing(model, VarianceScale, name):
+            return _best(lambda value: VarianceScale(value**2), held_out(model, data, batch_size, name))
+
+    return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: not one.is_classification)
 
 
-def _with_some_doubt(predictive: Predictive, targets: tf.Tensor) -> tf.Tensor:
+def _with_some_doubt(rows: HeldOut) -> tf.Tensor:
     """With no mistake among the rows the best temperature is 0, so labels are softened (Platt, 1999)."""
+    predictive, targets, weight = rows
     labels = predictive.likelihood.class_probabilities(targets).numpy()
-    if (
-        np.take_along_axis(labels, tf.argmax(predictive.class_probabilities, -1).numpy()[..., None], -1) < 1
-    ).any():
+    chosen = tf.argmax(predictive.class_probabilities, -1).numpy()[..., None]
+    if ((np.take_along_axis(labels, chosen, -1)[..., 0] < 1) & (weight.numpy() > 0)).any():
         return targets
     doubt, classes = 1 / (len(targets) + 2), labels.shape[-1]
     return targets * (1 - doubt) + (1 - targets) * doubt / (classes - 1)
 
 
-def _best(make: Callable[[float], Any], predictive: Predictive, targets: tf.Tensor) -> Any:
+def _best(make: Callable[[float], Any], rows: HeldOut) -> Any:
     def nll(log_value: float) -> float:
-        return -np.mean(make(math.exp(log_value)).adjust(predictive).log_prob(targets), dtype=np.float64)
+        return rows.nll(make(math.exp(log_value)).adjust(rows.predictive))
 
     # A mixture's NLL is flat towards both ends, so a coarse grid brackets the minimum first.
     grid = np.linspace(-math.log(_WIDEST), math.log(_WIDEST), 19)
@@ -161,17 +189,16 @@ def _best(make: Callable[[float], Any], predictive: Predictive, targets: tf.Tens
 
 
 @contextlib.contextmanager
-def _replacing(model: BayesianModel, kind: type[Stage]) -> Iterator[None]:
-    """Takes off the stages that a new one of this kind voids, and puts them back on failure."""
-    require_model(model)
+def _replacing(model: BayesianModel, kind: type[Stage], name: str) -> Iterator[None]:
+    """Takes off an output's stages that a new one of this kind voids, and puts them back on failure."""
     before = model.stages
-    model.detach(kind)
-    model.detach(Bound)
+    model.detach(kind, output=name or None)
+    model.detach(Threshold, output=name or None)
     try:
         yield
     except BaseException:
         for stage in before:
             model.attach(stage)
         raise
-    if void := [type(stage).__name__ for stage in before if isinstance(stage, Bound)]:
-        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=4)
+    if void := [type(s).__name__ for s in before if isinstance(s, Threshold) and s not in model.stages]:
+        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=6)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._sampling import ensemble_size_of
+from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers.layers.rank1 import BatchEnsemble
 from bayesian_layers.model import BayesianModel
 

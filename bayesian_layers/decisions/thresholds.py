@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesian_layers._config import register
 from bayesian_layers.decisions._reading import class_probabilities, require_predictive, uncertainty
-from bayesian_layers.predictive import Bound, Predictive
+from bayesian_layers.predictive import Predictive, Threshold
 
 
 def _validation_scores(predictive: Predictive, score: str) -> np.ndarray:
@@ -35,7 +35,7 @@ def _top_class(predictive: Predictive, use: str) -> tf.Tensor:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Threshold(Bound):
+class _UncertaintyThreshold(Threshold):
     threshold: float
     score: str = "confidence"
 
@@ -49,7 +49,7 @@ class _Threshold(Bound):
 
 
 @register
-class Deferral(_Threshold):
+class Deferral(_UncertaintyThreshold):
     """Answers rows whose uncertainty is at most `threshold`, and leaves the rest to a person (Chow 1970).
 
     Its outputs are `accept`, and for classes `decision`: the class, or -1 for a deferred row.
@@ -124,7 +124,7 @@ def _mistakes(predictive: Predictive, y: Any) -> np.ndarray:
 
 
 @register
-class OpenSet(_Threshold):
+class OpenSet(_UncertaintyThreshold):
     """Says "none of the above" for rows whose uncertainty is over `threshold`. `score` is as for `Deferral`.
 
     Its outputs are `known`, and `label`: the class, or -1 for none of them.

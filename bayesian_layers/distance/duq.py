@@ -7,16 +7,16 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import Configurable, register, require_count, require_positive
-from bayesian_layers._draws.context import Ambient
-from bayesian_layers._training import Step
+from bayesian_layers._draws.context import CallContext
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
+from bayesian_layers.model.objective import Step
 from bayesian_layers.posteriors.base import read
 
 
 @dataclasses.dataclass
-class _Recording(Ambient):
+class _Recording(CallContext):
     """What the layers show `DUQTraining` during its pass."""
 
     tape: tf.GradientTape

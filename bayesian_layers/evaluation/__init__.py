@@ -2,7 +2,7 @@
 
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate
-from bayesian_layers.evaluation.strangeness import ODIN, Mahalanobis, ood_scores
+from bayesian_layers.evaluation.ood import ODIN, Mahalanobis, ood_scores
 from bayesian_layers.evaluation.under_shift import ShiftEvaluation, evaluate_shift
 
 __all__ = [

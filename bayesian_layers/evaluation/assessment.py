@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers._config import require_count
-from bayesian_layers._data import rows_in
-from bayesian_layers.calibration._held_out import (
-    batch_predictive,
-    input_batches,
-    labelled_batches,
-    require_model,
-)
+from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
-from bayesian_layers.evaluation.strangeness import ood_scores
+from bayesian_layers.evaluation.ood import ood_scores
 from bayesian_layers.metrics import LabelCountCrossEntropy
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import output_name
+from bayesian_layers.model.held_out import batch_predictive, input_batches, labelled, predicted
 from bayesian_layers.predictive import Predictive
 
 Columns = dict[str, np.ndarray]
@@ -63,6 +59,8 @@ def evaluate(
     batch_size: int | None = None,
     resamples: int = 200,
     seed: int = 0,
+    sample_weight: Any = None,
+    output: str | None = None,
 ) -> Evaluation:
     """Accuracy, calibration, selective risk and out-of-distribution detection, with bootstrap intervals.
 
@@ -75,32 +73,31 @@ def evaluate(
             from a batch of inputs to `[rows]`, higher for stranger rows.
         label_counts: people's votes, `[rows, classes]` in the order of the rows; adds `human_cross_entropy`.
         seed: of the bootstrap. The draws follow the model's own `samples` and `seed`.
+        sample_weight: as in `fit`, for the figures in `test`. Masked and ignored targets are left out.
+        output: for a model with several outputs, the name of the one to evaluate.
     """
-    require_model(model)
+    scored = output_name(model, output)
     require_count(batch_size=batch_size, resamples=resamples)
-    rows, inside, outside = _Table(), _Table(), _Table()
+    rows, inside, outside = _GrowingColumns(), _GrowingColumns(), _GrowingColumns()
     bootstraps: list[Bootstrap] = []
     seen = 0
 
-    for inputs, targets in labelled_batches(model, x, y, batch_size):
-        predictive = batch_predictive(model, inputs)
+    for batch, predictive in predicted(model, labelled(model, x, y, sample_weight), batch_size, scored):
         if not bootstraps:
             groups = [all_metrics(predictive), {"human_cross_entropy": LabelCountCrossEntropy()}]
             bootstraps = [Bootstrap(group, resamples=resamples, seed=seed) for group in groups]
-        bootstraps[0].update(targets, predictive)
-        seen += len(targets)
+        bootstraps[0].update(batch.y, predictive, batch.weight)
+        seen += len(predictive)
         if label_counts is not None and seen <= len(label_counts):
-            bootstraps[1].update(label_counts[seen - len(targets) : seen], predictive)
-        rows.add(row_values(targets, predictive))
-        inside.add(_strangeness(inputs, predictive, scores))
-    if not seen:
-        raise ValueError("Expected some test rows; got none.")
+            bootstraps[1].update(label_counts[seen - len(predictive) : seen], predictive, batch.weight)
+        rows.add(row_values(batch, predictive))
+        inside.add(_all_scores(batch.x, predictive, scores))
     if label_counts is not None and len(label_counts) != seen:
         raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")
     figures = bootstraps[0].figures() | ({} if label_counts is None else bootstraps[1].figures())
     for inputs in () if ood is None else input_batches(model, ood, batch_size):
         if rows_in(inputs):
-            outside.add(_strangeness(inputs, batch_predictive(model, inputs), scores))
+            outside.add(_all_scores(inputs, batch_predictive(model, inputs, scored), scores))
     test_scores, foreign = inside.joined(), outside.joined()
     if ood is not None and not foreign:
         raise ValueError("Expected some rows in `ood`; got none.")
@@ -116,7 +113,7 @@ def evaluate(
     )
 
 
-def _strangeness(inputs: Any, predictive: Predictive, scores: Scores | None) -> Columns:
+def _all_scores(inputs: Any, predictive: Predictive, scores: Scores | None) -> Columns:
     further = {name: np.asarray(score(inputs)) for name, score in (scores or {}).items()}
     for name, values in further.items():
         if values.shape != (len(predictive),):
@@ -124,7 +121,7 @@ def _strangeness(inputs: Any, predictive: Predictive, scores: Scores | None) -> 
     return ood_scores(predictive) | further
 
 
-class _Table:
+class _GrowingColumns:
     def __init__(self) -> None:
         self._parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
 

@@ -45,11 +45,11 @@ class Bootstrap:
         self._metrics, self._resamples, self._random = metrics, resamples, np.random.default_rng(seed)
         self._sums = {name: np.zeros((2, metric.cells, 1 + resamples)) for name, metric in metrics.items()}
 
-    def update(self, y_true: Any, y_pred: Any) -> None:
+    def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         counts = self._random.poisson(size=(len(y_true), self._resamples))
         weights = np.concatenate([np.ones((len(counts), 1)), counts], 1)
         for name, metric in self._metrics.items():
-            cell, *addends = (part.numpy() for part in metric.tally(y_true, y_pred))
+            cell, *addends = (part.numpy() for part in metric.weighted_tally(y_true, y_pred, sample_weight))
             used, place = np.unique(cell.ravel(), return_inverse=True)
             row = np.arange(len(cell)).repeat(cell.shape[1])
             for sums, addend in zip(self._sums[name], addends, strict=True):

@@ -6,6 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers import metrics
+from bayesian_layers._inputs.batch import Batch
+from bayesian_layers._inputs.weights import spread
 from bayesian_layers.metrics.classes import Classes, ClassMetric
 from bayesian_layers.metrics.regression import normal_components
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally
@@ -47,9 +49,9 @@ def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
     return found | {"aurc": metrics.RiskCoverageArea()}
 
 
-def row_values(y: np.ndarray, predictive: Predictive) -> dict[str, np.ndarray]:
-    """What the plots need. Each is flat, with an entry for each output of each row."""
-    targets = predictive.likelihood.targets(tf.constant(y.astype(np.float32)), predictive.mean.shape)
+def row_values(batch: Batch, predictive: Predictive) -> dict[str, np.ndarray]:
+    """What the plots need. Each is flat, with an entry for each target that counts."""
+    targets = predictive.likelihood.targets(batch.y, predictive.mean.shape)
     if predictive.likelihood.is_classification:
         labels = predictive.likelihood.class_probabilities(targets)
         confidence, correct = Classes(labels, predictive.class_probabilities, None).top()
@@ -60,4 +62,8 @@ def row_values(y: np.ndarray, predictive: Predictive) -> dict[str, np.ndarray]:
             "variance": predictive.variance,
             "cdf": predictive.cdf(targets),
         }
-    return {name: values.numpy().ravel() for name, values in found.items()}
+    weight = batch.masked_weight(predictive.mask)
+    return {
+        name: values.numpy()[np.broadcast_to(spread(weight, len(values.shape)) > 0, values.shape)]
+        for name, values in found.items()
+    }

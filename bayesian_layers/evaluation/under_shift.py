@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers._config import require_count
-from bayesian_layers.calibration._held_out import batch_predictive, labelled_batches, require_model
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
 from bayesian_layers.evaluation.figures import headline_metrics
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import output_name
+from bayesian_layers.model.held_out import labelled, predicted
 
 Figures = dict[str, Estimate]
 
@@ -28,24 +29,27 @@ class ShiftEvaluation:
 
 
 def evaluate_shift(
-    model: BayesianModel, sets: Iterable[tuple[str, int, Any]], *, resamples: int = 200, seed: int = 0
+    model: BayesianModel,
+    sets: Iterable[tuple[str, int, Any]],
+    *,
+    resamples: int = 200,
+    seed: int = 0,
+    output: str | None = None,
 ) -> ShiftEvaluation:
     """Scores each of `sets`, such as `bl.shift.corrupted_sets(x, y)` or `bl.shift.published_sets(name)`.
 
     Each is a name, a severity, and a data set or iterator of `(x, y)` batches. The bootstrap takes row i of
-    every set to be the same picture, and resamples its copies together.
+    every set to be the same picture, and resamples its copies together. `output` names one of several.
     """
-    require_model(model)
+    name = output_name(model, output)
     require_count(resamples=resamples)
     found = []
     for corruption, severity, batches in sets:
         bootstrap = None
-        for inputs, targets in labelled_batches(model, batches, None, None):
-            predictive = batch_predictive(model, inputs)
+        for batch, predictive in predicted(model, labelled(model, batches, None), None, name):
             bootstrap = bootstrap or Bootstrap(headline_metrics(predictive), resamples=resamples, seed=seed)
-            bootstrap.update(targets, predictive)
-        if bootstrap is None:
-            raise ValueError(f"Expected some rows for {corruption!r} at severity {severity}; got none.")
+            bootstrap.update(batch.y, predictive, batch.weight)
+        assert bootstrap is not None  # The reader refuses a set with no rows.
         found.append((corruption, severity, bootstrap.figures()))
     if not found:
         raise ValueError("Expected some shifted sets; got none. `corrupted_sets` can be read only once.")

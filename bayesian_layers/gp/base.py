@@ -8,7 +8,7 @@ import tensorflow as tf
 from bayesian_layers._config import require_count
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.kernels import Kernel
-from bayesian_layers.layers.base import Layer, with_moments
+from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 
@@ -63,14 +63,14 @@ class GaussianProcessLayer(Layer):
         raise NotImplementedError
 
     def outputs_for(self, inputs: tf.Tensor, noise: Noise, joint: bool) -> tf.Tensor:
-        """One draw for inputs of any rank, marked with its mean and variance."""
+        """One draw for inputs of any rank, recorded with its mean and variance."""
         leading = keras.ops.shape(inputs)[:-1]
         parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise, joint)
         mean, variance, deviation = (
             tf.reshape(tf.cast(part, tf.float32) * tf.ones(self.units), [*leading, self.units])
             for part in parts
         )
-        return with_moments(tf.cast(mean + deviation, self.compute_dtype), mean, variance)
+        return self.record_output(tf.cast(mean + deviation, self.compute_dtype), (mean, variance))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.units)

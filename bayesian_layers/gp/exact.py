@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bayesian_layers._config import register, require_count
 from bayesian_layers._draws.noise import Noise, current_draw
+from bayesian_layers._inputs.weights import spread
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
 from bayesian_layers.layers.base import Features, PosteriorLayer
@@ -114,9 +115,9 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
         return tf.cast(values, tf.float64)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        self.tap(inputs)
-        draw = current_draw()
-        return self.outputs_for(inputs, draw.noise(self) if draw else Noise(), joint=draw is not None)
+        self.record_inputs(inputs)
+        joint = current_draw() is not None
+        return self.outputs_for(inputs, self.noise() if joint else Noise(), joint)
 
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
         stored, root, gain = read(self.rows), read64(self.root), tf.exp(read64(self.log_gain))
@@ -202,7 +203,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
             if y is None:
                 raise ValueError("Expected targets for an exact GP. Call `model.fit_posterior(x, y)`.")
             y = likelihood.targets(y, tf.TensorShape([*inputs.shape[:-1], self.units])).numpy()
-            weight = np.repeat(weight, math.prod(inputs.shape[1:-1]))
+            weight = np.broadcast_to(spread(weight, len(inputs.shape) - 1), inputs.shape[:-1]).ravel()
             arrays = (inputs.numpy().reshape(-1, inputs.shape[-1]), y.reshape(-1, self.units), weight)
             parts.append([array[weight > 0].astype(np.float64) for array in arrays])
             count += len(parts[-1][0])

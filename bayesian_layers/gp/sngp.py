@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import require_positive
-from bayesian_layers.calibration._held_out import labelled_batches, require_model
-from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
+from bayesian_layers._inputs.batch import join
+from bayesian_layers.layers.base import PosteriorLayer
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import require_fitted, require_model, require_one_output
+from bayesian_layers.model.held_out import labelled
 
 
 class _RawOutputs(Likelihood):
@@ -46,11 +48,12 @@ def fit_mean_field_factor(
         x, y: validation rows, as arrays or a data set.
         bounds: the smallest and the largest factor allowed.
     """
+    require_one_output(model, "`fit_mean_field_factor`")
     heads, likelihood = _heads(model), model.likelihood
     require_positive(bounds=min(bounds))
     given = heads[0].mean_field_factor
     closed_form = likelihood.has_closed_form and heads[0].prediction == "mean-field"
-    batches = list(labelled_batches(model, x, y, None))
+    batches = list(labelled(model, x, y).batches())
     raw = BayesianModel(model.network, _RawOutputs(), samples=model.samples, seed=model.seed or 0)
 
     def tune(log_factor: float) -> None:
@@ -63,26 +66,28 @@ def fit_mean_field_factor(
     before = math.log(given) + float(heads[0].log_tuning.numpy())
     try:
         tune(0.0)
-        parts = [raw.predictive(inputs).parameters for inputs, _ in batches]
+        predictives = [raw.predictive(batch.x) for batch in batches]
+        parts = [predictive.parameters for predictive in predictives]
         if closed_form and parts[0].centres is not None:
             centres, variance, deviation = outputs("centres"), outputs("latent_variance"), None
         else:
             draws = outputs("draws")
             tune(-100.0)
-            parts = [raw.predictive(inputs).parameters for inputs, _ in batches]
+            parts = [raw.predictive(batch.x).parameters for batch in batches]
             centres = outputs("draws")
             deviation = draws - centres
     finally:
         tune(before)
-    targets = tf.concat([targets for _, targets in batches], 0)
-    likelihood.check_targets(targets, likelihood.target_shape(centres[:, 0].shape))
+    targets, weight = join(
+        [(b.y, b.masked_weight(p.mask)) for b, p in zip(batches, predictives, strict=True)]
+    )
 
     def nll(log_factor: float) -> float:
         if deviation is None:
             parameters = likelihood.parameters(centres, math.exp(log_factor) * variance)
         else:
             parameters = likelihood.parameters(centres + math.exp(log_factor / 2) * deviation)
-        return -float(tf.reduce_mean(likelihood.mixture_log_prob(parameters, targets)))
+        return -float(tf.reduce_mean(likelihood.mixture_log_prob(parameters, targets, weight)))
 
     best = float(scipy.optimize.minimize_scalar(nll, bounds=np.log(bounds), options={"xatol": 1e-3}).x)
     tune(best)
@@ -96,13 +101,8 @@ def update_posterior(model: BayesianModel, x: Any, y: Any = None, *, sample_weig
     falls. The layers below the head stay as they are. The new rows' features are held in memory.
     """
     heads = _heads(model)
-    next(model.iter_predictive(x))  # Refuses a posterior that is missing or stale.
-    counts = [
-        (layer.known_examples, layer.known_examples.numpy()) for layer in layers_of(model, VariationalLayer)
-    ]
+    require_fitted(model)
     with contextlib.ExitStack() as stack:
-        for variable, count in counts:  # `fit_posterior` would take the new rows for the whole data set.
-            stack.callback(variable.assign, count)
         for head in heads:
             stack.enter_context(head.updating())
         model.fit_posterior(x, y, sample_weight=sample_weight)

@@ -4,7 +4,7 @@ from bayesian_layers.inference._collector import SampleCollector
 from bayesian_layers.inference._hmc import hmc
 from bayesian_layers.inference._hyper_ensemble import hyper_ensemble
 from bayesian_layers.inference._laplace import laplace
-from bayesian_layers.inference._noise import refit_noise
+from bayesian_layers.inference._refit_noise import refit_noise
 from bayesian_layers.inference._sghmc import CyclicalSGHMC
 from bayesian_layers.inference._sgld import SGLD
 from bayesian_layers.inference._svgd import svgd

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._data import unpack
-from bayesian_layers._sampling import checked_outputs
 from bayesian_layers.inference._posterior import Samples, learned_noise
 from bayesian_layers.inference._prior import check_prior_scale, natural_scale, prior_precision
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import reader_of
+from bayesian_layers.model.outputs import checked_output, output_mask
 
 
 class Density:
@@ -54,26 +54,31 @@ class Density:
 
     def parameters(self, position: tf.Tensor, x: Any) -> tf.Tensor:
         """The likelihood's parameters, `[rows, 1, ...]`."""
+        return self._forward(position, x)[0]
+
+    def _forward(self, position: tf.Tensor, x: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
         likelihood = self.model.likelihood
         with self._at(position):
-            outputs = checked_outputs(self.model.network(x, training=False), likelihood)
-            return likelihood.parameters(outputs[:, None])
+            returned = self.model.network(x, training=False)
+            return likelihood.parameters(checked_output(returned, likelihood)[:, None]), output_mask(returned)
 
     def _log_prior(self, position: tf.Tensor) -> tf.Tensor:
         with self._at(position):
             penalty = sum(tf.cast(v.regularizer(v), tf.float32) for v in self.variables if v.regularizer)
         return -tf.reduce_sum(self._precision * tf.square(position * self._units)) / 2 - self.rows * penalty
 
-    def share(self, positions: tf.Tensor, batch: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def share(self, positions: tf.Tensor, element: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """A batch's share of the log density, `[positions]`, and its gradient. The shares add up to it."""
-        x, y, weight, _ = unpack(batch)
-        fraction = tf.cast(tf.shape(y)[0], tf.float32) / self.rows
+        batch = reader_of(self.model).batch(element)
+        fraction = tf.cast(batch.rows, tf.float32) / self.rows
 
         def one(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(position)
-                terms = self.model.likelihood.log_prob(self.parameters(position, x), y)[:, 0]
-                value = tf.reduce_sum(terms if weight is None else weight * terms)
+                parameters, mask = self._forward(position, batch.x)
+                value = tf.reduce_sum(
+                    self.model.likelihood.log_prob(parameters, batch.y, batch.masked_weight(mask))
+                )
                 value += fraction * self._log_prior(position)
             return value, tape.gradient(value, position)
 

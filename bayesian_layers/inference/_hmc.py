@@ -8,10 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import mcmc
 
-from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import require_count, require_positive
-from bayesian_layers._data import rows_in
-from bayesian_layers._predictor import join
+from bayesian_layers._inputs.batch import join, rows_in
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._diagnostics import convergence, faults
 from bayesian_layers.inference._posterior import posterior_from, training_data
@@ -62,14 +60,13 @@ def hmc(
             "Expected at least 4 draws, for R-hat, and a `target_acceptance` between 0 and 1. "
             f"Received: {draws=}, {target_acceptance=}"
         )
-    with as_value_errors():
-        rows = join(list(training_data(model, x, y).batches(batch_size)))
+    rows = join(list(training_data(model, x, y).elements(batch_size)))
     if monitor is None:
         spacing = -(-int(rows_in(rows)) // MONITORED_ROWS)
         monitor = tf.nest.map_structure(lambda part: part[::spacing], rows[0])
     else:
         monitor = join(
-            [b[0] for b in training_data(model, monitor, None, labelled=False).batches(batch_size)]
+            [b[0] for b in training_data(model, monitor, None, labelled=False).elements(batch_size)]
         )
     density = Density(model, int(rows_in(rows)), prior_scale)
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._checks import as_value_errors
+from bayesian_layers._compat.replicas import scope_of
 from bayesian_layers._config import require_count
 from bayesian_layers.inference._posterior import model_like, with_own_noise
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.held_out import labelled, predicted
 
 
 def hyper_ensemble(
@@ -35,19 +37,20 @@ def hyper_ensemble(
     if not 2 <= ensemble_size <= trials:
         raise ValueError(f"Expected 2 <= ensemble_size <= trials. Received: {ensemble_size=}, {trials=}")
     generator = np.random.default_rng(seed)
-    models, log_probs = [], []
+    models, log_probs, data = [], [], None
     for _ in range(trials):
         model = train(**{name: _draw(name, values, generator) for name, values in space.items()})
         if not isinstance(model, BayesianModel):
             raise ValueError(f"Expected `train` to return a BayesianModel. Received: {model!r}")
+        require_one_output(model, "an ensemble of hyperparameters")
         models.append(model)
         if _kind(model) != _kind(models[0]):
             raise ValueError(f"Expected one likelihood. Received: {_kind(models[0])} and {_kind(model)}")
-        with as_value_errors():
-            batches = model._data(x, y, None).batches(256)
-            log_probs.append(np.concatenate([model.predictive(b[0]).log_prob(b[1]) for b in batches]))
+        data = data or labelled(model, x, y).rereadable(math.inf)
+        pairs = predicted(model, data)
+        log_probs.append(np.concatenate([p.log_prob(b.y, sample_weight=b.weight) for b, p in pairs]))
     chosen = [models[index] for index in select_greedily(np.stack(log_probs), ensemble_size)]
-    with chosen[0]._scope():
+    with scope_of(chosen[0]):
         networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)
         return model_like(chosen[0], list(networks), likelihoods[0])
 

@@ -7,14 +7,18 @@ import tensorflow as tf
 
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import require_count, require_positive
-from bayesian_layers._data import unpack
-from bayesian_layers._sampling import checked_outputs, doubled
-from bayesian_layers.calibration._held_out import held_out
-from bayesian_layers.inference._curvature import curvature, linear_layers
+from bayesian_layers._draws.sampling import doubled
+from bayesian_layers._inputs.batch import take_rows, unpack
+from bayesian_layers._inputs.weights import spread
+from bayesian_layers.inference._curvature import curvature
+from bayesian_layers.inference._linear_calls import linear_layers
 from bayesian_layers.inference._linearized import LinearizedNetwork
 from bayesian_layers.inference._posterior import learned_noise, posterior_from, training_data, with_own_noise
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import reader_of
+from bayesian_layers.model.held_out import held_out, labelled
+from bayesian_layers.model.outputs import checked_output, output_mask
 
 _SMALLEST_GAIN = 1e-3  # Of validation NLL, for which a narrower posterior is taken.
 
@@ -53,16 +57,18 @@ def laplace(
     require_positive(prior_precision=prior_precision)
     require_count(batch_size=batch_size)
     data = training_data(model, x, y)
-    chosen = linear_layers(model.network, doubled(data.first[0]))[-1 if layers == "last" else 0 :]
+    chosen = linear_layers(model.network, doubled(take_rows(data.first[0], slice(1))))[
+        -1 if layers == "last" else 0 :
+    ]
     if not chosen:
         raise ValueError("Expected a network with a trainable Dense or convolution layer. Received none.")
-    batches, likelihood, noise = data.batches(batch_size), model.likelihood, learned_noise(model)
+    batches, likelihood, noise = data.dataset(batch_size), model.likelihood, learned_noise(model)
     targets, kronecker = 0.0, structure == "kronecker"
     with as_value_errors():
         if noise is not None:
             residual, targets = _residual_scale(model, batches)
             likelihood = Gaussian(1.0, target_scale=1 / residual)
-        blocks = curvature(model.network, likelihood, chosen, batches, kronecker=kronecker)
+        blocks = curvature(model.network, likelihood, chosen, batches, reader_of(model), kronecker=kronecker)
 
     weights = [[layer.kernel, layer.bias] if layer.use_bias else [layer.kernel] for layer in chosen]
     square_norm = sum(np.sum(np.float64(w.numpy()) ** 2) for pair in weights for w in pair)
@@ -89,10 +95,10 @@ def laplace(
 
     def validation_nll(delta: float) -> float:
         use(delta)
-        predictive, labels = held_out(posterior, *unpack(validation_data)[:2], None)
-        return -float(np.mean(predictive.log_prob(labels)))
+        return held_out(posterior, validation).nll()
 
     if validation_data is not None:
+        validation = labelled(posterior, *unpack(validation_data)[:3]).rereadable(np.inf)
         lowest = validation_nll(precision)
         while (nll := validation_nll(3 * precision)) < lowest - _SMALLEST_GAIN:
             precision, lowest = 3 * precision, nll
@@ -105,14 +111,13 @@ def _residual_scale(model: BayesianModel, batches: tf.data.Dataset) -> tuple[np.
     likelihood = model.likelihood
 
     @tf.function(reduce_retracing=True, autograph=False)
-    def sums(batch: Any) -> tf.Tensor:
-        x, y, weight, _ = unpack(batch)
-        outputs = checked_outputs(model.network(x, training=False), likelihood)
-        y = likelihood.targets(y, outputs.shape)
+    def sums(element: Any) -> tf.Tensor:
+        batch = reader_of(model).batch(element)
+        returned = model.network(batch.x, training=False)
+        outputs = checked_output(returned, likelihood)
+        y = likelihood.targets(batch.y, outputs.shape)
         errors = (y - likelihood.target_mean) / likelihood.target_scale - outputs
-        counts = tf.ones_like(errors)
-        if weight is not None:
-            counts *= tf.reshape(weight, [-1] + [1] * (len(errors.shape) - 1))
+        counts = tf.ones_like(errors) * spread(batch.masked_weight(output_mask(returned)), len(errors.shape))
         return tf.reduce_sum(tf.reshape(tf.stack([counts * errors**2, counts]), [2, -1, errors.shape[-1]]), 1)
 
     squares, counts = np.array([sums(batch) for batch in batches], np.float64).sum(0).reshape(2, -1)

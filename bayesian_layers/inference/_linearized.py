@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import current_draw, noise_for
+from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.inference._networks import WeightSamples
 
 
@@ -37,8 +37,8 @@ class LinearizedNetwork(WeightSamples):
 
     def _offsets(self) -> list[tf.Tensor]:
         """δ, with one tensor for each place in the blocks."""
-        noise, sign = noise_for(self.seed_generator), 1.0
-        if draw := current_draw():
+        noise, sign = self.noise(), 1.0
+        if self.stochastic and (draw := current_draw()):
             draw.noisy, sign = True, tf.cast(1 - 2 * (draw.index % 2), tf.float32)
             noise = dataclasses.replace(draw, index=draw.index // 2).noise(self)
         offsets = []

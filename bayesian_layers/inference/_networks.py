@@ -8,10 +8,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import current_draw, noise_for
-from bayesian_layers._sampling import checked_outputs
+from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.likelihoods import Gaussian
+from bayesian_layers.model.outputs import checked_output
 
 
 class Around(Layer):
@@ -47,7 +47,7 @@ class WithOwnNoise(Around):
         self.set_options(gaussian=gaussian)
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
-        outputs = checked_outputs(self.network(inputs, training=training), self.gaussian)
+        outputs = checked_output(self.network(inputs, training=training), self.gaussian)
         loc, scale = self.gaussian.split(outputs)
         return tf.concat([loc, tfp.math.softplus_inverse(scale)], -1)
 
@@ -101,7 +101,7 @@ class WeightSamples(Around):
         if draw := current_draw():
             index = draw.index % self.ensemble_size
         else:
-            index = tf.cast(noise_for(self.seed_generator).uniform([]) * self.ensemble_size, tf.int32)
+            index = tf.cast(self.noise().uniform([]) * self.ensemble_size, tf.int32)
         return self.run(inputs, self.sample(index))
 
     def sample(self, index: Any) -> list[tf.Tensor]:

@@ -8,12 +8,14 @@ import tensorflow as tf
 
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._data import Data
+from bayesian_layers._compat.replicas import scope_of
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
 from bayesian_layers.layers import DeepEnsemble, MCDropout
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
 from bayesian_layers.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import reader_of, require_one_output
 
 Samples = dict[int, np.ndarray]  # From a variable's `id` to its values, `[samples, ...]`.
 
@@ -36,9 +38,9 @@ def training_data(model: BayesianModel, x: Any, y: Any, *, labelled: bool = True
             f"Expected a BayesianModel. Received: {model!r}. Pass `bl.BayesianModel(network, likelihood)`."
         )
     require_plain(model.network)
-    with as_value_errors():
-        data = model._data(x, y, None, labelled=labelled)
-    if data.may_be_endless(None):
+    require_one_output(model, "a sampler or a Laplace approximation")
+    data = reader_of(model).read(x, y, labelled=labelled).rereadable()
+    if data.may_be_endless():
         raise ValueError("Expected arrays or a finite `tf.data.Dataset`, which can be read more than once.")
     return data
 
@@ -53,9 +55,11 @@ def learned_noise(model: BayesianModel) -> keras.Variable | None:
 
 def with_own_noise(model: BayesianModel) -> tuple[keras.Layer, Likelihood]:
     """A network and a new likelihood that predict as `model` does, with any learned noise in the network."""
+    require_one_output(model, "a sampler or an ensemble of hyperparameters")
     source = model.likelihood
     if learned_noise(model) is not None:
         units = {"target_mean": source.target_mean, "target_scale": source.target_scale}
+        units["ignore_nan"] = source.ignore_nan
         return WithOwnNoise(model.network, source), Heteroscedastic(**units)
     likelihood = type(source).from_config(source.get_config())
     if source.weights:
@@ -67,7 +71,7 @@ def with_own_noise(model: BayesianModel) -> tuple[keras.Layer, Likelihood]:
 def model_like(model: BayesianModel, network: Any, likelihood: Likelihood) -> BayesianModel:
     """A model of `network` with the options of `model`, and all that `model` knows about its inputs."""
     result = BayesianModel(network, likelihood, samples=model.samples, seed=model.seed)
-    result._state.signature.set_state(model._state.signature.get_state())
+    reader_of(result).signature.set_state(reader_of(model).signature.get_state())
     return result
 
 
@@ -75,7 +79,7 @@ def posterior_from(
     model: BayesianModel, samples: Samples, kind: type[WeightSamples] = WeightSamples, **options: Any
 ) -> BayesianModel:
     """The model that averages over `samples`. A weight that they leave out keeps its present value."""
-    with model._scope():
+    with scope_of(model):
         network, likelihood = with_own_noise(model)
         stacks = [samples.get(id(weight), np.asarray(weight.numpy())[None]) for weight in network.weights]
         if not all(np.isfinite(stack).all() for stack in stacks):
@@ -93,7 +97,7 @@ def with_own_statistics(model: BayesianModel, samples: Samples, x: Any) -> Sampl
     norms = batch_norms(model.network)
     if not norms:
         return samples
-    batches = training_data(model, x, None, labelled=False).batches(256, shuffle=True).cache()
+    batches = training_data(model, x, None, labelled=False).dataset(256, shuffle=True).cache()
     statistics = [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
     weights = [w for w in model.network.weights if id(w) in samples and id(w) not in map(id, statistics)]
 

@@ -6,9 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._checks import as_value_errors
 from bayesian_layers._config import require_count, require_positive
-from bayesian_layers._data import rows_in
+from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._posterior import posterior_from, training_data
 from bayesian_layers.model import BayesianModel
@@ -41,8 +40,7 @@ def svgd(
     require_count(particles=particles, steps=steps, batch_size=batch_size)
     require_positive(learning_rate=learning_rate, jitter=jitter)
     data = training_data(model, x, y)
-    with as_value_errors():
-        density = Density(model, data.count(), prior_scale)
+    density = Density(model, data.count(), prior_scale)
     positions = keras.Variable(density.starts(particles, jitter, seed))
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(learning_rate, steps))
     optimizer.build([positions])
@@ -53,7 +51,7 @@ def svgd(
         scores = density.share(here, batch)[1] * density.rows / tf.cast(rows_in(batch), tf.float32)
         optimizer.apply([-stein_direction(here, scores)])
 
-    for batch in data.batches(batch_size, shuffle=True).repeat().take(steps):
+    for batch in data.dataset(batch_size, shuffle=True).repeat().take(steps):
         step(batch)
     return posterior_from(model, density.samples(tf.convert_to_tensor(positions)))
 

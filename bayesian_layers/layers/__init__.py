@@ -1,6 +1,6 @@
 """The layers. Each public one is also a top-level name: `bl.DenseRank1`."""
 
-from bayesian_layers.layers.base import set_num_examples
+from bayesian_layers.layers.base import set_num_examples, set_stochastic
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 from bayesian_layers.layers.dropout import MCDropout
 from bayesian_layers.layers.embedding import EmbeddingReparameterization
@@ -74,4 +74,5 @@ __all__ = [
     "RandomFourierFeatures",
     "SpectralNormalization",
     "set_num_examples",
+    "set_stochastic",
 ]

@@ -8,17 +8,23 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import require_count
-from bayesian_layers._draws.noise import FreshNoise, Noise, current_draw, noise_for
-from bayesian_layers.layers.ledger import Ledger
+from bayesian_layers._draws.noise import FreshNoise, GaussianOutput, Noise, NoNoise, current_draw
+from bayesian_layers.layers.kl_scale import KLScale
+from bayesian_layers.layers.row_counter import RowCounter
 from bayesian_layers.likelihoods import Likelihood
 
 
 class Layer(keras.layers.Layer):
-    """A layer whose config is the options that it declared with `set_options`."""
+    """A layer whose config is the options that it declared with `set_options`.
 
-    def __init__(self, **kwargs: Any) -> None:
+    Args:
+        stochastic: False turns the layer's noise off; see `set_stochastic`.
+    """
+
+    def __init__(self, *, stochastic: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._option_names: tuple[str, ...] = ()
+        self.stochastic = stochastic
 
     def set_options(self, **options: Any) -> None:
         """Stores constructor arguments as attributes of the same names, and saves them with the layer."""
@@ -28,7 +34,33 @@ class Layer(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in self._option_names}
+        options |= {} if self.stochastic else {"stochastic": False}
         return {**super().get_config(), **keras.saving.serialize_keras_object(options)}
+
+    def noise(self, *, shared: bool = True) -> Noise:
+        """The noise for one call: the current draw's, or else fresh from the layer's `seed_generator`.
+
+        Args:
+            shared: whether every call of the layer in one draw gets the same noise, as its weights must.
+        """
+        if not self.stochastic:
+            return NoNoise()
+        draw = current_draw()
+        return draw.noise(self if shared else None) if draw else FreshNoise(self.seed_generator.next)
+
+    def record_inputs(self, inputs: tf.Tensor) -> None:
+        """Records this layer's inputs for `fit_posterior`, or for an initialisation from the data."""
+        if draw := current_draw():
+            draw.layer_inputs[id(self)] = inputs
+
+    def record_output(self, sample: tf.Tensor, moments: tuple[tf.Tensor, tf.Tensor] | None) -> tf.Tensor:
+        """Records that `sample`, which it returns, is Gaussian with this mean and variance in each entry.
+
+        If that tensor is the network's output, the predictive's moments and density are in closed form.
+        """
+        if draw := current_draw():
+            draw.gaussians.append(GaussianOutput(self, sample, moments if self.stochastic else None))
+        return sample
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         """The layer's own trainable variables, as `kernel`, `bias`, `factor` or `scale`.
@@ -37,8 +69,8 @@ class Layer(keras.layers.Layer):
         """
         return {}
 
-    def settle(self) -> None:
-        """Brings state that trails the weights up to date. `BayesianModel` calls it after training."""
+    def refresh(self) -> None:
+        """Refreshes values derived from the weights, such as spectral norms. Called after training."""
 
 
 class VariationalLayer(Layer):
@@ -66,7 +98,8 @@ class VariationalLayer(Layer):
         self.known_examples = self.add_weight(
             name="num_examples", initializer="zeros", dtype="float32", trainable=False, autocast=False
         )
-        self.ledger = Ledger(self.known_examples)
+        self.kl_scale = KLScale(self.known_examples)
+        self.row_counter = RowCounter(self.kl_scale)
         self.has_kl = False
         if num_examples is not None:
             set_num_examples(self, num_examples)
@@ -75,25 +108,42 @@ class VariationalLayer(Layer):
         """KL(posterior ‖ prior) of the layer's weights, averaged over ensemble members; not yet over N."""
         raise NotImplementedError
 
+    def scaled_kl(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """KL / N, and the layer's term in the loss, which is that times its weights."""
+        return self.kl_scale.apply(self.kl(), self.kl_weight, self.row_counter.rows_seen())
+
     def charge_kl_to(self, variable: keras.Variable) -> None:
         """Puts the KL into `losses`, as part of a trainable variable's regularizer. Call it in `build`."""
-        users = variable.regularizer
-
-        def regularizer(value: keras.Variable) -> tf.Tensor:
-            term = self.ledger.scale(self.kl(), self.kl_weight)
-            return term + tf.cast(users(value), term.dtype) if users else term
-
-        variable.regularizer, self.has_kl = regularizer, True
+        variable.regularizer, self.has_kl = KLRegularizer(self, variable.regularizer), True
 
     def begin_call(self, inputs: tf.Tensor, training: bool | None) -> Noise:
         """Counts the batch if this is training, and returns the call's noise. Call it first in `call`."""
         if training and self.has_kl and self.trainable and not current_draw():
-            self.ledger.update_state(tf.shape(inputs)[0])
-        return noise_for(self.seed_generator, owner=self)
+            self.row_counter.note_call(tf.shape(inputs)[0])
+        return self.noise()
 
     def kl_noise(self) -> Noise:
         """Noise for a sampled KL. It changes with each step, and reading it changes nothing."""
         return FreshNoise(lambda: tf.cast(self.seed_generator.state, tf.int32) + tf.constant([0, 1 << 30]))
+
+
+class KLRegularizer(keras.regularizers.Regularizer):
+    """A layer's KL term, plus the `other` regularizer that the user gave the same variable.
+
+    Unlike `add_loss`, a regularizer counts once however often the layer is called, and works in loops.
+    """
+
+    def __init__(self, layer: VariationalLayer, other: Any) -> None:
+        self.layer, self.other = layer, other
+
+    def __call__(self, variable: keras.Variable) -> tf.Tensor:
+        counter = self.layer.row_counter
+        ends_step = counter.end_step()
+        plain, weighted = self.layer.scaled_kl()
+        if ends_step:
+            counter.kl_sums.assign_add(tf.stack([plain, weighted]) * tf.cast(counter.batch_rows, tf.float32))
+        weighted = tf.cast(weighted, keras.backend.result_type(variable.dtype, "float32"))
+        return weighted + tf.cast(self.other(variable), weighted.dtype) if self.other else weighted
 
 
 class PosteriorLayer(Layer):
@@ -105,11 +155,6 @@ class PosteriorLayer(Layer):
         self.fingerprint = self.add_weight(
             name="fingerprint", initializer="zeros", dtype="int64", trainable=False
         )
-
-    def tap(self, inputs: tf.Tensor) -> None:
-        """Offers the layer's inputs to the pass. Call it in `call`."""
-        if draw := current_draw():
-            draw.taps[id(self)] = inputs
 
     def posterior_weights(self) -> list[keras.Variable]:
         """The variables that `fit_posterior` writes."""
@@ -136,16 +181,6 @@ class Features(NamedTuple):
     weight: tf.Tensor
 
 
-def with_moments(sample: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-    """Marks a layer's output as a draw from N(mean, variance), entry by entry.
-
-    If that tensor is the network's output, the predictive's moments and density are taken in closed form.
-    """
-    sample = tf.identity(sample)
-    sample.gaussian_moments = (mean, variance)
-    return sample
-
-
 def member_of_rows(rows: tf.Tensor, ensemble_size: int) -> tf.Tensor:
     """Each row's member, `[rows]`: contiguous, near-equal blocks. In a draw, its one member, `[1]`."""
     if draw := current_draw():
@@ -159,4 +194,16 @@ def set_num_examples(model: keras.Layer, num_examples: int) -> None:
     for layer in layers_of(model, VariationalLayer):
         layer.num_examples = int(num_examples)
         layer.known_examples.assign(float(num_examples))
-        layer.ledger.fixed = True
+        layer.kl_scale.is_given = True
+
+
+def set_stochastic(model: keras.Layer, stochastic: bool) -> None:
+    """Turns the noise of every layer in `model` off, or on again. The setting is saved and exported.
+
+    With it off, each weight is at its posterior mean, `MCDropout` drops nothing, and a GP gives its mean.
+    The members of an ensemble, and a sampler's stored weights, still each predict.
+    """
+    for layer in layers_of(model, Layer):
+        layer.stochastic = bool(stochastic)
+    for part in layers_of(model, keras.Model):  # Keras keeps its compiled steps until they are dropped.
+        part.train_function = part.test_function = part.predict_function = None

@@ -6,6 +6,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register
 from bayesian_layers.layers.base import member_of_rows
 
@@ -60,3 +61,14 @@ class DeepEnsemble(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         members = [keras.saving.deserialize_keras_object(member) for member in config["members"]]
         return cls(**{**config, "members": members})
+
+
+def networks_of(network: keras.Layer) -> list[keras.Layer]:
+    """The members of a deep ensemble, or the network alone."""
+    networks = list(network.members) if isinstance(network, DeepEnsemble) else [network]
+    if any(layers_of(member, DeepEnsemble) for member in networks):
+        raise ValueError(
+            "Expected a DeepEnsemble to be the whole network, but received one inside another model. "
+            "Move the surrounding layers into each member."
+        )
+    return networks

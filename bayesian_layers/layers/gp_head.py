@@ -11,8 +11,9 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._inputs.weights import spread
 from bayesian_layers.layers import gp_laplace
-from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer, with_moments
+from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_features import RandomFourierFeatures, require_choice
 from bayesian_layers.likelihoods import Likelihood
@@ -106,7 +107,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         noise = self.begin_call(inputs, training)
-        self.tap(inputs)
+        self.record_inputs(inputs)
         features = self.random_features.features(inputs)
         mean = self._mean(features)
         if not noise.shared_by_rows:
@@ -124,7 +125,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
             variance = tf.reduce_sum(tf.square(root), -1, keepdims=True) * tf.ones(self.units)
             deviation = keras.ops.matmul(root, standard)
         sample = tf.cast(mean + deviation, self.compute_dtype)
-        return with_moments(sample, mean, variance) if self.prediction == "mean-field" else sample
+        return self.record_output(sample, (mean, variance) if self.prediction == "mean-field" else None)
 
     def kl(self) -> tf.Tensor:
         """The part of the KL that depends on the mode: ‖β‖² / 2."""
@@ -172,7 +173,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         for batch in batches:
             features = self.random_features.features(batch.inputs)
             weight = gp_laplace.curvature(self.laplace, self._mean(features), likelihood)
-            weight *= tf.reshape(batch.weight, [-1] + [1] * (len(features.shape) - 1))
+            weight *= spread(batch.weight, len(weight.shape))
             gp_laplace.accumulate(gram, features.numpy(), weight.numpy())
         self.precision.assign(precision + gram)
         self.covariance_root.assign(gp_laplace.conditioned(root, gram))

@@ -58,7 +58,7 @@ def mode_shift(
             nll = 0.0
             for features, outputs, y, weight in batches:
                 parameters = likelihood.parameters((outputs + tf.tensordot(features, shift, 1))[:, None])
-                nll -= tf.reduce_sum(tf.cast(weight * likelihood.log_prob(parameters, y)[:, 0], tf.float64))
+                nll -= tf.reduce_sum(tf.cast(likelihood.log_prob(parameters, y, weight), tf.float64))
         gradient = times(np.swapaxes(root, -1, -2), tape.gradient(nll, shift).numpy())
         return float(nll) + flat @ flat / 2, gradient.ravel() + flat
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import current_draw, noise_for
+from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 from bayesian_layers.posteriors import RandomWeight
@@ -73,7 +73,7 @@ class LSTMCellReparameterization(RandomWeightLayer, keras.layers.LSTMCell):
         return {"kernel": [self.kernel, self.recurrent_kernel], "bias": [self.bias]}
 
     def _draw_kernels(self) -> list[tf.Tensor]:
-        noise = noise_for(self.seed_generator, owner=self)
+        noise = self.noise()
         return [tf.cast(weight.sample(noise), self.compute_dtype) for weight in self.random_weights()]
 
     # `RNN` asks for the dropout masks before its loop and resets them after it. These are the only calls

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import Noise, current_draw
+from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.posteriors import RandomWeight
 from bayesian_layers.posteriors import base as posteriors
@@ -61,8 +61,7 @@ class Reparameterization(LinearLayer):
         return [self.kernel_weight, *([self.bias_weight] if self.bias_weight else [])]
 
     def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
-        if draw := current_draw():
-            draw.taps[id(self)] = inputs  # For initialisation from the data.
+        self.record_inputs(inputs)
         if noise.shared_by_rows:
             outputs = self.map.apply(inputs, self.cast(self.kernel_weight.sample(noise)))
         else:

@@ -59,6 +59,10 @@ class SpectralNormalization(Layer):
         )
 
     def _kernel(self) -> tf.Tensor:
+        if (mode := self.layer.quantization_mode) == "int8":
+            return read(self.layer.kernel) / read(self.layer.kernel_scale)
+        if mode not in (None, "float8"):
+            raise ValueError(f"Expected 'int8' quantization under spectral normalization. Received: {mode!r}")
         return read(self.layer.kernel)
 
     def _step(self, vector: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -80,7 +84,7 @@ class SpectralNormalization(Layer):
             maximum_iterations=MAX_ITERATIONS,
         )[0]
 
-    def settle(self) -> None:
+    def refresh(self) -> None:
         self.vector.assign(self._converged_vector(self._kernel()))
 
     def multiplier(self, training: bool | None = False) -> tf.Tensor:

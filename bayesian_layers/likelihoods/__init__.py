@@ -1,6 +1,6 @@
 """Likelihoods: what a network's outputs say about y."""
 
-from bayesian_layers.likelihoods.base import Likelihood
+from bayesian_layers.likelihoods.base import Likelihood, get
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
 from bayesian_layers.likelihoods.one_vs_all import OneVsAll, OneVsAllDistance, RadialScores
 from bayesian_layers.likelihoods.regression import Gaussian, Heteroscedastic
@@ -14,4 +14,5 @@ __all__ = [
     "OneVsAll",
     "OneVsAllDistance",
     "RadialScores",
+    "get",
 ]

@@ -1,22 +1,24 @@
 """The one source of both the loss and the predictive density."""
 
-import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._checks import require
 from bayesian_layers._config import naming, resolve
+from bayesian_layers._inputs.weights import product, row_weight, spread
 
 NAMES: dict[str, Any] = {}
 named = naming("likelihoods", NAMES)
 
 
 def get(identifier: Any) -> "Likelihood":
-    """A likelihood from its name, its config or itself."""
+    """A likelihood from its name, such as `"negative-binomial"`, its config or itself."""
     return resolve(identifier, Likelihood, NAMES, "likelihood")
 
 
@@ -27,28 +29,52 @@ def sum_over_outputs(values: tf.Tensor, keep: int = 2) -> tf.Tensor:
 
 def log_mean_exp(values: tf.Tensor) -> tf.Tensor:
     """Over the draws, axis 1."""
-    return tf.reduce_logsumexp(values, 1) - math.log(values.shape[1])
+    return tf.reduce_logsumexp(values, 1) - tf.math.log(tf.cast(keras.ops.shape(values)[1], values.dtype))
 
 
 class Likelihood(keras.layers.Layer):
     """p(y | outputs), in two steps: outputs → `parameters` → a TFP `distribution`.
 
     Only the first step may read variables, so a `Predictive`, which holds parameters, never changes. Both
-    take any leading axes. A new likelihood needs only `distribution`:
+    take any leading axes. A new likelihood needs only `distribution`, and `units` if it takes more than one
+    output for each target:
 
-        class Poisson(bl.likelihoods.Likelihood):
+        class Laplace(bl.likelihoods.Likelihood):
+            def units(self, targets=1):
+                return 2 * targets
+
             def distribution(self, parameters):
-                return tfp.distributions.Poisson(log_rate=parameters)
+                loc, raw_scale = tf.split(parameters, 2, axis=-1)
+                return tfp.distributions.Laplace(loc, tf.nn.softplus(raw_scale))
+
+    Args:
+        ignore_nan: whether a NaN target is a missing one, to be left out. By default it is refused.
     """
 
     is_classification = False
     has_closed_form = False  # Whether `parameters` can integrate out Gaussian outputs.
+    trains_on_density = True  # False where `training_log_probs` is not the distribution's own.
+    # The units that the network works in; see `Gaussian`. None for a likelihood with no such arguments.
+    target_mean: Any = None
+    target_scale: Any = None
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, ignore_nan: bool = False, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
+        self.ignore_nan = ignore_nan
+
+    def units(self, targets: int = 1) -> int:
+        """The width of the network's last layer, for this many targets (or classes)."""
+        return targets
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         """Takes the shape of the network's outputs, `[rows, ..., width]`."""
+        width = input_shape[-1]
+        if width and all(self.units(targets) != width for targets in range(1, width + 1)):
+            raise ValueError(
+                f"Expected `likelihood.units(targets)` outputs for a {type(self).__name__} likelihood: "
+                f"{self.units(1)} for one target, {self.units(2)} for two. Received outputs of shape "
+                f"{tuple(input_shape)}. Change the last layer."
+            )
 
     def call(self, outputs: tf.Tensor) -> tf.Tensor:
         return self.parameters(outputs)
@@ -61,15 +87,29 @@ class Likelihood(keras.layers.Layer):
         """The distribution of y. Its batch shape runs over rows, draws and independent outputs."""
         raise NotImplementedError
 
+    # The targets.
+
     def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
         """The shape of y, and of the mean, for network outputs of `output_shape`."""
-        return output_shape
+        example = self._example([1] * (len(output_shape) - 1) + [output_shape[-1]])
+        return output_shape[:-1] + (example.batch_shape + example.event_shape)[len(output_shape) - 1 :]
 
-    def targets(self, y: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-        """y as float32 in the `shape` of the mean. It adds a last axis of size 1, and never broadcasts."""
+    def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        """Of the log probabilities of targets of `shape`: the finest that a weight or a mask can be."""
+        width = (self.get_build_config() or {"input_shape": [self.units(shape[-1])]})["input_shape"][-1]
+        return shape[: len(shape) - len(self._example([1, width]).event_shape)]
+
+    def _example(self, output_shape: list[int]) -> tfd.Distribution:
+        with tf.init_scope():
+            return self.distribution(self.parameters(tf.zeros(output_shape)))
+
+    def shaped(self, y: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        """y as float32 in the `shape` of the mean. A last axis of size 1 may differ; nothing is broadcast."""
         given, y = y.shape, tf.cast(y, tf.float32)
         if len(given) == len(shape) - 1 and shape[-1] == 1:
             y = y[..., None]
+        elif len(given) == len(shape) + 1 and given[-1] == 1:
+            y = y[..., 0]
         if not y.shape.is_compatible_with(shape):
             raise ValueError(
                 f"Expected targets of shape {shape}, to match the network's outputs under a "
@@ -77,20 +117,96 @@ class Likelihood(keras.layers.Layer):
             )
         return y
 
+    def observed(self, y: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor | None:
+        """False for each entry of y that is to be ignored; None if the likelihood ignores none."""
+        if not self.ignore_nan:
+            return None
+        event = list(range(len(self.entry_shape(shape)), len(shape)))
+        return ~tf.reduce_any(tf.math.is_nan(self.shaped(y, shape)), event)
+
+    def targets(self, y: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        """`shaped` y, with a harmless value wherever it is not `observed`."""
+        values, observed = self.shaped(y, shape), self.observed(y, shape)
+        return values if observed is None else tf.where(spread(observed, len(shape)), values, 1.0)
+
     def check_targets(self, y: tf.Tensor, shape: tf.TensorShape) -> None:
         """Raises for values that y cannot take. It runs before the compiled step."""
         y = self.targets(y, shape)
-        require(tf.math.is_finite(y), y, "Expected finite targets. Received: {}. Drop those rows.")
+        message = "Expected finite targets. Received: {}. Drop those rows, or pass `ignore_nan=True` to the "
+        require(tf.math.is_finite(y), y, message + "likelihood.")
 
-    def log_prob(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """log p(y | draw), `[rows, draws]`, for parameters `[rows, draws, ...]`; summed over outputs."""
+    def check_scale(self, y: tf.Tensor, weight: tf.Tensor) -> None:
+        """Warns if some `targets` are too large or too small for a network to reach by gradient descent."""
+        if self.target_scale is None:
+            return
+        counted = np.broadcast_to(spread(weight, len(y.shape)), y.shape) > 0
+        errors = np.ma.array((np.float64(y) - self.target_mean) / self.target_scale, mask=~counted)
+        sizes = np.ma.filled(np.sqrt((errors**2).reshape(-1, errors.shape[-1]).mean(0)), 1.0)
+        if (far := sizes[(sizes > 100) | ((sizes < 1e-3) & (sizes > 0))]).size:
+            warnings.warn(
+                f"The targets are about {far[0]:.2g} in the network's units, where its outputs start near 1, "
+                f"so it will hardly fit them. Use `bl.likelihoods.{type(self).__name__}(target_mean="
+                "y.mean(0), target_scale=y.std(0))`.",
+                stacklevel=4,
+            )
+
+    def class_weights(self, y: tf.Tensor, shape: tf.TensorShape, factors: Mapping[Any, float]) -> tf.Tensor:
+        """For each entry of y, its class's factor, or 1."""
+        labels, weight = self.labels(self.targets(y, shape)), 1.0
+        for label, factor in factors.items():
+            if not 0 <= factor < np.inf:
+                raise ValueError(f"Expected finite class weights of zero or more. Received: {factors}")
+            weight = tf.where(tf.equal(labels, int(label)), float(factor), weight)
+        return weight
+
+    def labels(self, targets: tf.Tensor) -> tf.Tensor:
+        """The class number of each entry."""
+        return tf.cast(targets, tf.int32)
+
+    # The density.
+
+    def log_densities(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        """log p of each entry, `[rows, draws, ...]`, for `targets` with an axis of size 1 for the draws."""
+        distribution = self.distribution(parameters)
+        return tf.ensure_shape(distribution.log_prob(y), distribution.batch_shape)
+
+    def training_log_probs(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        """What training maximises, as `log_densities`."""
+        return self.log_densities(parameters, y)
+
+    def log_prob(self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None = None) -> tf.Tensor:
+        """The weighted sum of each row's `training_log_probs`, `[rows, draws]`."""
+        y, weight = self._weighted(parameters, y, weight)
+        return _weighted_sum(self.training_log_probs(parameters, y), weight)
+
+    def mixture_log_prob(
+        self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """log of the mean over draws of p(y | draw), `[rows]`.
+
+        A row's largest weight multiplies the result, and each entry's share of that weight tempers its
+        density. So a weight for the row simply multiplies, and a weight of 0 leaves an entry out.
+        """
+        y, weight = self._weighted(parameters, y, weight)
+        densities = self.log_densities(parameters, y)
+        if weight is None:
+            return log_mean_exp(sum_over_outputs(densities))
+        largest = row_weight(weight)
+        shares = tf.math.divide_no_nan(weight, spread(largest, len(weight.shape)))
+        return largest * log_mean_exp(_weighted_sum(densities, shares))
+
+    def mean_shape(self, parameters: tf.Tensor) -> tf.TensorShape:
+        """The shape of y for parameters `[rows, draws, ...]`."""
         distribution = self.distribution(parameters)
         shape = distribution.batch_shape + distribution.event_shape
-        return sum_over_outputs(distribution.log_prob(self.targets(y, shape[:1] + shape[2:])[:, None]))
+        return shape[:1] + shape[2:]
 
-    def mixture_log_prob(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """log of the mean over draws of p(y | draw), `[rows]`."""
-        return log_mean_exp(self.log_prob(parameters, y))
+    def _weighted(self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None) -> tuple[Any, Any]:
+        shape = self.mean_shape(parameters)
+        targets, weight = self.targets(y, shape), product(weight, self.observed(y, shape))
+        if weight is not None and not self.is_classification:  # An infinite gradient times 0 would be NaN.
+            targets = tf.where(spread(weight, len(shape)) > 0, targets, 1.0)
+        return targets[:, None], weight
 
     def mixture(self, parameters: tf.Tensor) -> tfd.Distribution:
         """The equal mixture of the draws, with one batch entry for each row."""
@@ -116,3 +232,17 @@ class Likelihood(keras.layers.Layer):
 
     def fit_noise(self, mean_square_error: tf.Tensor) -> None:
         """Sets that noise level from the mean squared error of each output, in the target's units."""
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"ignore_nan": True} if self.ignore_nan else {})
+
+
+def _weighted_sum(log_probs: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor:
+    """`[rows, draws, ...]` → `[rows, draws]`."""
+    if weight is None:
+        return sum_over_outputs(log_probs)
+    if len(weight.shape) >= len(log_probs.shape):
+        entries = log_probs.shape[:1] + log_probs.shape[2:]
+        raise ValueError(f"Expected weights for entries of shape {entries}. Received: {weight.shape}")
+    summed = sum_over_outputs(log_probs, len(weight.shape) + 1)
+    return sum_over_outputs(tf.math.multiply_no_nan(summed, weight[:, None]))

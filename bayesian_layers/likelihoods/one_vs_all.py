@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from bayesian_layers.likelihoods.base import log_mean_exp, named, sum_over_outputs
+from bayesian_layers.likelihoods.base import named
 from bayesian_layers.likelihoods.classification import Categorical
 
 
@@ -16,21 +16,17 @@ class OneVsAll(Categorical):
     and `log_prob`, and its `confidence` is the largest raw score. The parameters are log-scores.
     """
 
+    trains_on_density = False
+
     def log_scores(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.math.log_sigmoid(outputs)
 
     def parameters(self, outputs: tf.Tensor, variance: tf.Tensor | None = None) -> tf.Tensor:
         return self.log_scores(super().parameters(outputs, variance))
 
-    def log_prob(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        y = self.targets(y, parameters.shape[:1] + parameters.shape[2:])[:, None]
+    def training_log_probs(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         log_rest = tf.math.log(-tf.math.expm1(tf.minimum(parameters, -1e-20)))
-        return sum_over_outputs(y * parameters + (1 - y) * log_rest)
-
-    def mixture_log_prob(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        if len(parameters.shape) == 3:
-            return super().mixture_log_prob(parameters, y)
-        return log_mean_exp(Categorical.log_prob(self, parameters, y))
+        return tf.reduce_sum(y * parameters + (1 - y) * log_rest, -1)
 
     def class_scores(self, parameters: tf.Tensor) -> tf.Tensor:
         return tf.exp(tf.minimum(parameters, 0.0))

@@ -35,6 +35,15 @@ class _Normal(Likelihood):
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         return tfd.Normal(parameters[..., 0], parameters[..., 1])
 
+    def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
+        return output_shape[:-1] + tf.TensorShape([output_shape[-1] // self.units(1)])
+
+    def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        return shape
+
+    def mean_shape(self, parameters: tf.Tensor) -> tf.TensorShape:
+        return parameters.shape[:1] + parameters.shape[2:-1]
+
     def observation_precision(self, outputs: tf.Tensor) -> tf.Tensor:
         return 1 / tf.reduce_mean(tf.square(self.split(outputs)[1]), -1)
 
@@ -99,6 +108,9 @@ class Heteroscedastic(_Normal):
         target_mean, target_scale: as in `Gaussian`.
     """
 
+    def units(self, targets: int = 1) -> int:
+        return 2 * targets
+
     def build(self, input_shape: Sequence[int | None]) -> None:
         if (input_shape[-1] or 1) % 2:
             raise ValueError(
@@ -109,6 +121,3 @@ class Heteroscedastic(_Normal):
     def split(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         loc, raw_scale = tf.split(outputs, 2, -1)
         return loc, tf.nn.softplus(raw_scale) + MIN_NOISE
-
-    def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
-        return output_shape[:-1] + tf.TensorShape([output_shape[-1] // 2])

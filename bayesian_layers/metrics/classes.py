@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers.metrics.streaming import StreamingMetric, as_float
-from bayesian_layers.predictive import predictive_of
+from bayesian_layers.metrics.streaming import StreamingMetric, as_float, predictive_of
 
 _SLACK = 0.02  # How far a sum of bfloat16 probabilities may stray from 1.
 
@@ -56,6 +55,9 @@ class ClassMetric(StreamingMetric):
         else:
             scores = as_float(predictive.class_probabilities, self.dtype)
             binary = scores.shape.rank > predictive.mean.shape.rank
+            likelihood, y_true = predictive.likelihood, as_float(y_true, tf.float32)
+            if (observed := likelihood.observed(y_true, predictive.mean.shape)) is not None:
+                y_true = _without_ignored(y_true, observed, likelihood.targets(y_true, predictive.mean.shape))
         labels = _label_distribution(as_float(y_true, self.dtype), scores, binary)
         if self.from_logits and predictive is None:
             return Classes(labels, tf.nn.softmax(scores), tf.nn.log_softmax(scores))
@@ -72,6 +74,13 @@ class ClassMetric(StreamingMetric):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits}
+
+
+def _without_ignored(y: tf.Tensor, observed: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Labels that pass the checks wherever they are ignored. `targets` is their one-hot form."""
+    if y.shape.is_compatible_with(targets.shape) and targets.shape[-1] != 1:
+        return targets
+    return tf.where(tf.reshape(observed, tf.shape(y)), y, 0.0)
 
 
 def _label_distribution(y: tf.Tensor, scores: tf.Tensor, binary: bool) -> tf.Tensor:

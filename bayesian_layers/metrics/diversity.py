@@ -6,8 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float
-from bayesian_layers.predictive import predictive_of
+from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
 
 
 class _PairwiseMetric(StreamingMetric):

@@ -8,8 +8,8 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import register, require_count
-from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float
-from bayesian_layers.predictive import Predictive, predictive_of
+from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
+from bayesian_layers.predictive import Predictive
 
 _BLOCK = 32  # Components paired at a time, so that a long chain of samples needs no square array.
 

@@ -5,9 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.metrics.classes import ClassMetric
-from bayesian_layers.metrics.streaming import Tally, as_float
-from bayesian_layers.predictive import predictive_of
+from bayesian_layers.metrics.streaming import Tally, as_float, masked_weight, predictive_of
 
 
 @register
@@ -47,6 +47,14 @@ class NegativeLogLikelihood(ClassMetric):
         labels, _, log_probabilities = self.classes(y_true, y_pred)
         each = Tally.of(-tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, labels), -1))
         return each._replace(mass=each.mass / tf.cast(tf.shape(each.mass)[1], self.dtype))
+
+    def weighted_tally(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tally:
+        """A row's NLL is a sum over its weighted positions, and the row counts as its largest weight does."""
+        weight, predictive = masked_weight(y_true, y_pred, sample_weight), predictive_of(y_pred)
+        if predictive is None or weight is None or len(weight.shape) < 2:
+            return super().weighted_tally(y_true, y_pred, sample_weight)
+        nll = -predictive.log_prob(as_float(y_true, tf.float32), sample_weight=weight)
+        return Tally.of(tf.cast(nll, self.dtype), mass=row_weight(weight))
 
 
 @register

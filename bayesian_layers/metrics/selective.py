@@ -8,8 +8,7 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers.metrics.classes import ClassMetric
 from bayesian_layers.metrics.ranking import RANK_CELLS, rank_cell
-from bayesian_layers.metrics.streaming import Tally, as_float
-from bayesian_layers.predictive import predictive_of
+from bayesian_layers.metrics.streaming import Tally, as_float, predictive_of
 
 
 @register

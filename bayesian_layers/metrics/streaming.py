@@ -7,6 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._inputs.weights import as_weight, product
+from bayesian_layers.predictive import Predictive
+
 
 class Tally(NamedTuple):
     """What a batch adds to a table: entry (i, j) adds `mass` and `value` to the table's row `cell`.
@@ -34,6 +37,7 @@ class StreamingMetric(keras.metrics.Metric):
     mean). `bayesian_layers.evaluation` bootstraps any such metric by reweighting the same tallies.
     """
 
+    takes_predictive = True  # Asks `BayesianModel` for its whole `Predictive` as `y_pred`, not the mean.
     cells = 1  # The table's rows. A subclass sets it before it calls this constructor.
 
     def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
@@ -54,21 +58,37 @@ class StreamingMetric(keras.metrics.Metric):
         """Turns sums of shape `[..., cells]` into figures of shape `[...]`. Empty cells may be left out."""
         return tf.math.divide_no_nan(tf.reduce_sum(total, -1), tf.reduce_sum(mass, -1))
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def weighted_tally(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tally:
+        """`tally` times the sample weights, and without the targets that a `Predictive` masks or ignores."""
         tally = self.tally(y_true, y_pred)
+        if (weight := masked_weight(y_true, y_pred, sample_weight)) is None:
+            return tally
+        weight = _entry_weights(tf.cast(weight, tally.value.dtype), tally.value)
+        return Tally(
+            tally.cell, *(tf.math.multiply_no_nan(part, weight) for part in tally[1:])
+        )  # Of padding.
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        tally = self.weighted_tally(y_true, y_pred, sample_weight)
         cell = tf.reshape(tf.clip_by_value(tally.cell, 0, self.cells - 1), [-1])
-        weight = _entry_weights(sample_weight, tally.value)
         for variable, addend in ((self.mass, tally.mass), (self.total, tally.value)):
-            weighted = tf.reshape(tf.math.multiply_no_nan(addend, weight), [-1])  # Padding may hold NaN.
-            variable.assign_add(tf.math.unsorted_segment_sum(weighted, cell, self.cells))
+            variable.assign_add(tf.math.unsorted_segment_sum(tf.reshape(addend, [-1]), cell, self.cells))
 
     def result(self) -> tf.Tensor:
         return self.summarise(tf.convert_to_tensor(self.mass), tf.convert_to_tensor(self.total))
 
 
-def _entry_weights(sample_weight: Any, entries: tf.Tensor) -> tf.Tensor:
+def masked_weight(y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:
+    """The sample weights, with zeros where a `Predictive` masks or ignores a target."""
+    weight = None if sample_weight is None else as_float(sample_weight, keras.config.floatx())
+    if (predictive := predictive_of(y_pred)) is None:
+        return weight
+    observed = predictive.likelihood.observed(as_float(y_true, tf.float32), predictive.mean.shape)
+    return product(None if weight is None else as_weight(weight), predictive.mask, observed)
+
+
+def _entry_weights(weight: tf.Tensor, entries: tf.Tensor) -> tf.Tensor:
     """Spreads a weight for each row, or for each position in a row, over `entries`, `[rows, entries]`."""
-    weight = as_float(1.0 if sample_weight is None else sample_weight, entries.dtype)
     if weight.shape.rank == 0:
         return weight
     rows, count = tf.shape(entries)[0], tf.reduce_prod(tf.shape(weight)[1:])
@@ -84,3 +104,8 @@ def _entry_weights(sample_weight: Any, entries: tf.Tensor) -> tf.Tensor:
 def as_float(values: Any, dtype: Any) -> tf.Tensor:
     """`values` (an array, a list or a tensor, of numbers or booleans) as a tensor of `dtype`."""
     return tf.cast(values if tf.is_tensor(values) else np.asarray(values), dtype)
+
+
+def predictive_of(y_pred: Any) -> Predictive | None:
+    """`y_pred`, if it is a whole `Predictive` and not an array."""
+    return y_pred if isinstance(y_pred, Predictive) else None

@@ -44,7 +44,8 @@ class Mixture(LocationScale):
         return tfd.MixtureSameFamily(tfd.Categorical(tf.zeros([self.components])), components)
 
     def sample(self, noise: Noise) -> tf.Tensor:
-        choice = tf.one_hot(tf.argmax(noise.uniform([self.components])), self.components)
+        chances = noise.uniform([self.components])  # With the noise off they tie, which gives the mean.
+        choice = tf.linalg.normalize(tf.cast(tf.equal(chances, tf.reduce_max(chances)), tf.float32), 1)[0]
         loc, scale = (tf.tensordot(choice, value, 1) for value in (self._locations(), self.scale()))
         return loc + scale * noise.normal(self.shape)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.ndimage
 
-from bayesian_layers._predictor import BATCH_SIZE
+from bayesian_layers._inputs.sources import BATCH_SIZE
 from bayesian_layers.shift.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 
 PUBLISHED = ("cifar10_corrupted", "imagenet2012_corrupted", "mnist_corrupted")

@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import Configurable, register, require_positive
-from bayesian_layers._data import rows_in
-from bayesian_layers._sampling import ensemble_size_of
-from bayesian_layers._training import Step
+from bayesian_layers._draws.sampling import ensemble_size_of
+from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers.layers.rank1 import Rank1
 from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.model.objective import Step
 from bayesian_layers.posteriors.base import read
 
 

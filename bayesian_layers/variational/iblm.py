@@ -8,14 +8,15 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import require_count, require_positive
-from bayesian_layers._data import rows_in
 from bayesian_layers._draws.noise import Draw
-from bayesian_layers._inputs.signature import Signature, to_array
-from bayesian_layers._sampling import networks_of
+from bayesian_layers._inputs.batch import join
+from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.layers.maps import LinearMap
 from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.held_out import labelled
 
 PSEUDO_COUNT = math.exp(-4)  # Of each class, in the Dirichlet that turns a label into real targets.
 
@@ -48,16 +49,15 @@ def initialize_iblm(
         raise ValueError(f"Expected a BayesianModel, whose likelihood explains `y`. Received: {model!r}")
     require_count(batch_size=batch_size)
     require_positive(noise_variance=noise_variance)
-    signature = Signature(networks_of(model.network)[0])
-    x, y = signature.checked(signature.arrays(x)), to_array(y)
-    if len(y) != rows_in(x):
-        raise ValueError(f"Expected a target for each of the {rows_in(x)} rows. Received: {len(y)}")
+    require_one_output(model, "I-BLM")
+    x, y, *_ = join(list(labelled(model, x, y).elements()))
+    y = y.numpy()
     rng = np.random.default_rng(seed)
 
     def inputs_of_layers(network: Any, rows: np.ndarray) -> tuple[dict[int, tf.Tensor], tf.Tensor]:
         with Draw(tf.constant(rng.integers(2**31)), tf.constant(0)).active() as draw:
             outputs = network(tf.nest.map_structure(lambda a: tf.gather(a, rows), x), training=False)
-        return draw.taps, tf.nest.flatten(outputs)[0]
+        return draw.layer_inputs, tf.nest.flatten(outputs)[0]
 
     for network in networks_of(model.network):
         order, outputs = inputs_of_layers(network, np.arange(1))
@@ -90,8 +90,10 @@ def _real_targets(
     likelihood.check_targets(tf.constant(y), shape)
     values = likelihood.targets(tf.constant(y), shape)
     if not likelihood.is_classification:
-        values = values.numpy() - getattr(likelihood, "target_mean", 0.0)
-        return values / getattr(likelihood, "target_scale", 1.0), np.full(values.shape, noise_variance)
+        values = values.numpy()
+        if likelihood.target_scale is not None:
+            values = (values - likelihood.target_mean) / likelihood.target_scale
+        return values, np.full(values.shape, noise_variance)
     counts = likelihood.class_probabilities(values).numpy() + PSEUDO_COUNT
     variances = np.log1p(1 / counts)
     logs = np.log(counts) - variances / 2

@@ -10,10 +10,10 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import Configurable, register, require_count, require_positive
 from bayesian_layers._draws.noise import FreshNoise
-from bayesian_layers._training import Step
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.dropout import MCDropout
 from bayesian_layers.likelihoods.base import sum_over_outputs
+from bayesian_layers.model.objective import Step
 
 
 @register

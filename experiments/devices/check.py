@@ -11,6 +11,7 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.devices.cases import Case, builder_cases, layer_cases
 from bayesian_layers.experiments.devices.strategies import make_strategy, training_scope
+from bayesian_layers.model.access import prepare_steps
 
 _ROWS_PER_REPLICA = 8
 _FAULTS = {
@@ -35,7 +36,7 @@ def compile_faults(case: Case) -> list[str]:
         model = _model(case, jit_compile=True)
     finally:
         keras.config.set_dtype_policy(policy)
-    model._prepare(batch)
+    prepare_steps(model, *batch)
     steps = {"train": model.train_step, "test": model.test_step, "predict": model.predict_step}
     for name, step in steps.items():
         lower = tf.function(step, jit_compile=True, autograph=False).experimental_get_compiler_ir(batch)

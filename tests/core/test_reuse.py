@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers import _sampling
+from bayesian_layers._draws import sampling
 from bayesian_layers._draws.noise import Draw, FreshNoise
 
 X = np.random.default_rng(0).normal(size=(9, 5)).astype("float32")
@@ -43,16 +43,16 @@ def test_kept_draws_follow_the_seed_and_every_single_weight(model):
 
 def test_draws_are_made_once_while_they_are_current(model):
     model.predictive(X)
-    first = model._state.predictor._kept.prepared
+    first = model._predictor._kept[1]
     model.predict(X, batch_size=2, verbose=0)
-    assert model._state.predictor._kept.prepared is first
+    assert model._predictor._kept[1] is first
     assert (4, 8, 8) in [tuple(value.shape) for value in first[0].values()]
 
 
 def test_what_exceeds_the_budget_is_drawn_for_each_batch(model, monkeypatch):
-    monkeypatch.setattr(_sampling, "REUSE_BYTES", 500)
+    monkeypatch.setattr(sampling, "REUSE_BYTES", 500)
     np.testing.assert_allclose(model.predictive(X).draws, plain_draws(model), atol=1e-5)
-    assert 0 < sum(value.numpy().nbytes for value in model._state.predictor._kept.prepared[0].values()) <= 500
+    assert 0 < sum(value.numpy().nbytes for value in model._predictor._kept[1][0].values()) <= 500
 
 
 def test_a_tape_sees_the_drawn_weights(model):

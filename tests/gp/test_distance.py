@@ -5,7 +5,7 @@ import scipy.special
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers._training import Step
+from bayesian_layers.model.objective import Step
 from bayesian_layers.predictive import Parameters
 
 X = np.random.default_rng(0).normal(size=(11, 4)).astype("float32")

@@ -64,7 +64,7 @@ def test_variational_frequencies_add_their_kl(frequencies):
     scale = weight.scale().numpy()
     expected = np.sum((scale**2 + 0.25 - 1) / 2 - np.log(scale))
     assert float(layer.kl() - fixed.kl()) == pytest.approx(expected, rel=1e-4)
-    means = [layer(np.ones((1, 2))).gaussian_moments[0].numpy() for _ in range(2)]
+    means = [layer.draw(tf.ones([1, 2]), layer.noise(), joint=False)[0].numpy() for _ in range(2)]
     assert np.array_equal(*means) == (frequencies == "variational-fixed")
 
 

@@ -8,7 +8,9 @@ from scipy import special
 
 import bayesian_layers as bl
 from bayesian_layers import inference
-from bayesian_layers.inference._curvature import curvature, linear_layers
+from bayesian_layers.inference._curvature import curvature
+from bayesian_layers.inference._linear_calls import linear_layers
+from bayesian_layers.model.access import reader_of
 
 X = np.random.default_rng(0).normal(size=(6, 5, 2)).astype("float32")
 
@@ -51,9 +53,12 @@ def gauss_newton(network, name, x, weights=1.0):
 
 
 def blocks_of(network, name, parts, kronecker):
-    likelihood = bl.BayesianModel(network, name).likelihood
+    model = bl.BayesianModel(network, name)
+    model.build(X.shape)
     batches = tf.data.Dataset.from_tensor_slices(parts).batch(3)
-    return curvature(network, likelihood, linear_layers(network, X), batches, kronecker=kronecker)
+    return curvature(
+        network, model.likelihood, linear_layers(network, X), batches, reader_of(model), kronecker=kronecker
+    )
 
 
 @pytest.mark.parametrize("name", ["categorical", "bernoulli", "heteroscedastic"])

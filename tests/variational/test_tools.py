@@ -10,7 +10,7 @@ from scipy import special
 from scipy.spatial import distance
 
 import bayesian_layers as bl
-from bayesian_layers._training import Step
+from bayesian_layers.model.objective import Step
 from bayesian_layers.variational import (
     FunctionDiversity,
     NoiseContrastivePrior,

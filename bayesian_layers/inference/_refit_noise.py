@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers.calibration._held_out import held_out, require_model
 from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.held_out import held_out, labelled
 
 
 def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
@@ -22,7 +23,7 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
     """
     from scipy import optimize, special, stats
 
-    require_model(model)
+    require_one_output(model, "`refit_noise`")
     noise, stored = learned_noise(model), model.network
     if isinstance(stored, WeightSamples) and isinstance(stored.network, WithOwnNoise):
         places = [id(weight) for weight in stored.network.weights]
@@ -34,16 +35,18 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
         )
     if model.stages:
         raise ValueError("The attached stages were fitted to the present noise. Call `detach()` first.")
-    predictive, targets = held_out(model, x, y, None)
+    predictive, targets, weight = held_out(model, labelled(model, x, y))
     loc, scales = np.moveaxis(np.asarray(predictive.parameters.draws, np.float64), -1, 0)
-    errors = targets.numpy()[:, None] - loc
+    errors, weight = targets.numpy()[:, None] - loc, weight.numpy()[:, None]
+    largest = weight.max(-1, keepdims=True)
 
     def nll(log_factors: np.ndarray) -> float:
-        terms = stats.norm.logpdf(errors, scale=scales * np.exp(log_factors))
-        return -special.logsumexp(terms.reshape(*terms.shape[:2], -1).sum(-1), 1).mean()
+        terms = stats.norm.logpdf(errors, scale=scales * np.exp(log_factors)) * weight / largest
+        return -np.average(special.logsumexp(terms.sum(-1), 1), weights=largest.ravel())
 
     # The search starts where the noise alone would explain the errors, and the draws can only lower it.
-    start = np.log(np.mean((errors / scales).reshape(-1, errors.shape[-1]) ** 2, 0).clip(1e-12)) / 2
+    squares = np.average((errors / scales) ** 2, (0, 1), np.broadcast_to(weight, errors.shape))
+    start = np.log(squares.clip(1e-12)) / 2
     log_factors = optimize.minimize(nll, start, bounds=np.stack([start - 7, start + 1], 1)).x
     noise.assign(noise.numpy() + log_factors / Gaussian.SPEED)
     return np.exp(log_factors)

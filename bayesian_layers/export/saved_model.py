@@ -10,27 +10,21 @@ import keras
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from bayesian_layers._files import atomic_path
+from bayesian_layers._files import atomic_path, local_path
+from bayesian_layers._inputs.signature import zero_row
+from bayesian_layers.export import Servable
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
-WARMUP_LENGTH = 32  # Stands in for a free size, such as a sequence's length.
 
 
-def spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Marks the rows whose inputs are not all `usable`: NaN, or -1 and False where NaN does not exist.
-
-    A NaN cannot be left to spread by itself: a ReLU or a max-pool may turn it into a confident answer.
-    """
-    if not usable:
-        return outputs
-    good = tf.reduce_all([tf.reduce_all(u, list(range(1, len(u.shape)))) for u in usable], 0)
-
-    def spoil(value: tf.Tensor) -> tf.Tensor:
-        filler = float("nan") if value.dtype.is_floating else -1 if value.dtype.is_integer else False
-        rows = tf.reshape(good, [-1] + [1] * (len(value.shape) - 1))
-        return tf.where(rows, value, tf.constant(filler, value.dtype))
-
-    return {name: spoil(value) for name, value in outputs.items()}
+def require_free(path: str | os.PathLike[str], overwrite: bool) -> None:
+    """Raises if an export to `path` would replace anything but an earlier export that may be replaced."""
+    folder = local_path(path)
+    occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if occupied and not (overwrite and (folder / "saved_model.pb").exists()):
+        raise FileExistsError(
+            f"'{path}' exists. Use a new version's folder; `overwrite=True` replaces an earlier export."
+        )
 
 
 class _Store(tf.saved_model.experimental.TrackableResource):
@@ -75,14 +69,14 @@ class DrawsAtLoad(_Store):
 
 
 def write_saved_model(
-    model: keras.Model,
-    path: str | os.PathLike[str],
-    serve: Callable[[Any], dict[str, tf.Tensor]],
-    spec: Any,
-    preprocessors: Mapping[str, Any],
-    drawn: DrawsAtLoad | None,
+    model: keras.Model, path: str | os.PathLike[str], servable: Servable, preprocessors: Mapping[str, Any]
 ) -> None:
-    """Writes `serve` as `serving_default`, and `serve(preprocessor(...))` under each preprocessor's name."""
+    """Writes `servable` as `serving_default`, and behind each preprocessor under that one's name."""
+    drawn = servable.prepare and DrawsAtLoad(servable.prepare)
+
+    def serve(inputs: Any) -> dict[str, tf.Tensor]:
+        return servable.serve(inputs, drawn and drawn.read_all())
+
     module = tf.Module()
     module.weights = [variable.value for variable in model.weights]
     module.drawn = drawn and [(store, store.variable) for store in (*drawn.stores, drawn)]
@@ -90,7 +84,7 @@ def write_saved_model(
     module.tables = [
         item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)
     ]
-    module.serve = tf.function(serve, input_signature=[spec], autograph=False)
+    module.serve = tf.function(serve, input_signature=[servable.spec], autograph=False)
     signatures = {"serving_default": module.serve.get_concrete_function()}
 
     def after(first: Any) -> Any:
@@ -114,6 +108,5 @@ def _write_warmup(path: Path, signatures: Mapping[str, Any]) -> None:
             request = log.predict_log.request
             request.model_spec.signature_name = name
             for spec in tf.nest.flatten(function.structured_input_signature):
-                row = tf.zeros([1, *(size or WARMUP_LENGTH for size in spec.shape[1:])], spec.dtype)
-                request.inputs[spec.name].CopyFrom(tf.make_tensor_proto(row.numpy(), spec.dtype))
+                request.inputs[spec.name].CopyFrom(tf.make_tensor_proto(zero_row(spec).numpy(), spec.dtype))
             writer.write(log.SerializeToString())

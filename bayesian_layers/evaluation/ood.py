@@ -1,4 +1,4 @@
-"""Scores of how strange a row is. All are higher for stranger rows."""
+"""Out-of-distribution scores. All are higher for rows less like the training data."""
 
 import math
 from typing import Any
@@ -9,11 +9,13 @@ import scipy.spatial
 import tensorflow as tf
 
 from bayesian_layers._config import require_positive
-from bayesian_layers._sampling import networks_of
-from bayesian_layers.calibration._held_out import input_batches, labelled_batches, require_model
+from bayesian_layers._inputs.weights import row_weight, spread
 from bayesian_layers.calibration.scaling import Temperature
+from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods import Categorical, Gaussian
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.held_out import input_batches, labelled
 from bayesian_layers.predictive import Predictive
 
 _MOST_FEATURES = 8192
@@ -42,14 +44,16 @@ def ood_scores(predictive: Predictive) -> dict[str, np.ndarray]:
     if type(predictive.likelihood) is Categorical:
         energy = -tf.reduce_logsumexp(parameters.components, -1)
         classes = parameters.components.shape[-1]
-        found |= {"energy": energy, "dempster_shafer": tf.sigmoid(energy + math.log(classes))}
+        found |= {"energy": tf.reduce_mean(energy, 1)}
+        found["dempster_shafer"] = tf.reduce_mean(tf.sigmoid(energy + math.log(classes)), 1)
     if parameters.latent_variance is not None:
-        found["gp_variance"] = parameters.latent_variance
-    return {name: _for_each_row(values) for name, values in found.items()}
+        found["gp_variance"] = tf.reduce_mean(parameters.latent_variance, 1)
+    return {name: _for_each_row(values, predictive.mask) for name, values in found.items()}
 
 
-def _for_each_row(values: tf.Tensor) -> np.ndarray:
-    return values.numpy().reshape(len(values), -1).mean(1)
+def _for_each_row(values: tf.Tensor, mask: tf.Tensor | None = None) -> np.ndarray:
+    counted = True if mask is None else np.broadcast_to(spread(mask, len(values.shape)), values.shape)
+    return values.numpy().mean(tuple(range(1, len(values.shape))), where=counted)
 
 
 class Mahalanobis:
@@ -74,15 +78,17 @@ class Mahalanobis:
         samples: int = 4,
         batch_size: int | None = None,
     ) -> None:
-        require_model(model)
+        require_one_output(model, "`Mahalanobis`")
         networks = [features] if features is not None else map(_below_head, networks_of(model.network))
         self._extractors = [BayesianModel(network, Gaussian(1.0), samples=samples) for network in networks]
         self._model, self._batch_size = model, batch_size
         moments = [_ClassMoments() for _ in self._extractors]
-        for inputs, targets in labelled_batches(model, x, y, batch_size):
-            labels = _class_numbers(targets) if model.likelihood.is_classification else np.zeros(len(targets))
-            for each, values in zip(moments, self._features(inputs), strict=True):
-                each.add(values, labels)
+        for batch in labelled(model, x, y).batches(batch_size):
+            counted = row_weight(batch.masked_weight()).numpy() > 0
+            is_classes = model.likelihood.is_classification
+            labels = _class_numbers(batch.y.numpy()) if is_classes else np.zeros(len(counted))
+            for each, values in zip(moments, self._features(batch.x) if counted.any() else (), strict=False):
+                each.add(values[counted], labels[counted])
         self._fitted = [each.whitened() for each in moments]
 
     def _features(self, inputs: Any) -> list[np.ndarray]:
@@ -166,7 +172,7 @@ class ODIN:
         samples: int = 4,
         batch_size: int | None = None,
     ) -> None:
-        require_model(model)
+        require_one_output(model, "`ODIN`")
         require_positive(epsilon=epsilon or None)
         if not model.likelihood.is_classification:
             raise ValueError("ODIN is for classes. For regression use the variance, or Mahalanobis.")

@@ -1,0 +1,70 @@
+"""One batch of rows, as the objective, the metrics and the posterior pass see it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from bayesian_layers._inputs.weights import product
+
+
+class Batch(NamedTuple):
+    """Inputs, targets, and how much each target counts.
+
+    For a model with several outputs, `y`, `weight` and `mask` are dicts by the output's name.
+
+    Attributes:
+        weight: float32, one for each row or for each position in a row.
+        mask: False where a target is missing or to be ignored; None if none can be.
+        extras: the fourth part of a data set's element, for penalties.
+    """
+
+    x: Any
+    y: Any = None
+    weight: Any = None
+    mask: Any = None
+    extras: Any = None
+
+    @property
+    def rows(self) -> tf.Tensor:
+        return rows_in(self.x)
+
+    def for_output(self, name: str) -> "Batch":
+        """The batch with the targets of one output."""
+        return Batch(self.x, *(pick(part, name) for part in (self.y, self.weight, self.mask)), self.extras)
+
+    def masked_weight(self, output_mask: tf.Tensor | None = None) -> tf.Tensor:
+        """The weight, with zeros where the targets' mask or the network's own is False."""
+        return product(self.weight, self.mask, output_mask)
+
+
+def pick(values: Any, name: str) -> Any:
+    """One output's entry in a dict; anything else serves every output."""
+    return values.get(name) if isinstance(values, Mapping) else values
+
+
+def unpack(element: Any) -> tuple[Any, Any, Any, Any]:
+    """A data set's `x`, `(x, y)`, `(x, y, weight)` or `(x, y, weight, extras)`, padded with None."""
+    parts = element if isinstance(element, tuple) else (element,)
+    if len(parts) > 4:
+        raise ValueError(
+            f"Expected batches of (x, y), (x, y, weight) or (x, y, weight, extras). Received: {element}"
+        )
+    x, y, weight, extras = (*parts, None, None, None)[:4]
+    return x, y, weight, extras
+
+
+def rows_in(x: Any) -> tf.Tensor:
+    return tf.shape(tf.nest.flatten(x)[0])[0]
+
+
+def take_rows(parts: Any, rows: slice) -> Any:
+    """The same rows of every array in a structure."""
+    return tf.nest.map_structure(lambda part: None if part is None else part[rows], parts)
+
+
+def join(batches: list[Any]) -> Any:
+    """Structures of tensors, end to end along the rows."""
+    if len(batches) == 1:
+        return batches[0]
+    return tf.nest.map_structure(lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *batches)

@@ -1,0 +1,37 @@
+"""Fits a stage for a model's one output, or for each of several."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bayesian_layers._inputs.sources import Data
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import likelihoods_of, output_name
+from bayesian_layers.model.held_out import labelled
+from bayesian_layers.model.outputs import SINGLE
+from bayesian_layers.predictive import Stage
+
+
+def attach_fitted(
+    model: BayesianModel,
+    fit: Callable[[Data, str], Stage],
+    rows: tuple[Any, Any, Any],
+    output: str | None,
+    suits: Callable[[Likelihood], bool],
+) -> Any:
+    """Attaches what `fit` makes of the `(x, y, sample_weight)` rows for the named output, and returns it.
+
+    Where there are several outputs and none is named, it does so for each that `suits`, and returns a dict.
+    """
+    likelihoods = likelihoods_of(model)
+    is_one = output is not None or SINGLE in likelihoods
+    names = [output_name(model, output)] if is_one else [n for n, one in likelihoods.items() if suits(one)]
+    if not names:
+        raise ValueError(f"Expected an output that this calibration suits. None of {list(likelihoods)} does.")
+    data, stages = labelled(model, *rows), {}
+    data = data.rereadable(float("inf")) if len(names) > 1 else data
+    for name in names:
+        stages[name] = fit(data, name)
+        stages[name].output = name or None
+        model.attach(stages[name])
+    return stages[names[0]] if is_one else stages

@@ -1,0 +1,119 @@
+"""Finds N, the number of training rows, under a plain `keras.Model.fit`.
+
+Keras tells a layer nothing about its data, nor when a step ends. So this module, alone in the package, works
+by observation: it reads the arguments of the running `fit`, and takes the reading of a layer's loss after a
+training call as the end of a step. `BayesianModel` needs none of it, as it counts its own data.
+"""
+
+import threading
+import warnings
+import weakref
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._compat.private import dataset_of, running_method
+from bayesian_layers._inputs.sources import count_rows
+from bayesian_layers.layers.kl_scale import KLScale
+
+_METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
+_FIX = "Call `bl.set_num_examples(model, n)`, or pass `num_examples=` to the layers."
+
+_UNWARNED: "weakref.WeakSet[RowCounter]" = weakref.WeakSet()
+_FITS: "weakref.WeakKeyDictionary[Any, dict[Any, int]]" = weakref.WeakKeyDictionary()  # By their callbacks.
+
+
+class RowCounter(keras.metrics.Metric):
+    """One layer's count of training rows, once a step however often the layer is called.
+
+    It is a metric, with nothing to report, because that is the one part of a layer that `fit` calls at the
+    start (`reset_state`) and at the end (`result`) of each epoch. Until N is known, the rows seen so far
+    stand in for it.
+    """
+
+    def __init__(self, scale: KLScale) -> None:
+        super().__init__(name="row_counter", dtype="float32")
+        self._scale = scale
+        self.batch_rows = self.add_variable((), "zeros", dtype="int64")
+        self.rows = self.add_variable((), "zeros", dtype="int64")
+        # For `KLAnnealing`'s logs: KL / N before and after its weight, summed over this epoch's rows.
+        self.kl_sums = self.add_variable((2,), "zeros", dtype="float32")
+        self._warned = False
+        self._open_steps: set[int] = set()  # By thread, as replicas are traced in turns.
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, for a custom `train_step` that updates all of a model's metrics."""
+
+    def note_call(self, rows: tf.Tensor) -> None:
+        self.batch_rows.assign(tf.cast(rows, tf.int64))
+        self._open_steps.add(threading.get_ident())
+        if not self._warned:
+            _UNWARNED.add(self)
+
+    def end_step(self, rows: tf.Tensor | None = None) -> bool:
+        """Counts the batch, if the layer has trained on one since the last step, and says whether it had."""
+        if threading.get_ident() not in self._open_steps:
+            return False
+        self._warn_outside_fit()
+        self._open_steps.discard(threading.get_ident())
+        self.rows.assign_add(self.batch_rows if rows is None else tf.cast(rows, tf.int64))
+        return True
+
+    def rows_seen(self) -> tf.Tensor:
+        replica = tf.distribute.get_replica_context()
+        return tf.cast(self.rows, tf.float32) * (replica.num_replicas_in_sync if replica else 1)
+
+    def reset_state(self) -> None:
+        method, fit = running_method(_METHODS)
+        if method == "fit":
+            super().reset_state()
+            self._learn(fit, 0)
+
+    def result(self) -> dict[str, Any]:
+        method, fit = running_method(_METHODS)
+        if method == "fit" and tf.executing_eagerly():
+            self._learn(fit, int(self.rows.numpy()))
+        return {}
+
+    def _learn(self, fit: dict[str, Any], epoch_rows: int) -> None:
+        if self._scale.is_given:
+            return
+        found = _FITS.setdefault(fit["callbacks"], {})
+        if "whole" not in found:  # Once for all the layers, and all the epochs, of this `fit`.
+            found["whole"] = _rows_of(fit["x"], fit["steps_per_epoch"])
+        # The longest epoch is the whole one: a generator is used up by the first.
+        found[id(self)] = max(found.get(id(self), 0), epoch_rows)
+        self._scale.learn(found["whole"] or found[id(self)])
+
+    def _warn_outside_fit(self) -> None:
+        if self._warned or running_method(("fit", "train_on_batch"))[0] == "fit":
+            return
+        with tf.init_scope():
+            if self._scale.num_examples.numpy() > 0:
+                return
+        for counter in list(_UNWARNED):  # The whole forward pass has run: one warning serves the network.
+            counter._warned = counter._warned or bool(counter._open_steps)
+        _UNWARNED.clear()
+        warnings.warn(
+            "The KL is divided by the number of training examples, which cannot be counted outside `fit`; "
+            f"the rows seen so far stand in for it. {_FIX}",
+            stacklevel=2,
+        )
+
+
+def _rows_of(x: Any, steps: int | None) -> int:
+    """The rows in `fit`'s data, or 0 where they are left to be counted in an epoch."""
+    if shape := getattr(tf.nest.flatten(x)[0], "shape", None):
+        return shape[0]
+    if not steps:
+        return 0
+    dataset = dataset_of(x) if isinstance(x, keras.utils.PyDataset) else x
+    if isinstance(dataset, tf.data.Dataset) and dataset.cardinality() > 0:
+        return count_rows(dataset)
+    warnings.warn(
+        "The KL is divided by the number of training examples, which cannot be counted in data that may be "
+        f"endless; the rows of `steps_per_epoch` batches stand in for it. {_FIX}",
+        stacklevel=2,
+    )
+    return 0

@@ -1,0 +1,237 @@
+"""The one objective, of training and of validation: mean NLL + KL / N + the network's other losses."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._compat.private import added_losses
+from bayesian_layers._compat.replicas import among_replicas
+from bayesian_layers._draws.sampling import ensemble_size_of
+from bayesian_layers._inputs.batch import Batch, join, pick, take_rows
+from bayesian_layers._inputs.empty import at_least_one_row
+from bayesian_layers._inputs.weights import row_weight
+from bayesian_layers.layers.base import KLRegularizer
+from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.model.outputs import SINGLE, Drawn, Outputs, checked_output, output_key, output_mask
+from bayesian_layers.predictive import Parameters, Predictive
+
+
+@dataclasses.dataclass
+class Step:
+    """One network's batch in training, as a penalty on one of its outputs sees it.
+
+    Attributes:
+        weight: one for each row.
+        extras: the fourth part of the data set's element, if it has one.
+        split_batch: whether each member sees only its own block of the rows.
+        outputs: the network's, float32 `[rows, members, ...]`; with `split_batch`, `[rows, 1, ...]`.
+        select: takes this output from all that the network returns.
+    """
+
+    network: keras.Layer
+    likelihood: Likelihood
+    x: Any
+    y: tf.Tensor
+    weight: tf.Tensor
+    extras: Any
+    split_batch: bool = False
+    outputs: tf.Tensor = None
+    select: Callable[[Any], Any] = lambda returned: returned
+
+    def forward(self, x: Any, *, all_members: bool = False) -> tf.Tensor:
+        """Training-mode outputs, laid out as `outputs` are; or of every member, even in a split batch."""
+        returned, members = _run_members(self.network, x, self.split_batch and not all_members)
+        return _by_member(checked_output(self.select(returned), self.likelihood), members)
+
+
+Penalty = Callable[[Step], tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileOptions:
+    """What `BayesianModel.compile` takes beyond Keras's own arguments."""
+
+    penalties: Sequence[Penalty] | Mapping[str, Sequence[Penalty]] = ()
+    train_samples: int = 1
+    split_batch: bool = False
+
+    def get_config(self) -> dict[str, Any]:
+        def saved(penalties: Sequence[Penalty]) -> Any:
+            kept = [penalty for penalty in penalties if hasattr(penalty, "get_config")]
+            if len(kept) < len(penalties):
+                warnings.warn(
+                    "A penalty without `get_config` is not saved. Compile again after loading.", stacklevel=2
+                )
+            return keras.saving.serialize_keras_object(kept)
+
+        if isinstance(self.penalties, Mapping):
+            return vars(self) | {"penalties": {name: saved(own) for name, own in self.penalties.items()}}
+        return vars(self) | {"penalties": saved(self.penalties)}
+
+
+class Scored(NamedTuple):
+    """A batch, what the model made of it, and the loss and its parts by their names in the logs."""
+
+    batch: Batch
+    predictives: dict[str, Predictive]
+    logs: dict[str, tf.Tensor]
+
+
+class Objective:
+    """Training and validation share every term but two.
+
+    The training NLL is the mean of the draws' NLLs, as the ELBO has it, and validation's is that of their
+    average, which is what the model predicts with. Penalties need a training step, so validation has none.
+    """
+
+    def __init__(
+        self, network: keras.Layer, outputs: Outputs, options: CompileOptions, loss_weights: Any
+    ) -> None:
+        self.options, self._network, self._outputs = options, network, outputs
+        weights = outputs.arranged(loss_weights, "loss_weights")
+        if SINGLE in outputs.likelihoods and weights is not None:
+            weights = dict(zip([SINGLE], tf.nest.flatten(weights), strict=True))
+        self._weights = {name: float((weights or {}).get(name, 1.0)) for name in outputs.likelihoods}
+        if not all(0 <= weight < float("inf") for weight in self._weights.values()):
+            raise ValueError(f"Expected finite `loss_weights` of zero or more. Received: {loss_weights!r}")
+        if SINGLE not in outputs.likelihoods and options.penalties:
+            is_named = isinstance(options.penalties, Mapping)
+            outputs.arranged(options.penalties if is_named else "a list", "penalties")
+
+    def training(self, batches: Sequence[Batch]) -> tuple[tf.Tensor, list[Scored]]:
+        """This replica's share of the loss, and what to log. Each network has its own batch."""
+        pairs = zip(networks_of(self._network), batches, strict=True)
+        seen, logs = zip(*(self._train_network(network, batch) for network, batch in pairs), strict=True)
+        shared = self._regularization(batches[0].rows)
+        replica, rows = tf.distribute.get_replica_context(), [tf.cast(b.rows, tf.float32) for b in batches]
+        # Rows weigh the same however unevenly a batch was split among the replicas.
+        shares = [n / replica.all_reduce("SUM", n) if among_replicas() else 1.0 for n in rows]
+        loss = _mean([one["loss"] * share for one, share in zip(logs, shares, strict=True)])
+        loss += shared["loss"] / replica.num_replicas_in_sync
+        if all(part.shape[1:].is_fully_defined() for part in tf.nest.flatten(seen) if part is not None):
+            seen, logs = (
+                (join(list(seen)),),
+                ({name: _mean([one[name] for one in logs]) for name in logs[0]},),
+            )
+        return loss, [
+            Scored(batch._replace(x=batches[0].x), self._predictives(drawn), _added_up(own, shared))
+            for (batch, drawn), own in zip(seen, logs, strict=True)
+        ]
+
+    def validation(self, batch: Batch, predictives: dict[str, Predictive], added: tf.Tensor) -> Scored:
+        """`added` is, for each row, the loss that the layers added in the draws."""
+        logs = self._fit_to_data(batch, predictives, batch.rows, training=False)
+        logs["loss"] += _per_row(added, batch.rows)
+        return Scored(batch, predictives, _added_up(logs, self._regularization()))
+
+    def _predictives(self, drawn: dict[str, Drawn]) -> dict[str, Predictive]:
+        likelihoods = self._outputs.likelihoods
+        return {name: Predictive(likelihoods[name], p, mask=mask) for name, (p, mask) in drawn.items()}
+
+    def _train_network(self, network: keras.Layer, batch: Batch) -> tuple[Any, dict[str, tf.Tensor]]:
+        options, rows = self.options, batch.rows
+        if among_replicas():
+            batch = tf.nest.map_structure(at_least_one_row, batch)
+        passes, added = [], []
+        for _ in range(options.train_samples):
+            returned, members = _run_members(network, batch.x, options.split_batch)
+            passes.append(self._outputs.by_name(returned))
+            added.append(added_loss(network))  # Now, before a penalty's call of the network replaces it.
+        drawn, penalties = {}, []
+        for name, likelihood in self._outputs.likelihoods.items():
+            outputs = tf.concat(
+                [_by_member(checked_output(one[name], likelihood), members) for one in passes], 1
+            )
+            mask, own = output_mask(passes[0][name]), batch.for_output(name)
+            mask = None if mask is None else _by_member(mask, members)[:, 0]
+            drawn[name] = Drawn(Parameters(likelihood.parameters(outputs)), mask)
+            for penalty in pick(options.penalties, name) or ():
+                parts = (own.x, own.y, row_weight(own.masked_weight(mask)), own.extras, options.split_batch)
+                step = Step(network, likelihood, *parts, outputs, functools.partial(self._select, name))
+                penalties.append(penalty(step))
+        logs = self._fit_to_data(batch, self._predictives(drawn), rows, training=True)
+        logs["loss"] += _mean(added) + _total(penalties)
+        seen = (batch._replace(x=None, extras=None), drawn)
+        return take_rows(seen, slice(rows)) if among_replicas() else seen, logs
+
+    def _select(self, name: str, returned: Any) -> Any:
+        return self._outputs.by_name(returned)[name]
+
+    def _fit_to_data(
+        self, batch: Batch, predictives: dict[str, Predictive], rows: tf.Tensor, *, training: bool
+    ) -> dict[str, tf.Tensor]:
+        """The likelihoods' part of the loss, and the NLL of each output and of all."""
+        losses, nlls = [], {}
+        for name, predictive in predictives.items():
+            own, likelihood, parameters = batch.for_output(name), predictive.likelihood, predictive.parameters
+            targets = own.y, own.masked_weight(predictive.mask)
+            if training or not likelihood.trains_on_density:
+                loss = nll = -tf.reduce_mean(likelihood.log_prob(parameters.draws, *targets), 1)
+            if not training:
+                nll = -likelihood.mixture_log_prob(parameters.components, *targets)
+                loss = nll if likelihood.trains_on_density else loss
+            losses.append(self._weights[name] * _per_row(loss, rows))
+            nlls[output_key(name, "nll")] = _per_row(nll, rows)
+        return {**nlls, "nll": _total(list(nlls.values())), "loss": _total(losses)}
+
+    def _regularization(self, trained_rows: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+        """The weights' part of the loss, and the KL / N within it. The networks' parts are averaged."""
+        networks, kls, terms = networks_of(self._network), [], []
+        for variable in {
+            id(v): v for n in networks if not _owns_losses(n) for v in n.trainable_weights
+        }.values():
+            regularizer = variable.regularizer
+            if isinstance(regularizer, KLRegularizer):
+                if trained_rows is not None:
+                    regularizer.layer.row_counter.end_step(trained_rows)
+                (kl, weighted), regularizer = regularizer.layer.scaled_kl(), regularizer.other
+                kls.append(kl)
+                terms.append(weighted)
+            if regularizer:
+                terms.append(regularizer(variable))
+        own = [loss for likelihood in self._outputs.likelihoods.values() for loss in likelihood.losses]
+        return {"loss": _total(terms) / len(networks) + _total(own), "kl": _total(kls) / len(networks)}
+
+
+def added_loss(network: keras.Layer) -> tf.Tensor:
+    """What `add_loss` and activity regularizers gave in the network's latest call."""
+    return _total(network.losses if _owns_losses(network) else added_losses(network))
+
+
+def _owns_losses(network: keras.Layer) -> bool:
+    """Whether a subclass has overridden `losses`, which then stands for the regularizers and the KL too."""
+    return type(network).losses is not keras.Layer.losses
+
+
+def _run_members(network: keras.Layer, x: Any, split_batch: bool) -> tuple[Any, int]:
+    """Calls the network in training mode, on a copy of the rows for each member unless they share them."""
+    members = 1 if split_batch else ensemble_size_of(network)
+    if members > 1:
+        x = tf.nest.map_structure(lambda value: tf.concat([value] * members, 0), x)
+    return network(x, training=True), members
+
+
+def _by_member(values: tf.Tensor, members: int) -> tf.Tensor:
+    return tf.stack(tf.split(values, members), 1)
+
+
+def _total(terms: Sequence[Any]) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(tf.cast(term, tf.float32)) for term in terms or [0.0]])
+
+
+def _mean(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(terms) / len(terms) if len(terms) > 1 else terms[0]
+
+
+def _per_row(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values) / tf.maximum(tf.cast(rows, tf.float32), 1)
+
+
+def _added_up(own: dict[str, tf.Tensor], shared: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    return {**own, **shared, "loss": own["loss"] + shared["loss"]}

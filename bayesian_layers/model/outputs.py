@@ -1,0 +1,194 @@
+"""A network's outputs, each with its likelihood."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._compat.private import is_squashed, keras_mask
+from bayesian_layers._draws.hoisting import Tensors
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.sampling import interleave, trial_draw
+from bayesian_layers._inputs.batch import pick
+from bayesian_layers._inputs.weights import checked_weight, product
+from bayesian_layers.likelihoods import Categorical, Likelihood
+from bayesian_layers.likelihoods import base as likelihoods
+from bayesian_layers.predictive import Parameters
+
+SINGLE = ""  # The name of the output, where there is only one.
+
+_NOT_LOGITS = (
+    "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
+    "probabilities. Remove that activation. For a trained network, "
+    '`bl.models.convert(network, "deterministic").network` is a copy without it.'
+)
+
+
+class Drawn(NamedTuple):
+    """One output's draws, and its Keras mask: the arguments of a `Predictive`, as tensors."""
+
+    parameters: Parameters
+    mask: tf.Tensor | None
+
+
+def checked_output(output: Any, likelihood: Likelihood) -> tf.Tensor:
+    """What a network returned, as float32 `[rows, ..., width]`, if the likelihood can take it."""
+    if not tf.is_tensor(output := _unwrapped(output)):
+        raise ValueError(
+            f"Expected the network to return one tensor. Received: {output!r}. Give a likelihood for each "
+            'output, as in `BayesianModel(network, {"kind": "categorical", "size": "gaussian"})`.'
+        )
+    if likelihood.is_classification and is_squashed(output):
+        raise ValueError(_NOT_LOGITS)
+    output = tf.cast(output, tf.float32)
+    return output[:, None] if len(output.shape) == 1 else output
+
+
+def output_mask(output: Any) -> tf.Tensor | None:
+    """The Keras mask of what a network returned, unless it is left over from an axis that is gone."""
+    output = _unwrapped(output)
+    if (mask := keras_mask(output)) is None or not tf.is_tensor(mask) or len(mask.shape) >= len(output.shape):
+        return None
+    return tf.cast(mask, tf.bool) if mask.shape.is_compatible_with(output.shape[: len(mask.shape)]) else None
+
+
+def _unwrapped(output: Any) -> Any:
+    return output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
+
+
+class Outputs:
+    """The likelihoods by the name of their output, so that one output and several take the same path.
+
+    Attributes:
+        shapes: of the network's outputs, with every size but the last left free. Empty until `build`.
+    """
+
+    def __init__(self, likelihood: Any, network: keras.Layer) -> None:
+        declared = list(getattr(network, "output_names", ()))
+        self._is_list, self._order = isinstance(likelihood, list | tuple), declared
+        if self._is_list:
+            if len(set(declared)) != len(likelihood):
+                self._order = [f"output_{number + 1}" for number in range(len(likelihood))]
+            likelihood = dict(zip(self._order, likelihood, strict=True))
+        elif not isinstance(likelihood, Mapping) or "class_name" in likelihood:
+            likelihood = {SINGLE: likelihood}
+        self.likelihoods = {name: likelihoods.get(one) for name, one in likelihood.items()}
+        if not 0 < len(set(map(id, self.likelihoods.values()))) == len(self.likelihoods):
+            raise ValueError(f"Expected a likelihood of its own for each output. Received: {likelihood}")
+        self.shapes: dict[str, tf.TensorShape] = {}
+
+    def as_given(self, values: Mapping[str, Any]) -> Any:
+        """Values by name, in the form of the `likelihood` argument: one value, a dict or a list."""
+        if SINGLE in values:
+            return values[SINGLE]
+        return [values[name] for name in self.likelihoods] if self._is_list else dict(values)
+
+    def arranged(self, values: Any, what: str) -> Any:
+        """One value as it is, and several as a dict. Targets and outputs must have every name."""
+        names, complete = list(self.likelihoods), what in ("y", "the network's outputs")
+        if values is None or (names == [SINGLE] and not (what == "y" and isinstance(values, Mapping))):
+            return values
+        if hasattr(values, "columns"):
+            values = {name: values[name] for name in names if name in values}
+        is_rows = what == "sample_weight" and isinstance(values, list) and np.isscalar(values[0])
+        if isinstance(values, list | tuple) and len(values) == len(self._order) and not is_rows:
+            values = dict(zip(self._order, values, strict=True))
+        if what == "sample_weight" and not isinstance(values, Mapping):
+            return values
+        found = list(values) if isinstance(values, Mapping) else type(values).__name__
+        if isinstance(found, str) or set(found) - set(names) or (complete and len(found) < len(names)):
+            expected = "one array" if names == [SINGLE] else f"a dict with the keys {names}"
+            raise ValueError(f"Expected {what} to be {expected}, as the likelihoods are. Received: {found}")
+        return {name: values[name] for name in names if values.get(name) is not None}
+
+    def by_name(self, returned: Any) -> dict[str, Any]:
+        """What a network returned, by the name of each output."""
+        outputs = self.arranged(returned, "the network's outputs")
+        return {SINGLE: _unwrapped(outputs)} if SINGLE in self.likelihoods else outputs
+
+    def build(self, networks: Sequence[keras.Layer], row: Any) -> None:
+        """Runs each network on one row. That builds it, and finds what its likelihoods cannot take."""
+        found = [self._trial(network, row) for network in networks]
+        shapes = [{name: values.shape[1:] for name, values in outputs.items()} for outputs in found]
+        if any(other != shapes[0] for other in shapes):
+            raise ValueError(f"Expected members with one output shape. Received: {shapes}")
+        self.build_likelihoods(found[0])
+        self.shapes = {name: tf.TensorShape([None] * len(s) + [s[-1]]) for name, s in shapes[0].items()}
+
+    def build_likelihoods(self, outputs: Mapping[str, Any]) -> None:
+        for name, likelihood in self.likelihoods.items():
+            if not likelihood.built and hasattr(outputs[name], "shape"):
+                likelihood.build((None, *(outputs[name].shape[1:] or [1])))
+
+    def _trial(self, network: keras.Layer, row: Any) -> dict[str, tf.Tensor]:
+        outputs = self.by_name(trial_draw(network, row)[0])
+        for name, likelihood in self.likelihoods.items():
+            outputs[name] = checked_output(outputs[name], likelihood)
+            if isinstance(likelihood, Categorical) and tf.executing_eagerly():  # A softmax not Keras's own.
+                values = outputs[name].numpy()
+                if values.shape[-1] > 1 and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all():
+                    raise ValueError(_NOT_LOGITS)
+        return outputs
+
+    def target_shape(self, name: str) -> tf.TensorShape:
+        return self.likelihoods[name].target_shape(self.shapes[name])
+
+    def checked(self, y: Any, weight: Any, class_weight: Any) -> tuple[Any, Any]:
+        """Targets and weights as tensors, with the class weights multiplied in. Not for a compiled step."""
+        y, weight = self.arranged(y, "y"), self.arranged(weight, "sample_weight")
+        class_weight = self.arranged(class_weight or None, "class_weight")
+        targets, weights = {}, {}
+        for name, likelihood in self.likelihoods.items():
+            one, shape = tf.convert_to_tensor(pick(y, name)), self.target_shape(name)
+            targets[name] = tf.cast(one, tf.float32) if one.dtype.is_floating or one.dtype.is_bool else one
+            likelihood.check_targets(targets[name], shape)
+            if weight is None and class_weight is None:
+                continue
+            given, factors = pick(weight, name), pick(class_weight, name) if name else class_weight
+            entries = likelihood.entry_shape(likelihood.targets(targets[name], shape).shape)
+            weights[name] = product(
+                tf.ones(tf.shape(one)[:1]) if given is None else checked_weight(given, entries),
+                likelihood.class_weights(targets[name], shape, factors) if factors else None,
+            )
+        return targets.get(SINGLE, targets), weights.get(SINGLE, weights or None)
+
+    def mask(self, y: Any) -> Any:
+        masks = {n: one.observed(pick(y, n), self.target_shape(n)) for n, one in self.likelihoods.items()}
+        return masks.get(SINGLE, masks)
+
+    def read_draw(self, returned: Any, draw: Draw) -> Tensors:
+        """What `assemble` needs of one draw."""
+        found = {}
+        for name, output in self.by_name(returned).items():
+            likelihood, gaussian = self.likelihoods[name], draw.gaussian_of(output)
+            found[f"{name}/draws"] = checked_output(output, likelihood)
+            if likelihood.has_closed_form and gaussian and gaussian.moments:
+                found[f"{name}/mean"], found[f"{name}/variance"] = gaussian.moments
+            if (mask := output_mask(output)) is not None:
+                found[f"{name}/mask"] = mask
+        return found
+
+    def assemble(self, networks: list[Tensors]) -> dict[str, Drawn]:
+        """Each likelihood's parameters, from what `read_draw` took of each network's draws."""
+        drawn = {}
+        for name, likelihood in self.likelihoods.items():
+            draws, mask = [one[f"{name}/draws"] for one in networks], networks[0].get(f"{name}/mask")
+            parameters = Parameters(likelihood.parameters(interleave(draws)))
+            if any(f"{name}/mean" in one for one in networks):
+                pairs = [
+                    (one.get(f"{name}/mean", own), one.get(f"{name}/variance", 0.0))
+                    for one, own in zip(networks, draws, strict=True)
+                ]
+                mean = interleave([m + tf.zeros_like(v) for m, v in pairs])
+                variance = interleave([v + tf.zeros_like(m) for m, v in pairs])
+                closed = likelihood.parameters(mean, variance), likelihood.parameters(mean), variance
+                parameters = Parameters(parameters.draws, *closed)
+            drawn[name] = Drawn(parameters, None if mask is None else mask[:, 0])
+        return drawn
+
+
+def output_key(name: str, key: str) -> str:
+    """The flat name of one output's quantity, in `predict`, the export and the logs."""
+    return f"{name}_{key}" if name else key

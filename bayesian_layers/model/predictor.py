@@ -1,0 +1,198 @@
+"""The one predictor: inputs → draws → each likelihood's `Predictive` → the stages."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._compat.private import is_recording, layers_of
+from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
+from bayesian_layers._draws.hoisting import Tensors
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.sampling import Draws, Prepared, doubled
+from bayesian_layers._inputs.batch import rows_in, take_rows
+from bayesian_layers._inputs.signature import Signature
+from bayesian_layers.export import Servable
+from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.model.objective import added_loss
+from bayesian_layers.model.outputs import Drawn, Outputs, output_key
+from bayesian_layers.model.settings import Compiled, Settings
+from bayesian_layers.predictive import Predictive, Stage
+
+_SEED = tf.TensorSpec([], tf.int64)
+_STOCK_NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "LSTMCell", "GRUCell")
+
+
+class Request(NamedTuple):
+    """What to compute for a batch. With the inputs' specs and the layers' settings, it is a trace's key.
+
+    Attributes:
+        result: `"draws"`, each output's `Drawn`; `"validation"`, that and the loss that layers added; or
+            `"summary"`, what `predict` returns.
+    """
+
+    result: str
+    samples: int
+    jit_compile: bool = False
+
+
+class Predictor:
+    """Traces each request once, with a free batch size, and runs it batch by batch.
+
+    On a CPU, where noise costs more than the products, it keeps the latest seed's drawn weights.
+    """
+
+    def __init__(
+        self, network: keras.Layer, outputs: Outputs, signature: Signature, strategy: tf.distribute.Strategy
+    ) -> None:
+        self.stages: tuple[Stage, ...] = ()
+        self._network, self._outputs, self._signature = network, outputs, signature
+        # Each worker of several predicts by itself, so that one may do so without the others.
+        self._strategy = strategy if is_distributed(strategy) and not spans_workers(strategy) else None
+        self.layer_settings = Settings(
+            lambda: [*layers_of(network, keras.Layer), *outputs.likelihoods.values()]
+        )
+        self.stage_settings = Settings(lambda: [self, *self.stages])
+        self._compiled = Compiled()
+        self._kept: tuple[Any, Prepared | None] = (None, None)  # Replaced whole, so threads may share it.
+
+    def answer(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
+        """The result for one batch of tensors, eagerly or inside the caller's graph."""
+        if not tf.executing_eagerly():
+            return self._finish(request, x, self._draws(request, x).run(x, seed))
+        strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
+        if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
+            return take_rows(self._on_one_device(request, doubled(x), seed), slice(1))
+        is_free = strategy is not None and request.result != "validation" and not is_recording()
+        if not is_free or shape[0] < strategy.num_replicas_in_sync:
+            return self._on_one_device(request, x, seed)
+        shared = self._compiled.get(
+            request,
+            self._versions(request),
+            lambda: on_replicas(strategy, lambda *a: self.answer(request, *a)),
+        )
+        return next(shared(tf.data.Dataset.from_tensors(x), seed))
+
+    def predictives(self, drawn: dict[str, Drawn], *, staged: bool = True) -> dict[str, Predictive]:
+        """Each output's predictive, adjusted by its stages."""
+        found = {}
+        for name, (parameters, mask) in drawn.items():
+            predictive = Predictive(self._outputs.likelihoods[name], parameters, mask=mask)
+            for stage in self._stages_of(name) if staged else ():
+                predictive = stage.adjust(predictive)
+            found[name] = predictive
+        return found
+
+    def servable(self, spec: Any, samples: int, seed: int) -> Servable:
+        """The summary for one fixed seed, for an export."""
+        request, tensors = Request("summary", samples), self._signature.tensors
+        like = tf.function(tensors, autograph=False).get_concrete_function(spec).structured_outputs
+        draws = self._draws(request, like)
+
+        def serve(inputs: Any, prepared: Prepared | None) -> dict[str, tf.Tensor]:
+            x = tensors(inputs)
+            return self._finish(request, x, draws.run(x, tf.constant(seed, tf.int64), prepared))
+
+        def prepare() -> Prepared:
+            return draws.prepare(tf.constant(seed, tf.int64))
+
+        return Servable(spec, serve, prepare if any(draws.reused) else None)
+
+    def _stages_of(self, name: str) -> list[Stage]:
+        return [stage for stage in self.stages if (stage.output or "") == name]
+
+    def _versions(self, request: Request) -> tuple[int, int]:
+        return self.layer_settings.version(), request.result == "summary" and self.stage_settings.version()
+
+    def _draws(self, request: Request, like: Any) -> Draws:
+        def read(network: keras.Layer, returned: Any, draw: Draw) -> Tensors:
+            found = self._outputs.read_draw(returned, draw)
+            if request.result == "validation":
+                found["added"] = tf.fill([rows_in(found)], added_loss(network))
+            return found
+
+        networks = networks_of(self._network)
+        draws = Draws(networks, like, read, request.samples)
+        if draws.count == 1 < request.samples and request.result != "validation":
+            _warn_of_stock_noise(networks[0])
+        return draws
+
+    def _finish(self, request: Request, x: Any, found: list[Tensors]) -> Any:
+        drawn = self._outputs.assemble(found)
+        if request.result == "validation":
+            return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
+        if request.result == "draws":
+            return drawn
+        summary = {}
+        for name, predictive in self.predictives(drawn).items():
+            own = predictive.summary()
+            for stage in self._stages_of(name):
+                own |= stage.outputs(predictive)
+            summary |= {output_key(name, key): value for key, value in own.items()}
+        floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
+        return _spoil_rows(summary, [self._signature.is_usable(value) for value in floats])
+
+    def _on_one_device(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
+        like, versions = self._signature.spec_for(x), self._versions(request)
+        key = (request.samples, request.result == "validation", *tf.nest.flatten(like))
+        draws = self._compiled.get(("draws", key), versions[0], lambda: self._draws(request, like))
+        # A tape must see the weights being drawn, or its gradients would miss them.
+        prepared = self._prepared(draws, key, seed) if only_cpus() and not is_recording() else None
+
+        def function(x: Any, seed: tf.Tensor, prepared: Prepared | None) -> Any:
+            return self._finish(request, x, draws.run(x, seed, prepared))
+
+        return self._compiled.get(
+            (request, key, prepared is None),
+            versions,
+            lambda: _concrete(function, like, _SEED, prepared, jit_compile=request.jit_compile),
+        )(x, seed, prepared)
+
+    def _prepared(self, draws: Draws, key: Any, seed: tf.Tensor) -> Prepared | None:
+        if not any(draws.reused):
+            return None
+        weights = self._compiled.get(("fingerprint", key), draws, lambda: _concrete(draws.fingerprint))()
+        wanted, kept = (draws, seed.numpy(), weights.numpy().tobytes()), self._kept
+        if kept[0] != wanted:
+            kept = self._kept = (None, None)  # The old draws are freed before the new ones are made.
+            prepare = self._compiled.get(("prepare", key), draws, lambda: _concrete(draws.prepare, _SEED))
+            kept = self._kept = (wanted, prepare(seed))
+        return kept[1]
+
+
+def _concrete(function: Callable[..., Any], *arguments: Any, jit_compile: bool = False) -> Any:
+    return tf.function(function, autograph=False, jit_compile=jit_compile).get_concrete_function(*arguments)
+
+
+def _spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Marks the rows whose inputs are not all `usable`: NaN, or -1 and False where NaN does not exist.
+
+    A NaN cannot be left to spread by itself: a ReLU or a max-pool may turn it into a confident answer.
+    """
+    if not usable:
+        return outputs
+    good = tf.reduce_all([tf.reduce_all(u, list(range(1, len(u.shape)))) for u in usable], 0)
+
+    def spoil(value: tf.Tensor) -> tf.Tensor:
+        filler = float("nan") if value.dtype.is_floating else -1 if value.dtype.is_integer else False
+        rows = tf.reshape(good, [-1] + [1] * (len(value.shape) - 1))
+        return tf.where(rows, value, tf.constant(filler, value.dtype))
+
+    return {name: spoil(value) for name, value in outputs.items()}
+
+
+def _warn_of_stock_noise(network: keras.Layer) -> None:
+    """For a network that makes one draw where more were asked for."""
+    layers, kinds = layers_of(network, keras.Layer), tuple(getattr(keras.layers, n) for n in _STOCK_NOISE)
+    levels = ("rate", "stddev", "dropout", "recurrent_dropout")
+    stock = [one.name for one in layers if isinstance(one, kinds) and any(getattr(one, n, 0) for n in levels)]
+    if stock and all(getattr(layer, "stochastic", True) for layer in layers):
+        warnings.warn(
+            f"Keras turns the noise of '{stock[0]}' off in inference, so the epistemic variance is 0. Use "
+            '`bl.MCDropout`, or `bl.models.convert(network, "mc-dropout")`. For a plain network, pass '
+            "`samples=1`.",
+            stacklevel=2,
+        )
