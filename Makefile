@@ -1,16 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p' setup.py)
 
-.PHONY: demo test check install bench docs
+# Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
+pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-floors check install bench docs
 
 # Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
 demo: install
 	$(BIN)/bayesian-layers run --out runs/demo
 
-# Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
-test: check
-	PATH="$(CURDIR)/$(BIN):$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
+# pip and the checks use one core each, so the two environments are set up side by side.
+test:
+	$(MAKE) --no-print-directory --jobs 2 check .venv-floors/installed
+	$(call pytest,.venv)
+	$(MAKE) --no-print-directory test-floors
+
+# The core and export tests, with the oldest TensorFlow, Keras and NumPy that setup.py allows.
+test-floors: .venv-floors/installed
+	$(call pytest,.venv-floors) tests/core
 
 docs: install
 	$(BIN)/mkdocs build --strict
@@ -31,6 +41,16 @@ install: .venv/installed
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-floors/pinned: setup.py
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install --quiet $(FLOORS) "tensorflow-probability[tf]" pytest pytest-xdist hypothesis
+	touch $@
+
+# After .venv, because both editable installs write the same egg-info folder.
+.venv-floors/installed: .venv-floors/pinned | .venv/installed
+	.venv-floors/bin/pip install --quiet --editable . $(FLOORS)
 	touch $@
 
 .venv-peers/installed: .venv/installed

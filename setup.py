@@ -20,14 +20,15 @@ setup(
     package_dir={f"bayesian_layers.{name}": name for name in NESTED},
     package_data={"": ["*.html", "*.toml", "py.typed"]},
     install_requires=[
-        "tensorflow>=2.20",  # The newest with a TPU build.
-        "keras>=3.16,<4",
+        # The floors of TensorFlow, Keras and NumPy leave Colab's own in place; `make test-floors` tests them.
+        "tensorflow>=2.20",  # Also the newest with a TPU build.
+        "keras>=3.13.2,<4",
         "tensorflow-probability[tf]>=0.25",
         "setuptools",  # TensorFlow Probability imports distutils, which left Python in 3.12.
         "tensorflow-serving-api>=2.20",
         "tensorflow-datasets>=4.9.10",
         "importlib_resources",  # TFDS needs it to build a data set, and does not ask for it.
-        "numpy>=2.2",
+        "numpy>=2.1.3",
         "scipy>=1.13",
         "scikit-learn>=1.5",
         "pandas>=2.2",

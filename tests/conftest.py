@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 from pathlib import Path
 
@@ -27,8 +28,21 @@ settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def pytest_collection_modifyitems(items):
+    """Skips the tests that open the stored models, on a Keras that is too old to read them."""
+    if "input_axes" in inspect.signature(keras.initializers.GlorotUniform).parameters:
+        return
+    reason = (
+        f"Keras {keras.__version__} cannot read the stored models: Keras 3.16 saved them, "
+        "with an `input_axes` argument in their initializers"
+    )
+    for item in items:
+        if item.path.parent.name == "formats" and item.name.startswith("test_a_stored_"):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
 def pytest_runtest_setup():
-    """Keras collects garbage often. Each time it would walk through all that earlier tests left."""
+    """Exempts what earlier tests left from garbage collection, which Keras runs often."""
     gc.collect()
     gc.freeze()
 
