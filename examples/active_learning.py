@@ -11,6 +11,7 @@ import bayesian_layers as bl
 from bayesian_layers.decisions import select_rows
 
 STEP = 10
+METHODS = ("entropy", "bald", "batch-bald")
 
 
 def learning_curve(model: bl.BayesianModel, method: str, seed: int, counts: range) -> list[float]:
@@ -29,7 +30,9 @@ def learning_curve(model: bl.BayesianModel, method: str, seed: int, counts: rang
     return accuracies
 
 
-def main(seeds: int = 5, labels: int = 250, out: Path = FIGURES) -> dict[str, list]:
+def main(
+    seeds: int = 5, labels: int = 250, out: Path = FIGURES, methods: tuple[str, ...] = METHODS
+) -> dict[str, list]:
     counts, curves = range(2 * STEP, labels + 1, STEP), defaultdict(list)
     for seed in range(seeds):
         keras.utils.set_random_seed(seed)
@@ -39,14 +42,14 @@ def main(seeds: int = 5, labels: int = 250, out: Path = FIGURES) -> dict[str, li
         model.compile(keras.optimizers.Adam(0.003), steps_per_execution=50)
         model.optimizer.build(model.trainable_variables)
         start = [(variable, variable.numpy()) for variable in [*model.weights, *model.optimizer.variables]]
-        for method in ("random", "entropy", "bald", "batch-bald"):
+        for method in ("random", *methods):
             for variable, value in start:  # Every method starts from the same weights and labels.
                 variable.assign(value)
             curves[method].append(learning_curve(model, method, seed, counts))
 
     goals = np.array(curves["random"])[:, -1:]
     needed = {}
-    for method in ("entropy", "bald", "batch-bald"):
+    for method in methods:
         reached = np.array(curves[method]) >= goals
         needed[method] = np.where(
             reached.any(axis=1), np.array(counts)[reached.argmax(axis=1)], np.nan

@@ -36,13 +36,13 @@ def play(model: bl.BayesianModel, epsilon: float | None, seed: int, rounds: int)
     return np.cumsum(actions != y[: len(actions)])
 
 
-def main(seeds: int = 5, rounds: int = 24, out: Path = FIGURES) -> dict[str, list]:
+def main(
+    seeds: int = 5, rounds: int = 24, out: Path = FIGURES, policies: tuple[str, ...] = tuple(POLICIES)
+) -> dict[str, list]:
     kernel = bl.kernels.RBF(length_scale=2.0, amplitude=0.3, fixed=True)
     layer = bl.gp.ExactGP(capacity=ROUND * rounds, kernel=kernel, mean="zero", num_features=256)
     model = bl.BayesianModel(keras.Sequential([keras.Input((65,)), layer]), bl.likelihoods.Gaussian(0.1))
-    regret = {
-        name: [play(model, rate, seed, rounds) for seed in range(seeds)] for name, rate in POLICIES.items()
-    }
+    regret = {name: [play(model, POLICIES[name], seed, rounds) for seed in range(seeds)] for name in policies}
 
     totals = {name: [curve[-1] for curve in curves] for name, curves in regret.items()}
     print_table(f"Regret: wrong guesses out of {ROUND * rounds}", totals, 0)

@@ -45,11 +45,16 @@ PROBLEMS = {
 
 
 def main(
-    seeds: int = 5, evaluations: int = 40, acquisition: str = "ei", out: Path = FIGURES
+    seeds: int = 5,
+    evaluations: int = 40,
+    acquisition: str = "ei",
+    out: Path = FIGURES,
+    problems: tuple[str, ...] = tuple(PROBLEMS),
 ) -> dict[str, list]:
-    figure, axes = new_figure(2)
+    figure, axes = new_figure(len(problems))
     results = {}
-    for axis, (name, (function, bounds, minimum)) in zip(axes, PROBLEMS.items(), strict=True):
+    for axis, name in zip(np.atleast_1d(axes), problems, strict=True):
+        function, bounds, minimum = PROBLEMS[name]
         gaps = defaultdict(list)
         for seed in range(seeds):
             optimizer = BayesianOptimizer(bounds, acquisition=acquisition, seed=seed)

@@ -11,8 +11,8 @@ from bayesian_layers.models.bert import bert, tokenizer_of
 
 TEXTS = ["good", "bad", "a very good film!", "very bad films", "good café", "a bad cafe", "very good", "bad!"]
 LABELS = np.array([1, 0] * 4)
-GP = {"head_options": {"num_features": 64}}
-METHODS = {"deterministic": {}, "mc-dropout": {}, "sngp": GP, "mcd-gp": GP, "batch-ensemble": {}, "rank1": {}}
+# `mcd-gp` is `mc-dropout` and `sngp` together, and `rank1` is `batch-ensemble` with noise.
+METHODS = {"deterministic": {}, "mcd-gp": {"head_options": {"num_features": 64}}, "rank1": {}}
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +22,8 @@ def tuned(toy):
     model = bl.BayesianModel(bert(toy, 2, method="rank1"), "categorical", samples=8)
     before = [weight.numpy() for weight in model.trainable_weights]
     model.compile(keras.optimizers.SGD(0.1))
-    rows = tf.data.Dataset.from_tensor_slices((TEXTS, LABELS)).repeat(40).batch(4)
-    model.fit(rows.map(lambda x, y: (toy.tokenizer(x), y)), verbose=0)
+    rows = tf.data.Dataset.from_tensor_slices((TEXTS, LABELS)).batch(4)
+    model.fit(rows.map(lambda x, y: (toy.tokenizer(x), y)).cache().repeat(40), verbose=0)
     return model, before
 
 
@@ -34,10 +34,13 @@ def test_training_moves_every_weight_and_learns(tuned, toy):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_padding_changes_no_draw(method, toy):
-    model = bl.BayesianModel(bert(toy, 2, method=method, **METHODS[method]), "categorical", samples=8)
+def test_padding_changes_no_draw(method, toy, request):
     ids = toy.tokenizer(TEXTS).numpy()
-    model.fit_posterior(ids)
+    if method == "rank1":
+        model, _ = request.getfixturevalue("tuned")
+    else:
+        model = bl.BayesianModel(bert(toy, 2, method=method, **METHODS[method]), "categorical", samples=8)
+        model.fit_posterior(ids)
     expected = np.asarray(model.predictive(ids).draws)
     assert (expected.std(1).min() > 1e-4) == (method != "deterministic")
     np.testing.assert_allclose(model.predictive(np.pad(ids, [(0, 0), (0, 30)])).draws, expected, atol=1e-5)
@@ -72,11 +75,12 @@ def test_the_export_takes_ids_and_strings(tuned, tmp_path):
     tokenizer = tokenizer_of(model)
     model.export(tmp_path / "1", preprocessors={"text": tokenizer.for_export()})
     signatures = tf.saved_model.load(tmp_path / "1").signatures
-    expected = model.predict(tokenizer(TEXTS).numpy(), verbose=0)
+    expected = model.predictive(tokenizer(TEXTS).numpy())
     from_ids = signatures["serving_default"](token_ids=tokenizer(TEXTS, multiple=12))
     for outputs in from_ids, signatures["text"](text=tf.constant(TEXTS)):
-        for key, value in expected.items():
-            np.testing.assert_allclose(outputs[key], value, atol=1e-5)
+        assert {"mean", "variance", "confidence", "mutual_information"} <= outputs.keys()
+        for key, value in outputs.items():
+            np.testing.assert_allclose(value, getattr(expected, key), atol=1e-5)
     assert signatures["text"](text=tf.constant([], tf.string))["mean"].shape == (0, 2)
 
 

@@ -70,7 +70,7 @@ DISTINCT = {
         lambda: bl.DenseLocalReparameterization(4, **stock(), **mean_field()),
         VECTOR,
     ),
-    # One front for each further map. They also carry the other posteriors and priors.
+    # One layer for each further linear map. They also carry the other posteriors and priors.
     "Conv1DReparameterization": (
         lambda: bl.Conv1DReparameterization(
             2,
@@ -121,7 +121,7 @@ DISTINCT = {
 }
 
 
-def front(operation, family):
+def convolution(operation, family):
     def make():
         options = members() if family != "Flipout" else mean_field()
         if operation.startswith("Depthwise"):
@@ -131,13 +131,23 @@ def front(operation, family):
     return make
 
 
-# The remaining fronts pair a map and a perturbation from above, so tests that compile leave them out.
+# The remaining layers combine a linear map and a perturbation from above.
 SHAPES = {"Conv1D": SEQUENCE, "Conv3D": VOLUME, "DepthwiseConv1D": SEQUENCE, "DepthwiseConv2D": IMAGE}
 CASES = DISTINCT | {
-    operation + family: (front(operation, family), shape)
+    operation + family: (convolution(operation, family), shape)
     for operation, shape in SHAPES.items()
     for family in ("Flipout", "BatchEnsemble", "Rank1")
 }
+
+# Tracing is slow, so tests that compile take each linear map, perturbation, posterior and prior once.
+RECOMBINED = {
+    "DenseReparameterization",
+    "Conv2DReparameterization",
+    "DenseFlipout",
+    "Conv2DBatchEnsemble",
+    "DenseRank1",
+}
+COMPILED = [name for name in DISTINCT if name not in RECOMBINED]
 
 
 def inputs_for(name, rows):

@@ -10,9 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from tests.core.layer_cases import CASES, DISTINCT, inputs_for
-
-each_layer = pytest.mark.parametrize("name", CASES)
+from tests.core.layer_cases import CASES, COMPILED, DISTINCT, inputs_for
 
 
 def test_every_public_layer_has_a_case():
@@ -22,7 +20,7 @@ def test_every_public_layer_has_a_case():
     assert layers <= made
 
 
-@each_layer
+@pytest.mark.parametrize("name", CASES)
 def test_any_batch_size(name):
     layer = CASES[name][0]()
     for rows in (19, 1, 0):
@@ -32,8 +30,10 @@ def test_any_batch_size(name):
         assert np.isfinite(outputs).all()
 
 
-@each_layer
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [*((name, "mixed_float16") for name in CASES), *((name, "mixed_bfloat16") for name in COMPILED)],
+)
 def test_mixed_precision(name, policy):
     keras.config.set_dtype_policy(policy)
     layer = CASES[name][0]()
@@ -49,7 +49,7 @@ def test_mixed_precision(name, policy):
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
-        self.parts = [make() for make, _ in DISTINCT.values()]
+        self.parts = [CASES[name][0]() for name in COMPILED]
 
     def call(self, inputs):
         return join([part(x) for part, x in zip(self.parts, inputs, strict=True)])
@@ -60,24 +60,23 @@ def join(outputs):
     return keras.ops.concatenate(flat, -1)
 
 
-def functional(wrap=lambda layer, x: layer):
-    """All the layers side by side, so that one compilation tests them all."""
-    inputs = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in all_inputs(1)]
-    return keras.Model(
-        inputs, join([wrap(make(), x)(x) for (make, _), x in zip(DISTINCT.values(), inputs, strict=True)])
-    )
+def functional(names=tuple(DISTINCT), wrap=lambda layer, x: layer):
+    """The layers side by side, so that one compilation tests them all."""
+    inputs = [keras.Input(x.shape[1:], dtype=x.dtype.name) for x in all_inputs(1, names)]
+    outputs = [wrap(CASES[name][0](), x)(x) for name, x in zip(names, inputs, strict=True)]
+    return keras.Model(inputs, join(outputs))
 
 
-def sequential():
-    return functional(lambda layer, x: keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), layer]))
+def in_sequential(layer, x):
+    return keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), layer])
 
 
-def all_inputs(rows):
-    return tuple(inputs_for(name, rows) for name in DISTINCT)
+def all_inputs(rows, names=tuple(DISTINCT)):
+    return tuple(inputs_for(name, rows) for name in names)
 
 
-def assert_all_weights_train(model, **options):
-    x = all_inputs(8)
+def assert_all_weights_train(model, names, **options):
+    x = all_inputs(8, names)
     y = np.ones(model(x).shape, "float32")
     before = [weight.numpy() for weight in model.trainable_weights]
     model.compile(keras.optimizers.SGD(0.5), "mse", **options)
@@ -87,17 +86,13 @@ def assert_all_weights_train(model, **options):
     assert all(np.isfinite(weight.numpy()).all() for weight in after)
 
 
-def test_trains_in_sequential():
-    assert_all_weights_train(sequential())
-
-
 def test_trains_in_a_subclassed_model_under_xla():
-    assert_all_weights_train(Subclassed(), jit_compile=True)
+    assert_all_weights_train(Subclassed(), COMPILED, jit_compile=True)
 
 
-def test_trains_in_a_functional_model_on_two_replicas(two_replicas):
+def test_trains_in_sequential_and_functional_models_on_two_replicas(two_replicas):
     with two_replicas.scope():
-        assert_all_weights_train(functional())
+        assert_all_weights_train(functional(COMPILED, in_sequential), COMPILED)
 
 
 RELOAD = """
@@ -125,8 +120,8 @@ def test_a_new_process_gets_the_same_config_kl_and_seeded_outputs(tmp_path):
 
 
 def test_a_draw_is_the_same_function_for_any_batch_and_under_xla():
-    x = all_inputs(6)
-    model = bl.BayesianModel(functional(), bl.likelihoods.Gaussian(1.0), samples=6)
+    x = all_inputs(6, COMPILED)
+    model = bl.BayesianModel(functional(COMPILED), bl.likelihoods.Gaussian(1.0), samples=6)
     model.fit_posterior(x)
     before = [variable.numpy() for variable in model.variables]
     draws = model.predictive(x).draws.numpy()

@@ -35,33 +35,42 @@ DIGIT_NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("name", DIGIT_NETWORKS)
-def test_plain_fit_reaches_90_percent_on_digits(name, digits):
+def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(digits):
+    """The networks share one `fit` and no weights, so each trains as it would alone."""
     x, x_test, y, y_test = digits
-    network = tf.keras.Sequential([tf.keras.Input((64,)), *DIGIT_NETWORKS[name]()])
-    network.compile(
-        "adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), steps_per_execution=45
-    )
-    network.fit(x, y, epochs=20, verbose=0)
-    assert np.mean(np.argmax(network(x_test), -1) == y_test) > 0.9
+    pixels = tf.keras.Input((64,))
+    outputs = {name: tf.keras.Sequential(layers())(pixels) for name, layers in DIGIT_NETWORKS.items()}
+    networks = tf.keras.Model(pixels, keras.ops.stack(list(outputs.values()), axis=1))
+
+    def summed_over_networks(labels, logits):
+        return keras.ops.sum(keras.ops.sparse_categorical_crossentropy(labels, logits, from_logits=True), 1)
+
+    networks.compile(keras.optimizers.Adam(0.01), summed_over_networks)
+    networks.fit(x, np.repeat(y[:, None], len(outputs), 1), batch_size=64, epochs=5, verbose=0)
+    accuracies = np.mean(np.argmax(networks(x_test), -1) == y_test[:, None], axis=0)
+    assert {name: value for name, value in zip(outputs, accuracies, strict=True) if not value > 0.9} == {}
 
 
-@pytest.mark.parametrize("kind", [bl.DenseReparameterization, bl.DenseFlipout])
-def test_conjugate_regression_recovers_the_closed_form(kind):
-    random = np.random.default_rng(0)
+def test_conjugate_regression_recovers_the_closed_form():
+    random, copies, steps = np.random.default_rng(0), 32, 500
     # Orthogonal columns make the true posterior factorise, so mean-field can match it exactly.
     x = (np.linalg.qr(random.normal(size=(40, 3)))[0] * [1, 2, 5]).astype("float32")
     y = x @ [1.0, -2.0, 0.5] + 0.5 * random.normal(size=40)
     covariance = np.linalg.inv(x.T @ x / 0.25 + np.eye(3) / 0.49)
-    layer = kind(1, use_bias=False, prior=tfd.Normal(0.0, 0.7))
-    model = bl.BayesianModel(keras.Sequential([keras.Input((3,)), layer]), bl.likelihoods.Gaussian(0.5))
-    model.compile(
-        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, 6000)), steps_per_execution=1000
-    )
+    # Every output is the same problem. Their mean has less of the optimizer's noise than one output has.
+    options = {"use_bias": False, "prior": tfd.Normal(0.0, 0.7)}
+    layers = [bl.DenseReparameterization(copies, **options), bl.DenseFlipout(copies, **options)]
+    inputs = keras.Input((3,))
+    network = keras.Model(inputs, keras.layers.Concatenate()([layer(inputs) for layer in layers]))
+    model = bl.BayesianModel(network, bl.likelihoods.Gaussian(0.5))
+    rate = keras.optimizers.schedules.CosineDecay(0.1, steps)
+    model.compile(keras.optimizers.Adam(rate), steps_per_execution=100)
     bl.set_num_examples(model, 40)
-    model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(), steps_per_epoch=6000, verbose=0)
-    np.testing.assert_allclose(layer.posterior.mean()[:, 0], covariance @ x.T @ y / 0.25, atol=0.04)
-    np.testing.assert_allclose(layer.posterior.variance()[:, 0], np.diag(covariance), rtol=0.15)
+    batches = tf.data.Dataset.from_tensors((x, np.repeat(y[:, None], 2 * copies, 1))).repeat()
+    model.fit(batches, steps_per_epoch=steps, verbose=0)
+    for layer in layers:
+        np.testing.assert_allclose(np.mean(layer.posterior.mean(), 1), covariance @ x.T @ y / 0.25, atol=0.04)
+        np.testing.assert_allclose(np.mean(layer.posterior.variance(), 1), np.diag(covariance), rtol=0.15)
 
 
 @pytest.mark.parametrize(

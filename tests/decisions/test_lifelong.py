@@ -21,9 +21,9 @@ def test_a_later_task_is_learned_and_changes_no_earlier_answer(digits, tmp_path)
     ensemble = TaskEnsemble(network, bl.likelihoods.Categorical())
 
     def learn(task):
-        rows = y // 2 == task
+        rows = np.tile(np.flatnonzero(y // 2 == task), 10)
         optimizer = keras.optimizers.AdamW(0.03, weight_decay=0.1)
-        return ensemble.learn(x[rows], y[rows] % 2, optimizer=optimizer, epochs=20, verbose=0)
+        return ensemble.learn(x[rows], y[rows] % 2, optimizer=optimizer, verbose=0)
 
     before = learn(0).predict(x_test, verbose=0)["mean"]
     with pytest.raises(ValueError, match="labels"):

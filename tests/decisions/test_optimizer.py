@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
@@ -38,9 +39,24 @@ def test_thompson_samples_are_whole_functions_or_one_for_each_row(values):
     np.testing.assert_allclose(counts, [1000] * 4, rtol=0.1)
 
 
+@pytest.fixture(scope="module")
+def fixed_gp():
+    """A surrogate that is traced once and never tuned, for tests of the acquisition alone."""
+    kernel = bl.kernels.RBF(length_scale=0.5, amplitude=3.0, fixed=True)
+    x = np.float32([[0], [1]])
+    model = bl.gp.regression(x, x, kernel=kernel, noise=1e-3, capacity=10, num_features=256)
+
+    def surrogate(x, y):
+        model.fit_posterior(x, y)
+        return model
+
+    return surrogate
+
+
 @pytest.mark.parametrize(("acquisition", "sign"), [("ei", 1), ("ucb", -1), ("thompson", 1)])
-def test_the_loop_finds_a_known_optimum(acquisition, sign):
-    optimizer = BayesianOptimizer([(10, 30)], acquisition=acquisition, maximize=sign < 0)
+def test_the_loop_finds_a_known_optimum(acquisition, sign, fixed_gp):
+    """The default surrogate has its test among the examples, on Branin's function."""
+    optimizer = BayesianOptimizer([(10, 30)], surrogate=fixed_gp, acquisition=acquisition, maximize=sign < 0)
     for _ in range(10):
         x = optimizer.ask()
         optimizer.tell(x, sign * (x[0] - 23.3) ** 2)
@@ -52,9 +68,10 @@ def test_a_bayesian_network_can_be_the_surrogate():
         keras.Sequential([keras.Input((2,)), bl.DenseFlipout(1)]), bl.likelihoods.Gaussian(0.3)
     )
     model.compile(keras.optimizers.Adam(0.2))
+    bl.set_num_examples(model, 20)
 
     def surrogate(x, y):
-        model.fit(x, y, epochs=40, verbose=0)
+        model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(40), verbose=0)
         return model
 
     optimizer = BayesianOptimizer([(0, 1), (-2, 2)], surrogate=surrogate, acquisition="ucb")

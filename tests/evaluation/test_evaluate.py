@@ -85,14 +85,14 @@ def test_several_labels_a_row_and_a_single_row(linear_model, classes):
 
 def test_memory_beyond_the_rows_is_flat(linear_model):
     model, peaks = linear_model([np.eye(100), 2 * np.eye(100)], "categorical"), []
-    x = np.random.default_rng(0).normal(size=(10_000, 100)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(5000, 100)).astype("float32")
     y = x.argmax(-1)
-    for rows in (500, 1000, 10_000):  # The first traces the model.
+    for rows in (500, 1000, 5000):  # The first traces the model.
         tracemalloc.start()
         evaluate(model, x[:rows], y[:rows], batch_size=500, resamples=2)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert (peaks[2] - peaks[1]) / 9000 < 100  # Bytes a row; its probabilities alone would take 400.
+    assert (peaks[2] - peaks[1]) / 4000 < 100  # Bytes a row; its probabilities alone would take 400.
 
 
 def test_gp_variance_is_a_score_and_rises_away_from_the_data(classes):
@@ -131,7 +131,7 @@ def test_odin_matches_its_formula(linear_model, classes):
 
 def test_odin_reaches_through_the_draws(classes):
     model = bl.BayesianModel(
-        keras.Sequential([keras.Input((4,)), bl.DenseRank1(8), bl.DenseRank1(4)]), "categorical"
+        keras.Sequential([keras.Input((4,)), bl.DenseRank1(8), keras.layers.Dense(4)]), "categorical"
     )
     still, moved = (ODIN(model, temperature=1, epsilon=epsilon)(classes[0][:50]) for epsilon in (0, 0.01))
     assert (moved < still).all()

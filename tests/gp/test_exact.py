@@ -102,7 +102,7 @@ def test_the_posterior_mean_is_differentiable_in_the_inputs(model):
 
 def test_infinite_width_network_classifies_digits(digits):
     x, x_test, y, y_test = digits
-    found = gp.classification(x[:500], y[:500], kernel="nngp", num_features=64, tuning_rows=150).predictive(
+    found = gp.classification(x[:500], y[:500], kernel="nngp", num_features=64, tuning_rows=80).predictive(
         x_test
     )
     assert np.mean(np.argmax(found.mean, 1) == y_test) > 0.95

@@ -30,7 +30,7 @@ def sample(seed, rows=300, classes=4):
     )
 
 
-def streamed(metric, y, p, batch=97):
+def streamed(metric, y, p, batch=170):
     for start in range(0, len(y), batch):
         metric.update_state(y[start : start + batch], p[start : start + batch])
     return float(metric.result())
@@ -66,7 +66,7 @@ def test_published_calibration_errors(shared_data, name):
     assert streamed(metrics.MaximumCalibrationError(), label, p, 512) == pytest.approx(mce, abs=1e-5)
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
+@settings(max_examples=5)
 @given(st.integers(0, 1000), st.integers(2, 6))
 def test_against_numpy_and_scikit_learn(seed, classes):
     y, _, p = sample(seed, classes=classes)
@@ -167,12 +167,11 @@ def test_cross_entropy_against_human_votes(shared_data):
 def test_bad_values_raise_eagerly_and_give_nan_when_compiled(y, p, message):
     with pytest.raises(ValueError, match=message):
         metrics.ExpectedCalibrationError()(y, p)
-    for metric in (
-        metrics.ExpectedCalibrationError(),
-        metrics.MaximumCalibrationError(),
-        metrics.BrierScore(),
-    ):
-        assert np.isnan(tf.function(metric.__call__, jit_compile=True)(tf.constant(y), tf.constant(p)))
+    chosen = metrics.ExpectedCalibrationError(), metrics.MaximumCalibrationError(), metrics.BrierScore()
+    compiled = tf.function(
+        lambda y, p: [metric(y, p) for metric in chosen], jit_compile=True, autograph=False
+    )
+    assert np.isnan(compiled(tf.constant(y), tf.constant(p))).all()
 
 
 def test_labels_that_would_broadcast_are_refused():

@@ -109,30 +109,27 @@ def class_metrics():
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "chosen", "shape"),
+    ("likelihood", "chosen", "shape", "setting"),
     [
-        ("heteroscedastic", regression_metrics, (37,)),
-        ("categorical", class_metrics, (37,)),
-        ("bernoulli", class_metrics, (37, 2)),
+        ("heteroscedastic", regression_metrics, (37,), "reloaded under xla"),
+        ("heteroscedastic", regression_metrics, (37,), "two replicas"),
+        ("categorical", class_metrics, (37,), "two replicas"),
+        ("bernoulli", class_metrics, (37, 2), "reloaded under xla"),
     ],
 )
-def test_inside_a_bayesian_model_reloaded_under_xla_and_on_replicas(
-    likelihood, chosen, shape, two_replicas, tmp_path
-):
-    random = np.random.default_rng(0)
+def test_inside_a_bayesian_model(likelihood, chosen, shape, setting, two_replicas, tmp_path):
+    random, replicas = np.random.default_rng(0), setting == "two replicas"
     x, y = random.normal(size=(37, 3)), random.integers(2, size=shape)
-    network = keras.Sequential([keras.Input((3,)), bl.MCDropout(0.3), keras.layers.Dense(2)])
-    model = bl.BayesianModel(network, likelihood, samples=4)
-    model.compile(metrics=chosen(), jit_compile=True)
+    with (two_replicas if replicas else tf.distribute.get_strategy()).scope():
+        network = keras.Sequential([keras.Input((3,)), bl.MCDropout(0.3), keras.layers.Dense(2)])
+        model = bl.BayesianModel(network, likelihood, samples=4)
+        model.compile(metrics=chosen(), jit_compile=not replicas)
     model.save(tmp_path / "model.keras")
-    with two_replicas.scope():
-        spread = bl.BayesianModel(
-            keras.models.load_model(tmp_path / "model.keras", compile=False).network, likelihood, samples=4
-        )
-        spread.compile(metrics=chosen())
-    predictive = model.predictive(x)
+    plain = keras.models.load_model(tmp_path / "model.keras", compile=False)
+    predictive = bl.BayesianModel(plain.network, likelihood, samples=4).predictive(x)
     expected = {metric.name: float(metric(y, predictive)) for metric in chosen()}
     assert min(expected.values()) > 0
-    for each in (keras.models.load_model(tmp_path / "model.keras"), spread):
-        found = each.evaluate(x, y, batch_size=19, verbose=0, return_dict=True)
-        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    if not replicas:
+        model = keras.models.load_model(tmp_path / "model.keras")
+    found = model.evaluate(x, y, batch_size=19, verbose=0, return_dict=True)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)

@@ -1,4 +1,4 @@
-"""Local reparameterization, the N-D and depthwise fronts, the embedding and the LSTM cell."""
+"""Local reparameterization, the N-D and depthwise convolutions, the embedding and the LSTM cell."""
 
 import keras
 import numpy as np
@@ -116,7 +116,7 @@ def test_a_text_model_trains_ignores_padding_reloads_and_exports(tmp_path):
     layers = [keras.Input((None,), dtype="int32"), embedding, keras.layers.RNN(cell), keras.layers.Dense(2)]
     model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
     model.compile(keras.optimizers.Adam(0.03))
-    model.fit(ids, labels, epochs=15, verbose=0)
+    model.fit(ids, labels, batch_size=64, epochs=10, verbose=0)
 
     def kl(weight):
         loc, scale = weight.loc.numpy(), weight.scale().numpy()

@@ -7,19 +7,44 @@ from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.devices import check as device_check
 from bayesian_layers.experiments.devices.cases import CLASSES, Case, builder_cases, layer_cases
 
-ALONE = layer_cases() | builder_cases()
-STAND_INS = [case for name, case in ALONE.items() if name.startswith(("Dense", "Conv", "Depthwise"))]
+LAYERS = layer_cases()
+# Each linear map and each perturbation once. `check-device` runs every combination, and names the faulty one.
+LINEAR = [
+    "DenseLocalReparameterization",
+    "DenseRank1:cauchy",
+    "Conv1DReparameterization",
+    "Conv2DFlipout",
+    "Conv3DBatchEnsemble",
+    "DepthwiseConv1DBatchEnsemble",
+    "DepthwiseConv2DRank1",
+]
+HIDDEN = [
+    *LINEAR,
+    "MCDropout",
+    "SpectralNormalization",
+    "RandomFourierFeatures",
+    "LSTMCellReparameterization",
+]
+# `mcd-gp` is `mc-dropout` and `sngp` together, and the layers of `mfvi` are among those above.
+BUILDERS = ["wide_resnet:mcd-gp", "wide_resnet:batch-ensemble", "bert:mc-dropout", "bert:rank1"]
 
 
 def side_by_side():
-    """One trace for all dense and convolutional layers. `check-device` tells which one is at fault."""
-    x = keras.Input((4, 4, 4, 4))
-    branches = [case.network()(x[(slice(None), *[0] * (4 - len(case.shape)))]) for case in STAND_INS]
+    """The hidden layers in one network, so that one trace tests them all."""
+    x, cases = keras.Input((4, 4, 4, 4)), [LAYERS[name] for name in HIDDEN]
+    branches = [case.network()(x[(slice(None), *[0] * (4 - len(case.shape)))]) for case in cases]
     return keras.Model(x, keras.layers.Add()(branches))
 
 
-CASES = {name: case for name, case in ALONE.items() if case not in STAND_INS}
-CASES["dense and convolutional"] = Case(side_by_side, (4, 4, 4, 4))
+CASES = {
+    "hidden layers": Case(side_by_side, (4, 4, 4, 4)),
+    **{
+        name: case
+        for name, case in LAYERS.items()
+        if name not in HIDDEN and not name.startswith(("Dense", "Conv", "Depthwise"))
+    },
+    **{name: builder_cases()[name] for name in BUILDERS},
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,16 +68,16 @@ def planted(function):
     )
 
 
-@pytest.mark.parametrize(
-    ("function", "fault"),
-    [
-        (lambda x: tf.cast(tf.sin(tf.cast(x, tf.float64)), x.dtype), "float64"),
-        (lambda x: x + tf.cast(tf.reduce_sum(tf.where(x > 0)), x.dtype), "a dynamic shape"),
-    ],
-)
-def test_a_planted_fault_is_found_in_each_step(function, fault):
-    faults = device_check.compile_faults(planted(function))
-    assert faults == [f"the {step} step has {fault}" for step in ("train", "test", "predict")]
+def test_planted_faults_are_found_in_each_step():
+    def faulty(x):
+        in_float64 = tf.cast(tf.sin(tf.cast(x, tf.float64)), x.dtype)
+        return in_float64 + tf.cast(tf.reduce_sum(tf.where(x > 0)), x.dtype)
+
+    assert device_check.compile_faults(planted(faulty)) == [
+        f"the {step} step has {fault}"
+        for step in ("train", "test", "predict")
+        for fault in ("a dynamic shape", "float64")
+    ]
 
 
 def test_the_command_runs_compares_and_reports(monkeypatch, capsys):
@@ -62,7 +87,7 @@ def test_the_command_runs_compares_and_reports(monkeypatch, capsys):
     def unlike_the_cpu(x):  # These normals differ with and without XLA.
         return x + tf.cast(tf.random.stateless_normal([CLASSES], [0, 0]), x.dtype)
 
-    cases = {"good": ALONE["DenseRank1"], "host": planted(on_host), "unlike": planted(unlike_the_cpu)}
+    cases = {"good": LAYERS["MCDropout"], "host": planted(on_host), "unlike": planted(unlike_the_cpu)}
     monkeypatch.setattr(device_check, "layer_cases", lambda: cases)
     assert device_check.main(only=list(cases)) == 1
     printed = capsys.readouterr().out
