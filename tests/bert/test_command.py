@@ -11,13 +11,14 @@ from bayesian_layers.experiments import cli
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.running.folder import read_json
 from bayesian_layers.experiments.training.text_model import TextModel
-from bayesian_layers.models.bert_checkpoint import read_weights
+from bayesian_layers.models.bert_checkpoint import read_config, read_weights
 
 SAYINGS = {
     "weather": ["will it rain", "is it sunny", "forecast for"],
     "money": ["my bank balance", "pay the bill", "transfer cash"],
 }
 WHEN = ["today", "tomorrow", "on monday", "next week", "in Zürich", "now", "this evening, please"]
+NEW_TEXTS = ["Will it RAIN in Orléans?", "pay my bank"]
 
 
 @pytest.fixture
@@ -31,15 +32,19 @@ def table(tmp_path):
     return path
 
 
-@pytest.fixture
-def one_layer(tmp_path, download):
-    """The first layer of a real checkpoint, as a folder."""
-    folder, source = tmp_path / "checkpoint", download()
-    folder.mkdir()
-    config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": 1}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "vocab.txt").write_bytes((source / "vocab.txt").read_bytes())
-    save_file(read_weights(source), folder / "model.safetensors")
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory, download):
+    """The first layer of a real checkpoint, as a folder, with only the tokens that these tests use."""
+    folder, source = tmp_path_factory.mktemp("checkpoint"), download()
+    tokenizer, weights = read_config(source).tokenizer, read_weights(source)
+    used = tokenizer([*WHEN, *NEW_TEXTS, *(start for starts in SAYINGS.values() for start in starts)])
+    kept = np.union1d(used, [tokenizer.ids["[PAD]"], tokenizer.ids["[UNK]"]])
+    sizes = {"num_hidden_layers": 1, "vocab_size": len(kept)}
+    (folder / "config.json").write_text(json.dumps(read_json(source / "config.json") | sizes))
+    tokens = tokenizer.vocabulary.split("\n")
+    (folder / "vocab.txt").write_text("\n".join(tokens[index] for index in kept), encoding="utf-8")
+    words = "embeddings.word_embeddings.weight"
+    save_file(weights | {words: weights[words][kept]}, folder / "model.safetensors")
     return folder
 
 
@@ -69,10 +74,9 @@ def test_a_run_fine_tunes_exports_and_predicts(table, one_layer, tmp_path, capsy
         "mc-dropout  epoch" not in capsys.readouterr().out
     )  # It is the plain network, with dropout left on.
 
-    texts = ["Will it RAIN in Orléans?", "pay my bank"]
     serve = tf.saved_model.load(out / "deterministic/serving/1").signatures["text"]
-    assert np.argmax(serve(text=tf.constant(texts))["mean"], 1).tolist() == [1, 0]
-    (tmp_path / "new.csv").write_text("\n".join(["query", *texts]), encoding="utf-8")
+    assert np.argmax(serve(text=tf.constant(NEW_TEXTS))["mean"], 1).tolist() == [1, 0]
+    (tmp_path / "new.csv").write_text("\n".join(["query", *NEW_TEXTS]), encoding="utf-8")
     capsys.readouterr()
     assert not cli.main(["predict", str(out / "deterministic"), str(tmp_path / "new.csv")])
     _, *rows = csv.reader(io.StringIO(capsys.readouterr().out))

@@ -44,6 +44,8 @@ def run(tmp_path_factory):
         "temperature",
         "--augmix",
         "--shift",
+        "--shift-rows",
+        "60",
         "--epochs",
         "4",
         "--ood",
@@ -72,7 +74,7 @@ def test_results_are_those_of_the_saved_model(run):
     )
     assert {"mahalanobis", "odin", "energy"} < set(entry["ood"]["scores"])
     clean, *shifted = (figures["accuracy"] for figures in entry["shift"]["by_severity"].values())
-    assert clean == pytest.approx(entry["test"]["accuracy"])
+    assert clean == pytest.approx(np.mean(p[:60].argmax(-1) == y[:60]))
     assert 0.5 < entry["shift"]["accuracy"] == pytest.approx(np.mean(shifted))
     assert shifted[-1] < shifted[0]
     assert len(entry["shift"]["by_corruption"]) == 15

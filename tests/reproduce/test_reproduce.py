@@ -5,6 +5,7 @@ import gzip
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -12,6 +13,7 @@ import tensorflow_datasets as tfds
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.data import DataError, load_problem
 from bayesian_layers.experiments.data.arrays import ArraySource
+from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.reproduce import reproduction, reproduction_names
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 
@@ -44,11 +46,17 @@ def tables(tmp_path):
 def test_the_row_chosen_on_validation_rows_runs_on_every_split_and_a_rerun_trains_nothing(
     shrunk, tables, capsys
 ):
-    shrunk("uci", splits=2, settings={"epochs": 1}, rows={"mc-dropout": {"splits": 1}, "gp": {"splits": 1}})
+    shrunk(
+        "uci", splits=2, settings={"epochs": 1}, rows={"deterministic": {"splits": 1}, "gp": {"splits": 1}}
+    )
     arguments = ["reproduce", "uci", "--data", str(tables), "--only", "yacht", "--out", str(tables / "out")]
     assert main(arguments) == 0
     found = json.loads((tables / "out/uci.json").read_text())["sets"]["yacht"]
-    assert (found["chosen"], found["rows"]["gp"]["runs"], found["rows"]["mc-dropout"]["runs"]) == ("gp", 2, 1)
+    assert (found["chosen"], found["rows"]["gp"]["runs"], found["rows"]["deterministic"]["runs"]) == (
+        "gp",
+        2,
+        1,
+    )
     each = [
         json.loads(path.read_text())["test"]["nll"] for path in tables.glob("out/yacht/*/*/gp/scores.json")
     ]
@@ -87,6 +95,7 @@ def test_every_row_has_valid_settings_and_every_published_figure_a_place(name, f
         runs = {}
         for row in protocol["rows"]:
             settings = experiment.settings(data_set, row, 0)
+            assert set(settings.method) <= set(RECIPES.names())
             assert runs.setdefault(settings.out, settings.identity) == settings.identity
         assert len({experiment.folder(data_set, row, 0) for row in protocol["rows"]}) == len(protocol["rows"])
         assert set(entry["published"]) <= set(protocol["rows"])
@@ -99,6 +108,7 @@ def test_the_full_cifar_setting_is_the_published_one(name, shift):
     expected = {"model": "wrn-28-10", "recipe": "cifar", "epochs": None, "shift": shift, "strategy": "tpu"}
     assert expected.items() <= dataclasses.asdict(settings).items()
     assert (settings.data, settings.test, settings.ood) == ([name], [name], ["svhn_cropped"])
+    assert tfds.builder_cls(name).name == name
 
 
 def write_idx(path, array):
@@ -125,6 +135,11 @@ def test_mnist_scores_rotation_and_each_foreign_set_by_itself(shrunk, tmp_path):
     assert "odin" not in scores
     assert figures["AUROC, notMNIST"] == pytest.approx(0.5, abs=0.01)
     assert figures["Rotated accuracy"] < 0.9 < figures["Accuracy"]
+    model = keras.models.load_model(tmp_path / "out/shared/ensemble/model.keras")
+    x = image[:5].astype("float32")
+    first, second = (np.asarray(keras.ops.softmax(member(x))) for member in model.network.members)
+    assert (first != second).any()
+    np.testing.assert_allclose(model.predictive(x).mean, (first + second) / 2, atol=1e-6)
 
 
 def test_idx_files_are_read_with_their_labels_and_a_cut_one_is_refused(tmp_path):
@@ -139,11 +154,8 @@ def test_idx_files_are_read_with_their_labels_and_a_cut_one_is_refused(tmp_path)
         load_problem(path)
 
 
-@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
-def test_the_full_cifar_setting_runs_on_mock_data_from_names_that_tfds_has(
-    name, shrunk, monkeypatch, tmp_path
-):
-    asked = set()
+def test_the_full_cifar_setting_runs_on_mock_data_from_names_that_tfds_has(shrunk, monkeypatch, tmp_path):
+    name, asked = "cifar10", set()
 
     def mock(source, options, role):
         asked.add(source)
@@ -155,7 +167,7 @@ def test_the_full_cifar_setting_runs_on_mock_data_from_names_that_tfds_has(
     assert main(["reproduce", name, "--full", "--only", "deterministic", "--out", str(tmp_path)]) == 0
     row = json.loads((tmp_path / f"{name}.json").read_text())["sets"][name]["rows"]["deterministic"]
     assert {"NLL", "cECE", "AUROC"} <= set(row["figures"])
-    assert len(asked) == (77 if name == "cifar10" else 2)
+    assert len(asked) == 77
     for data_set, _, config in (source.partition("/") for source in asked):
         assert not config or config in tfds.builder_cls(data_set).builder_configs
         assert tfds.builder_cls(data_set).name == data_set

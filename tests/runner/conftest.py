@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -9,6 +6,7 @@ from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.training.plan import default_plan
+from tests.runner.processes import Command
 
 
 @pytest.fixture(scope="session")
@@ -46,19 +44,14 @@ def saved_weights():
 
 
 @pytest.fixture
-def start():
-    """Starts the command in a new process, after some Python; it is killed if the test leaves it running."""
-    processes = []
+def start(tmp_path_factory):
+    """Starts the command in another process, which is killed if the test leaves it running."""
+    commands = []
 
-    def start(arguments, *, prelude="", env=None):
-        code = f"import sys\n{prelude}\nfrom bayesian_layers.experiments.cli import main\nsys.exit(main())"
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        processes.append(
-            subprocess.Popen([sys.executable, "-c", code, *arguments], env=env, text=True, **pipes)
-        )
-        return processes[-1]
+    def start(arguments, **options):
+        commands.append(Command(arguments, tmp_path_factory.mktemp("log") / "output.txt", **options))
+        return commands[-1]
 
     yield start
-    for process in processes:
-        process.kill()
-        process.wait()
+    for command in commands:
+        command.kill()

@@ -12,13 +12,10 @@ from bayesian_layers import models
     ("method", "published"),
     [
         ("deterministic", 36_479_194),
-        ("mc-dropout", 36_479_194),
         ("batch-ensemble", 36_557_548),
         ("rank1", 36_635_872),
-        ("rank1-cauchy", 36_635_872),
         ("mfvi", 72_940_426),
         ("sngp", 36_483_024),
-        ("mcd-gp", 36_483_024),
     ],
 )
 def test_wrn_28_10_has_the_published_size(method, published, monkeypatch):
@@ -28,6 +25,17 @@ def test_wrn_28_10_has_the_published_size(method, published, monkeypatch):
     )
     network = models.wide_resnet((32, 32, 3), 10, method=method)
     assert sum(math.prod(weight.shape) for weight in network.trainable_weights) == published
+
+
+@pytest.mark.parametrize(
+    ("method", "like"), [("mc-dropout", "deterministic"), ("rank1-cauchy", "rank1"), ("mcd-gp", "sngp")]
+)
+def test_dropout_and_cauchy_factors_add_no_weights(method, like):
+    found, expected = (
+        [weight.shape for weight in models.mlp((3,), 2, hidden_units=[4], method=name).trainable_weights]
+        for name in (method, like)
+    )
+    assert found == expected
 
 
 def test_lenet_has_the_classic_size_and_takes_small_images():

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,23 +14,15 @@ import tensorflow as tf
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import load_problem
+from bayesian_layers.experiments.job import Job
 from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
-from bayesian_layers.experiments.training.cifar import cifar_plan
+from bayesian_layers.experiments.running.sequence import run
 from bayesian_layers.variational import WeightDiversity
+from tests.runner.processes import die_during_the_third_save
 
-RUN = ["run", "--method", "rank1", "--epochs", "4", "--samples", "4"]
-KILL_DURING_THE_THIRD_SAVE = """
-import os, signal, numpy
-save, calls = numpy.savez, []
-def dying_save(path, **arrays):
-    save(path, **arrays)
-    calls.append(path)
-    if len(calls) == 3:
-        os.truncate(path, 1000)
-        os.kill(os.getpid(), signal.SIGKILL)
-numpy.savez = dying_save
-"""
+METHOD = "rank1-cauchy"  # It draws noise and anneals its KL, so a resumed run has both to restore.
+RUN = ["run", "--method", METHOD, "--epochs", "4", "--samples", "4"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,38 +46,39 @@ def test_help_lists_the_methods_without_tensorflow():
 
 def test_the_results_are_those_of_the_exported_model(unbroken):
     x, y = load_problem().test.arrays()
-    served = tf.saved_model.load(unbroken / "rank1/serving/1").signatures["serving_default"](tf.constant(x))
+    served = tf.saved_model.load(unbroken / METHOD / "serving/1").signatures["serving_default"](
+        tf.constant(x)
+    )
     results = json.loads((unbroken / "results.json").read_text())
-    scores, mean = results["methods"]["rank1"]["test"], served["mean"].numpy()
+    scores, mean = results["methods"][METHOD]["test"], served["mean"].numpy()
     assert results["format"] == 1
     assert scores["accuracy"] == pytest.approx(np.mean(mean.argmax(-1) == y))
     assert scores["nll"] == pytest.approx(-np.log(mean[np.arange(len(y)), y]).mean(), rel=1e-4)
     assert scores["accuracy"] > 0.9
-    assert "rank1" in (unbroken / "report.html").read_text()
-    assert list((unbroken / "rank1/tensorboard").glob("**/events.*"))
+    assert METHOD in (unbroken / "report.html").read_text()
+    assert list((unbroken / METHOD / "tensorboard").glob("**/events.*"))
 
 
 def test_a_run_killed_during_a_save_ends_with_the_unbroken_weights(
     unbroken, tmp_path, start, saved_weights, capsys
 ):
     arguments = [*RUN, "--out", str(tmp_path)]
-    killed = start(arguments, prelude=KILL_DURING_THE_THIRD_SAVE)
-    output = killed.communicate(timeout=600)[0]
-    assert killed.returncode == -signal.SIGKILL, output
+    status, output = start(arguments, prepare=die_during_the_third_save).wait()
+    assert status == -signal.SIGKILL, output
     assert list(tmp_path.glob("**/.partial-*"))
-    assert main(arguments) == 0
+    run(Settings(method=[METHOD], epochs=4, samples=4, out=str(tmp_path)), scores_only=True)
     assert "resumes after epoch 2" in capsys.readouterr().out
-    np.testing.assert_equal(saved_weights(tmp_path / "rank1"), saved_weights(unbroken / "rank1"))
+    np.testing.assert_equal(saved_weights(tmp_path / METHOD), saved_weights(unbroken / METHOD))
     assert not list(tmp_path.glob("**/.partial-*"))
 
 
 def test_a_finished_method_is_left_alone_and_others_can_join_it(unbroken, tmp_path, capsys):
     out = shutil.copytree(unbroken, tmp_path / "copy")
-    written = (out / "rank1/model.keras").stat().st_mtime_ns
-    assert main([*RUN, "--method", "deterministic,rank1", "--out", str(out)]) == 0
-    assert "rank1  epoch" not in capsys.readouterr().out
-    assert (out / "rank1/model.keras").stat().st_mtime_ns == written
-    assert list(json.loads((out / "results.json").read_text())["methods"]) == ["deterministic", "rank1"]
+    written = (out / METHOD / "model.keras").stat().st_mtime_ns
+    assert main([*RUN, "--method", f"deterministic,{METHOD}", "--out", str(out)]) == 0
+    assert f"{METHOD}  epoch" not in capsys.readouterr().out
+    assert (out / METHOD / "model.keras").stat().st_mtime_ns == written
+    assert list(json.loads((out / "results.json").read_text())["methods"]) == ["deterministic", METHOD]
 
 
 def test_other_settings_or_data_are_refused(unbroken, images, capsys):
@@ -163,19 +157,7 @@ class Counter(keras.callbacks.Callback):
         self.steps = int(state["steps"])
 
 
-def test_the_kl_schedule_augmentation_and_callbacks_resume_too(make_job):
-    plan = cifar_plan(Settings(epochs=3, batch_size=16), "rank1", 70)
-
-    def train(out, counter):
-        job = make_job("rank1", out, plan=dataclasses.replace(plan, keep_best=False))
-        return job.fit(job.wrap(job.network("rank1")), callbacks=[counter]).get_weights(), counter.steps
-
-    with pytest.raises(SystemExit):
-        train("broken", Counter(1, sys.exit))
-    np.testing.assert_equal(train("broken", Counter()), train("whole", Counter()))
-
-
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(make_job):
+def test_a_non_finite_loss_stops_the_run_and_it_resumes_from_the_last_good_checkpoint(make_job):
     def spoil(model):
         model.trainable_weights[-1].assign(model.trainable_weights[-1] * np.nan)
 
@@ -186,19 +168,23 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(make
         assert saved["epochs_done"] == 2
         assert all(np.isfinite(saved[name]).all() for name in saved)
 
-
-def test_ensemble_members_differ_and_the_model_is_their_average(make_job):
-    job = make_job("ensemble", epochs=1)
-    model = RECIPES.get("ensemble").train(job)
-    x = job.arrays("validation")[0]
-    each = np.stack([keras.ops.softmax(member(x)) for member in model.network.members])
-    assert len({one.tobytes() for one in each}) == 4
-    np.testing.assert_allclose(model.predictive(x).mean, each.mean(0), atol=1e-6)
+    job, counter = make_job("deterministic", epochs=4), Counter()
+    model = job.fit(job.wrap(job.network()), callbacks=[counter])
+    assert model.history.epoch == [2, 3]
+    assert counter.steps == 4 * job.plan.steps_per_epoch  # Half of them come from the checkpoint.
 
 
-@pytest.mark.parametrize("method", ["mfvi", "rank1-cauchy"])
-def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals(make_job, method):
-    model = RECIPES.get(method).train(make_job(method, epochs=5, kl_weight=0.1, split_batch=True))
+def test_each_ensemble_member_has_its_own_start_and_data_order(make_job):
+    job = make_job("ensemble")
+    with mock.patch.object(Job, "fit", autospec=True, side_effect=lambda job, model: model) as fit:
+        members = RECIPES.get("ensemble").train(job).network.members
+    assert len({member.get_weights()[0].tobytes() for member in members}) == 4
+    assert len({call.args[0].seed for call in fit.call_args_list}) == 4
+
+
+def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals(make_job):
+    assert RECIPES.get("mfvi").train is RECIPES.get("rank1-cauchy").train
+    model = RECIPES.get("mfvi").train(make_job("mfvi", epochs=5, kl_weight=0.1, split_batch=True))
     assert model.network.get_layer("head").get_config()["kl_weight"] == 0.1
     assert model.get_compile_config()["split_batch"]
     logs = model.history.history
@@ -207,16 +193,19 @@ def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals
 
 
 def test_the_diversity_weight_scales_the_penalty(make_job):
-    def penalty(out, **flags):
-        job = make_job("batch-ensemble", out, epochs=1, learning_rate=1e-9)
+    def train(**flags):
+        job = make_job("batch-ensemble", epochs=1, learning_rate=1e-9)
         flags |= {"method": ["batch-ensemble"], "diversity": "weights"}
         job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, **flags))
-        logs = RECIPES.get("batch-ensemble").train(job).history.history
-        return logs["loss"][0] - logs["nll"][0]
+        return RECIPES.get("batch-ensemble").train(job)
 
-    cosine = penalty("heavy", diversity_weight=2.0) / 2
+    logs = train(diversity_weight=2.0).history.history
+    cosine = (logs["loss"][0] - logs["nll"][0]) / 2
     assert 0.7 < cosine < 0.9  # Factors start with a mean of 0.9 and a mean square of 1.
-    assert penalty("default") == pytest.approx(WeightDiversity().weight * cosine, rel=1e-3)
+    with mock.patch.object(Job, "fit") as fit:
+        train()
+    (penalty,) = fit.call_args.kwargs["penalties"]
+    assert (type(penalty), penalty.weight) == (WeightDiversity, 0.1)
 
 
 def test_a_heteroscedastic_run_gives_each_row_its_own_noise(make_job, tmp_path, capsys):

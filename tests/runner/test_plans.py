@@ -101,6 +101,21 @@ def test_the_stream_reshuffles_each_pass_and_restarts_at_any_epoch():
     assert (rows(8, seed=2) != whole[:8]).any()
 
 
+def test_augmentation_restarts_at_any_epoch_too():
+    plan = Plan(epochs=2, steps_per_epoch=2, batch_size=4, learning_rate=1, crop_and_flip=True)
+    copies = ArraySplit(
+        np.tile(np.arange(36, dtype="float32").reshape(6, 6, 1), (8, 1, 1, 1)), np.zeros(8, "int32")
+    )
+
+    def images(count, first_epoch):
+        stream = batches.training_batches(copies, plan, seed=1, first_epoch=first_epoch)
+        return np.stack([x for x, _ in stream.take(count)])
+
+    whole = images(4, first_epoch=0)
+    np.testing.assert_array_equal(images(2, first_epoch=1), whole[2:])
+    assert (whole[:2] != whole[2:]).any()
+
+
 def test_filled_batches_weigh_each_row_once():
     filled = batches.filled(NUMBERS.dataset(5), 5)
     assert [spec.shape[0] for spec in filled.element_spec] == [5, 5, 5]

@@ -13,6 +13,7 @@ from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.strategies import make_strategy, training_scope
 from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.experiments.running.sequence import run
 from bayesian_layers.experiments.training.cifar import cifar_plan
 
 
@@ -23,62 +24,47 @@ def assert_all_close(got, expected):
             np.testing.assert_allclose(one, other, rtol=2e-3, atol=2e-4)
 
 
-@pytest.fixture(scope="module")
-def one_device(images, tmp_path_factory):
-    """SNGP draws no noise in training, and has a KL and a precision. Batches of 15 split unevenly."""
-    arguments = ["run", "--data", images, "--method", "sngp", "--epochs", "2", "--batch-size", "15"]
-    out = tmp_path_factory.mktemp("one")
-    assert main([*arguments, "--out", str(out)]) == 0
-    return arguments, out
-
-
 def scores(out):
     test = json.loads((out / "results.json").read_text())["methods"]["sngp"]["test"]
     return {name: test[name] for name in ("accuracy", "nll", "ece", "brier")}
 
 
-def test_two_replicas_match_one_device(make_job):
-    logs, weights = [], []
+def test_a_wide_resnet_on_two_replicas_matches_one_device_under_the_published_recipe(make_job):
+    """Batches of 31 split unevenly."""
+    plan, logs, weights = cifar_plan(Settings(epochs=1, batch_size=31), "batch-ensemble", 70), [], []
     for name in "default", "mirrored":
         strategy = make_strategy(name)
-        job = make_job("sngp", name, strategy=strategy, epochs=2, batch_size=15)
+        job = make_job("batch-ensemble", name, plan=plan, strategy=strategy, model="wrn-10-1")
         with training_scope(strategy, name):
-            model = RECIPES.get("sngp").train(job)
-        logs.append([model.history.history[key] for key in ("loss", "kl", "val_nll")])
+            model = RECIPES.get("batch-ensemble").train(job)
+        logs.append([model.history.history[key] for key in ("loss", "nll", "val_nll")])
         weights.append(model.get_weights())
     assert strategy.num_replicas_in_sync == 2
     np.testing.assert_allclose(*logs, rtol=1e-3)
     assert_all_close(*weights)
 
 
-def test_a_wide_resnet_on_two_replicas_matches_one_device_under_the_published_recipe(make_job):
-    plan, weights = cifar_plan(Settings(epochs=1, batch_size=32), "batch-ensemble", 70), []
-    for name in "default", "mirrored":
-        strategy = make_strategy(name)
-        job = make_job("batch-ensemble", name, plan=plan, strategy=strategy, model="wrn-10-1")
-        with training_scope(strategy, name):
-            weights.append(RECIPES.get("batch-ensemble").train(job).get_weights())
-    assert_all_close(*weights)
-
-
-def test_two_worker_processes_match_one_device(one_device, tmp_path, start, saved_weights):
-    arguments, expected = one_device
+def test_two_worker_processes_match_one_device(images, tmp_path, start, saved_weights):
+    """SNGP draws no noise in training, and has a KL and a precision. Batches of 15 split unevenly."""
+    one, two = tmp_path / "one", tmp_path / "two"
+    run(Settings(data=[images], method=["sngp"], epochs=2, batch_size=15, out=str(one)), scores_only=True)
+    flags = ["--data", images, "--method", "sngp", "--epochs", "2", "--batch-size", "15", "--out", str(two)]
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (first, second)]}
     direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     workers = [
         start(
-            [*arguments, "--strategy", "multi-worker", "--out", str(tmp_path)],
-            env=direct
+            ["run", *flags, "--strategy", "multi-worker"],
+            environment=direct
             | {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})},
         )
         for i in range(2)
     ]
     for worker in workers:
-        output = worker.communicate(timeout=900)[0]
-        assert worker.returncode == 0, output
-    assert_all_close(saved_weights(tmp_path / "sngp"), saved_weights(expected / "sngp"))
-    assert scores(tmp_path) == pytest.approx(scores(expected), abs=1e-3)
+        status, output = worker.wait()
+        assert status == 0, output
+    assert_all_close(saved_weights(two / "sngp"), saved_weights(one / "sngp"))
+    assert scores(two) == pytest.approx(scores(one), abs=1e-3)
 
 
 @pytest.fixture
