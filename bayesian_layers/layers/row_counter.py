@@ -68,6 +68,7 @@ class RowCounter(keras.metrics.Metric):
         method, fit = running_method(_METHODS)
         if method == "fit":
             super().reset_state()
+            self._warned = True  # There is nothing to warn of: this `fit` finds N.
             self._learn(fit, 0)
 
     def result(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class RowCounter(keras.metrics.Metric):
         self._scale.learn(found["whole"] or found[id(self)])
 
     def _warn_outside_fit(self) -> None:
-        if self._warned or running_method(("fit", "train_on_batch"))[0] == "fit":
+        if self._warned:
             return
         with tf.init_scope():
             if self._scale.num_examples.numpy() > 0:

@@ -2,8 +2,8 @@
 
 from bayesian_layers.likelihoods.base import Likelihood, get
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
+from bayesian_layers.likelihoods.normal import Gaussian, Heteroscedastic
 from bayesian_layers.likelihoods.one_vs_all import OneVsAll, OneVsAllDistance, RadialScores
-from bayesian_layers.likelihoods.regression import Gaussian, Heteroscedastic
 
 __all__ = [
     "Bernoulli",

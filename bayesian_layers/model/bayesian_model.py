@@ -26,7 +26,7 @@ from bayesian_layers.export.saved_model import require_free, write_saved_model
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble, networks_of
 from bayesian_layers.layers.row_counter import RowCounter
-from bayesian_layers.model import checks
+from bayesian_layers.model import preconditions
 from bayesian_layers.model.objective import CompileOptions, Objective, Penalty, Scored
 from bayesian_layers.model.outputs import SINGLE, Outputs
 from bayesian_layers.model.posterior_pass import PosteriorPass
@@ -200,8 +200,8 @@ class BayesianModel(TrainerBase):
 
         def answer(x: Any) -> Any:
             found = self._predictor.answer(request, x, seed)
-            if result != "validation" and tf.executing_eagerly() and not checks.all_finite(found):
-                checks.require_finite_weights(self)  # Too slow to run before every answer.
+            if result != "validation" and tf.executing_eagerly() and not preconditions.all_finite(found):
+                preconditions.require_finite_weights(self)  # Too slow to run before every answer.
             return found
 
         return answer
@@ -324,7 +324,7 @@ class BayesianModel(TrainerBase):
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = reader.split(validation_split, x, y, sample_weight)
         data = reader.read(x, y, sample_weight, class_weight=class_weight)
-        checks.take_num_examples(layers_of(self.network, VariationalLayer), data, steps_per_epoch)
+        preconditions.take_num_examples(layers_of(self.network, VariationalLayer), data, steps_per_epoch)
         if posterior_data is not None:
             posterior_data = reader.read(*unpack(posterior_data)[:3], labelled=False)
         repeats, is_passed_over = (
@@ -361,7 +361,7 @@ class BayesianModel(TrainerBase):
                 )
         finally:
             self._is_fitting = False
-        if self._posterior_pass.layers and checks.broken_weight(self) is not None:
+        if self._posterior_pass.layers and preconditions.broken_weight(self) is not None:
             return history  # It shows how training diverged, which prediction will refuse.
         if posterior_data is None:
             self._posterior_pass.run(data, max(size, BATCH_SIZE), self.samples, steps_per_epoch)
@@ -372,9 +372,9 @@ class BayesianModel(TrainerBase):
     def _begin_training(self, data: Data, batch_rows: int) -> None:
         if self._objective.options.split_batch:
             replicas = self.distribute_strategy.num_replicas_in_sync
-            checks.require_rows_for_members(self.network, batch_rows, replicas)
+            preconditions.require_rows_for_members(self.network, batch_rows, replicas)
         self._prepare_steps(data.first)
-        checks.warn_of_equal_members(self.network)
+        preconditions.warn_of_equal_members(self.network)
         first = self._reader.batch(data.first)
         for name, likelihood in self._outputs.likelihoods.items():
             own = first.for_output(name)
@@ -463,9 +463,11 @@ class BayesianModel(TrainerBase):
         """
         require_count(batch_size=batch_size)
         data = self._reader.read(x, y, sample_weight, labelled=False).rereadable()
-        checks.require_finite_weights(self)
+        preconditions.require_finite_weights(self)
         layers = layers_of(self.network, VariationalLayer)
-        checks.take_num_examples([layer for layer in layers if not layer.known_examples.numpy()], data, None)
+        preconditions.take_num_examples(
+            [layer for layer in layers if not layer.known_examples.numpy()], data, None
+        )
         self._posterior_pass.run(data, batch_size or BATCH_SIZE, self.samples)
         self._reader.signature.remember(data.first[0])
 
@@ -547,7 +549,7 @@ class BayesianModel(TrainerBase):
         require_free(filepath, overwrite)
         spec = self._reader.signature.serving_specs(input_signature)
         self._build_from(tf.nest.map_structure(zero_row, spec))
-        checks.require_finite_weights(self)
+        preconditions.require_finite_weights(self)
         self._require_fitted()
         servable = self._predictor.servable(spec, self.samples, self.seed or 0)
         write_saved_model(self, filepath, servable, preprocessors or {})

@@ -21,9 +21,9 @@ from bayesian_layers._inputs.sources import NO_ROWS, Data
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.layers.base import Features, Layer, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.model.compiled import Compiled
 from bayesian_layers.model.outputs import SINGLE, Outputs, output_mask
 from bayesian_layers.model.predictor import Predictor, Request
-from bayesian_layers.model.settings import Compiled
 
 PASS_SAMPLES = 4  # Draws of the layers below, where they are random.
 FINGERPRINT_ENTRIES = 1024  # Read from each tensor, evenly spaced, so that the check is cheap at any size.

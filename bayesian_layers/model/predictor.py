@@ -12,14 +12,14 @@ from bayesian_layers._compat.private import is_recording, layers_of
 from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
 from bayesian_layers._draws.hoisting import Tensors
 from bayesian_layers._draws.noise import Draw
-from bayesian_layers._draws.sampling import Draws, Prepared, doubled
+from bayesian_layers._draws.sampling import Draws, Prepared, doubled, trial_draw
 from bayesian_layers._inputs.batch import rows_in, take_rows
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers.export import Servable
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.model.compiled import Compiled, SettingsWatcher
 from bayesian_layers.model.objective import added_loss
 from bayesian_layers.model.outputs import Drawn, Outputs, output_key
-from bayesian_layers.model.settings import Compiled, Settings
 from bayesian_layers.predictive import Predictive, Stage
 
 _SEED = tf.TensorSpec([], tf.int64)
@@ -52,10 +52,10 @@ class Predictor:
         self._network, self._outputs, self._signature = network, outputs, signature
         # Each worker of several predicts by itself, so that one may do so without the others.
         self._strategy = strategy if is_distributed(strategy) and not spans_workers(strategy) else None
-        self.layer_settings = Settings(
+        self.layer_settings = SettingsWatcher(
             lambda: [*layers_of(network, keras.Layer), *outputs.likelihoods.values()]
         )
-        self.stage_settings = Settings(lambda: [self, *self.stages])
+        self.stage_settings = SettingsWatcher(lambda: [self, *self.stages])
         self._compiled = Compiled()
         self._kept: tuple[Any, Prepared | None] = (None, None)  # Replaced whole, so threads may share it.
 
@@ -138,7 +138,14 @@ class Predictor:
     def _on_one_device(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
         like, versions = self._signature.spec_for(x), self._versions(request)
         key = (request.samples, request.result == "validation", *tf.nest.flatten(like))
-        draws = self._compiled.get(("draws", key), versions[0], lambda: self._draws(request, like))
+
+        def trace() -> Draws:
+            if not all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(like)):
+                # Keras cannot check a size that the trace leaves free, so it sees the real one first.
+                trial_draw(networks_of(self._network)[0], take_rows(x, slice(1)))
+            return self._draws(request, like)
+
+        draws = self._compiled.get(("draws", key), versions[0], trace)
         # A tape must see the weights being drawn, or its gradients would miss them.
         prepared = self._prepared(draws, key, seed) if only_cpus() and not is_recording() else None
 

@@ -50,7 +50,10 @@ def test_added_losses_count_once_in_training_and_in_validation(options):
 
 def test_an_ensembles_added_losses_are_averaged():
     nets = [network(), network()]
-    assert losses(still(nets)) == pytest.approx([np.mean([sum(by_hand(n)) for n in nets])] * 2, rel=1e-5)
+    nll, rest = np.mean([by_hand(net) for net in nets], 0)
+    averaged = np.mean([special.softmax(net(X), -1) for net in nets], 0)
+    nll_of_average = -np.log(averaged[range(24), Y]).mean()
+    assert losses(still(nets)) == pytest.approx([nll + rest, nll_of_average + rest], rel=1e-5)
 
 
 def test_a_penalty_that_runs_the_network_leaves_its_added_losses_as_they_were():

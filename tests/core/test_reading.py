@@ -101,7 +101,8 @@ def test_the_noise_is_set_from_a_generator_and_from_weighted_rows():
     for data, weights in ((generator(y),), np.ones(320)), ((X, np.where(weight > 0, y, 50)), weight):
         model = bl.BayesianModel(network, "gaussian")
         model.fit_posterior(*data, sample_weight=weights if len(data) > 1 else None)
-        assert model.likelihood.scale[0] == pytest.approx(np.average(y**2, weights=weights) ** 0.5, rel=1e-4)
+        expected = np.average(y**2, weights=weights) ** 0.5
+        assert float(model.likelihood.scale[0]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_each_member_of_an_ensemble_trains_on_all_of_a_generator():

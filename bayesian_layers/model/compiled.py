@@ -10,7 +10,7 @@ import numpy as np
 _PLAIN = (type(None), str, int, float, tuple, list, np.ndarray, np.generic, keras.DTypePolicy)
 
 
-class Settings:
+class SettingsWatcher:
     """Watches the plain attributes of some objects, such as a dropout layer's `rate`."""
 
     def __init__(self, owners: Callable[[], Iterable[Any]]) -> None:
