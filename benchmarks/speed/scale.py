@@ -13,6 +13,7 @@ import tensorflow as tf
 from ours import network
 
 import bayesian_layers as bl
+from bayesian_layers.model.predictor import Request
 
 
 def seconds(function: Callable[..., Any], *arguments: Any, repeats: int = 1, **options: Any) -> float:
@@ -47,17 +48,17 @@ def many_rows(rows: int) -> None:
 def one_row(method: str) -> None:
     model, (x, _) = bl.BayesianModel(network("mlp", method), "categorical"), common.data("mlp", 300)
     model.predictive(x[:1])
-    predictor = model._state.predictor
-    traces = len(predictor._traces)
+    compiled = model._predictor._compiled._slots
+    traces = len(compiled)
     for rows in 2, 7, 128, 300:
         model.predictive(x[:rows])
-    graph = next(trace for key, trace in predictor._traces.items() if key[0] == "_as_they_are")
-    arguments = (tf.constant(x[:1]), tf.constant(0, tf.int64), predictor._kept.prepared)
+    graph = next(trace for key, (_, trace) in compiled.items() if isinstance(key[0], Request))
+    arguments = (tf.constant(x[:1]), tf.constant(0, tf.int64), model._predictor._kept[1])
     times = [(seconds(model.predictive, x[:1]), seconds(graph, *arguments)) for _ in range(200)]
     whole, inner = 1000 * np.median(times, 0)
     print(
         f"predictive, batch 1, {method}: {whole:.2f} ms, {whole - inner:.2f} ms over its graph; "
-        f"{len(predictor._traces) - traces} new traces for four other batch sizes"
+        f"{len(compiled) - traces} new traces for four other batch sizes"
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs the command in another process. All are forked from one that has imported TensorFlow, but not used it."""
+"""Runs the command in another process, forked from one that has imported TensorFlow but not used it."""
 
 import multiprocessing
 import os
