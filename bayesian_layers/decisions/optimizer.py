@@ -170,7 +170,7 @@ class _GaussianProcess:
     def __call__(self, x: np.ndarray, y: np.ndarray) -> Any:
         tune = len(x) > self._capacity or len(x) >= 1.2 * self._tuned_at
         if len(x) <= self._capacity:
-            self._model.network.layers[-1].covariance.fixed = not tune
+            self._model.network.layers[-1].covariance.trainable = tune
             self._model.fit_posterior(x, y)
         else:
             capacity = min(max(64, 2 * len(x)), MAX_ROWS)

@@ -37,7 +37,8 @@ class LinearizedNetwork(WeightSamples):
 
     def _offsets(self) -> list[tf.Tensor]:
         """δ, with one tensor for each place in the blocks."""
-        noise, sign = self.noise(), 1.0
+        # Stored models' predictions rest on δ coming from a draw's second stream of noise.
+        noise, sign = self.noise(shared=False), 1.0
         if self.stochastic and (draw := current_draw()):
             draw.noisy, sign = True, tf.cast(1 - 2 * (draw.index % 2), tf.float32)
             noise = dataclasses.replace(draw, index=draw.index // 2).noise(self)

@@ -163,7 +163,7 @@ def test_bad_arguments(linear_model, classes):
     x, y = (part[:20] for part in classes)
     model, dataset = linear_model([EYE], "categorical"), tf.data.Dataset.from_tensors((x, y))
     for arguments, options, message in [
-        ((x,), {}, "arrays `x` and `y`"),
+        ((x,), {}, "pass `y`"),
         ((x, y + 1), {}, "from 0 to 3"),
         ((x[:0], y[:0]), {}, "some test rows"),
         ((x * np.nan, y), {}, "finite inputs"),

@@ -64,7 +64,8 @@ def blocks_of(network, name, parts, kronecker):
 @pytest.mark.parametrize("name", ["categorical", "bernoulli", "heteroscedastic"])
 def test_the_diagonal_is_exact(network, name):
     weights = np.arange(6, dtype="float32")
-    found = np.concatenate([b.eigenvalues.ravel() for b in blocks_of(network, name, (X, X, weights), False)])
+    parts = X, np.zeros((6, 2 if name == "heteroscedastic" else 4), "float32"), weights
+    found = np.concatenate([b.eigenvalues.ravel() for b in blocks_of(network, name, parts, False)])
     np.testing.assert_allclose(found, np.diag(gauss_newton(network, name, X, weights)), rtol=1e-3, atol=1e-6)
 
 

@@ -186,7 +186,7 @@ def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals
     assert RECIPES.get("mfvi").train is RECIPES.get("rank1-cauchy").train
     model = RECIPES.get("mfvi").train(make_job("mfvi", epochs=5, kl_weight=0.1, split_batch=True))
     assert model.network.get_layer("head").get_config()["kl_weight"] == 0.1
-    assert model.get_compile_config()["split_batch"]
+    assert model._objective.options.split_batch
     logs = model.history.history
     weights = (np.array(logs["loss"]) - logs["nll"]) / logs["kl"]
     np.testing.assert_allclose(weights[[0, -1]], [0.1 * 2.5 / 16, 0.1], rtol=0.02)  # Four steps an epoch.

@@ -54,7 +54,7 @@ def test_draws_density_and_kl_describe_one_distribution(posterior):
     np.testing.assert_allclose(flat.std(0), other_flat.std(0), rtol=0.06)
     np.testing.assert_allclose(np.corrcoef(flat.T), np.corrcoef(other_flat.T), atol=0.06)
     log_ratio = layer.posterior.log_prob(others).numpy() - stats.norm(0.3, 0.8).logpdf(other_flat).sum(1)
-    assert repeated(layer.kernel_weight.kl, 2000).mean() == pytest.approx(log_ratio.mean(), rel=0.05)
+    assert repeated(layer.kernel_weight.kl).mean() == pytest.approx(log_ratio.mean(), rel=0.05)
 
 
 @pytest.mark.parametrize("posterior", ["low-rank", "full-covariance"])

@@ -19,7 +19,7 @@ def run(monkeypatch):
 
 
 def test_full_covariance_and_a_flow_recover_the_correlation(run):
-    found = run("examples/correlated_posterior.py", steps=1200, families=("full-covariance", "real-nvp"))
+    found = run("examples/correlated_posterior.py", steps=2000, families=("full-covariance", "real-nvp"))
     exact = found.pop("exact")
     assert exact["correlation"] < -0.9
     for family in found.values():
@@ -59,7 +59,7 @@ def test_pruning_by_signal_to_noise_beats_chance(run):
 
 
 def test_a_noise_contrastive_prior_raises_the_uncertainty_in_a_gap(run, tmp_path):
-    found = run("examples/noise_contrastive.py", epochs=30, seeds=1, out=tmp_path)
+    found = run("examples/noise_contrastive.py", epochs=60, seeds=1, out=tmp_path)
     (plain,), (gap,) = found["Epistemic deviation in the gap"].values()
     (on_data,) = found["Epistemic deviation on the data"]["noise-contrastive"]
     assert gap > 3 * max(plain, on_data)

@@ -241,7 +241,7 @@ def flipout():
         (lambda: prune(model_of((2,), bl.DenseReparameterization(1, posterior="mixture")), 0.5), "Mixture"),
         (lambda: initialize_iblm(plain(), normal(3, 2), normal(3)), "runs none"),
         (lambda: initialize_iblm(flipout().network, normal(3, 2), [0, 1, 0]), "BayesianModel"),
-        (lambda: initialize_iblm(flipout(), normal(3, 2), [0, 1]), "each of the 3 rows"),
+        (lambda: initialize_iblm(flipout(), normal(3, 2), [0, 1]), "for 3 rows"),
         (lambda: initialize_iblm(flipout(), normal(3, 2), [0, 1, 2]), "labels"),
         (lambda: initialize_iblm(flipout(), normal(3, 2) * np.nan, [0, 1, 0]), "finite inputs"),
     ],
