@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
     def for_output(self, name: str) -> "Batch":
         """The batch with the targets of one output."""
-        return Batch(self.x, *(pick(part, name) for part in (self.y, self.weight, self.mask)), self.extras)
+        return self._replace(y=pick(self.y, name), weight=pick(self.weight, name), mask=pick(self.mask, name))
 
     def masked_weight(self, output_mask: tf.Tensor | None = None) -> tf.Tensor:
         """The weight, with zeros where the targets' mask or the network's own is False."""

@@ -78,7 +78,8 @@ def fit_conformal(
 
     def fit(data: Data, name: str) -> Conformal:
         parts = [_worst_scores(*pair) for pair in predicted(model, data, batch_size, name)]
-        bound = _bound(*np.concatenate(parts, 1), level)
+        scores, weights = np.concatenate(parts, 1)
+        bound = _bound(scores, weights, level)
         is_classification = likelihoods_of(model)[name].is_classification
         return ConformalSets(level, -bound) if is_classification else ConformalIntervals(level, bound)
 

@@ -81,7 +81,8 @@ class BayesianModel(TrainerBase):
         self._predictor = Predictor(network, outputs, signature, strategy)
         self._posterior_pass = PosteriorPass(network, self._reader, outputs, self._predictor, strategy)
         self._objective = Objective(network, outputs, CompileOptions(), None)
-        self._step_keys = self._steps_are_built = self._is_fitting = None
+        self._steps_are_built = self._is_fitting = False
+        self._step_keys: tuple[str, str] | None = None
 
         self._nll_tracker = LossPart(name="nll")
         self._kl_tracker = LossPart(name="kl")
@@ -414,7 +415,7 @@ class BayesianModel(TrainerBase):
         """Keras keeps its compiled steps, whatever becomes of the settings that they were compiled with."""
         train_key = f"{self._predictor.layer_settings.version()} {self.jit_compile} {self.run_eagerly}"
         test_key = f"{train_key} {self._predictor.stage_settings.version()} {self.samples} {self.seed}"
-        old_train_key, old_test_key = self._step_keys or (None, None)
+        old_train_key, old_test_key = self._step_keys or ("", "")
         if train_key != old_train_key and not self._is_fitting:
             self.train_function = None
         if test_key != old_test_key:

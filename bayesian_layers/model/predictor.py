@@ -66,8 +66,8 @@ class Predictor:
         strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
         if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
             return take_rows(self._on_one_device(request, doubled(x), seed), slice(1))
-        is_free = strategy is not None and request.result != "validation" and not is_recording()
-        if not is_free or shape[0] < strategy.num_replicas_in_sync:
+        stays_here = request.result == "validation" or is_recording()
+        if strategy is None or stays_here or shape[0] < strategy.num_replicas_in_sync:
             return self._on_one_device(request, x, seed)
         shared = self._compiled.get(
             request,
@@ -126,7 +126,7 @@ class Predictor:
             return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
         if request.result == "draws":
             return drawn
-        summary = {}
+        summary: dict[str, tf.Tensor] = {}
         for name, predictive in self.predictives(drawn).items():
             own = predictive.summary()
             for stage in self._stages_of(name):

@@ -1,4 +1,4 @@
-"""Each example runs at a small size, ends in a figure, and gives figures that make sense at that size."""
+"""Each example, at a small size, ends in a figure and beats its baseline."""
 
 import importlib
 from pathlib import Path
@@ -14,20 +14,54 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "result", "low", "high"),
-    [
-        ("defer", {"epochs": 15}, "least expected cost", 0, 1),
-        ("open_set", {"epochs": 4}, "SNGP, mutual information", 0.1, 1),
-        ("active_learning", {"labels": 40}, "batch-bald", 0.6, 1),
-        ("optimization", {"evaluations": 15}, "Branin: GP, ei", 0, 5),
-        ("emulation", {"tests": 30}, "GP", 0, 8),
-        ("bandit", {"rounds": 6}, "Thompson sampling", 0, 120),
-        ("lifelong", {"tasks": 2, "epochs": 5}, "a BatchEnsemble member each", 0.7, 1),
-    ],
-)
-def test_example(example, tmp_path, name, size, result, low, high):
-    assert low <= example(name).main(seeds=1, out=tmp_path, **size)[result][0] <= high
+def lost(score):
+    return 1 - np.mean(score)
+
+
+# The size; a result as a loss; and for each method, its baseline and the share of that loss it may have.
+EXAMPLES = {
+    "defer": (
+        {"epochs": 15},
+        np.mean,
+        {
+            "defer the least confident": ("defer at random (expected)", 0.6),
+            "least expected cost": ("the likeliest class", 0.9),
+        },
+    ),
+    "open_set": ({"epochs": 8}, lost, {"SNGP, mutual information": ("plain network, confidence", 0.8)}),
+    "active_learning": (
+        {"seeds": 2, "labels": 100, "methods": ("batch-bald",)},
+        lost,
+        {"batch-bald": ("random", 0.9)},
+    ),
+    "optimization": (
+        {"evaluations": 24, "problems": ("Branin",)},
+        np.mean,
+        {"Branin: GP, ei": ("Branin: random search", 0.2)},
+    ),
+    "emulation": ({"tests": 30}, np.mean, {"GP": ("cubic response surface", 0.6)}),
+    "bandit": (
+        {"policies": ("Thompson sampling", "greedy")},
+        np.mean,
+        {"Thompson sampling": ("greedy", 0.95)},
+    ),
+    "lifelong": (
+        {},
+        lost,
+        {
+            "a BatchEnsemble member each": ("fine-tuning", 0.75),
+            "variational continual learning": ("fine-tuning", 0.75),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(example, tmp_path, name):
+    size, loss, rivals = EXAMPLES[name]
+    results = example(name).main(out=tmp_path, **{"seeds": 1} | size)
+    for method, (baseline, share) in rivals.items():
+        assert loss(results[method]) < share * loss(results[baseline]), method
     with Image.open(tmp_path / f"{name}.png") as figure:
         assert len(figure.getcolors(2**20)) > 50
 

@@ -1,12 +1,15 @@
-"""Every Python example of the README and the manual runs, with short training."""
+"""Every Python example of the README and the manual runs, with short training, and does as it says."""
 
+import ast
 import functools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import bayesian_layers as bl
+from tests.manual.claims import CLAIMS
 
 ROOT = Path(__file__).absolute().parents[2]
 
@@ -16,6 +19,25 @@ def examples_in(page):
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_in(page)]
+
+
+def run_and_check(example, title, names, capsys):
+    """Runs the statements one by one. The comment on a bare expression is a claim, which must hold."""
+    lines = example.splitlines()
+    for statement in ast.parse(example).body:
+        comment = lines[statement.end_lineno - 1].encode()[statement.end_col_offset :].decode().strip("# ")
+        capsys.readouterr()
+        if isinstance(statement, ast.Expr):
+            value = eval(compile(ast.Expression(statement.value), title, "eval"), names)
+            value = capsys.readouterr().out if ast.unparse(statement).startswith("print(") else value
+            assert not comment or CLAIMS[comment](value, SimpleNamespace(**names)), f"{title}: {comment}"
+        else:
+            exec(compile(ast.Module([statement], []), title, "exec"), names)
+
+
+def test_every_claim_is_still_made():
+    examples = "".join(example for page in PAGES for example in examples_in(page))
+    assert [claim for claim in CLAIMS if f"# {claim}\n" not in examples] == []
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +67,7 @@ def common_names(shortened):
 
 @pytest.mark.filterwarnings("ignore:The chains may not")
 @pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "index"], ids=lambda page: page.stem)
-def test_the_examples_run(page, common_names, tmp_path, monkeypatch):
+def test_the_examples_run(page, common_names, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     if page.parent.name == "docs":  # The README must stand by itself.
@@ -53,6 +75,6 @@ def test_the_examples_run(page, common_names, tmp_path, monkeypatch):
         network.set_weights(common_names["model"].network.get_weights())
         names = common_names | {"model": bl.BayesianModel(network, "categorical")}
     for number, example in enumerate(examples_in(page), 1):
-        exec(compile(example, f"{page.name}, example {number}", "exec"), names)
+        run_and_check(example, f"{page.name}, example {number}", names, capsys)
     exported = re.findall(r'\.export\("(.+?)"', "".join(examples_in(page)))
     assert sorted(exported) == sorted(str(path.parent) for path in Path().glob("**/saved_model.pb"))

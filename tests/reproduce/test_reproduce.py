@@ -46,9 +46,7 @@ def tables(tmp_path):
 def test_the_row_chosen_on_validation_rows_runs_on_every_split_and_a_rerun_trains_nothing(
     shrunk, tables, capsys
 ):
-    shrunk(
-        "uci", splits=2, settings={"epochs": 1}, rows={"mc-dropout": {"splits": 1}, "gp": {"splits": 1}}
-    )
+    shrunk("uci", splits=2, settings={"epochs": 1}, rows={"mc-dropout": {"splits": 1}, "gp": {"splits": 1}})
     arguments = ["reproduce", "uci", "--data", str(tables), "--only", "yacht", "--out", str(tables / "out")]
     assert main(arguments) == 0
     found = json.loads((tables / "out/uci.json").read_text())["sets"]["yacht"]
