@@ -78,17 +78,14 @@ class Predictive:
         return other
 
     @cached_property
-    def _components(self) -> tfd.Distribution:
-        return self.likelihood.distribution(self.parameters.components)
-
-    @cached_property
     def draws(self) -> tf.Tensor:
         """Each draw's mean, `[rows, draws, ...]`. Draw s is one function: the same for every row."""
-        return self.likelihood.distribution(self.parameters.draws).mean()
+        return self.likelihood.mean(self.parameters.draws)
 
     @cached_property
     def _component_means(self) -> tf.Tensor:
-        return self.draws if self.parameters.marginals is None else self._components.mean()
+        marginals = self.parameters.marginals
+        return self.draws if marginals is None else self.likelihood.mean(marginals)
 
     @cached_property
     def mean(self) -> tf.Tensor:
@@ -112,7 +109,7 @@ class Predictive:
     @cached_property
     def _noise_variances(self) -> tf.Tensor:
         centres = self.parameters.centres
-        return (self._components if centres is None else self.likelihood.distribution(centres)).variance()
+        return self.likelihood.variance(self.parameters.components if centres is None else centres)
 
     @cached_property
     def epistemic_variance(self) -> tf.Tensor:
@@ -122,7 +119,8 @@ class Predictive:
         between = tf.math.reduce_variance(self._component_means, 1)
         if self.parameters.centres is None:
             return between
-        return between + tf.reduce_mean(tf.maximum(self._components.variance() - self._noise_variances, 0), 1)
+        within = self.likelihood.variance(self.parameters.components) - self._noise_variances
+        return between + tf.reduce_mean(tf.maximum(within, 0), 1)
 
     @cached_property
     def distribution(self) -> tfd.Distribution:
@@ -133,9 +131,9 @@ class Predictive:
         """log p(y | x, data), `[rows]`, of the targets that are not masked, times their weights if given."""
         if not tf.is_tensor(y):
             y = tf.convert_to_tensor(y.to_numpy() if hasattr(y, "to_numpy") else y)
-        if tf.executing_eagerly():
-            self.likelihood.check_targets(y, self.mean.shape)
         weight = product(None if sample_weight is None else as_weight(sample_weight), self.mask)
+        if tf.executing_eagerly():
+            self.likelihood.check_targets(y, self.mean.shape, weight)
         return self.likelihood.mixture_log_prob(self.parameters.components, y, weight)
 
     @cached_property
@@ -177,28 +175,31 @@ class Predictive:
 
     def cdf(self, y: Any) -> tf.Tensor:
         """P(Y ≤ y) for each output, in the shape of `mean`. For regression."""
-        y = self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape)
-        return tf.reduce_mean(self._components.cdf(y[:, None]), 1)
+        return self._cdf(self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape))
+
+    def _cdf(self, y: tf.Tensor) -> tf.Tensor:
+        marginals = self.likelihood.marginals(self.parameters.components)
+        return tf.reduce_mean(self.likelihood.support.cdf(marginals, y[:, None]), 1)
 
     def quantile(self, probability: float) -> tf.Tensor:
-        """The mixture's own quantile for each output, by bisection. For regression."""
+        """The least y with P(Y ≤ y) ≥ `probability` under the average of the draws. For regression."""
         if self.likelihood.is_classification:
             raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
         if not 0 < probability < 1:
             raise ValueError(f"Expected a probability between 0 and 1. Received: {probability!r}")
 
-        def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            middle = (low + high) / 2
-            below = self.cdf(middle) < probability
-            return tf.where(below, middle, low), tf.where(below, high, middle)
-
         # Cantelli's inequality brackets the quantile of any distribution with this mean and variance.
         odds, deviation = (probability / (1 - probability)) ** 0.5, tf.sqrt(self.variance)
         bracket = (self.mean - deviation / odds, self.mean + deviation * odds)
-        return tf.while_loop(lambda *_: True, halve, bracket, maximum_iterations=32)[1]
+        return self.likelihood.support.quantile(
+            self._cdf, probability, bracket, is_guess=not self.likelihood.has_variance
+        )
 
     def interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
-        """The central `(lower, upper)` interval that holds y with probability `level`."""
+        """The central `(lower, upper)` interval that holds y with probability `level`.
+
+        For counts the bounds are whole numbers and belong to it, so the probability is at least `level`.
+        """
         if not 0 < level < 1:
             raise ValueError(f"Expected `level` between 0 and 1, such as 0.9. Received: {level!r}")
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)

@@ -16,7 +16,7 @@ from bayesian_layers._inputs.sources import Data
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.likelihoods import Bernoulli, Categorical
 from bayesian_layers.likelihoods.base import log_mean_exp
-from bayesian_layers.metrics.regression import normal_components
+from bayesian_layers.likelihoods.stretched import stretched
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import HeldOut, held_out
 from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
@@ -71,7 +71,7 @@ class _WithRawScores(Predictive):
         def logits(parameters: tf.Tensor | None) -> tf.Tensor | None:
             if parameters is None:
                 return None
-            probabilities = raw.likelihood.class_probabilities(raw.likelihood.distribution(parameters).mean())
+            probabilities = raw.likelihood.class_probabilities(raw.likelihood.mean(parameters))
             return tf.math.log(tf.maximum(probabilities, np.finfo(np.float32).tiny))
 
         *parts, latent_variance = raw.parameters
@@ -95,7 +95,9 @@ class _WithRawScores(Predictive):
 class VarianceScale(Stage):
     """Multiplies the variance, and each of its two parts, by `factor` (Levi et al., 2022).
 
-    The mixture is stretched about its mean, which stays; the draws and the noise stretch with it.
+    The mixture is stretched about its mean, which stays; the draws and the noise stretch with it. Counts
+    and amounts stay above zero, so for them the epistemic part grows only about as much. A count's variance
+    never falls below its mean, and a Poisson becomes a negative binomial.
     """
 
     factor: float
@@ -104,17 +106,12 @@ class VarianceScale(Stage):
         require_positive(factor=self.factor)
 
     def adjust(self, predictive: Predictive) -> Predictive:
-        if normal_components(predictive) is None:
-            raise ValueError(
-                f"Variance scaling needs a Normal likelihood; got {type(predictive.likelihood).__name__}. "
-                "For classes use `fit_temperature`; `fit_conformal` suits any likelihood."
-            )
-        fixed = tf.stack([predictive.mean, tf.zeros_like(predictive.mean)], -1)[:, None]
+        likelihood, mean = predictive.likelihood, predictive.mean[:, None]
+        wider, widen = likelihood.widened(self.factor) or stretched(likelihood, self.factor)
         *parts, latent = predictive.parameters
-        stretched = Parameters(*parts).map(lambda part: fixed + math.sqrt(self.factor) * (part - fixed))
-        return predictive.with_parameters(
-            stretched._replace(latent_variance=None if latent is None else self.factor * latent)
-        )
+        widened = Parameters(*parts).map(lambda part: widen(part, mean))
+        widened = widened._replace(latent_variance=None if latent is None else self.factor * latent)
+        return Predictive(wider, widened, mask=predictive.mask)
 
 
 def fit_temperature(

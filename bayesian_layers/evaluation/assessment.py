@@ -30,7 +30,8 @@ class Evaluation:
         test: figures by name.
         ood: for each score, its `auroc`, `aupr` and `fpr_at_95_tpr`; empty without out-of-distribution rows.
         rows: for plots. Classes: `confidence` (the top probability), `correct` and `label`. Regression:
-            `error` (target minus mean), `variance`, and `cdf` at the target.
+            `error` (target minus mean), `variance`, and `cdf` at the target. For counts that is drawn
+            uniformly within its jump (the randomised PIT), so that it is uniform if the model is right.
         test_scores, ood_scores: each score of each row, higher for stranger rows.
     """
 
@@ -72,7 +73,7 @@ def evaluate(
         scores: further out-of-distribution scores by name, such as `Mahalanobis` or `ODIN` objects: functions
             from a batch of inputs to `[rows]`, higher for stranger rows.
         label_counts: people's votes, `[rows, classes]` in the order of the rows; adds `human_cross_entropy`.
-        seed: of the bootstrap. The draws follow the model's own `samples` and `seed`.
+        seed: of the bootstrap and of `cdf`. The draws follow the model's own `samples` and `seed`.
         sample_weight: as in `fit`, for the figures in `test`. Masked and ignored targets are left out.
         output: for a model with several outputs, the name of the one to evaluate.
     """
@@ -80,7 +81,7 @@ def evaluate(
     require_count(batch_size=batch_size, resamples=resamples)
     rows, inside, outside = _GrowingColumns(), _GrowingColumns(), _GrowingColumns()
     bootstraps: list[Bootstrap] = []
-    seen = 0
+    seen, random = 0, np.random.default_rng([seed, 1])
 
     for batch, predictive in predicted(model, labelled(model, x, y, sample_weight), batch_size, scored):
         if not bootstraps:
@@ -90,7 +91,7 @@ def evaluate(
         seen += len(predictive)
         if label_counts is not None and seen <= len(label_counts):
             bootstraps[1].update(label_counts[seen - len(predictive) : seen], predictive, batch.weight)
-        rows.add(row_values(batch, predictive))
+        rows.add(row_values(batch, predictive, random))
         inside.add(_all_scores(batch.x, predictive, scores))
     if label_counts is not None and len(label_counts) != seen:
         raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")

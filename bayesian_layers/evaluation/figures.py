@@ -9,7 +9,7 @@ from bayesian_layers import metrics
 from bayesian_layers._inputs.batch import Batch
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.metrics.classes import Classes, ClassMetric
-from bayesian_layers.metrics.regression import normal_components
+from bayesian_layers.metrics.regression import cdf_around
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally
 from bayesian_layers.predictive import Predictive
 
@@ -43,13 +43,15 @@ def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
         if predictive.draws.shape[1] > 1:
             found |= {"disagreement": metrics.Disagreement(), "pairwise_kl": metrics.PairwiseDivergence()}
     else:
-        if normal_components(predictive) is not None:
-            found["crps"] = metrics.ContinuousRankedProbabilityScore()
-        found |= {"sharpness": metrics.Sharpness(), "calibration_error": metrics.RegressionCalibrationError()}
+        found |= {
+            "crps": metrics.ContinuousRankedProbabilityScore(),
+            "sharpness": metrics.Sharpness(),
+            "calibration_error": metrics.RegressionCalibrationError(),
+        }
     return found | {"aurc": metrics.RiskCoverageArea()}
 
 
-def row_values(batch: Batch, predictive: Predictive) -> dict[str, np.ndarray]:
+def row_values(batch: Batch, predictive: Predictive, random: np.random.Generator) -> dict[str, np.ndarray]:
     """What the plots need. Each is flat, with an entry for each target that counts."""
     targets = predictive.likelihood.targets(batch.y, predictive.mean.shape)
     if predictive.likelihood.is_classification:
@@ -57,10 +59,11 @@ def row_values(batch: Batch, predictive: Predictive) -> dict[str, np.ndarray]:
         confidence, correct = Classes(labels, predictive.class_probabilities, None).top()
         found = {"confidence": confidence, "correct": correct, "label": tf.argmax(labels, -1, tf.int32)}
     else:
+        below, at_most = cdf_around(targets, predictive)
         found = {
             "error": targets - predictive.mean,
             "variance": predictive.variance,
-            "cdf": predictive.cdf(targets),
+            "cdf": below + (at_most - below) * random.random(targets.shape, np.float32),
         }
     weight = batch.masked_weight(predictive.mask)
     return {

@@ -18,6 +18,8 @@ from bayesian_layers.inference._linear_calls import CONVOLUTIONS, LinearCall, ru
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.outputs import checked_output, output_mask
 
+FISHER_SAMPLES = 8
+
 
 class Block(NamedTuple):
     """A layer's curvature has `eigenvalues[i, j]` along `outer(bases[0][:, i], bases[1][:, j])`.
@@ -87,6 +89,10 @@ def _fisher_roots(likelihood: Likelihood, outputs: tf.Tensor, weight: tf.Tensor)
     width = math.prod(outputs.shape[1:])
     flat = tf.reshape(outputs, [-1, width])
     here = likelihood.distribution(likelihood.parameters(outputs))
+    try:
+        here.kl_divergence(here)
+    except NotImplementedError:
+        return _sampled_roots(likelihood, outputs, weight)
     with tf.GradientTape() as outer:
         outer.watch(flat)
         with tf.GradientTape() as inner:
@@ -98,6 +104,17 @@ def _fisher_roots(likelihood: Likelihood, outputs: tf.Tensor, weight: tf.Tensor)
     values, vectors = tf.linalg.eigh(tf.cast(outer.batch_jacobian(slope, flat), tf.float64))
     roots = tf.cast(vectors * tf.sqrt(tf.maximum(values, 0))[:, None], tf.float32)
     return [tf.reshape(root, tf.shape(outputs)) for root in tf.unstack(roots, width, axis=2)]
+
+
+def _sampled_roots(likelihood: Likelihood, outputs: tf.Tensor, weight: tf.Tensor) -> list[tf.Tensor]:
+    """The same on average, where the KL has no formula: the scores of targets drawn from the model itself."""
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(outputs)
+        distribution = likelihood.distribution(likelihood.parameters(outputs))
+        drawn = tf.stop_gradient(distribution.sample(FISHER_SAMPLES, seed=[0, 0]))
+        log_probs = tf.unstack(distribution.log_prob(drawn), FISHER_SAMPLES)
+        terms = [one * tf.sqrt(spread(weight, len(one.shape)) / FISHER_SAMPLES) for one in log_probs]
+    return [tape.gradient(term, outputs) for term in terms]
 
 
 def _by_position(values: tf.Tensor) -> tf.Tensor:

@@ -85,7 +85,7 @@ def hmc(
         diverged = ~(inner.log_accept_ratio > -DIVERGENCE) if leapfrog_steps else inner.has_divergence
         acceptance = tf.where(diverged, 0.0, tf.exp(tf.minimum(inner.log_accept_ratio, 0)))
         parameters = tf.map_fn(lambda one: density.parameters(one, monitor), position)
-        return model.likelihood.distribution(parameters).mean(), acceptance, diverged, results.new_step_size
+        return model.likelihood.mean(parameters), acceptance, diverged, results.new_step_size
 
     @tf.function(autograph=False)
     def run(start: tf.Tensor) -> Any:

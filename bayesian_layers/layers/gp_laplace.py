@@ -14,7 +14,7 @@ def curvature(kind: str, outputs: tf.Tensor, likelihood: Likelihood) -> tf.Tenso
     """What each row adds to the precision for each unit of φᵀφ: `[..., 1]`, or `[..., classes]`."""
     if kind == "gaussian":
         return likelihood.observation_precision(outputs)[..., None]
-    p = likelihood.distribution(likelihood.parameters(outputs)).mean()
+    p = likelihood.mean(likelihood.parameters(outputs))
     return p * (1 - p) if kind == "multiclass" else tf.reduce_max(p * (1 - p), -1, keepdims=True)
 
 

@@ -1,8 +1,9 @@
 """The one source of both the loss and the predictive density."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -12,7 +13,9 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._checks import require
 from bayesian_layers._config import naming, resolve
 from bayesian_layers._inputs.weights import product, row_weight, spread
+from bayesian_layers.likelihoods.support import Support, support_of
 
+NORMAL_QUARTILES = 1.3489795  # The distance between those of N(0, 1).
 NAMES: dict[str, Any] = {}
 named = naming("likelihoods", NAMES)
 
@@ -47,6 +50,9 @@ class Likelihood(keras.layers.Layer):
                 loc, raw_scale = tf.split(parameters, 2, axis=-1)
                 return tfp.distributions.Laplace(loc, tf.nn.softplus(raw_scale))
 
+    Its support, and whether it counts in whole numbers, are read from the distribution. Where that has no
+    finite variance, `variance` holds that of a Normal with the same quartiles; where no mean, the median.
+
     Args:
         ignore_nan: whether a NaN target is a missing one, to be left out. By default it is refused.
     """
@@ -54,9 +60,6 @@ class Likelihood(keras.layers.Layer):
     is_classification = False
     has_closed_form = False  # Whether `parameters` can integrate out Gaussian outputs.
     trains_on_density = True  # False where `training_log_probs` is not the distribution's own.
-    # The units that the network works in; see `Gaussian`. None for a likelihood with no such arguments.
-    target_mean: Any = None
-    target_scale: Any = None
 
     def __init__(self, *, ignore_nan: bool = False, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -87,6 +90,77 @@ class Likelihood(keras.layers.Layer):
         """The distribution of y. Its batch shape runs over rows, draws and independent outputs."""
         raise NotImplementedError
 
+    def scaled_to(self, y: Any) -> Self:
+        """A copy whose `target_mean` and `target_scale`, if it has any, suit the targets `y`."""
+        return self.from_config(self.get_config())
+
+    # The distribution of each target by itself.
+
+    @functools.cached_property
+    def support(self) -> Support:
+        """The values that a numeric target can take."""
+        with tf.init_scope():
+            return Support() if self.is_classification else support_of(self._probes())
+
+    @functools.cached_property
+    def has_variance(self) -> bool:
+        """Whether the mean and the variance are finite, whatever the network outputs."""
+        with tf.init_scope():
+            return self.is_classification or all(
+                np.isfinite([_moment(one, "mean"), _moment(one, "variance")]).all() for one in self._probes()
+            )
+
+    def _probes(self) -> list[tfd.Distribution]:
+        """The distribution for a few outputs, from which its family's traits are read."""
+        ramp = tf.linspace(0.0, 0.2, self._width(1))[None]
+        return [self.marginals(self.parameters(start + ramp)) for start in (0.3, -3.0, 2.0)]
+
+    def marginals(self, parameters: tf.Tensor) -> tfd.Distribution:
+        """Each target's own distribution, with the batch shape of the mean."""
+        distribution = self.distribution(parameters)
+        while isinstance(distribution, tfd.Independent):
+            distribution = distribution.distribution
+        if isinstance(distribution, tfd.MultivariateNormalLinearOperator):
+            return tfd.Normal(distribution.mean(), distribution.stddev())
+        return distribution
+
+    def mean(self, parameters: tf.Tensor) -> tf.Tensor:
+        """E[y], or the median where there is none."""
+        if self.has_variance:
+            return self.distribution(parameters).mean()
+        mean = _moment(marginals := self.marginals(parameters), "mean")
+        return tf.where(tf.math.is_finite(mean), mean, self._quantile(marginals, 0.5))
+
+    def variance(self, parameters: tf.Tensor) -> tf.Tensor:
+        """Var[y], or where that is not finite the variance of a Normal with the same quartiles."""
+        if self.has_variance:
+            return self.distribution(parameters).variance()
+        warnings.warn(
+            f"Where {type(self).__name__} has no finite variance, `variance` holds that of a Normal with the "
+            "same quartiles. For error bars use `interval`.",
+            stacklevel=2,
+        )
+        variance = _moment(marginals := self.marginals(parameters), "variance")
+        deviation = (self._quantile(marginals, 0.75) - self._quantile(marginals, 0.25)) / NORMAL_QUARTILES
+        return tf.where(tf.math.is_finite(variance), variance, tf.square(deviation))
+
+    def _quantile(self, marginals: tfd.Distribution, probability: float) -> tf.Tensor:
+        inside = tf.ensure_shape(
+            tf.fill(marginals.batch_shape_tensor(), self.support.inside), marginals.batch_shape
+        )
+        cdf = functools.partial(self.support.cdf, marginals)
+        return tf.stop_gradient(
+            self.support.quantile(cdf, probability, (inside - 1, inside + 1), is_guess=True)
+        )
+
+    def widened(self, factor: float) -> tuple["Likelihood", Any] | None:
+        """The family's own way, if it has one, to multiply a mixture's variance by `factor` about its mean.
+
+        Returns:
+            A likelihood, and a function from the draws' parameters and their mean to its parameters.
+        """
+        return None
+
     # The targets.
 
     def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
@@ -96,8 +170,11 @@ class Likelihood(keras.layers.Layer):
 
     def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
         """Of the log probabilities of targets of `shape`: the finest that a weight or a mask can be."""
-        width = (self.get_build_config() or {"input_shape": [self.units(shape[-1])]})["input_shape"][-1]
-        return shape[: len(shape) - len(self._example([1, width]).event_shape)]
+        return shape[: len(shape) - len(self._example([1, self._width(shape[-1])]).event_shape)]
+
+    def _width(self, targets: int) -> int:
+        """The network's, or else what that many targets need."""
+        return (self.get_build_config() or {"input_shape": [self.units(targets)]})["input_shape"][-1]
 
     def _example(self, output_shape: list[int]) -> tfd.Distribution:
         with tf.init_scope():
@@ -127,28 +204,33 @@ class Likelihood(keras.layers.Layer):
     def targets(self, y: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
         """`shaped` y, with a harmless value wherever it is not `observed`."""
         values, observed = self.shaped(y, shape), self.observed(y, shape)
-        return values if observed is None else tf.where(spread(observed, len(shape)), values, 1.0)
+        return (
+            values
+            if observed is None
+            else tf.where(spread(observed, len(shape)), values, self.support.inside)
+        )
 
-    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape) -> None:
-        """Raises for values that y cannot take. It runs before the compiled step."""
+    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape, weight: tf.Tensor | None = None) -> None:
+        """Raises for values that y cannot take. It runs before the compiled step.
+
+        Args:
+            weight: where it is 0, as at padding, a target may lie outside the support.
+        """
         y = self.targets(y, shape)
         message = "Expected finite targets. Received: {}. Drop those rows, or pass `ignore_nan=True` to the "
         require(tf.math.is_finite(y), y, message + "likelihood.")
+        if not self.support.is_real_line:
+            valid = self.support.contains(y)
+            require(
+                valid if weight is None else valid | (spread(weight, len(y.shape)) == 0),
+                y,
+                f"Expected targets that are {self.support} under a {type(self).__name__} likelihood. "
+                "Received: {}. Choose another likelihood. To leave some out, such as padding, give them a "
+                "weight of 0.",
+            )
 
     def check_scale(self, y: tf.Tensor, weight: tf.Tensor) -> None:
         """Warns if some `targets` are too large or too small for a network to reach by gradient descent."""
-        if self.target_scale is None:
-            return
-        counted = np.broadcast_to(spread(weight, len(y.shape)), y.shape) > 0
-        errors = np.ma.array((np.float64(y) - self.target_mean) / self.target_scale, mask=~counted)
-        sizes = np.ma.filled(np.sqrt((errors**2).reshape(-1, errors.shape[-1]).mean(0)), 1.0)
-        if (far := sizes[(sizes > 100) | ((sizes < 1e-3) & (sizes > 0))]).size:
-            warnings.warn(
-                f"The targets are about {far[0]:.2g} in the network's units, where its outputs start near 1, "
-                f"so it will hardly fit them. Use `bl.likelihoods.{type(self).__name__}(target_mean="
-                "y.mean(0), target_scale=y.std(0))`.",
-                stacklevel=4,
-            )
 
     def class_weights(self, y: tf.Tensor, shape: tf.TensorShape, factors: Mapping[Any, float]) -> tf.Tensor:
         """For each entry of y, its class's factor, or 1."""
@@ -205,7 +287,7 @@ class Likelihood(keras.layers.Layer):
         shape = self.mean_shape(parameters)
         targets, weight = self.targets(y, shape), product(weight, self.observed(y, shape))
         if weight is not None and not self.is_classification:  # An infinite gradient times 0 would be NaN.
-            targets = tf.where(spread(weight, len(shape)) > 0, targets, 1.0)
+            targets = tf.where(spread(weight, len(shape)) > 0, targets, self.support.inside)
         return targets[:, None], weight
 
     def mixture(self, parameters: tf.Tensor) -> tfd.Distribution:
@@ -235,6 +317,14 @@ class Likelihood(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"ignore_nan": True} if self.ignore_nan else {})
+
+
+def _moment(distribution: tfd.Distribution, name: str) -> tf.Tensor:
+    """The mean or the variance; NaN where TFP has no formula for it."""
+    try:
+        return getattr(distribution, name)()
+    except NotImplementedError:
+        return tf.fill(distribution.batch_shape_tensor(), np.nan)
 
 
 def _weighted_sum(log_probs: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor:

@@ -112,7 +112,7 @@ class Categorical(_Logits):
     def labels(self, targets: tf.Tensor) -> tf.Tensor:
         return tf.argmax(targets, -1, tf.int32)
 
-    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape) -> None:
+    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape, weight: tf.Tensor | None = None) -> None:
         if (numbers := self._class_numbers(y, shape)) is not None:
             value, observed = tf.cast(numbers, tf.float32), self.observed(y, shape)
             value = value if observed is None else tf.where(observed, value, 0.0)
@@ -167,7 +167,7 @@ class Bernoulli(_Logits):
     def class_probabilities(self, mean: tf.Tensor) -> tf.Tensor:
         return tf.stack([1 - mean, mean], -1)
 
-    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape) -> None:
+    def check_targets(self, y: tf.Tensor, shape: tf.TensorShape, weight: tf.Tensor | None = None) -> None:
         y = self.targets(y, shape)
         require(
             (y >= 0) & (y <= 1),

@@ -1,26 +1,23 @@
-"""Normal likelihoods. Their parameters are `[..., outputs, 2]`: location and scale in the target's units."""
+"""Normal likelihoods: with one noise, with a noise for each row, and with correlated targets."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import require_positive
-from bayesian_layers.likelihoods.base import Likelihood, named
+from bayesian_layers.likelihoods.base import named
+from bayesian_layers.likelihoods.numeric import MIN_SCALE, RealValued, positive
 
-MIN_NOISE = 1e-6
 
+class _Normal(RealValued):
+    """The parameters of each target are its location and its scale."""
 
-class _Normal(Likelihood):
     has_closed_form = True
-
-    def __init__(self, *, target_mean: Any = 0.0, target_scale: Any = 1.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.target_mean = np.asarray(target_mean, np.float32)
-        self.target_scale = np.asarray(target_scale, np.float32)
-        require_positive(target_scale=self.target_scale.min())
 
     def split(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The location and the noise scale, in the network's own units."""
@@ -30,26 +27,10 @@ class _Normal(Likelihood):
         loc, scale = self.split(outputs)
         if variance is not None:
             scale = tf.sqrt(tf.square(scale) + variance[..., : loc.shape[-1]])
-        return tf.stack([loc * self.target_scale + self.target_mean, scale * self.target_scale], -1)
+        return self.moved(tf.stack([loc, scale], -1), self.target_mean, self.target_scale)
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         return tfd.Normal(parameters[..., 0], parameters[..., 1])
-
-    def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
-        return output_shape[:-1] + tf.TensorShape([output_shape[-1] // self.units(1)])
-
-    def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
-        return shape
-
-    def mean_shape(self, parameters: tf.Tensor) -> tf.TensorShape:
-        return parameters.shape[:1] + parameters.shape[2:-1]
-
-    def observation_precision(self, outputs: tf.Tensor) -> tf.Tensor:
-        return 1 / tf.reduce_mean(tf.square(self.split(outputs)[1]), -1)
-
-    def get_config(self) -> dict[str, Any]:
-        units = {"target_mean": self.target_mean.tolist(), "target_scale": self.target_scale.tolist()}
-        return {**super().get_config(), **units}
 
 
 @named("gaussian")
@@ -79,7 +60,7 @@ class Gaussian(_Normal):
     def _noise(self) -> tf.Tensor:
         if self.given_scale is not None:
             return tf.constant(self.given_scale / self.target_scale, tf.float32)
-        return tf.exp(self.SPEED * tf.convert_to_tensor(self.raw_noise)) + MIN_NOISE
+        return tf.exp(self.SPEED * tf.convert_to_tensor(self.raw_noise)) + MIN_SCALE
 
     @property
     def scale(self) -> tf.Tensor:
@@ -94,7 +75,7 @@ class Gaussian(_Normal):
 
     def fit_noise(self, mean_square_error: tf.Tensor) -> None:
         noise = tf.sqrt(tf.cast(mean_square_error, tf.float32)) / self.target_scale
-        self.raw_noise.assign(tf.math.log(tf.maximum(noise, MIN_NOISE)) / self.SPEED)
+        self.raw_noise.assign(tf.math.log(tf.maximum(noise, MIN_SCALE)) / self.SPEED)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "scale": self.given_scale}
@@ -108,8 +89,7 @@ class Heteroscedastic(_Normal):
         target_mean, target_scale: as in `Gaussian`.
     """
 
-    def units(self, targets: int = 1) -> int:
-        return 2 * targets
+    per_target = 2
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if (input_shape[-1] or 1) % 2:
@@ -120,4 +100,40 @@ class Heteroscedastic(_Normal):
 
     def split(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         loc, raw_scale = tf.split(outputs, 2, -1)
-        return loc, tf.nn.softplus(raw_scale) + MIN_NOISE
+        return loc, positive(raw_scale)
+
+
+@named("multivariate-normal")
+class MultivariateNormal(RealValued):
+    """For several targets whose errors are correlated: y ~ N(loc, L Lᵀ), with a covariance for each row.
+
+    The network outputs the locations, then the lower triangle of L in the order of TFP's `fill_triangular`.
+    A softplus makes its diagonal positive. The NLL is joint, so a weight or a mask covers all the targets of
+    a row, while intervals and the CRPS are each target's own.
+
+    Args:
+        target_mean, target_scale: as in `Gaussian`.
+    """
+
+    def units(self, targets: int = 1) -> int:
+        return targets * (targets + 3) // 2
+
+    def count_targets(self, width: int) -> int:
+        return (math.isqrt(9 + 8 * width) - 3) // 2
+
+    def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        return shape[:-1]
+
+    def standard_parts(self, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        targets = self.count_targets(outputs.shape[-1])
+        raw = tfp.math.fill_triangular(outputs[..., targets:])
+        return outputs[..., :targets, None], tf.where(np.eye(targets, dtype=bool), positive(raw), raw)
+
+    def part_sizes(self, count: int) -> tuple[int, int]:
+        return 1, count - 1
+
+    def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
+        return tfd.MultivariateNormalTriL(parameters[..., 0], parameters[..., 1:])
+
+    def variance(self, parameters: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(parameters[..., 1:]), -1)

@@ -1,23 +1,20 @@
-"""Metrics of a predictive distribution over real targets. Each averages over a row's outputs."""
+"""Metrics of a predictive distribution over numbers. Each averages over a row's outputs."""
 
-import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import register, require_count
+from bayesian_layers.metrics.crps import crps
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
 from bayesian_layers.predictive import Predictive
 
-_BLOCK = 32  # Components paired at a time, so that a long chain of samples needs no square array.
 
-
-def normal_components(predictive: Predictive) -> tfd.Normal | None:
-    """The mixture's parts, `[rows, components, ...]`, if they are Normal."""
-    components = predictive.likelihood.distribution(predictive.parameters.components)
-    return components if isinstance(components, tfd.Normal) else None
+def cdf_around(y: tf.Tensor, predictive: Predictive) -> tuple[tf.Tensor, tf.Tensor]:
+    """P(Y < y) and P(Y ≤ y), which differ for counts."""
+    at_most = predictive.cdf(y)
+    return predictive.cdf(y - 1) if predictive.likelihood.support.discrete else at_most, at_most
 
 
 class RegressionMetric(StreamingMetric):
@@ -33,7 +30,7 @@ class RegressionMetric(StreamingMetric):
             raise ValueError(
                 f"{type(self).__name__} needs the predictive distribution of a regression; got "
                 f"{'a plain tensor' if predictive is None else 'classes'}. Compile it into a "
-                "BayesianModel with a Gaussian likelihood, or pass `model.predictive(x)` as y_pred."
+                "BayesianModel with a likelihood for numbers, or pass `model.predictive(x)` as y_pred."
             )
         y = predictive.likelihood.targets(as_float(y_true, tf.float32), predictive.mean.shape)
         entries = tf.cast(self.entries(y, predictive), self.dtype)
@@ -44,32 +41,20 @@ class RegressionMetric(StreamingMetric):
 class ContinuousRankedProbabilityScore(RegressionMetric):
     """CRPS = E|Y - y| - E|Y - Y'| / 2, in the target's units (Gneiting and Raftery, 2007).
 
-    It is exact for the mixture of Normals (Grimit et al., 2006), and the absolute error of a point forecast.
+    It is the absolute error of a point forecast. For Normal likelihoods it is exact; for others it is
+    integrated numerically, to about 0.1%, which costs a few hundred evaluations of the CDF.
     """
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
-        if (normals := normal_components(predictive)) is None:
-            raise ValueError(
-                f"The CRPS needs a Normal likelihood; got {type(predictive.likelihood).__name__}."
-            )
-        loc, variance = normals.mean(), normals.variance()
-        count, spread = loc.shape[1], 0.0
-        for start in range(0, count, _BLOCK):
-            block = (slice(None), slice(start, start + _BLOCK), None)
-            pairs = _mean_absolute(loc[block] - loc[:, None], variance[block] + variance[:, None])
-            spread += tf.reduce_sum(pairs, [1, 2])
-        return tf.reduce_mean(_mean_absolute(y[:, None] - loc, variance), 1) - spread / (2 * count**2)
-
-
-def _mean_absolute(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-    """E|Z| for Z ~ N(mean, variance)."""
-    width = tf.sqrt(2 * variance)
-    return mean * tf.math.erf(mean / width) + width / math.sqrt(math.pi) * tf.exp(-tf.square(mean / width))
+        return crps(y, predictive)
 
 
 @register
 class IntervalCoverage(RegressionMetric):
-    """The share of targets inside the mixture's central interval at `level`. It should be near `level`."""
+    """The share of targets inside `predictive.interval(level)`. It should be near `level`.
+
+    For counts it should be somewhat above, as the interval is rounded outwards to whole numbers.
+    """
 
     def __init__(self, level: float = 0.9, **kwargs: Any) -> None:
         if not 0 < level < 1:
@@ -78,7 +63,8 @@ class IntervalCoverage(RegressionMetric):
         self.level = level
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
-        return _at_most(tf.abs(2 * predictive.cdf(y) - 1), self.level)
+        below, at_most = cdf_around(y, predictive)
+        return (1 - _under(at_most, (1 - self.level) / 2)) * _under(below, (1 + self.level) / 2)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "level": self.level}
@@ -100,6 +86,7 @@ class RegressionCalibrationError(RegressionMetric):
     """mean_j |share of targets below the predicted p_j-quantile - p_j|, with p_j = j / (num_levels + 1).
 
     It is the error of Kuleshov et al. (2018) with absolute gaps for their squares, so it reads like the ECE.
+    For counts it takes the expectation of the randomised PIT (Czado et al., 2009), and so needs no seed.
     """
 
     def __init__(self, num_levels: int = 19, **kwargs: Any) -> None:
@@ -109,7 +96,9 @@ class RegressionCalibrationError(RegressionMetric):
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
         levels = np.arange(1, self.cells + 1, dtype=np.float32) / (self.cells + 1)
-        return _at_most(predictive.cdf(y)[..., None], levels) - levels
+        below, at_most = (part[..., None] for part in cdf_around(y, predictive))
+        share = tf.clip_by_value((levels - below) / tf.maximum(at_most - below, 1e-12), 0, 1)
+        return share + 0 * at_most - levels
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         return super().summarise(mass, tf.abs(total))
@@ -118,6 +107,6 @@ class RegressionCalibrationError(RegressionMetric):
         return {**super().get_config(), "num_levels": self.cells}
 
 
-def _at_most(values: tf.Tensor, limit: Any) -> tf.Tensor:
+def _under(values: tf.Tensor, limit: Any) -> tf.Tensor:
     """1 or 0, and NaN for NaN."""
-    return tf.cast(values <= limit, values.dtype) + 0 * values
+    return tf.cast(values < limit, values.dtype) + 0 * values

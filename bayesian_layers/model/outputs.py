@@ -143,13 +143,15 @@ class Outputs:
         for name, likelihood in self.likelihoods.items():
             one, shape = tf.convert_to_tensor(pick(y, name)), self.target_shape(name)
             targets[name] = tf.cast(one, tf.float32) if one.dtype.is_floating or one.dtype.is_bool else one
-            likelihood.check_targets(targets[name], shape)
+            given, factors = pick(weight, name), pick(class_weight, name) if name else class_weight
+            if given is not None:
+                entries = likelihood.entry_shape(likelihood.targets(targets[name], shape).shape)
+                given = checked_weight(given, entries)
+            likelihood.check_targets(targets[name], shape, given)
             if weight is None and class_weight is None:
                 continue
-            given, factors = pick(weight, name), pick(class_weight, name) if name else class_weight
-            entries = likelihood.entry_shape(likelihood.targets(targets[name], shape).shape)
             weights[name] = product(
-                tf.ones(tf.shape(one)[:1]) if given is None else checked_weight(given, entries),
+                tf.ones(tf.shape(one)[:1]) if given is None else given,
                 likelihood.class_weights(targets[name], shape, factors) if factors else None,
             )
         return targets.get(SINGLE, targets), weights.get(SINGLE, weights or None)

@@ -87,4 +87,4 @@ def _extra(step: Step, name: str, source: str) -> Any:
 
 def _probabilities(step: Step, outputs: tf.Tensor) -> tf.Tensor:
     likelihood = step.likelihood
-    return likelihood.class_probabilities(likelihood.distribution(likelihood.parameters(outputs)).mean())
+    return likelihood.class_probabilities(likelihood.mean(likelihood.parameters(outputs)))

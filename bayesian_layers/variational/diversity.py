@@ -65,7 +65,7 @@ class FunctionDiversity(_Diversity):
             rows = (rows_in(step.x) + members - 1) // members
             x, y = tf.nest.map_structure(lambda value: value[:rows], (step.x, y))
             outputs = step.forward(x, all_members=True)
-        distribution = likelihood.distribution(likelihood.parameters(outputs))
+        parameters = likelihood.parameters(outputs)
 
         def members_last(values: tf.Tensor) -> tf.Tensor:
             """`[rows, passes · members, ..., width]` → `[rows, passes, ..., members, width]`."""
@@ -73,10 +73,12 @@ class FunctionDiversity(_Diversity):
             return tf.experimental.numpy.moveaxis(passes, 2, -2)
 
         if likelihood.is_classification:
-            similarity = _cosines(members_last(_rival_probabilities(likelihood, y, distribution.mean())))
+            similarity = _cosines(
+                members_last(_rival_probabilities(likelihood, y, likelihood.mean(parameters)))
+            )
         else:
-            variance = tf.stop_gradient(tf.reduce_mean(distribution.variance(), 1, keepdims=True))
-            means = members_last(distribution.mean() * tf.math.rsqrt(4 * variance))
+            variance = tf.stop_gradient(tf.reduce_mean(likelihood.variance(parameters), 1, keepdims=True))
+            means = members_last(likelihood.mean(parameters) * tf.math.rsqrt(4 * variance))
             similarity = tf.exp(-tf.reduce_sum(tf.square(means[..., None, :] - means[..., None, :, :]), -1))
         return self.weight * _mean_over_pairs(similarity)
 

@@ -14,6 +14,7 @@ from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.layers.maps import LinearMap
 from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import require_one_output
 from bayesian_layers.model.held_out import labelled
@@ -91,8 +92,7 @@ def _real_targets(
     values = likelihood.targets(tf.constant(y), shape)
     if not likelihood.is_classification:
         values = values.numpy()
-        if likelihood.target_scale is not None:
-            values = (values - likelihood.target_mean) / likelihood.target_scale
+        values = likelihood.standardised(values) if isinstance(likelihood, Numeric) else values
         return values, np.full(values.shape, noise_variance)
     counts = likelihood.class_probabilities(values).numpy() + PSEUDO_COUNT
     variances = np.log1p(1 / counts)

@@ -49,7 +49,7 @@ class NoiseContrastivePrior(Configurable):
         x, likelihood = self._perturbed(step), step.likelihood
         values, centre = tf.concat([step.forward(x, all_members=True) for _ in range(self.samples)], 1), 0.0
         if not likelihood.is_classification:
-            values = likelihood.distribution(likelihood.parameters(values)).mean()
+            values = likelihood.mean(likelihood.parameters(values))
             centre = likelihood.targets(step.y, values.shape[:1] + values.shape[2:])
         count = values.shape[1]
         mean, variance = tf.nn.moments((values / self.output_scale), 1)

@@ -1,0 +1,48 @@
+"""Several modes."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import require_count
+from bayesian_layers.likelihoods.base import named
+from bayesian_layers.likelihoods.numeric import RealValued, positive
+
+# Of a component, in the network's units. Without it, one could narrow for ever on a value that repeats.
+MIN_COMPONENT_SCALE = 1e-3
+
+
+@named("mixture")
+class MixtureNormal(RealValued):
+    """A mixture of Normals for each target (Bishop, 1994), for targets with several modes or with skew.
+
+    The network outputs the components' locations, then their raw scales, then their logits. The locations are
+    offsets from evenly spaced quantiles of N(0, 1), so that the components start apart.
+
+    Args:
+        components: the number of Normals.
+        target_mean, target_scale: as in `Gaussian`.
+    """
+
+    def __init__(self, components: int = 5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_count(components=components)
+        self.components, self.per_target = int(components), 3 * int(components)
+
+    def standard_parts(self, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        loc, scale, logits = tf.split(self.by_target(outputs), 3, -1)
+        starts = special.ndtri((np.arange(self.components) + 0.5) / self.components).astype(np.float32)
+        return loc + starts, positive(scale, MIN_COMPONENT_SCALE), logits
+
+    def part_sizes(self, count: int) -> tuple[int, int]:
+        return self.components, self.components
+
+    def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
+        loc, scale, logits = tf.split(parameters, 3, -1)
+        return tfd.MixtureSameFamily(tfd.Categorical(logits), tfd.Normal(loc, scale))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "components": self.components}

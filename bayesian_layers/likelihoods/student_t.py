@@ -1,0 +1,42 @@
+"""Heavy tails."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import require_positive
+from bayesian_layers.likelihoods.base import named
+from bayesian_layers.likelihoods.numeric import RealValued, positive
+
+
+@named("student-t")
+class StudentT(RealValued):
+    """For targets with outliers, which then pull the fit far less than under a Gaussian.
+
+    The network outputs the locations, then the raw scales, then the raw degrees of freedom. Those are kept
+    above 2, so that the variance is finite.
+
+    Args:
+        df: fixes the degrees of freedom, and the network then outputs none. At 2 or fewer there is no finite
+            variance, and `variance` holds that of a Normal with the same quartiles. At 1 or fewer there is no
+            mean, and `mean` holds the median.
+        target_mean, target_scale: as in `Gaussian`.
+    """
+
+    def __init__(self, *, df: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(df=df)
+        self.df = None if df is None else float(df)
+        self.per_target, self.has_variance = (3, True) if df is None else (2, df > 2)
+
+    def standard_parts(self, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        loc, scale, *df = tf.split(self.by_target(outputs), self.per_target, -1)
+        return loc, positive(scale), 2.05 + 4 * tf.nn.softplus(df[0]) if df else self.df * tf.ones_like(loc)
+
+    def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
+        loc, scale, df = tf.unstack(parameters, axis=-1)
+        return tfd.StudentT(df, loc, scale)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "df": self.df}

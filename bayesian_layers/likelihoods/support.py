@@ -1,0 +1,130 @@
+"""The values that a numeric target can take, and quantiles within them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+_SMALLEST, _LARGEST = 1e-30, 1e30
+_HALVINGS = 32
+
+
+class Support(NamedTuple):
+    """An interval, or the whole numbers in one.
+
+    Attributes:
+        closed: whether the bounds themselves can occur.
+        inside: a value that can occur, to stand in for targets that are masked.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    discrete: bool = False
+    closed: bool = False
+    inside: float = 1.0
+
+    def __str__(self) -> str:
+        words = ("at least", "at most") if self.closed else ("above", "below")
+        bounds = [f"{word} {b:g}" for word, b in zip(words, self[:2], strict=True) if math.isfinite(b)]
+        return " and ".join(["whole numbers"] * self.discrete + bounds)
+
+    @property
+    def is_real_line(self) -> bool:
+        return not self.discrete and self.low == -math.inf and self.high == math.inf
+
+    def contains(self, y: tf.Tensor) -> tf.Tensor:
+        within = (y >= self.low) & (y <= self.high) if self.closed else (y > self.low) & (y < self.high)
+        return within & tf.equal(y, tf.floor(y)) if self.discrete else within
+
+    def cdf(self, distribution: tfd.Distribution, y: tf.Tensor) -> tf.Tensor:
+        """P(Y ≤ y) for any y. TFP's own interpolates between whole numbers, and may be NaN outside."""
+        if self.is_real_line:
+            return distribution.cdf(y)
+        y = tf.floor(y) if self.discrete else y
+        below, above = y < self.low if self.discrete else y <= self.low, y >= self.high
+        found = distribution.cdf(tf.where(below | above, self.inside, y))
+        return tf.where(below, 0.0, tf.where(above, 1.0, found))
+
+    def quantile(
+        self,
+        cdf: Callable[[tf.Tensor], tf.Tensor],
+        probability: float,
+        bracket: tuple[tf.Tensor, tf.Tensor],
+        *,
+        is_guess: bool = False,
+    ) -> tf.Tensor:
+        """The least y whose `cdf` reaches `probability`, by bisection.
+
+        Args:
+            bracket: values below and above the answer.
+            is_guess: whether they may not be, so that they are first moved apart until they are.
+        """
+
+        def is_short(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return cdf(low) >= probability, cdf(high) < probability
+
+        def widen(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            (down, up), step = is_short(low, high), 4 * (high - low) + 1e-6 * (abs(low) + _SMALLEST)
+            return tf.where(down, low - step, low), tf.where(up, high + step, high)
+
+        def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            middle = self._middle(low, high)
+            below = cdf(middle) < probability
+            return tf.where(below, middle, low), tf.where(below, high, middle)
+
+        def is_open(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_any(high - low > 1) if self.discrete else True
+
+        if is_guess:
+            bracket = tf.while_loop(
+                lambda *b: tf.reduce_any(is_short(*b)), widen, bracket, maximum_iterations=40
+            )
+        return tf.while_loop(is_open, halve, self._narrowed(*bracket), maximum_iterations=_HALVINGS)[1]
+
+    def _narrowed(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        if self.is_real_line:
+            return low, high
+        least = self.low - 1 if self.discrete else self.low or _SMALLEST
+        low, high = (tf.floor(low) - 1, tf.math.ceil(high)) if self.discrete else (low, high)
+        # A NaN row stays NaN, and an infinite bound becomes a finite one.
+        return tf.where(low < least, least, low), tf.where(
+            high > (top := min(self.high, _LARGEST)), top, high
+        )
+
+    def _middle(self, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        if self.discrete:
+            return tf.floor((low + high) / 2)
+        return tf.sqrt(low) * tf.sqrt(high) if self.low == 0 else (low + high) / 2  # Skew spans many decades.
+
+
+POSITIVE = Support(0.0)
+COUNTS = Support(0.0, discrete=True, closed=True)
+
+
+def support_of(examples: Sequence[tfd.Distribution]) -> Support:
+    """What some scalar distributions, of one family with different parameters, have in common."""
+    samples = np.stack([tf.cast(one.sample(64, seed=[0, 0]), tf.float32) for one in examples])
+    inside = float(np.sort(samples[0], None)[samples[0].size // 2])
+
+    def can_occur(value: float) -> list[bool]:
+        return [bool(np.isfinite(one.log_prob(value)).all()) for one in examples]
+
+    if (samples == np.round(samples)).all():
+        never_negative = samples.min() >= 0 and not any(can_occur(-1.0))
+        return Support(0.0 if never_negative else -math.inf, discrete=True, closed=True, inside=inside)
+
+    def bound(far: float) -> float:
+        """Where TFP's map from the real line onto the support ends, if no parameter moves that."""
+        maps = (one.experimental_default_event_space_bijector() for one in examples)
+        ends = np.unique([(np.ravel(to.forward(far)) if to else [far])[0] for to in maps])
+        return float(ends[0]) if len(ends) == 1 and abs(ends[0]) < 1e10 else math.copysign(math.inf, far)
+
+    try:
+        low, high = bound(-_LARGEST), bound(_LARGEST)
+    except NotImplementedError:  # The distribution declares no such map.
+        return Support(inside=inside)
+    closed = all(all(can_occur(end)) for end in (low, high) if math.isfinite(end))
+    return Support(low, high, closed=closed, inside=inside)
