@@ -7,6 +7,19 @@ from pathlib import Path
 from typing import Any
 
 EXTRA_SCORES = ("mahalanobis", "odin")
+EXPORTS = ("litert", "onnx")
+LIKELIHOODS = (
+    "gaussian",
+    "heteroscedastic",
+    "student-t",
+    "mixture",
+    "quantiles",
+    "multivariate-normal",
+    "poisson",
+    "negative-binomial",
+    "gamma",
+    "log-normal",
+)
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
 _MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
 _SHARED_KERNELS = ("batch-ensemble", "rank1", "rank1-cauchy")
@@ -55,6 +68,7 @@ class Settings(Reading):
 
     model: str = "mlp"
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
+    likelihood: str | None = None
     heteroscedastic: bool = False
     ensemble_size: int = 4
     split_batch: bool = False
@@ -73,11 +87,13 @@ class Settings(Reading):
     augmix: bool = False
     samples: int = 32
     seed: int = 0
+    conformal: float | None = None
 
     strategy: str = "default"
     replicas: int | None = None
     tpu: str | None = None
     tensorboard: bool = False
+    export: Sequence[str] = ()
     out: str | None = None
 
     def __post_init__(self) -> None:
@@ -92,6 +108,14 @@ class Settings(Reading):
             raise RunError(
                 f"Expected --extra-scores to list some of {', '.join(EXTRA_SCORES)}, or to be empty; "
                 f"got {','.join(self.extra_scores)}."
+            )
+        if not set(self.export) <= set(EXPORTS):
+            raise RunError(
+                f"Expected --export to list some of {', '.join(EXPORTS)}; got {','.join(self.export)}."
+            )
+        if self.heteroscedastic and self.likelihood not in (None, "heteroscedastic"):
+            raise RunError(
+                f"--heteroscedastic is a likelihood itself; got --likelihood {self.likelihood} too."
             )
         if self.recipe and self.architecture != "wrn":
             raise RunError(f"--recipe {self.recipe} is for Wide-ResNets; got --model {self.model}.")
@@ -139,5 +163,18 @@ class Settings(Reading):
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that must not change when a run resumes. Data is compared by content, elsewhere."""
-        free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "out", *self.scoring}
+        free = {
+            "data",
+            "validation",
+            "test",
+            "ood",
+            "method",
+            "tpu",
+            "tensorboard",
+            "export",
+            "out",
+            *self.scoring,
+        }
+        # Run folders of the first release have no entry for these.
+        free |= {name for name in ("likelihood", "conformal") if getattr(self, name) is None}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

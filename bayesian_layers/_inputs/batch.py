@@ -1,6 +1,6 @@
 """One batch of rows, as the objective, the metrics and the posterior pass see it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -68,3 +68,11 @@ def join(batches: list[Any]) -> Any:
     if len(batches) == 1:
         return batches[0]
     return tf.nest.map_structure(lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *batches)
+
+
+def pieces(parts: Any, rows: int) -> Iterator[Any]:
+    """An eager batch, `rows` at a time."""
+    count = len(tf.nest.flatten(parts)[0])
+    if count <= rows:
+        return iter([parts])
+    return (take_rows(parts, slice(start, start + rows)) for start in range(0, count, rows))

@@ -62,6 +62,15 @@ class Data:
         """The elements for compiled steps. Only arrays are shuffled."""
         raise NotImplementedError
 
+    def dataset_in_pieces(self, batch_size: int, rows: int) -> tf.data.Dataset:
+        """`dataset`, with its batches cut to `rows` if the first is longer."""
+        batches = self.dataset(min(batch_size, rows))
+        if isinstance(self, Arrays) or rows_in(self.first) <= rows:
+            return batches
+        return batches.flat_map(
+            _as_written(lambda *parts: tf.data.Dataset.from_tensor_slices(parts).batch(rows))
+        )
+
     def dataset_by_member(self, batch_size: int, members: int) -> tf.data.Dataset:
         """`{"members": (element, ...)}`, with each member's rows in an order of its own."""
         raise NotImplementedError

@@ -56,17 +56,25 @@ class _Positive(Numeric):
         return np.log((y + self.support.discrete / 2) / self.target_scale)
 
 
+class _Counts(_Positive):
+    support = COUNTS
+
+    def marginals(self, parameters: tf.Tensor) -> tfd.Distribution:
+        """In float64: in float32, the CDF of a count in the hundreds is already off by 0.001."""
+        return self.distribution(tf.cast(parameters, tf.float64))
+
+
 @named("poisson")
-class Poisson(_Positive):
+class Poisson(_Counts):
     """For counts whose variance is their mean. Most real counts vary more, and suit `NegativeBinomial`.
 
-    The network outputs the log of each rate.
+    The network outputs the log of each rate. Above about 50,000, float32 blurs the NLL by more than 0.05.
 
     Args:
         target_scale: multiplies the rate. The targets' mean gives training a good start.
     """
 
-    support, per_target = COUNTS, 1
+    per_target = 1
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         return tfd.Poisson(parameters[..., 0])
@@ -77,7 +85,7 @@ class Poisson(_Positive):
 
 
 @named("negative-binomial")
-class NegativeBinomial(_Positive):
+class NegativeBinomial(_Counts):
     """For counts, with the variance mean + (spread · mean)².
 
     The network outputs the logs of the means, then the raw spreads.
@@ -85,8 +93,6 @@ class NegativeBinomial(_Positive):
     Args:
         target_scale: as in `Poisson`.
     """
-
-    support = COUNTS
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         mean, spread = tf.unstack(parameters, axis=-1)

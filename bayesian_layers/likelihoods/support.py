@@ -45,8 +45,8 @@ class Support(NamedTuple):
             return distribution.cdf(y)
         y = tf.floor(y) if self.discrete else y
         below, above = y < self.low if self.discrete else y <= self.low, y >= self.high
-        found = distribution.cdf(tf.where(below | above, self.inside, y))
-        return tf.where(below, 0.0, tf.where(above, 1.0, found))
+        found = distribution.cdf(tf.cast(tf.where(below | above, self.inside, y), distribution.dtype))
+        return tf.where(below, 0.0, tf.where(above, 1.0, tf.cast(found, tf.float32)))
 
     def quantile(
         self,
@@ -109,12 +109,8 @@ def support_of(examples: Sequence[tfd.Distribution]) -> Support:
     samples = np.stack([tf.cast(one.sample(64, seed=[0, 0]), tf.float32) for one in examples])
     inside = float(np.sort(samples[0], None)[samples[0].size // 2])
 
-    def can_occur(value: float) -> list[bool]:
-        return [bool(np.isfinite(one.log_prob(value)).all()) for one in examples]
-
     if (samples == np.round(samples)).all():
-        never_negative = samples.min() >= 0 and not any(can_occur(-1.0))
-        return Support(0.0 if never_negative else -math.inf, discrete=True, closed=True, inside=inside)
+        return Support(0.0 if samples.min() >= 0 else -math.inf, discrete=True, closed=True, inside=inside)
 
     def bound(far: float) -> float:
         """Where TFP's map from the real line onto the support ends, if no parameter moves that."""
@@ -126,5 +122,6 @@ def support_of(examples: Sequence[tfd.Distribution]) -> Support:
         low, high = bound(-_LARGEST), bound(_LARGEST)
     except NotImplementedError:  # The distribution declares no such map.
         return Support(inside=inside)
-    closed = all(all(can_occur(end)) for end in (low, high) if math.isfinite(end))
+    ends = [end for end in (low, high) if math.isfinite(end)]
+    closed = all(np.isfinite(one.log_prob(end)).all() for one in examples for end in ends)
     return Support(low, high, closed=closed, inside=inside)

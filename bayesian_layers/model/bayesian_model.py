@@ -18,7 +18,7 @@ from bayesian_layers._compat.replicas import ShareStatistics, scope_of, spans_wo
 from bayesian_layers._config import register, require_count
 from bayesian_layers._draws.sampling import ensemble_size_of, trial_draw
 from bayesian_layers._files import atomic_path
-from bayesian_layers._inputs.batch import join, pick, rows_in, take_rows, unpack
+from bayesian_layers._inputs.batch import join, pick, pieces, rows_in, take_rows, unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import Signature, zero_row
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data, is_stream
@@ -122,7 +122,9 @@ class BayesianModel(TrainerBase):
         tensors, and makes no checks.
         """
         answer = self._answering("draws", samples, seed)
-        return self._as_predictive(_joined([answer(inputs) for inputs in self._inputs(x, batch_size)]))
+        return self._as_predictive(
+            _joined([answer(inputs) for inputs in self._inputs(x, batch_size, samples)])
+        )
 
     def iter_predictive(
         self,
@@ -132,9 +134,12 @@ class BayesianModel(TrainerBase):
         seed: int | None = OWN_SEED,
         batch_size: int | None = None,
     ) -> Iterator[Any]:
-        """`predictive`, one batch at a time. All batches share the same draws."""
+        """`predictive`, one batch at a time. All batches share the same draws.
+
+        Where outputs are large, as in segmentation, it makes the batches smaller.
+        """
         answer = self._answering("draws", samples, seed)
-        return (self._as_predictive(answer(inputs)) for inputs in self._inputs(x, batch_size))
+        return (self._as_predictive(answer(inputs)) for inputs in self._inputs(x, batch_size, samples))
 
     def predict(
         self,
@@ -158,7 +163,7 @@ class BayesianModel(TrainerBase):
             callbacks, add_progbar=verbose in (1, 2), verbose=verbose, epochs=1, steps=steps, model=self
         )
         callbacks.on_predict_begin()
-        for number, inputs in enumerate(itertools.islice(self._inputs(x, batch_size), steps)):
+        for number, inputs in enumerate(self._inputs(x, batch_size, samples, steps)):
             callbacks.on_predict_batch_begin(number)
             outputs = answer(inputs)
             callbacks.on_predict_batch_end(number, {"outputs": outputs})
@@ -175,19 +180,21 @@ class BayesianModel(TrainerBase):
     def call(self, inputs: Any, training: bool | None = None) -> dict[str, tf.Tensor]:
         """What `predict` returns, as tensors. Inside a graph, a row with a NaN input comes back as NaN."""
         answer = self._answering("summary", None, OWN_SEED)
-        return _joined([answer(batch) for batch in self._inputs(inputs, None)])
+        return _joined([answer(batch) for batch in self._inputs(inputs, None, None)])
 
-    def _inputs(self, x: Any, batch_size: int | None) -> Iterator[Any]:
+    def _inputs(
+        self, x: Any, batch_size: int | None, samples: int | None, steps: int | None = None
+    ) -> Iterator[Any]:
         require_count(batch_size=batch_size)
         if not tf.executing_eagerly():
             self._build_from(x := self._reader.signature.tensors(x))
             yield x
             self._reader.signature.remember(x)
             return
-        for number, inputs in enumerate(self._reader.inputs(x, batch_size)):
+        for number, inputs in enumerate(itertools.islice(self._reader.inputs(x, batch_size), steps)):
             if number == 0:
                 self._require_fitted()
-            yield inputs
+            yield from pieces(inputs, self._outputs.rows_at_once(inputs, samples or self.samples))
 
     def _answering(self, result: str, samples: int | None, seed: Any) -> Callable[[Any], Any]:
         """The predictor's answer to a batch of inputs, with the same draws for every batch."""
@@ -338,7 +345,9 @@ class BayesianModel(TrainerBase):
             parts = tuple(validation_data) if isinstance(validation_data, list) else validation_data
             validation = reader.read(*unpack(parts)[:3])
             validation = validation.rereadable(math.inf) if repeats and not validation_steps else validation
-            validation_data = validation.dataset(validation_batch_size or max(size, BATCH_SIZE))
+            validation_data = self._test_batches(
+                validation, validation_batch_size or max(size, BATCH_SIZE), validation_steps
+            )
         self._begin_training(data, int(rows_in(data.first)) if is_stream(x) else size)
         by_member = members > 1 and shuffle
         batches = data.dataset_by_member(size, members) if by_member else data.dataset(size, shuffle=shuffle)
@@ -493,8 +502,15 @@ class BayesianModel(TrainerBase):
         if not self._is_fitting:
             self._require_fitted()
         with as_value_errors():
-            batches = data.dataset(batch_size or BATCH_SIZE)
+            batches = self._test_batches(
+                data, batch_size or BATCH_SIZE, args[0] if args else kwargs.get("steps")
+            )
             return super().evaluate(batches, None, None, verbose, None, *args, **kwargs)
+
+    def _test_batches(self, data: Data, size: int, steps: int | None) -> tf.data.Dataset:
+        if steps:  # It counts the user's own batches.
+            return data.dataset(size)
+        return data.dataset_in_pieces(size, self._outputs.rows_at_once(data.first[0], self.samples))
 
     def _one_batch(self, x: Any, y: Any, weight: Any, class_weight: Any = None) -> tuple[Any, ...]:
         data = self._reader.read(x, y, weight, class_weight=class_weight)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._inputs.batch import Batch, join, pick, rows_in
+from bayesian_layers._inputs.batch import Batch, join, pick, pieces, rows_in
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import row_weight, spread
 from bayesian_layers.model.access import reader_of
@@ -25,7 +25,8 @@ def _require_end(x: Any) -> None:
 def input_batches(model: BayesianModel, x: Any, batch_size: int | None) -> Iterator[Any]:
     """Checked batches of inputs, from data that ends."""
     _require_end(x)
-    return reader_of(model).inputs(x, batch_size)
+    batches = reader_of(model).inputs(x, batch_size)
+    return (piece for b in batches for piece in pieces(b, model._outputs.rows_at_once(b, model.samples)))
 
 
 def labelled(model: BayesianModel, x: Any, y: Any, sample_weight: Any = None) -> Data:
@@ -43,8 +44,9 @@ def predicted(
     model: BayesianModel, data: Data, batch_size: int | None = None, name: str = SINGLE
 ) -> Iterator[tuple[Batch, Predictive]]:
     """Each batch of one output's targets, with its predictive."""
-    for batch in data.batches(batch_size):
-        yield batch.for_output(name), batch_predictive(model, batch.x, name)
+    for whole in data.batches(batch_size):
+        for batch in pieces(whole, model._outputs.rows_at_once(whole.x, model.samples)):
+            yield batch.for_output(name), batch_predictive(model, batch.x, name)
 
 
 class HeldOut(NamedTuple):

@@ -1,5 +1,6 @@
 """A network's outputs, each with its likelihood."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from bayesian_layers.likelihoods import base as likelihoods
 from bayesian_layers.predictive import Parameters
 
 SINGLE = ""  # The name of the output, where there is only one.
+DRAWN_ENTRIES = 2**24  # In all the draws of one batch. Summarising them takes several copies.
 
 _NOT_LOGITS = (
     "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
@@ -58,6 +60,10 @@ def _unwrapped(output: Any) -> Any:
     return output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
 
 
+def _row_size(tensors: Any) -> int:
+    return max(sum(math.prod(part.shape[1:]) for part in tf.nest.flatten(tensors)), 1)
+
+
 class Outputs:
     """The likelihoods by the name of their output, so that one output and several take the same path.
 
@@ -78,6 +84,7 @@ class Outputs:
         if not 0 < len(set(map(id, self.likelihoods.values()))) == len(self.likelihoods):
             raise ValueError(f"Expected a likelihood of its own for each output. Received: {likelihood}")
         self.shapes: dict[str, tf.TensorShape] = {}
+        self._outputs_per_input = 0.0
 
     def as_given(self, values: Mapping[str, Any]) -> Any:
         """Values by name, in the form of the `likelihood` argument: one value, a dict or a list."""
@@ -115,6 +122,7 @@ class Outputs:
         if any(other != shapes[0] for other in shapes):
             raise ValueError(f"Expected members with one output shape. Received: {shapes}")
         self.build_likelihoods(found[0])
+        self._outputs_per_input = _row_size(found[0]) / _row_size(row)
         self.shapes = {name: tf.TensorShape([None] * len(s) + [s[-1]]) for name, s in shapes[0].items()}
 
     def build_likelihoods(self, outputs: Mapping[str, Any]) -> None:
@@ -131,6 +139,10 @@ class Outputs:
                 if values.shape[-1] > 1 and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all():
                     raise ValueError(_NOT_LOGITS)
         return outputs
+
+    def rows_at_once(self, x: Any, samples: int) -> int:
+        """How many rows like those of `x` to predict together, so that large outputs fit in memory."""
+        return max(int(DRAWN_ENTRIES / (samples * self._outputs_per_input * _row_size(x))), 1)
 
     def target_shape(self, name: str) -> tf.TensorShape:
         return self.likelihoods[name].target_shape(self.shapes[name])

@@ -15,7 +15,7 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.replicas import on_replicas
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.sampling import Draws, trial_draw
-from bayesian_layers._inputs.batch import rows_in, take_rows
+from bayesian_layers._inputs.batch import pieces, rows_in, take_rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import NO_ROWS, Data
 from bayesian_layers._inputs.weights import spread
@@ -101,7 +101,8 @@ class PosteriorPass:
 
     def _mean_square_error(self, name: str, data: Data, size: int, limit: int | None, samples: int) -> Any:
         sums, left = 0.0, limit or math.inf
-        for batch in data.batches(size):
+        rows = self._outputs.rows_at_once(data.first[0], samples)
+        for batch in (piece for whole in data.batches(size) for piece in pieces(whole, rows)):
             drawn = self._predictor.answer(Request("draws", samples), batch.x, tf.constant(0, tf.int64))
             predictive, own = self._predictor.predictives(drawn, staged=False)[name], batch.for_output(name)
             errors = predictive.likelihood.targets(own.y, predictive.mean.shape) - predictive.mean

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from bayesian_layers.experiments.config import STRATEGIES, Settings
+from bayesian_layers.experiments.config import EXPORTS, LIKELIHOODS, STRATEGIES, Settings
 from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.reproduce import reproduction_names
 
@@ -62,6 +62,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--samples", **_COUNT, help="posterior draws (default: as trained)")
     add("--seed", **_SEED, help="of the draws (default: 0)")
     add("--batch-size", **_COUNT, help="rows at a time")
+    add(
+        "--keep",
+        type=_names,
+        metavar="COLUMN,...",
+        help="copy these columns, such as an ID, beside the answers",
+    )
     _add_dialect_flags(add)
 
     add = command("reproduce", "Run a published experiment, and print both tables.").add_argument
@@ -127,6 +133,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
     )
+    add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"for numbers: {', '.join(LIKELIHOODS)}")
     add("--heteroscedastic", action="store_true", help="in regression, predict each row's own noise")
     add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")
     add("--split-batch", action="store_true", help="members that share kernels each train on their own rows")
@@ -155,10 +162,17 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--augmix", action="store_true", help="train on images with AugMix and its consistency loss")
     add("--samples", **_COUNT, help=f"posterior draws in a prediction (default: {Settings.samples})")
     add("--seed", **_SEED, help=f"of the splits, the weights and the noise (default: {Settings.seed})")
+    add(
+        "--conformal",
+        type=_number(float, "a level between 0 and 1, such as 0.9", lambda level: 0 < level < 1),
+        metavar="LEVEL",
+        help="add prediction sets or intervals that hold the target this often",
+    )
 
     add = parser.add_argument_group("devices and output").add_argument
     add("--strategy", choices=STRATEGIES, help="the tf.distribute strategy; multi-worker reads TF_CONFIG")
     add("--replicas", **_COUNT, help="for mirrored (default: every GPU; without one, 2 on the CPU)")
     add("--tpu", metavar="NAME", help="the TPU's name or address (default: local, as on a TPU VM)")
     add("--tensorboard", action="store_true", help="log to OUT/METHOD/tensorboard")
+    add("--export", type=_names, metavar="FORMAT,...", help=f"beside the SavedModel: {', '.join(EXPORTS)}")
     add("--out", metavar="FOLDER", help="default: runs/DATA-MODEL; the same command resumes a run in it")

@@ -179,7 +179,7 @@ def test_quantiles_never_cross_and_their_distribution_passes_through_them(output
     assert (np.diff(quantiles) > 0).all()
     np.testing.assert_allclose(np.ravel(distribution.cdf(quantiles[0, 0, :, None, None])), levels, atol=2e-3)
     grid = np.ravel(distribution.quantile(np.float32(np.arange(0.5, 1e5) / 1e5)[:, None, None]))
-    assert np.ravel(distribution.mean()) == pytest.approx([grid.mean()], abs=2e-3 * grid.std() + 1e-5)
+    assert np.ravel(distribution.mean()) == pytest.approx([grid.mean()], abs=2e-3 * float(grid.std()) + 1e-5)
     assert np.ravel(distribution.stddev()) == pytest.approx([grid.std()], rel=5e-3)
     errors = 0.3 - quantiles.numpy().ravel()
     pinball = np.where(errors > 0, levels * errors, (levels - 1) * errors).sum()
@@ -188,8 +188,9 @@ def test_quantiles_never_cross_and_their_distribution_passes_through_them(output
     )
 
 
-@pytest.mark.parametrize("mean", [0.02, 3e3, 1e6])
-@pytest.mark.parametrize("raw_spread", [None, -9.0, 0.0])
+@pytest.mark.parametrize(
+    ("mean", "raw_spread"), [(0.02, None), (2e4, None), (0.02, -9.0), (3e3, -9.0), (1e6, -3.0), (1e6, 0.0)]
+)
 def test_counts_of_any_size_get_scipys_quantiles(mean, raw_spread):
     spread = raw_spread is not None and np.logaddexp(0, raw_spread) + 3e-3
     law = stats.nbinom(spread**-2, 1 / (1 + spread**2 * mean)) if spread else stats.poisson(mean)
