@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
+from bayesian_layers.tabular.errors import DataError, listed
 
 IDX_IMAGES = re.compile(r"images([-.])idx3(?=-ubyte(\.gz)?$)")
 _JSON_KEYS = {"train": "train", "validation": "val", "test": "test", "ood": "oos_test"}

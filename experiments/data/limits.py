@@ -1,12 +1,11 @@
 """Size limits. Each is checked from sizes and headers, before the content is read."""
 
-from bayesian_layers.experiments.data.errors import DataError
+from bayesian_layers.tabular.errors import DataError
 
 TEXT_BYTES = 2**29  # A CSV, TSV or JSON file.
 CELLS = 50_000_000  # Rows times columns of a table.
 ARRAY_BYTES = 2**31  # One source's arrays or images, decoded.
 IMAGE_PIXELS = 64_000_000  # One image file.
-CATEGORIES = 1000  # Values of one column that get an input of their own.
 MIN_ROWS = 10
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any, cast
 import numpy as np
 
 from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.natural_shift import held_out_rows
 from bayesian_layers.experiments.data.opening import open_source
 from bayesian_layers.experiments.data.options import ReadOptions
@@ -26,8 +24,10 @@ from bayesian_layers.experiments.data.splits import (
     join_rows,
     take_rows,
 )
-from bayesian_layers.experiments.data.statistics import learn_categories, learn_statistics
+from bayesian_layers.experiments.data.statistics import learn_statistics
 from bayesian_layers.experiments.data.targets import describe_target, encode_target
+from bayesian_layers.tabular.description import learn_categories
+from bayesian_layers.tabular.errors import DataError, listed
 
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
@@ -177,12 +177,13 @@ def load_problem(
     train, *held_out_splits = pool.partition(
         list(counts.values()), seed, stratify=schema.task == "classification"
     )
-    schema = dataclasses.replace(schema, categories=learn_categories(schema, train, options))
+    if schema.named("category"):
+        schema = learn_categories(schema, train.arrays()[0], options.note)
     read = {role: _gather(found, schema, labelled=role != "ood") for role, found in given.items() if found}
     held_out = dict(zip(counts, held_out_splits, strict=True)) | read
     splits = {"train": train} | {str(role): held_out[role] for role in flags if role in held_out} | splits
 
-    digest = hashlib.sha256(json.dumps(dataclasses.asdict(schema)).encode())
+    digest = hashlib.sha256(schema.identity())
     for name, split in splits.items():
         digest.update(name.encode() + split.digest())
     y = train.arrays()[1].astype(np.float64) if schema.task == "regression" else np.zeros(1)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Source
-from bayesian_layers.experiments.data.spelling import match_spelling
 from bayesian_layers.experiments.data.tables import TableSource
+from bayesian_layers.tabular.errors import DataError, listed
+from bayesian_layers.tabular.spelling import match_spelling
 
 _SHARE = 0.2
 

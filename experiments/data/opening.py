@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from bayesian_layers.experiments.data import arrays, images, table_file
-from bayesian_layers.experiments.data.errors import DataError
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Role, Source
 from bayesian_layers.experiments.data.tables import TableSource
+from bayesian_layers.tabular.errors import DataError
 
 _TFDS_NAME = r"[a-z]\w*(/[\w.+-]+)?(:[\d.*]+)?(@.+)?"
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")

@@ -3,7 +3,15 @@
 import dataclasses
 
 from bayesian_layers.experiments.config import Reading
-from bayesian_layers.experiments.data.errors import DataError
+from bayesian_layers.tabular.errors import DataError
+from bayesian_layers.tabular.hints import Advice, Hints
+
+_ADVICE = Advice(
+    categorical="pass --categorical {column!r}",
+    ignore="--ignore {column!r}",
+    decimal="Pass --decimal point or --decimal comma.",
+    date_order="Pass --date-order dmy or --date-order mdy.",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +31,16 @@ class ReadOptions(Reading):
                 raise DataError(f"{flag} is {' or '.join(choices)}, not {value!r}.")
         if self.image_size is not None and self.image_size < 1:
             raise DataError(f"--image-size is a positive number of pixels, not {self.image_size}.")
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(
+            note=self.note,
+            categorical=self.categorical,
+            decimal=self.decimal,
+            date_order=self.date_order,
+            advice=_ADVICE,
+        )
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Literal, Self
 
 from bayesian_layers._files import atomic_path
-from bayesian_layers.experiments.data.errors import DataError
+from bayesian_layers.tabular.description import Description
+from bayesian_layers.tabular.errors import DataError
 
 FILE_NAME = "schema.json"
 
 Kind = Literal["numeric", "table", "image", "text"]
 Task = Literal["classification", "regression"]
-Meaning = Literal["number", "date", "category", "text"]
+
+# A run folder is known by these fields and the rows. Later fields stay out, so that older runs resume.
+_IDENTITY = ("kind", "shape", "pixel_max", "columns", "categories", "target", "task", "class_names")
 
 
 @dataclasses.dataclass(frozen=True)
-class Schema:
+class Schema(Description):
     """Describes a model's inputs and target, so that new files are read as the training data was.
 
     | kind | one row of `x` |
@@ -31,15 +34,12 @@ class Schema:
     kind: Kind
     shape: tuple[int, ...] = ()
     pixel_max: float | None = None
-    columns: dict[str, Meaning] = dataclasses.field(default_factory=dict)
-    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     target: str = "label"
     task: Task = "classification"
     class_names: tuple[str, ...] = ()
 
-    def named(self, *meanings: Meaning) -> list[str]:
-        """The columns with one of these meanings, in the model's order."""
-        return [name for name, meaning in self.columns.items() if meaning in meanings]
+    def identity(self) -> bytes:
+        return json.dumps({name: getattr(self, name) for name in _IDENTITY}).encode()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `folder/schema.json`, which `bayesian-layers predict` reads."""

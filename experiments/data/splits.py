@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesian_layers.tabular.description import Features
+
 if TYPE_CHECKING:
     import tensorflow as tf
-
-Features = np.ndarray | dict[str, np.ndarray]
 
 
 def take_rows(x: Features, rows: np.ndarray | slice) -> Features:

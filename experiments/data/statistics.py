@@ -1,15 +1,11 @@
 """The constants of preprocessing, from the training rows alone."""
 
-import collections
 from typing import Any
 
 import numpy as np
 
-from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.errors import listed
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
-from bayesian_layers.experiments.data.spelling import look_alikes
 from bayesian_layers.experiments.data.splits import Split
 
 _PIXELS = 10_000_000  # Plenty for a mean and a standard deviation.
@@ -20,19 +16,6 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     masked = np.ma.masked_invalid(x.astype(np.float64), copy=False)
     mean, scale = np.ma.filled(masked.mean(axis=0), 0), np.ma.filled(masked.std(axis=0), 0)
     return mean, np.where(scale > 1e-12 * np.abs(mean), scale, 1.0)
-
-
-def learn_categories(schema: Schema, train: Split, options: ReadOptions) -> dict[str, list[str]]:
-    """The commonest values of each categorical column, sorted."""
-    categories = {}
-    for i, name in enumerate(schema.named("category")):
-        counts = collections.Counter(train.arrays()[0]["categories"][:, i])
-        categories[name] = sorted(value for value, _ in counts.most_common(limits.CATEGORIES))
-        if len(counts) > limits.CATEGORIES:
-            options.note(f"Column {name!r}: only the {limits.CATEGORIES:,} commonest values are learned.")
-        if alike := look_alikes(categories[name]):
-            options.note(f"Column {name!r}: {listed(alike)} are read as different categories.")
-    return categories
 
 
 def _table_statistics(schema: Schema, train: Split, options: ReadOptions) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 import collections
 import csv
-import dataclasses
 import itertools
 import re
 import tempfile
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,63 +16,25 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.errors import DataError, listed
-from bayesian_layers.experiments.data.spelling import fold, match_spelling
+from bayesian_layers.tabular.errors import DataError, listed
+from bayesian_layers.tabular.frames import from_arrow
+from bayesian_layers.tabular.spelling import fold
+from bayesian_layers.tabular.table import Table, tidy, tidy_titles
 
 _SAMPLE_ROWS = 200
 _TOTALS = {"total", "totals", "total:", "sum", "subtotal", "grand total"}
 _Row = tuple[int, list[str]]
 
 
-@dataclasses.dataclass
-class Table:
-    """Trimmed text cells, "" where empty, indexed by their line in the file.
-
-    Attributes:
-        separator: None for typed formats, whose numbers were written here, with a decimal point.
-    """
-
-    name: str
-    cells: pd.DataFrame
-    separator: str | None = None
-
-    def where(self, line: int, column: str) -> str:
-        """The start of a message about one cell."""
-        return f"{self.name}, {'line' if self.separator else 'row'} {line}, column {column!r}"
-
-    def find(self, name: str, purpose: str) -> str:
-        """The column called `name`, in whatever letter case."""
-        name = unicodedata.normalize("NFC", name)
-        found = match_spelling([name], self.cells.columns)
-        if not found:
-            raise DataError(
-                f"{self.name} has no column {name!r} ({purpose}). It has {listed(self.cells.columns, 30)}."
-            )
-        return found[name]
-
-
-def _tidy(column: pa.Array | pa.ChunkedArray) -> pd.Series:
-    trimmed = pc.utf8_trim_whitespace(pc.replace_substring(pc.fill_null(column, ""), "\0", ""))
-    cells = pd.Series(trimmed, dtype="string[pyarrow]")
-    return cells if pc.all(pc.string_is_ascii(trimmed)).as_py() else cells.str.normalize("NFC")
-
-
-def from_arrow(name: str, table: pa.Table) -> Table:
-    """A typed table as text, so that every format gets its meaning from the same rules."""
-    if table.num_rows == 0:
-        raise DataError(f"{name} has no rows of data.")
-    columns = {}
-    for title, column in zip(_titles(name, table.column_names), table.columns, strict=True):
-        if title.startswith("__index_level_"):  # Where pandas stores row numbers.
-            continue
-        try:
-            columns[title] = _tidy(column.cast(pa.string()))
-        except pa.ArrowException as error:
-            raise DataError(
-                f"{name}, column {title!r} holds {column.type}; a cell must be one number, date or text. "
-                "Flatten or remove the column."
-            ) from error
-    return Table(name, pd.DataFrame(columns).set_axis(np.arange(1, table.num_rows + 1)))
+def from_stored(name: str, arrow: pa.Table) -> Table:
+    """A table that was stored with types, as Parquet and TensorFlow Datasets store it."""
+    # pandas stores row numbers under these names.
+    arrow = arrow.drop_columns([title for title in arrow.column_names if title.startswith("__index_level_")])
+    table = from_arrow(name, arrow)
+    for title, column in table.cells.items():
+        if pa.types.is_boolean(column.type):  # Categories, as in a CSV of the same table.
+            table.cells[title] = table.text(title)
+    return table
 
 
 def read_parquet(path: Path) -> Table:
@@ -83,7 +43,7 @@ def read_parquet(path: Path) -> Table:
             limits.check_size(
                 limits.CELLS, file.metadata.num_rows * file.metadata.num_columns, "cells", str(path)
             )
-            return from_arrow(str(path), file.read())
+            return from_stored(str(path), file.read())
     except pa.ArrowException as error:
         raise DataError(f"{path} is not a readable Parquet file: {error}") from error
 
@@ -130,13 +90,6 @@ def _find_header(path: Path, sample: list[_Row]) -> int:
     raise DataError(f"{path} has no line that names every column. Add a header line.")
 
 
-def _titles(name: str, header: list[str]) -> list[str]:
-    titles = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in header]
-    if repeated := [title for title, count in collections.Counter(titles).items() if title and count > 1]:
-        raise DataError(f"{name} has more than one column called {listed(repeated)}. Rename or remove one.")
-    return titles
-
-
 def _check_header(path: Path, sample: list[_Row]) -> None:
     """Refuses a header that is really the first row of data. Years or wavelengths may name columns."""
     line, header = sample[0][0], [cell.strip() for cell in sample[0][1]]
@@ -156,9 +109,9 @@ def _check_header(path: Path, sample: list[_Row]) -> None:
     )
 
 
-def _cells(path: Path, titles: list[str], rows: Iterator[_Row]) -> pd.DataFrame:
+def _cells(path: Path, titles: list[str], rows: Iterator[_Row], separator: str) -> Table:
     width = max(i for i, title in enumerate(titles) if title) + 1
-    chunks, count = [], 0
+    chunks, lines, count = [], [], 0
     while chunk := list(itertools.islice(rows, max(1, 1_000_000 // width))):
         for line, row in chunk:
             if len(row) < width or "".join(row[width:]).strip():
@@ -169,24 +122,24 @@ def _cells(path: Path, titles: list[str], rows: Iterator[_Row]) -> pd.DataFrame:
         count += len(chunk)
         limits.check_size(limits.CELLS, count * width, "cells or more", str(path))
         columns = zip(titles, zip(*(row[:width] for _, row in chunk), strict=True), strict=False)
-        frame = pd.DataFrame(
-            {title: _tidy(pa.array(cells, pa.string())) for title, cells in columns if title}
-        )
-        chunks.append(frame.set_axis([line for line, _ in chunk]))
+        chunks.append(pa.table({title: pa.array(cells, pa.string()) for title, cells in columns if title}))
+        lines += [line for line, _ in chunk]
     if not chunks:
         raise DataError(f"{path} has a header and no rows of data.")
-    return pd.concat(chunks)
+    arrow = pa.concat_tables(chunks)
+    cells = {title: tidy(arrow[title]) for title in arrow.column_names}
+    return Table(str(path), cells, np.array(lines), np.arange(1, count + 1), separator)
 
 
 def _refuse_totals(table: Table) -> None:
-    for column, cell in table.cells.iloc[-1].items():
+    for name, column in table.cells.items():
+        last = column[-1]
         if (
-            fold(cell) in _TOTALS
-            and len(table.cells.columns) > 1
-            and (table.cells[column] == cell).sum() == 1
+            fold(last.as_py()) in _TOTALS
+            and len(table.cells) > 1
+            and pc.sum(pc.equal(column, last)).as_py() == 1
         ):
-            where = table.where(table.cells.index[-1], str(column))
-            raise DataError(f"{where}: {cell!r} marks a row of totals, which is not data. Remove the line.")
+            raise table.error(-1, name, "marks a row of totals, which is not data. Remove the line.")
 
 
 def read_delimited(path: Path) -> Table:
@@ -204,8 +157,8 @@ def read_delimited(path: Path) -> Table:
                 raise DataError(f"{path} is empty.")
             sample = sample[_find_header(path, sample) :]
             _check_header(path, sample)
-            titles = _titles(str(path), sample[0][1])
-            table = Table(str(path), _cells(path, titles, itertools.chain(sample[1:], rows)), separator)
+            titles = tidy_titles(str(path), sample[0][1])
+            table = _cells(path, titles, itertools.chain(sample[1:], rows), separator)
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except duckdb.Error as error:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels
-from bayesian_layers.experiments.data.spelling import look_alikes, match_spelling
+from bayesian_layers.tabular.errors import DataError, listed
+from bayesian_layers.tabular.spelling import look_alikes, match_spelling
 
 _FEW_VALUES = 20
 

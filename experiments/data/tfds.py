@@ -15,15 +15,15 @@ import tensorflow_datasets as tfds
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.arrays import ArraySource
-from bayesian_layers.experiments.data.errors import DataError, listed
 from bayesian_layers.experiments.data.images import DEFAULT_SIDE, image_shape
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.experiments.data.splits import Features, StoredSplit
-from bayesian_layers.experiments.data.table_file import from_arrow
+from bayesian_layers.experiments.data.table_file import from_stored
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.experiments.data.targets import class_indices
+from bayesian_layers.tabular.errors import DataError, listed
 
 _SPLITS = {"train": ("train",), "validation": ("validation", "dev"), "test": ("test",)}
 _SHUFFLE_ROWS = 10_000
@@ -170,7 +170,7 @@ class TfdsSource(Source):
             if isinstance(feature, tfds.features.ClassLabel):
                 x[name] = np.array([*feature.names, ""], object)[x[name]]
         columns = {name: list(part) if part.ndim > 1 else part for name, part in x.items()}
-        table = from_arrow(self.name, pa.table(columns | {self.y_key: np.zeros(self.rows)}))
+        table = from_stored(self.name, pa.table(columns | {self.y_key: np.zeros(self.rows)}))
         return TableSource(table, self.options)
 
     def describe(self) -> Schema:

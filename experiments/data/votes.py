@@ -4,8 +4,8 @@ import zipfile
 
 import numpy as np
 
-from bayesian_layers.experiments.data.errors import DataError
 from bayesian_layers.experiments.data.problem import Problem
+from bayesian_layers.tabular.errors import DataError
 
 
 def read_votes(path: str, problem: Problem) -> np.ndarray:

@@ -4,14 +4,16 @@ import unicodedata
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayesian_layers.experiments.data import DataError, limits, load_problem
-from bayesian_layers.experiments.data.columns import Columns
 from bayesian_layers.experiments.data.options import ReadOptions
-from bayesian_layers.experiments.data.table_file import Table
+from bayesian_layers.tabular.dialect import Dialect
+from bayesian_layers.tabular.frames import from_arrow
+from bayesian_layers.tabular.reading import TableReader
 
 ROWS = 60
 
@@ -72,6 +74,7 @@ SAME = {
     "decomposed accents": lambda f: unicodedata.normalize("NFD", csv(f)),
     "n/a": lambda f: csv(f, na_rep="N/A"),
     "thousands": lambda f: csv(f.assign(price=f.price.map("{:,}".format))),
+    "dollars": lambda f: csv(f.assign(price=f.price.map("${:,}".format))),
     "day first": lambda f: csv(f, date_format="%d.%m.%Y"),
     "month first": lambda f: csv(f, date_format="%m/%d/%y"),
     "month names": lambda f: csv(f, date_format="%d %b %Y"),
@@ -126,7 +129,6 @@ REFUSED = {
     "line 6, column 'price': '#DIV/0!'": lambda f: edited(f, "price", "#DIV/0!"),
     "line 6, column 'sold': '2022-02-30'": lambda f: edited(f, "sold", "2022-02-30"),
     "line 2, column 'change'.*--categorical": lambda f: csv(f.assign(change=f.change.map("{} kg".format))),
-    "line 2, column 'price'.*--categorical": lambda f: csv(f.assign(price=f.price.map("${:,}".format))),
     "line 62 has 2 cells": lambda f: csv(f) + "1,2\n",
     "line 62.*quote": lambda f: csv(f) + '2024-01-01,"Oslo,1,2,3\n',
     "line 62.*totals": lambda f: csv(f) + "Total,,1,2,3\n",
@@ -156,26 +158,27 @@ def test_other_encodings_unknown_targets_and_sizes_are_refused(homes, load, tmp_
 
 
 def column(cells, separator=";", **options):
-    frame = pd.DataFrame({"c": cells}, dtype="string[pyarrow]")
-    return Columns(Table("t", frame, separator), ReadOptions(**options))
+    table = from_arrow("t", pa.table({"c": cells}))
+    table.separator = separator
+    return TableReader(table, ReadOptions(**options).hints)
 
 
 def test_ambiguous_cells_need_an_option():
     with pytest.raises(DataError, match="--decimal"):
-        column(["1.234", "5"]).numbers("c")
-    assert column(["1.234", "5"], decimal="comma").numbers("c")[0] == 1234
-    assert column(["1.234", "5"], separator=",").numbers("c")[0] == 1.234
+        column(["1.234", "5"]).numbers("c", Dialect())
+    assert column(["1.234", "5"], decimal="comma").numbers("c", Dialect())[0] == 1234
+    assert column(["1.234", "5"], separator=",").numbers("c", Dialect())[0] == 1.234
     with pytest.raises(DataError, match="--date-order"):
-        column(["01/02/1970"]).dates("c")
-    assert column(["01/02/1970"], date_order="dmy").dates("c")[0] == 31
-    assert column(["01/02/1970"], date_order="mdy").dates("c")[0] == 1
+        column(["01/02/1970"]).dates("c", Dialect())
+    assert column(["01/02/1970"], date_order="dmy").dates("c", Dialect())[0] == 31
+    assert column(["01/02/1970"], date_order="mdy").dates("c", Dialect())[0] == 1
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=5), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_survive_any_pair_of_marks(values, marks):
     cells = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
-    np.testing.assert_allclose(column(cells).numbers("c"), values, atol=0.00501, rtol=0)
+    np.testing.assert_allclose(column(cells).numbers("c", Dialect()), values, atol=0.00501, rtol=0)
 
 
 def test_labels_are_matched_by_name_and_unseen_ones_refused(homes, load, tmp_path):
