@@ -12,8 +12,8 @@ from _memory import peak_bytes
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.training.cifar import cifar_plan
-from bayesian_layers.experiments.training.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.models import wide_resnet
+from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
 
 METHODS = ("deterministic", "mc-dropout", "batch-ensemble", "rank1", "rank1-cauchy", "sngp", "mcd-gp", "mfvi")
 BATCH_SIZE, TRAINING_ROWS = 8, 50_000

@@ -5,9 +5,8 @@
 | `cli/` | Reads the flags and starts a subcommand |
 | `reproduce/` | Turns a published experiment into runs, and compares their figures |
 | `running/` | Trains, saves, exports and scores each method in the `--out` folder |
-| `methods/`, `scoring/`, `report/` | The recipe of each `--method`; a trained model's figures; the report |
-| `job.py` | The object that a recipe is given |
-| `training/` | Plans, batches, optimisers, checkpoints and the call of `fit` |
+| `scoring/`, `report/` | A trained model's figures; the report |
+| `training/` | Checkpoints, published plans and text models, for the recipes in `bayesian_layers/recipes/` |
 | `data/`, `devices/` | Reads files; starts TensorFlow, sets up a strategy and checks a device |
 | `config.py` | The settings of a run |
 """

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bayesian_layers.experiments.config import EXPORTS, LIKELIHOODS, STRATEGIES, Settings
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.reproduce import reproduction_names
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:

@@ -15,7 +15,7 @@ from bayesian_layers.experiments.data import DataError, Schema
 from bayesian_layers.experiments.data.images import ImageSource
 from bayesian_layers.experiments.data.opening import open_source
 from bayesian_layers.experiments.data.options import ReadOptions
-from bayesian_layers.experiments.data.splits import Features, count_rows, take_rows
+from bayesian_layers.recipes.splits import Features, count_rows, take_rows
 from bayesian_layers.tabular.errors import listed
 
 _MOST_PROBABILITY_COLUMNS = 20

@@ -16,7 +16,9 @@ from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.problem import Problem
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels, Role, Source
-from bayesian_layers.experiments.data.splits import (
+from bayesian_layers.experiments.data.statistics import learn_statistics
+from bayesian_layers.experiments.data.targets import describe_target, encode_target
+from bayesian_layers.recipes.splits import (
     ArraySplit,
     Split,
     StoredSplit,
@@ -24,8 +26,6 @@ from bayesian_layers.experiments.data.splits import (
     join_rows,
     take_rows,
 )
-from bayesian_layers.experiments.data.statistics import learn_statistics
-from bayesian_layers.experiments.data.targets import describe_target, encode_target
 from bayesian_layers.tabular.description import learn_categories
 from bayesian_layers.tabular.errors import DataError, listed
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from bayesian_layers.experiments.data.schema import Kind, Schema, Task
-from bayesian_layers.experiments.data.splits import Split
+from bayesian_layers.recipes.splits import Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +58,16 @@ class Problem:
         return len(self.class_names) or 1
 
     @property
+    def labelled_splits(self) -> list[Split]:
+        return [
+            split for split in (self.train, self.validation, self.test, self.shifted) if split is not None
+        ]
+
+    @property
+    def is_table(self) -> bool:
+        return self.kind in ("table", "numeric") and len(self.schema.shape) == 1
+
+    @property
     def has_strings(self) -> bool:
         """Whether inputs hold strings, which XLA cannot compile."""
         return self.kind == "text" or bool(self.schema.named("category"))
@@ -68,11 +78,10 @@ class Problem:
 
         if self.kind == "text":
             return keras.Input((), dtype="string", name="text")
-        if categories := self.schema.named("category"):
-            inputs = {"categories": keras.Input((len(categories),), dtype="string", name="categories")}
-            if self.schema.named("number", "date"):
-                inputs["numbers"] = keras.Input(self.schema.shape, dtype="float32", name="numbers")
-            return inputs
+        if self.kind == "table":
+            from bayesian_layers.tabular.encoder import table_inputs
+
+            return table_inputs(len(self.schema.named("number", "date")), len(self.schema.named("category")))
         return keras.Input(self.schema.shape, dtype="float32", name="image" if self.kind == "image" else "x")
 
     def preprocess(self, inputs: Any) -> Any:
@@ -82,7 +91,7 @@ class Problem:
         if self.kind == "text":
             return inputs
         if self.kind == "table":
-            from bayesian_layers.preprocessing import TableEncoder
+            from bayesian_layers.tabular.encoder import TableEncoder
 
             return TableEncoder(**self.statistics)(inputs)
         return keras.layers.Rescaling(**self.statistics, dtype="float32")(inputs)

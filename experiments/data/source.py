@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
-from bayesian_layers.experiments.data.splits import Features
+from bayesian_layers.recipes.splits import Features
 
 Role = Literal["train", "validation", "test", "ood"]
 

@@ -19,10 +19,10 @@ from bayesian_layers.experiments.data.images import DEFAULT_SIDE, image_shape
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
-from bayesian_layers.experiments.data.splits import Features, StoredSplit
 from bayesian_layers.experiments.data.table_file import from_stored
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.experiments.data.targets import class_indices
+from bayesian_layers.recipes.splits import Features, StoredSplit
 from bayesian_layers.tabular.errors import DataError, listed
 
 _SPLITS = {"train": ("train",), "validation": ("validation", "dev"), "test": ("test",)}

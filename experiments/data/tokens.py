@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers.experiments.data.problem import Problem
-from bayesian_layers.experiments.data.splits import Split
+from bayesian_layers.recipes.splits import Split
 
 _WINDOW = 32  # Batches whose rows are regrouped by length.
 

@@ -4,15 +4,15 @@ import tensorflow as tf
 
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.scoring import check_scoring
 from bayesian_layers.experiments.training.cifar import cifar_plan
-from bayesian_layers.experiments.training.plan import default_plan
+from bayesian_layers.experiments.training.resumable import ResumableJob
 from bayesian_layers.experiments.training.text_model import TextModel
+from bayesian_layers.recipes.suitability import check_job
+from bayesian_layers.recipes.training.plan import default_plan
 
 
-def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Strategy) -> list[Job]:
+def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Strategy) -> list[ResumableJob]:
     """One job for each name in `--method`, in that order."""
     text = None
     if settings.architecture == "bert":
@@ -33,7 +33,7 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
             if settings.recipe
             else default_plan(settings, *size, problem.task)
         )
-        job = Job(
+        job = ResumableJob(
             method=method,
             problem=problem,
             settings=settings,
@@ -42,23 +42,6 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
             strategy=strategy,
             text=text,
         )
-        _check(job)
+        check_job(job)
         jobs.append(job)
     return jobs
-
-
-def _check(job: Job) -> None:
-    recipe, settings = RECIPES.get(job.method), job.settings
-    if job.problem.task not in recipe.tasks:
-        raise RunError(f"{job.method} is for {' and '.join(recipe.tasks)}; the task is {job.problem.task}.")
-    if recipe.models and settings.architecture not in recipe.models:
-        raise RunError(f"{job.method} needs --model {' or '.join(recipe.models)}; got {settings.model}.")
-    if not recipe.distributed and settings.strategy != "default":
-        raise RunError(f"{job.method} runs on one device. Leave out --strategy {settings.strategy}.")
-    if not recipe.distributed and settings.augmix:
-        raise RunError(f"{job.method} does not train in batches, so it cannot use --augmix. Leave it out.")
-    if settings.heteroscedastic and not recipe.heteroscedastic:
-        able = ", ".join(name for name in RECIPES.names() if RECIPES.get(name).heteroscedastic)
-        raise RunError(f"--heteroscedastic is for {able}; got --method {job.method}.")
-    if recipe.check:
-        recipe.check(job)

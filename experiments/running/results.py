@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import Problem, load_problem
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.jobs import make_jobs
 from bayesian_layers.experiments.scoring import describe, latencies
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def write_results(settings: Settings, problem: Problem) -> dict[str, Any]:

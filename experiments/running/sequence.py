@@ -7,8 +7,8 @@ import zlib
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, speed_up_convolutions
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def run(settings: Settings, *, scores_only: bool = False) -> None:

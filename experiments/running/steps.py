@@ -10,14 +10,13 @@ import keras
 
 from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.scoring import score
-from bayesian_layers.experiments.training.loop import CHECKPOINTS
+from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
+from bayesian_layers.recipes.methods import RECIPES
 
 
-def train_and_save(job: Job) -> None:
+def train_and_save(job: ResumableJob) -> None:
     """Runs the recipe and saves its model, without the optimiser, as `model.keras`."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(job.seed)
@@ -35,7 +34,7 @@ def train_and_save(job: Job) -> None:
     require_agreement(job.strategy, 0, "the end of training")
 
 
-def export_and_score(job: Job, *, exports: bool) -> None:
+def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     """Exports and scores the saved file itself, on one device, so that each row counts exactly once."""
     settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
     shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)

@@ -1,1 +1,1 @@
-"""Training one model: its plan, batches, optimiser and checkpoints, and the call of `fit`."""
+"""What the command adds to `recipes/`: checkpoints, published plans and pretrained text models."""

@@ -11,8 +11,7 @@ import numpy as np
 
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError
-
-State = dict[str, np.ndarray]
+from bayesian_layers.recipes.training.stopping import State, assign, snapshot
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -85,38 +84,6 @@ class Checkpoint(keras.callbacks.Callback):
             f"{cause} in epoch {self.epochs_done + 1}, so training stopped. {kept}"
             "Try a lower --learning-rate with a new --out, and look for extreme values in the data."
         )
-
-
-class KeepBest(keras.callbacks.Callback):
-    """Ends training with the weights of the epoch in which the logs' `monitor` was lowest."""
-
-    def __init__(self, monitor: str) -> None:
-        super().__init__()
-        self._monitor = monitor
-        self._lowest, self._weights = math.inf, State()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if logs[self._monitor] < self._lowest:
-            self._lowest, self._weights = float(logs[self._monitor]), snapshot(self.model.weights)
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if self._weights:
-            assign(self.model.weights, self._weights)
-
-    def get_state(self) -> State:
-        return {"lowest": np.asarray(self._lowest), **self._weights}
-
-    def set_state(self, state: State) -> None:
-        self._lowest, self._weights = float(state.pop("lowest")), state
-
-
-def snapshot(variables: Sequence[keras.Variable]) -> State:
-    return {str(index): np.array(variable.numpy()) for index, variable in enumerate(variables)}
-
-
-def assign(variables: Sequence[keras.Variable], values: State) -> None:
-    for index, variable in enumerate(variables):
-        variable.assign(values[str(index)])
 
 
 def _section(state: State, name: str) -> State:

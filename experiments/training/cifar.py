@@ -11,7 +11,7 @@ import keras
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.training.plan import Plan, fit_to_rows
+from bayesian_layers.recipes.training.plan import Plan, fit_to_rows
 
 
 def _plan(epochs: int, batch_size: int, base_rate: float, milestones: tuple[int, ...], **more: Any) -> Plan:

@@ -11,9 +11,9 @@ import pytest
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import RECIPES
-from bayesian_layers.experiments.training.plan import default_plan
+from bayesian_layers.experiments.training.resumable import ResumableJob
+from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.recipes.training.plan import default_plan
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
@@ -33,7 +33,7 @@ def test_a_short_run_beats_the_mean_in_the_targets_units(method, tmp_path):
         default_plan(settings, problem.train.rows), model_options={"hidden_units": [16]}
     )
     model = RECIPES.get(method).train(
-        Job(method=method, problem=problem, settings=settings, plan=plan, seed=0)
+        ResumableJob(method=method, problem=problem, settings=settings, plan=plan, seed=0)
     )
     x, y = problem.test.arrays()
     predictive = model.predictive(x)

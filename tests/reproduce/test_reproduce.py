@@ -13,9 +13,9 @@ import tensorflow_datasets as tfds
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.data import DataError, load_problem
 from bayesian_layers.experiments.data.arrays import ArraySource
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.reproduce import reproduction, reproduction_names
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
+from bayesian_layers.recipes.methods import RECIPES
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.training.plan import default_plan
+from bayesian_layers.experiments.training.resumable import ResumableJob
+from bayesian_layers.recipes.training.plan import default_plan
 from tests.runner.processes import Command
 
 
@@ -26,7 +26,7 @@ def make_job(images, tmp_path):
     def make(method, out="out", *, plan=None, strategy=None, **flags):
         settings = Settings(**{"data": [images], "out": str(tmp_path / out), "batch_size": 16, **flags})
         problem = load_problem(settings.data, **settings.reading)
-        return Job(
+        return ResumableJob(
             method=method,
             problem=problem,
             settings=settings,

@@ -14,10 +14,10 @@ import tensorflow as tf
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import load_problem
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.sequence import run
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.variational import WeightDiversity
 from tests.runner.processes import die_during_the_third_save
 

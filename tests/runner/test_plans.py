@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import ArraySplit
-from bayesian_layers.experiments.training import batches
 from bayesian_layers.experiments.training.cifar import cifar_plan
-from bayesian_layers.experiments.training.optimizers import Schedule, l2_penalties, make_optimizer
-from bayesian_layers.experiments.training.plan import Plan, default_plan
+from bayesian_layers.recipes.training import batches
+from bayesian_layers.recipes.training.optimizers import Schedule, l2_penalties, make_optimizer
+from bayesian_layers.recipes.training.plan import Plan, default_plan
 
 CIFAR = Settings(model="wrn-28-10", recipe="cifar")
 NUMBERS = ArraySplit(np.arange(23, dtype="float32")[:, None], np.arange(23, dtype="int32"))

@@ -8,9 +8,9 @@ import keras
 import pytest
 
 from bayesian_layers import models
-from bayesian_layers.experiments import methods
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.models import factory
+from bayesian_layers.recipes import methods
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")

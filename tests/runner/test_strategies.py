@@ -12,9 +12,9 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.strategies import make_strategy, training_scope
-from bayesian_layers.experiments.methods import RECIPES
 from bayesian_layers.experiments.running.sequence import run
 from bayesian_layers.experiments.training.cifar import cifar_plan
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def assert_all_close(got, expected):

@@ -6,7 +6,7 @@ import re
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import make_parser
-from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def _is_ours(thing):

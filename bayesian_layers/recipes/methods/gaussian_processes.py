@@ -5,9 +5,9 @@ from typing import Any
 import keras
 
 import bayesian_layers as bl
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import register
 from bayesian_layers.gp.exact import require_small
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import register
 
 _CLUSTERED_ROWS = 5000
 _RATE_MULTIPLIER = (
@@ -59,7 +59,7 @@ def sparse(job: Job) -> bl.BayesianModel:
     inputs, features = job.features()
     layer = bl.gp.SparseGP(job.problem.num_outputs, name="head")
     network = keras.Model(inputs, layer(features))
-    x, _ = next(iter(job.problem.train.dataset(_CLUSTERED_ROWS, seed=job.seed)))
+    x, *_ = next(iter(job.problem.train.dataset(_CLUSTERED_ROWS, seed=job.seed)))
     layer.adapt(keras.Model(inputs, features)(x))
     return _faster(job).fit(job.wrap(network))
 

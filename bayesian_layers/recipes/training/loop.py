@@ -9,17 +9,14 @@ import keras
 import bayesian_layers as bl
 from bayesian_layers import shift
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
-from bayesian_layers.experiments.training import batches
-from bayesian_layers.experiments.training.checkpoint import Checkpoint, KeepBest
-from bayesian_layers.experiments.training.finishing import fit_held_out_noise, posterior_rows
-from bayesian_layers.experiments.training.optimizers import l2_penalties, make_optimizer
-from bayesian_layers.experiments.training.progress import Progress
-from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.recipes.training import batches
+from bayesian_layers.recipes.training.finishing import fit_held_out_noise, posterior_rows
+from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
+from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
+from bayesian_layers.recipes.training.stopping import KeepBest
 
-CHECKPOINTS = "checkpoints"
 _MOST_STEPS_PER_EXECUTION = 200
 _FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many steps of a small network.
 
@@ -33,7 +30,7 @@ def fit(
     penalties: Sequence[Any],
 ) -> None:
     """Trains `model` by `setup.plan`, with `stage` naming its checkpoint and its logs."""
-    plan, problem, chief = setup.plan, setup.problem, is_chief(setup.strategy)
+    plan, problem = setup.plan, setup.problem
     on_tpu = setup.settings.strategy == "tpu"
     # The noise is refitted after training, so the best epoch is chosen by squared error and not by NLL.
     refits_noise = plan.keep_best and learned_noise(model) is not None
@@ -65,35 +62,25 @@ def fit(
     if plan.kl_annealing:
         callbacks.append(bl.KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
     if plan.keep_best:
-        callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll"))
-    checkpoint = Checkpoint(setup.folder / CHECKPOINTS / f"{stage}.npz", callbacks, writes=chief)
-    require_agreement(setup.strategy, checkpoint.epochs_done, "the checkpoint to resume from")
-    if chief and setup.settings.tensorboard:
-        logs = str(setup.folder / "tensorboard" / stage)
-        callbacks.append(keras.callbacks.TensorBoard(logs, write_graph=False))
-    callbacks.append(checkpoint)
-    if chief:  # After the checkpoint: an epoch that has been shown has been saved.
-        label = setup.method if stage == "fit0" else f"{setup.method} {stage.removesuffix('-fit0')}"
-        callbacks.append(Progress(label))
-        if checkpoint.epochs_done:
-            print(f"{label}  resumes after epoch {checkpoint.epochs_done} of {plan.epochs}", flush=True)
+        callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll", plan.patience))
+    watchers, first_epoch = setup.watch(stage, callbacks)
 
     stream = batches.training_batches(
         problem.train,
         plan,
         seed=setup.seed,
-        first_epoch=checkpoint.epochs_done,
-        augmix_pixel_max=problem.schema.pixel_max if setup.settings.augmix else None,
+        first_epoch=first_epoch,
+        augmix_pixel_max=setup.pixel_max if setup.settings.augmix else None,
     )
     samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
     try:
         model.fit(
             stream,
             epochs=plan.epochs,
-            initial_epoch=checkpoint.epochs_done,
+            initial_epoch=first_epoch,
             steps_per_epoch=plan.steps_per_epoch,
             validation_data=ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True),
-            callbacks=callbacks,
+            callbacks=[*callbacks, *watchers],
             verbose=0,
             posterior_data=posterior_rows(setup, model),
         )

@@ -1,4 +1,4 @@
-"""The object that a method's recipe is given: the data, the architecture and a resumable `fit`."""
+"""The object that a method's recipe is given: the data, the architecture and `fit`."""
 
 import dataclasses
 import itertools
@@ -11,24 +11,26 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import models
-from bayesian_layers.experiments.training import loop
-from bayesian_layers.experiments.training.finishing import fit_held_out_noise
-from bayesian_layers.experiments.training.optimizers import weights_by_role
-from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
-from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.wide_resnet import build_wide_resnet
+from bayesian_layers.recipes.data import Pretrained
+from bayesian_layers.recipes.training import loop
+from bayesian_layers.recipes.training.finishing import fit_held_out_noise
+from bayesian_layers.recipes.training.optimizers import weights_by_role
+from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job(TrainingSetup):
-    """One method on one problem. The runner calls the recipe inside the strategy's scope.
+    """One method on one problem.
 
     Attributes:
         text: the pretrained checkpoint, under `--model bert`.
+        notes: what the recipe has told the user.
         members: for a job made by `member`, which member it is, outermost first.
     """
 
-    text: TextModel | None = None
+    text: Pretrained | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
     members: tuple[int, ...] = ()
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
@@ -68,7 +70,7 @@ class Job(TrainingSetup):
         layers = models.layer_factory(method, **{**planned, **options})
         if hasattr(layers, "ensemble_size") and isinstance(method, str) and "ensemble_size" not in options:
             layers = models.layer_factory(layers, ensemble_size=self.settings.ensemble_size)
-        outputs = outputs or self.problem.num_outputs * (2 if self.settings.heteroscedastic else 1)
+        outputs = outputs or self.width
         if self.text:
             return self.text.network(outputs, layers)
         architecture, *sizes = self.settings.model.split("-")
@@ -84,13 +86,6 @@ class Job(TrainingSetup):
                 factors.assign(np.random.choice([-1.0, 1.0], factors.shape))
         return network
 
-    def likelihood(self) -> Any:
-        """Categorical, or Normal in the target's units, with one learned noise or each row's own."""
-        if self.problem.task == "classification":
-            return "categorical"
-        kind = bl.likelihoods.Heteroscedastic if self.settings.heteroscedastic else bl.likelihoods.Gaussian
-        return kind(target_mean=self.problem.target_mean, target_scale=self.problem.target_scale)
-
     def wrap(self, network: Any, likelihood: Any = None) -> bl.BayesianModel:
         """A `BayesianModel` of a network or a list of them, with `--samples` draws."""
         likelihood = self.likelihood() if likelihood is None else likelihood
@@ -98,11 +93,18 @@ class Job(TrainingSetup):
 
     def plain(self, method: str = "deterministic") -> bl.BayesianModel:
         """A trained model of `method` to start from: loaded if this run has saved one, else trained now."""
-        saved = self.settings.folder / method / "model.keras"
-        if self.settings.strategy == "default" and saved.exists():
+        if (saved := self.saved(method)) is not None:
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
-            return keras.models.load_model(saved)
+            return saved
         return self.fit(self.wrap(self.network(method)))
+
+    def saved(self, method: str) -> bl.BayesianModel | None:
+        """The model of `method` on this data, if an earlier job has kept one."""
+        return None
+
+    def tell(self, sentence: str) -> None:
+        """Tells the user what the recipe chose or found."""
+        self.notes.append(sentence)
 
     def combine(self, members: Sequence[bl.BayesianModel]) -> bl.BayesianModel:
         """The deep ensemble of trained models. In regression its noise is set from the validation rows."""
@@ -124,7 +126,7 @@ class Job(TrainingSetup):
         epochs: int | None = None,
         keep_best: bool = True,
     ) -> bl.BayesianModel:
-        """Compiles and trains `model` by the plan, from where a killed run stopped, and returns it.
+        """Compiles and trains `model` by the plan, and returns it.
 
         Args:
             optimizer: in place of the plan's optimiser and schedule.

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesian_layers.experiments.data import Split
-from bayesian_layers.experiments.training.plan import Plan
+from bayesian_layers.recipes.splits import Split
+from bayesian_layers.recipes.training.plan import Plan
 from bayesian_layers.shift.augmentation import augmix_batch
 
 _PADDING = 2
@@ -26,13 +26,15 @@ def training_batches(
         return split.dataset(plan.batch_size, seed=(seed << 32) + index).take(steps_per_pass)
 
     def finish(step: tf.Tensor, batch: Any) -> Any:
-        x, y = tf.nest.map_structure(lambda t: tf.ensure_shape(t, [plan.batch_size, *t.shape[1:]]), batch)
+        x, y, *weight = tf.nest.map_structure(
+            lambda t: tf.ensure_shape(t, [plan.batch_size, *t.shape[1:]]), batch
+        )
         crop_seed, mix_seed = tf.unstack(tf.random.split(tf.stack([tf.constant(seed, tf.int64), step])))
         if plan.crop_and_flip:
             x = crop_and_flip(x, crop_seed)
         if augmix_pixel_max:
             return augmix_batch(x, y, seed=mix_seed, pixel_max=augmix_pixel_max)
-        return x, y
+        return x, y, *weight
 
     batches = tf.data.Dataset.counter(first_pass).flat_map(one_pass).skip(skipped)
     return sharded(batches.enumerate(first_epoch * plan.steps_per_epoch).map(finish).prefetch(2))

@@ -4,9 +4,9 @@ import math
 
 import bayesian_layers as bl
 from bayesian_layers import models
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import register
-from bayesian_layers.experiments.training.finishing import posterior_rows
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import register
+from bayesian_layers.recipes.training.finishing import posterior_rows
 
 _DIVERSITY = {"weights": bl.variational.WeightDiversity, "functions": bl.variational.FunctionDiversity}
 _WITHOUT_DROPOUT = {"mc-dropout": "deterministic", "mcd-gp": "sngp"}
@@ -29,21 +29,21 @@ def _dropout_left_on(job: Job, trained: bl.BayesianModel) -> bl.BayesianModel:
     return job.with_held_out_noise(model)
 
 
-register("deterministic", heteroscedastic=True)(from_layers)
-register("mc-dropout", heteroscedastic=True)(from_layers)
-register("batch-ensemble", heteroscedastic=True)(from_layers)
-register("rank1", heteroscedastic=True)(from_layers)
+register("deterministic", any_likelihood=True)(from_layers)
+register("mc-dropout", any_likelihood=True)(from_layers)
+register("batch-ensemble", any_likelihood=True)(from_layers)
+register("rank1", any_likelihood=True)(from_layers)
 
 
-@register("mfvi", heteroscedastic=True)
-@register("rank1-cauchy", heteroscedastic=True)
+@register("mfvi", any_likelihood=True)
+@register("rank1-cauchy", any_likelihood=True)
 def annealed(job: Job) -> bl.BayesianModel:
     """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
     return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
 
 
-@register("sngp", ood_score="dempster_shafer", heteroscedastic=True)
-@register("mcd-gp", ood_score="dempster_shafer", heteroscedastic=True)
+@register("sngp", ood_score="dempster_shafer", any_likelihood=True)
+@register("mcd-gp", ood_score="dempster_shafer", any_likelihood=True)
 def with_gp_head(job: Job) -> bl.BayesianModel:
     """Trains a network with a GP head, then fits its mean-field factor on the validation rows.
 
@@ -56,7 +56,7 @@ def with_gp_head(job: Job) -> bl.BayesianModel:
     return model
 
 
-@register("ensemble", heteroscedastic=True)
+@register("ensemble", any_likelihood=True)
 def ensemble(job: Job) -> bl.BayesianModel:
     """Plain networks, each from its own start and in its own data order (Lakshminarayanan et al., 2017)."""
     others = [job.member(index) for index in range(1, job.settings.ensemble_size)]

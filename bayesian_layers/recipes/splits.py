@@ -33,8 +33,17 @@ def count_rows(x: Features) -> int:
     return len(next(iter(x.values())) if isinstance(x, dict) else x)
 
 
+def stratified_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A random order that spreads each class evenly, with one of its rows at the very end."""
+    order, place = random.permutation(len(labels)), np.empty(len(labels))
+    for rows in np.split(np.argsort(labels[order], kind="stable"), np.cumsum(np.bincount(labels))[:-1]):
+        place[rows] = (np.arange(len(rows)) + random.random()) / max(1, len(rows))
+        place[rows[-1:]] = 1
+    return order[np.argsort(place, kind="stable")]
+
+
 class Split(abc.ABC):
-    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, else float32 `[rows, 1]` in the target's units.
+    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, else float32 `[rows, targets]` in the target's units.
 
     An out-of-distribution split has no labels: its `y` is zero throughout.
     """
@@ -58,7 +67,11 @@ class Split(abc.ABC):
 
     def inputs(self, batch_size: int) -> tf.data.Dataset:
         """Batches of `x` alone, in stored order."""
-        return self.dataset(batch_size).map(lambda x, y: x)
+        return self.dataset(batch_size).map(lambda x, *_: x)
+
+    def targets(self) -> np.ndarray:
+        """Every row's `y`."""
+        return np.concatenate([batch[1] for batch in self.dataset(1024)])
 
 
 class StoredSplit(Split):
@@ -74,17 +87,30 @@ class StoredSplit(Split):
 
 
 class ArraySplit(StoredSplit):
-    """Rows held in memory. Pixels stay uint8 until they are batched."""
+    """Rows held in memory. Pixels stay uint8 until they are batched.
 
-    def __init__(self, x: Features, y: np.ndarray) -> None:
-        self.x, self.y, self.rows = x, y, len(y)
+    Args:
+        weight: float32 `[rows]`. With it, `dataset` gives `(x, y, weight)`.
+    """
+
+    def __init__(self, x: Features, y: np.ndarray, weight: np.ndarray | None = None) -> None:
+        self.x, self.y, self.weight, self.rows = x, y, weight, len(y)
+
+    def targets(self) -> np.ndarray:
+        return self.y
+
+    def take(self, rows: np.ndarray) -> ArraySplit:
+        return ArraySplit(
+            take_rows(self.x, rows), self.y[rows], None if self.weight is None else self.weight[rows]
+        )
 
     @functools.cached_property
     def _tensors(self) -> Any:
         import tensorflow as tf
 
         with tf.init_scope(), tf.device("CPU"):
-            return tf.nest.map_structure(tf.constant, (self.x, self.y))
+            parts = (self.x, self.y) if self.weight is None else (self.x, self.y, self.weight)
+            return tf.nest.map_structure(tf.constant, parts)
 
     def dataset(
         self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
@@ -114,20 +140,12 @@ class ArraySplit(StoredSplit):
             x = x.astype(np.float32)
         return x, self.y[:limit]
 
-    def partition(self, counts: list[int], seed: int, *, stratify: bool) -> list[StoredSplit]:
+    def partition(self, counts: list[int], seed: int, *, stratify: bool) -> list[Any]:
         """With `stratify`, each split has the classes in proportion, and the first has every class."""
         random = np.random.default_rng(seed)
-        order = random.permutation(self.rows)
-        if stratify:  # Spread each class evenly along the order, with one of its rows at the very end.
-            place = np.empty(self.rows)
-            for rows in np.split(
-                np.argsort(self.y[order], kind="stable"), np.cumsum(np.bincount(self.y))[:-1]
-            ):
-                place[rows] = (np.arange(len(rows)) + random.random()) / max(1, len(rows))
-                place[rows[-1:]] = 1
-            order = order[np.argsort(place, kind="stable")]
+        order = stratified_order(self.y, random) if stratify else random.permutation(self.rows)
         *taken, rest = (random.permutation(rows) for rows in np.split(order, np.cumsum(counts, dtype=int)))
-        return [ArraySplit(take_rows(self.x, rows), self.y[rows]) for rows in (rest, *taken)]
+        return [self.take(rows) for rows in (rest, *taken)]
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()

@@ -9,12 +9,13 @@ import keras
 
 
 class Progress(keras.callbacks.Callback):
-    """Shows the epoch, the step, the loss and the latest validation score."""
+    """Shows the epoch, the step, the loss and the latest validation score, after `quiet_seconds`."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, quiet_seconds: float = 0.0) -> None:
         super().__init__()
         self._label, self._live = label, sys.stdout.isatty()
         self._epoch, self._shown_at, self._validation = 0, 0.0, ""
+        self._quiet_until = time.monotonic() + quiet_seconds
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
@@ -33,6 +34,8 @@ class Progress(keras.callbacks.Callback):
             print()
 
     def _show(self, text: str) -> None:
+        if time.monotonic() < self._quiet_until:
+            return
         self._shown_at = time.monotonic()
         line = f"{self._label}  epoch {self._epoch}/{self.params['epochs']}  {text}{self._validation}"
         if self._live:

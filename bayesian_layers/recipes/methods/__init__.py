@@ -1,6 +1,6 @@
-"""Method recipes: what each name given to `--method` does.
+"""Method recipes: what each name given to `--method`, or to an estimator's `method`, does.
 
-A recipe is a function from a `Job` (see `experiments/job.py`) to a trained `BayesianModel`. The runner
+A recipe is a function from a `Job` (see `recipes/job.py`) to a trained `BayesianModel`. The runner
 scores, saves and exports whatever it returns. To add one, decorate it:
 
     @register("rank1", ood_score="confidence")
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from bayesian_layers._registry import Registry
 
 if TYPE_CHECKING:
-    from bayesian_layers.experiments.job import Job
+    from bayesian_layers.recipes.job import Job
 
 Train = Callable[["Job"], Any]
 
@@ -34,7 +34,8 @@ class Recipe:
         tasks: the tasks that it fits.
         models: the architectures (`mlp`, `lenet`, `wrn`, `bert`) that it fits; None for all.
         distributed: False if it works outside `fit`; other strategies and `--augmix` are then refused.
-        heteroscedastic: whether it takes `--heteroscedastic`, which `job.network` and `job.wrap` follow.
+        any_likelihood: whether it takes other likelihoods than the Gaussian and the categorical one, which
+            `job.network` and `job.wrap` follow.
         check: raises `ValueError` for a job that it cannot do (too many rows, say), before any
             method of the run is trained.
     """
@@ -44,7 +45,7 @@ class Recipe:
     tasks: tuple[str, ...] = ("classification", "regression")
     models: tuple[str, ...] | None = None
     distributed: bool = True
-    heteroscedastic: bool = False
+    any_likelihood: bool = False
     check: Callable[["Job"], None] | None = None
 
 

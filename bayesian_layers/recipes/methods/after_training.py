@@ -6,15 +6,15 @@ import keras
 
 import bayesian_layers as bl
 from bayesian_layers import inference
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import register
-from bayesian_layers.experiments.methods.mcmc import statistics_inputs
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import register
+from bayesian_layers.recipes.methods.mcmc import statistics_inputs
 
 _SWAG_VISITS = 20
 _TRIALS = 6
 
 
-@register("laplace")
+@register("laplace", any_likelihood=True)
 def laplace(job: Job) -> bl.BayesianModel:
     """A Kronecker-factored Laplace approximation over the last layer."""
     model = job.plain()
@@ -22,7 +22,7 @@ def laplace(job: Job) -> bl.BayesianModel:
     return job.with_held_out_noise(inference.laplace(model, job.dataset("train"), validation_data=validation))
 
 
-@register("swag")
+@register("swag", any_likelihood=True)
 def swag(job: Job) -> bl.BayesianModel:
     """Trains a plain network, then collects SWAG's weights for half as many epochs at a constant rate."""
     model = job.plain()
@@ -37,7 +37,7 @@ def swag(job: Job) -> bl.BayesianModel:
     return job.with_held_out_noise(callback.posterior(statistics_inputs(job), seed=job.seed))
 
 
-@register("hyper-ensemble")
+@register("hyper-ensemble", any_likelihood=True)
 def hyper_ensemble(job: Job) -> bl.BayesianModel:
     """Random learning rates and regularisation around the plan's, then greedy selection."""
     plan, numbers = job.plan, itertools.count()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.recipes.options import TrainingOptions
 
 _MOST_EPOCHS = 20  # On small data an epoch is several passes, to save on validation and checkpoints.
 _MOST_STEPS = 50_000
@@ -31,6 +31,7 @@ class Plan:
         random_signs: ensemble members' factors start at +1 or -1.
         crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
         keep_best: ends with the best epoch on the validation rows, not the last.
+        patience: stops this many epochs after the best one; None runs them all.
         validation_samples: draws in each epoch's validation; enough to rank epochs.
         model_options: further arguments of the architecture's builder.
         method_options: options of the method's layer factory.
@@ -53,6 +54,7 @@ class Plan:
     random_signs: bool = False
     crop_and_flip: bool = False
     keep_best: bool = True
+    patience: int | None = None
     validation_samples: int = 4
     model_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     method_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -85,7 +87,9 @@ _DEFAULTS = {
 }
 
 
-def default_plan(settings: Settings, rows: int, replicas: int = 1, task: str = "classification") -> Plan:
+def default_plan(
+    settings: TrainingOptions, rows: int, replicas: int = 1, task: str = "classification"
+) -> Plan:
     """The plan for `rows` training rows: a small table gets many passes, and a huge one few."""
     fewest_steps, plan = _DEFAULTS[settings.architecture]
     if task == "regression" and settings.architecture == "mlp":
@@ -101,13 +105,13 @@ def default_plan(settings: Settings, rows: int, replicas: int = 1, task: str = "
     )
 
 
-def fit_to_rows(plan: Plan, settings: Settings, rows: int, replicas: int) -> Plan:
+def fit_to_rows(plan: Plan, settings: TrainingOptions, rows: int, replicas: int) -> Plan:
     """Applies the flags to `plan`, and sets an epoch to one pass over `rows` in full batches."""
     batch_size = settings.batch_size or plan.batch_size
     if batch_size > rows:
         batch_size = rows - rows % replicas
     if batch_size < replicas or (settings.strategy == "tpu" and batch_size % replicas):
-        raise RunError(
+        raise ValueError(
             f"Expected a batch that gives each of the {replicas} replicas some rows, and on a TPU equally "
             f"many; got {batch_size} of {rows} training rows. Set --batch-size to a multiple of {replicas}."
         )

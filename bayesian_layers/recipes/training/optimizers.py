@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of, variable_key
 from bayesian_layers._compat.replicas import only_cpus
-from bayesian_layers.experiments.training.plan import Plan
+from bayesian_layers.recipes.training.plan import Plan
 
 _DECAY = 0.2
 _FEWEST_TO_FUSE = 5_000_000

@@ -4,10 +4,10 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers.experiments.training.setup import TrainingSetup, ordered_batches
 from bayesian_layers.layers.base import PosteriorLayer
+from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
 
-_NOISE_ROWS = 20_000
+_NOISE_ROWS, _NOISE_BATCH = 20_000, 250
 
 
 def posterior_rows(setup: TrainingSetup, model: bl.BayesianModel) -> tf.data.Dataset | None:
@@ -19,8 +19,10 @@ def posterior_rows(setup: TrainingSetup, model: bl.BayesianModel) -> tf.data.Dat
 
 def fit_held_out_noise(setup: TrainingSetup, model: bl.BayesianModel) -> None:
     """Fits a regression's shared noise to the validation rows. Other likelihoods are left as they are."""
-    if setup.problem.task != "regression" or setup.settings.heteroscedastic:
+    if not setup.learns_one_noise:
         return
-    bl.inference.refit_noise(model, *setup.problem.validation.arrays(_NOISE_ROWS))
+    bl.inference.refit_noise(
+        model, setup.problem.validation.dataset(_NOISE_BATCH).take(_NOISE_ROWS // _NOISE_BATCH)
+    )
     if (rows := posterior_rows(setup, model)) is not None:  # A GP's posterior depends on the noise.
         model.fit_posterior(rows)

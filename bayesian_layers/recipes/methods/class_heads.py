@@ -5,9 +5,9 @@ from typing import Any
 import keras
 
 import bayesian_layers as bl
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import register
-from bayesian_layers.preprocessing import TableEncoder
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import register
+from bayesian_layers.tabular.encoder import TableEncoder
 
 _CLASSES = ("classification",)
 

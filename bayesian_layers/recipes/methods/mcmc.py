@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import inference
-from bayesian_layers.experiments.job import Job
-from bayesian_layers.experiments.methods import register
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import register
 
 _FIXED_SHAPES = ("mlp", "lenet", "wrn")
 _STATISTICS_BATCHES = 16
@@ -78,9 +78,7 @@ def hmc(job: Job) -> bl.BayesianModel:
         monitor=job.dataset("validation").take(1),
         seed=job.seed,
     )
-    print(
-        "hmc ", *(f"{name} {value:.3g} " for name, value in posterior.network.diagnostics.items()), flush=True
-    )
+    job.tell("  ".join(f"{name} {value:.3g}" for name, value in posterior.network.diagnostics.items()))
     return posterior
 
 

@@ -1,0 +1,1 @@
+"""Training one model: its plan, batches and optimiser, and the call of `fit`."""

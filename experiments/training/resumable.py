@@ -1,0 +1,64 @@
+"""A job of the command: it works in the run's folder, and resumes after a kill."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import keras
+
+import bayesian_layers as bl
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
+from bayesian_layers.experiments.training.checkpoint import Checkpoint
+from bayesian_layers.experiments.training.text_model import TextModel
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.training.progress import Progress
+
+CHECKPOINTS = "checkpoints"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResumableJob(Job):
+    """Checkpoints every epoch of every `fit`. The runner calls the recipe inside the strategy's scope."""
+
+    problem: Problem
+    settings: Settings
+    text: TextModel | None = None
+
+    @property
+    def folder(self) -> Path:
+        """`OUT/METHOD`."""
+        return self.settings.folder / self.method
+
+    @property
+    def pixel_max(self) -> float | None:
+        return self.problem.schema.pixel_max
+
+    def saved(self, method: str) -> bl.BayesianModel | None:
+        path = self.settings.folder / method / "model.keras"
+        return (
+            keras.models.load_model(path) if self.settings.strategy == "default" and path.exists() else None
+        )
+
+    def tell(self, sentence: str) -> None:
+        if is_chief(self.strategy):
+            print(f"{self.method}  {sentence}", flush=True)
+
+    def watch(
+        self, stage: str, callbacks: Sequence[keras.callbacks.Callback]
+    ) -> tuple[list[keras.callbacks.Callback], int]:
+        chief, added = is_chief(self.strategy), []
+        checkpoint = Checkpoint(self.folder / CHECKPOINTS / f"{stage}.npz", callbacks, writes=chief)
+        done = checkpoint.epochs_done
+        require_agreement(self.strategy, done, "the checkpoint to resume from")
+        if chief and self.settings.tensorboard:
+            added.append(
+                keras.callbacks.TensorBoard(str(self.folder / "tensorboard" / stage), write_graph=False)
+            )
+        added.append(checkpoint)
+        if chief:  # After the checkpoint: an epoch that has been shown has been saved.
+            added.append(Progress(self.label(stage)))
+            if done:
+                print(f"{self.label(stage)}  resumes after epoch {done} of {self.plan.epochs}", flush=True)
+        return added, done
