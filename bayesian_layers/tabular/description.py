@@ -57,7 +57,7 @@ def learn_dialect(reader: TableReader, meanings: dict[str, Meaning]) -> Dialect:
         if meaning == "date" and (order := reader.date_order(name, unknown)):
             dialect.date_orders[name] = order
         if meaning == "number":
-            if mark := reader.mark_in_use(name, unknown):
+            if mark := reader.decimal_mark(name, unknown):
                 dialect.decimal_marks[name] = mark
             is_fraction = not (np.abs(reader.numbers(name, unknown)) > 1).any()
             if unit := reader.unit(name) or ("fraction" if is_fraction else ""):

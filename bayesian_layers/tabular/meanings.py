@@ -22,7 +22,7 @@ _ORDINAL = r"\d+(?:st|nd|rd|th)"
 
 # These are matched against the words of a column's name.
 _ID_NAME = r"id( .*)?|(.* )?(id|uid|identifier)|unnamed \d+"
-_COUNTER_NAME = r"index|idx|row|serial|record|(.* )?(no|nr|num|number|key|ref)"
+_COUNTER_NAME = r"index|idx|row|serial|record|seq|sequence|(.* )?(no|nr|num|number|key|ref)"
 _TIME_NAME = r"(.* )?(t|time|timestamp|date|year|yr|quarter|month|week|day|hour|minute|second|age)s?( .*)?"
 _DATE_NAME = r".*(date|datum|fecha|birth).*|(.* )?(dob|born|day|sold|created|updated|start|end|since|at|on)"
 

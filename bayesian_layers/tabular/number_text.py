@@ -22,7 +22,7 @@ _CODES = "USD|EUR|GBP|JPY|CHF|CAD|AUD|NZD|CNY|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZA
 _UNIT = rf"%|[A-Z]{{0,2}}\$|[£€¥₹₩₽₺₪₫₱฿円元]|{_CODES}|kr\.?|zł|Kč"
 _DIGITS = r"[.,]?\d(?:[\d.,' ]*\d)?"
 _AMOUNT = rf"(?:{_UNIT}) ?[-+]?{_DIGITS}|{_DIGITS} ?(?:{_UNIT})"
-_IN_BRACKETS = rf"\((?:{_AMOUNT})\)|(?:{_UNIT}) ?\({_DIGITS}\)|\({_DIGITS}\) ?(?:{_UNIT})"
+_IN_BRACKETS = rf"\((?:{_AMOUNT}|{_DIGITS})\)|(?:{_UNIT}) ?\({_DIGITS}\)|\({_DIGITS}\) ?(?:{_UNIT})"
 _ACCOUNTING_ZERO = rf"(?:{_UNIT}) *-|- *(?:{_UNIT})"
 _SAMPLE_ROWS = 2000
 
@@ -65,7 +65,8 @@ class NumberText:
         self.units, self.bare = values.str.slice(0, 0), values
         amounts = matches(values, rf"[-+]?(?:{_AMOUNT})|{_IN_BRACKETS}|{_ACCOUNTING_ZERO}")
         if amounts.any():
-            self.units = values.str.replace(rf"^.*?({_UNIT}).*$", r"\1", regex=True).where(amounts, "")
+            units = values.str.replace(rf"^.*?({_UNIT}).*$", r"\1", regex=True)
+            self.units = units.where(amounts & matches(units, _UNIT), "")
             bare = values.str.replace(rf" *(?:{_UNIT}) *", "", regex=True)
             bare = bare.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace("^-$", "0", regex=True)
             self.bare = bare.where(amounts, values)

@@ -8,6 +8,8 @@ from bayesian_layers.tabular.hints import Hints
 from bayesian_layers.tabular.spelling import match_spelling
 from bayesian_layers.tabular.table import Table
 
+_WITH_POINT = ("$", "US$", "USD", "£", "GBP", "¥", "JPY", "円", "₹", "INR", "₩")  # So `$2,142` is thousands.
+
 
 def _only(choices: set[str]) -> str | None:
     return next(iter(choices)) if len(choices) == 1 else None
@@ -42,34 +44,28 @@ class TableReader:
         return _only(set().union(*evidence.values()))
 
     def decimal_mark(self, name: str, known: Dialect) -> str | None:
-        """The column's decimal mark, or None if nothing shows it."""
-        column = self.columns[name]
-        if self.table.separator and self.hints.decimal:
+        """The column's decimal mark. None if nothing shows it, and no cell depends on it."""
+        column, separator = self.columns[name], self.table.separator
+        if separator and self.hints.decimal:
             return self.hints.decimal
         if own := column.cast_numbers[1] if column.cast_numbers else column.as_numbers.evident_mark():
             return own
         stored = known.decimal_marks
-        if self.table.separator == ";" != known.separator:  # Semicolons suggest decimal commas.
+        if separator == ";" != known.separator:  # Semicolons suggest decimal commas.
             stored = {other: mark for other, mark in stored.items() if mark == "comma"}
         evidence = {other: column.evident_marks for other, column in self.columns.items()}
-        return self._settle(name, stored, evidence) or self.hints.decimal
-
-    def mark_in_use(self, name: str, known: Dialect) -> str | None:
-        """As `decimal_mark`, but a column that needs a mark gets the default or an error."""
-        column, mark = self.columns[name], self.decimal_mark(name, known)
+        mark = self._settle(name, stored, evidence) or self.hints.decimal
         if column.cast_numbers or not (in_doubt := column.as_numbers.in_doubt).any():
             return mark
-        text, separator = column.as_numbers, self.table.separator
-        has_comma = text.bare[in_doubt].str.contains(",").any()
-        if mark and (separator or has_comma or self._for_columns(known.decimal_marks).get(name) == mark):
+        has_comma = column.as_numbers.bare[in_doubt].str.contains(",").any()
+        if not has_comma and not separator and name not in self._for_columns(stored):
+            return "point"  # As programs write numbers.
+        if mark:
             return mark
-        if text.evident_mark():
-            return mark
-        has_evidence = any(other.evident_marks for other in self.columns.values())
-        if not has_comma and (separator is None or (separator != ";" and not has_evidence)):
+        if has_comma and column.as_numbers.unit() in _WITH_POINT:
             return "point"
-        if has_comma and text.unit() not in ("", "%") and text.unit()[-1] in "$£¥₹" and text.unit() != "R$":
-            return "point"  # Nobody means two dollars and a bit by $2,142.
+        if not has_comma and separator != ";" and not any(evidence.values()):
+            return "point"
         raise column.cells.error(
             in_doubt, f"may hold a decimal mark or a thousands mark. {self.hints.advice.decimal}"
         )
@@ -80,7 +76,7 @@ class TableReader:
         values, written = column.cast_numbers or (None, None)
         overruled = written and self.table.separator and self.hints.decimal not in (None, written)
         if values is None or overruled:
-            values = column.as_numbers.parse(self.mark_in_use(name, known) or "point")
+            values = column.as_numbers.parse(self.decimal_mark(name, known) or "point")
         if (bad := np.abs(values) > np.finfo(np.float32).max).any():
             row = int(bad.argmax())
             if np.isinf(values[row]):
@@ -101,7 +97,10 @@ class TableReader:
             return values / 100
         if unit == "%" != before:
             self.hints.note(f"{place}: 13% is read as 13.")
-        elif before == "%" != unit and not np.isnan(values).all():
+        elif before == "%" != unit and (sizes := np.nan_to_num(np.abs(values))).any():
+            if sizes.max() <= 1:
+                problem = "may be a fraction or a percentage. Add % signs, as in the training data."
+                raise self.table.error(int(sizes.argmax()), name, problem)
             self.hints.note(f"{place} had percent signs in the training data, so 13 is read as 13%.")
         elif unit and before not in ("", "fraction", unit):
             self.hints.note(f"{place} is in {unit}, and the training data in {before}. Nothing is converted.")

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bayesian_layers._files import lack_of_space
 from bayesian_layers.experiments.cli.flags import make_parser
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, silence_tensorflow
@@ -27,11 +28,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (RunError, ValueError, ImportError, OSError) as error:
-        if os.environ.get("BAYESIAN_LAYERS_DEBUG"):
+    except Exception as error:
+        message = _one_line(error, command)
+        if message is None or os.environ.get("BAYESIAN_LAYERS_DEBUG"):
             raise
-        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        print("error:", " ".join(message.split()), file=sys.stderr)
         return 1
+
+
+def _one_line(error: Exception, command: str) -> str | None:
+    """What to tell the user, or None for an error that is a bug and needs its traceback."""
+    if number := lack_of_space(error):
+        path = getattr(error, "filename", None) or (command == "predict" and "standard output")
+        cause = f"Cannot write {path}: {os.strerror(number)}" if path else f"Cannot write: {error}"
+        return f"{cause}. Free some space, and repeat the command."
+    return str(error) if isinstance(error, RunError | ValueError | ImportError | OSError) else None
 
 
 def _run(**flags: Any) -> None:

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,15 @@ from bayesian_layers.experiments.data import DataError, Schema
 from bayesian_layers.experiments.data.images import ImageSource
 from bayesian_layers.experiments.data.opening import open_source
 from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.source import Source
+from bayesian_layers.experiments.data.tables import TableSource
+from bayesian_layers.experiments.running.damage import model_damage
 from bayesian_layers.recipes.splits import Features, count_rows, take_rows
 from bayesian_layers.tabular.errors import listed
 
 _MOST_PROBABILITY_COLUMNS = 20
 _CLASS_OUTPUTS = ("decision", "label")  # Of decision rules: a class number, or -1.
+_IN_TARGET_UNITS = ("mean", "lower_90", "upper_90", "lower", "upper")
 
 
 def as_text(cell: str) -> str:
@@ -34,11 +38,16 @@ def _load_model(folder: Path) -> Any:
 
     import bayesian_layers._api  # noqa: F401  (Registers the classes that the file names.)
 
+    path, fix = folder / "model.keras", "Repeat the `run` command, which trains this method again."
+    if not path.exists():
+        raise DataError(f"{path} is missing. {fix}")
+    if damage := model_damage(path):
+        raise DataError(f"{path} is damaged: {damage}. {fix}")
     try:
-        return keras.models.load_model(folder / "model.keras", compile=False)
+        return keras.models.load_model(path, compile=False)
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise DataError(
-            f"Cannot load {folder / 'model.keras'}: {str(error)[:200]} Train it again."
+            f"Cannot load {path}: {str(error)[:200]} Use the version that wrote it, or train in a new --out."
         ) from error
 
 
@@ -62,7 +71,48 @@ def _columns(model: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
                 columns[name] = names[value] if name in _CLASS_OUTPUTS else value.reshape(-1)
             elif value.dtype == bool:  # A set of classes.
                 columns[name] = np.array([" | ".join(names[:-1][row]) for row in value], object)
+    if schema.target_origin:
+        for name in columns.keys() & _IN_TARGET_UNITS:
+            columns[name] = np.asarray(columns[name], np.float64) + schema.target_origin
     return columns
+
+
+def _row_keys(source: Source, rows: int) -> tuple[str, np.ndarray]:
+    """The column that says which row or image each answer is for."""
+    if isinstance(source, ImageSource):
+        return "file", np.array([as_text(path.relative_to(source.root).as_posix()) for path in source.files])
+    if not isinstance(source, TableSource):
+        return "row", np.arange(1, rows + 1)
+    numbers = source.table.row_numbers
+    if numbers[-1] > rows:
+        first = np.flatnonzero(numbers != np.arange(1, rows + 1))[0] + 1
+        source.options.note(
+            f"Empty rows get no answer ({numbers[-1] - rows:,} in all; the first is row {first}), so match "
+            "the answers by `row`."
+        )
+    return "row", numbers
+
+
+def _kept_columns(source: Source, keep: Sequence[str]) -> dict[str, np.ndarray]:
+    if not keep:
+        return {}
+    if not isinstance(source, TableSource):
+        raise DataError(f"--keep names a table's columns, and {source.name} is not a table.")
+    kept = {}
+    for name in (source.table.find(name, "--keep") for name in keep):
+        codes, texts = source.table.distinct(name)
+        kept[name] = np.array([as_text(text) for text in texts], object)[codes]
+    return kept
+
+
+def _header(key: str, kept: Sequence[str], answers: Sequence[str]) -> list[str]:
+    """A kept column that has the name of one of ours, such as `mean`, becomes `input_mean`."""
+    names: list[str] = []
+    for name in kept:
+        while name in (key, *answers, *names):
+            name = f"input_{name}"
+        names.append(name)
+    return [key, *map(as_text, names), *answers]
 
 
 def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
@@ -91,6 +141,7 @@ def predict(
     samples: int | None = None,
     seed: int = 0,
     batch_size: int = 256,
+    keep: Sequence[str] = (),
     decimal: str | None = None,
     date_order: str | None = None,
 ) -> None:
@@ -102,14 +153,11 @@ def predict(
     source = open_source(os.fspath(file), options, "test")
     x = source.features(schema)
     _missing_note(x, schema, options)
+    (key, keys), kept = _row_keys(source, count_rows(x)), _kept_columns(source, keep)
     model = _load_model(Path(folder))
     for note in options.notes:
         print(note, file=sys.stderr)
 
-    key = "row"
-    keys: Iterator[str] = map(str, range(1, count_rows(x) + 1))
-    if isinstance(source, ImageSource):
-        key, keys = "file", iter(as_text(path.relative_to(source.root).as_posix()) for path in source.files)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -117,6 +165,9 @@ def predict(
         predictive = model.predictive(batch, samples=samples, seed=seed, batch_size=batch_size)
         columns = _columns(model, predictive, schema)
         if number == 0:
-            writer.writerow([key, *columns])
-        cells = zip(*(np.asarray(column).astype(str) for column in columns.values()), strict=True)
-        writer.writerows([next(keys), *row] for row in cells)
+            writer.writerow(_header(key, list(kept), list(columns)))
+        rows = slice(number * batch_size, (number + 1) * batch_size)
+        beside = [column[rows] for column in (keys, *kept.values())]
+        answers = [np.asarray(column).astype(str) for column in columns.values()]
+        writer.writerows(zip(*beside, *answers, strict=True))
+    sys.stdout.flush()  # So that a full disk is reported here.

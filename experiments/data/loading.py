@@ -69,7 +69,8 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
         if labelled:
             labels, rows = _known_labels(source, schema)
             ys.append(encode_target(labels, schema))
-            xs.append(take_rows(source.features(schema), rows))
+            x = source.features(schema)
+            xs.append(x if len(rows) == count_rows(x) else take_rows(x, rows))
         else:
             xs.append(source.features(schema))
             ys.append(np.zeros(count_rows(xs[-1]), np.int32))
@@ -121,6 +122,11 @@ def _summary(schema: Schema, splits: dict[str, StoredSplit], inferred: bool) -> 
     )
     hint = " Pass --task to change that." if inferred and schema.columns else ""
     lines = [f"Task: {schema.task}; the target {schema.target!r} is {what}.{hint}"]
+    if schema.target_origin:
+        lines.append(
+            f"The target varies too little for 32-bit floats, so {schema.target_origin:.15g} is "
+            "subtracted from it. `predict` adds that back; plots and saved or exported models do not."
+        )
     for meaning in ("number", "date", "category", "text"):
         if names := schema.named(meaning):
             lines.append(f"Columns read as {meaning}: {listed(names, 20)}.")
@@ -137,12 +143,14 @@ def load_problem(
     split_by: str | None = None,
     wants: str | None = None,
     seed: int = 0,
+    schema: Schema | None = None,
     **reading: Any,
 ) -> Problem:
     """Reads, checks and splits the data. Arguments are the flags of the same names (docs/data.md).
 
     Args:
         wants: "image" or "text" if the model needs that kind of input.
+        schema: That of a run to resume, in place of the one that the data suggests.
         **reading: the fields of `Reading`.
 
     Raises:
@@ -151,9 +159,12 @@ def load_problem(
     if task not in (None, "classification", "regression"):
         raise DataError(f"--task is classification or regression, not {task!r}.")
     split_column, _, held_values = (split_by or "").partition("=")
-    options = ReadOptions(split_column=split_column, wants=wants, **reading)
+    options = ReadOptions(split_column=split_column, task=task, wants=wants, **reading)
     sources = _open(data or "digits", options, "train")
-    schema = _describe(sources, cast(Task | None, task), options)
+    if schema:
+        schema = dataclasses.replace(schema, categories={})
+    else:
+        schema = _describe(sources, cast(Task | None, task), options)
     pool, splits = _gather(sources, schema), {}
     if split_column:
         mask = held_out_rows(sources, split_column, held_values, seed, options)

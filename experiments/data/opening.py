@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bayesian_layers.experiments.data import arrays, images, table_file
+from bayesian_layers.experiments.data import arrays, delimited, images, table_file
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.source import Role, Source
 from bayesian_layers.experiments.data.tables import TableSource
@@ -11,6 +11,7 @@ from bayesian_layers.tabular.errors import DataError
 
 _TFDS_NAME = r"[a-z]\w*(/[\w.+-]+)?(:[\d.*]+)?(@.+)?"
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
+_WORKBOOKS = (".xlsx", ".xlsm")
 _PARQUET = (".parquet", ".pq")
 
 
@@ -36,11 +37,15 @@ def open_source(name: str, options: ReadOptions, role: Role) -> Source:
         if suffix in _PARQUET:
             return TableSource(table_file.read_parquet(path), options)
         if suffix in _DELIMITED:
-            return TableSource(table_file.read_delimited(path), options)
+            return TableSource(delimited.read_delimited(path, options.note), options)
+        if suffix in _WORKBOOKS:
+            from bayesian_layers.experiments.data.workbook import read_workbook  # Loads openpyxl.
+
+            return TableSource(read_workbook(path, options.note), options)
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error}") from error
     raise DataError(
-        f"{name} is not a .csv, .tsv, .parquet, .npz or .json file, or images. Save it as one of those."
+        f"{name} is not a .csv, .tsv, .xlsx, .parquet, .npz or .json file, or images. Save it as one."
     )
 
 

@@ -19,6 +19,7 @@ class ReadOptions(Reading):
     """The flags that say how files are read. Readers add their messages for the user to `notes`."""
 
     split_column: str | None = None
+    task: str | None = None
     wants: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 

@@ -29,6 +29,8 @@ class Schema(Description):
     | `image` | float32 `[height, width, channels]`, from 0 to `pixel_max` |
     | `table` | float32 `shape`, NaN where missing; or `{"numbers": that, "categories": strings}` |
     | `text` | a string |
+
+    The model predicts the target less `target_origin`, which is 0 unless float32 would merge its values.
     """
 
     kind: Kind
@@ -37,6 +39,7 @@ class Schema(Description):
     target: str = "label"
     task: Task = "classification"
     class_names: tuple[str, ...] = ()
+    target_origin: float = 0.0
 
     def identity(self) -> bytes:
         return json.dumps({name: getattr(self, name) for name in _IDENTITY}).encode()
@@ -55,6 +58,8 @@ class Schema(Description):
             if fields.pop("format") != 1:
                 raise ValueError("it was written by a newer version")
             return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise DataError(f"{path} is damaged. Repeat the `run` command, which writes it again.") from error
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"Cannot read {path} ({error}). Give the folder of one trained method, such as OUT/rank1."

@@ -14,6 +14,11 @@ from bayesian_layers.recipes.splits import Features
 Role = Literal["train", "validation", "test", "ood"]
 
 
+def label_name(value: float) -> str:
+    """The name of a class that is stored as a number."""
+    return np.format_float_positional(value + 0.0, trim="-")
+
+
 @dataclasses.dataclass(frozen=True)
 class Labels:
     """A source's targets, as it stores them.

@@ -1,14 +1,10 @@
-"""Finds the header and the cells of a CSV, TSV or Parquet file. What cells mean is in `columns.py`."""
+"""What table files share: finding the header and assembling the cells. Also reads Parquet."""
 
 import collections
-import csv
-import itertools
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -21,9 +17,10 @@ from bayesian_layers.tabular.frames import from_arrow
 from bayesian_layers.tabular.spelling import fold
 from bayesian_layers.tabular.table import Table, tidy, tidy_titles
 
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 _TOTALS = {"total", "totals", "total:", "sum", "subtotal", "grand total"}
-_Row = tuple[int, list[str]]
+
+Row = tuple[int, list[str]]  # The line where it starts, and its cells.
 
 
 def from_stored(name: str, arrow: pa.Table) -> Table:
@@ -40,95 +37,120 @@ def from_stored(name: str, arrow: pa.Table) -> Table:
 def read_parquet(path: Path) -> Table:
     try:
         with pq.ParquetFile(path) as file:
-            limits.check_size(
-                limits.CELLS, file.metadata.num_rows * file.metadata.num_columns, "cells", str(path)
-            )
+            cells = file.metadata.num_rows * file.metadata.num_columns
+            limits.check_size(limits.CELLS, cells, "cells", str(path))
             return from_stored(str(path), file.read())
     except pa.ArrowException as error:
         raise DataError(f"{path} is not a readable Parquet file: {error}") from error
 
 
-def _separator(lines: list[str]) -> str:
-    """Detects the separator with DuckDB, after removing titles, quoted text and decimal commas."""
-    unquoted = re.sub(r'(?<![^,;|\s])"(?:[^"]|"")*"', "text", "".join(lines)).replace('"', "")
-    lines = unquoted.rstrip("\n").split("\n")
-    lines = lines[min(20, len(lines) // 2) :]
-    masked = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]
-    if sum("," not in line and (";" in line or "\t" in line) for line in masked) > len(lines) / 2:
-        lines = masked
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        sample = Path(folder, "sample.csv")
-        sample.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        query = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true, quote = '')"
-        return database.execute(query, [str(sample)]).fetchall()[0][0]
+def is_blank(row: list[str]) -> bool:
+    """Whether a row is empty, or a rule of dashes."""
+    text = "".join(row).strip()
+    return not text or (len(row) > 1 and not text.strip("- "))
 
 
-def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[_Row]:
-    """Rows that hold something, each with the line where it starts."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for row in reader:
-            if len(text := "".join(row).strip()) > 0 and (len(row) == 1 or text.strip("- ")):
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f"{path}, line {line}: {error}. Close each quoted cell, and write a quote inside one as two."
-        ) from error
+def find_header(name: str, sample: list[Row], note: Callable[[str], None]) -> int:
+    """The header's position among the first rows that are not blank."""
+    if not sample:
+        raise DataError(f"{name} is empty.")
+    position = _first_full_row(name, sample)
+    _check_header(name, sample[position:])
+    if position:
+        line, header = sample[position]
+        note(
+            f"{name}: line {line} ({listed(filter(None, header), 3)}) is the header. Those above are skipped."
+        )
+    return position
 
 
-def _find_header(path: Path, sample: list[_Row]) -> int:
-    """The header is the first row with a name for every used column. Titles above it have empty cells."""
+def _first_full_row(name: str, sample: list[Row]) -> int:
+    """The first row with a name for every used column. Titles above it have empty cells."""
     width = collections.Counter(len(row) for _, row in reversed(sample)).most_common(1)[0][0]
     body = [row for _, row in sample[len(sample) // 2 :] if len(row) == width]
-    used = {i for row in body for i, cell in enumerate(row) if cell.strip()}
-    for position, (_, row) in enumerate(sample):
-        named = {i for i, cell in enumerate(row) if cell.strip()}
-        if used <= named or (len(used) > 1 and used - named == {0}):  # Row numbers often have no name.
-            return position
-    raise DataError(f"{path} has no line that names every column. Add a header line.")
+    filled = collections.Counter(i for row in body for i, cell in enumerate(row) if cell.strip())
+    usual = {i for i, count in filled.items() if count > len(body) / 2}
+    # If no early row names them all, the rarely used columns are remarks beside the table.
+    for used, rows in (set(filled), sample[: len(sample) // 2 + 1]), (usual, sample):
+        for position, (_, row) in enumerate(rows):
+            named = {i for i, cell in enumerate(row) if cell.strip()}
+            if used <= named or (len(used) > 1 and used - named == {0}):  # Row numbers often have no name.
+                return position
+    raise DataError(f"{name} has no line that names every column. Add a header line.")
 
 
-def _check_header(path: Path, sample: list[_Row]) -> None:
+def _check_header(name: str, sample: list[Row]) -> None:
     """Refuses a header that is really the first row of data. Years or wavelengths may name columns."""
     line, header = sample[0][0], [cell.strip() for cell in sample[0][1]]
     numbers = [cell for cell in header if re.fullmatch(r"[-+]?[.,]?\d[-+\d.,:/eET ]*", cell)]
     if not numbers or (len(numbers) > 1 and numbers == [str(i) for i in range(len(numbers))]):
         return  # The latter are pandas' default names.
+    below = [[row[i].strip() for _, row in sample[1:] if i < len(row)] for i in range(len(header))]
     values = pd.to_numeric(np.array(numbers, object), errors="coerce")
     like_names = all(map(str.isdigit, numbers)) or (len(numbers) > 2 and (np.diff(values) > 0).all())
-    for i, cell in enumerate(header):
-        below = [row[i].strip() for _, row in sample[1:] if i < len(row)]
-        is_name = cell not in (*numbers, *below) and cell.lower() not in ("", "na", "nan", "?")
-        if is_name and (like_names or any(re.match(r"[-+.]?\d", value) for value in below)):
+    if len(numbers) == 1 and numbers[0] in below[header.index(numbers[0])]:
+        like_names = False  # A label, which other rows have too.
+    for cell, column in zip(header, below, strict=True):
+        is_name = cell not in (*numbers, *column) and cell.lower() not in ("", "na", "nan", "?")
+        if is_name and (like_names or any(re.match(r"[-+.]?\d", value) for value in column)):
             return
     raise DataError(
-        f"{path}, line {line} looks like data ({listed(header, 4)}), and no line above it names every "
+        f"{name}, line {line} looks like data ({listed(header, 4)}), and no line above it names every "
         "column. Add or complete the header line."
     )
 
 
-def _cells(path: Path, titles: list[str], rows: Iterator[_Row], separator: str) -> Table:
-    width = max(i for i, title in enumerate(titles) if title) + 1
-    chunks, lines, count = [], [], 0
-    while chunk := list(itertools.islice(rows, max(1, 1_000_000 // width))):
-        for line, row in chunk:
-            if len(row) < width or "".join(row[width:]).strip():
+class TableBuilder:
+    """Collects the rows below a header, a block at a time. Blank rows are counted and not kept."""
+
+    def __init__(self, name: str, header: list[str]) -> None:
+        self.name, self.titles = name, tidy_titles(name, header)
+        self.width = max(i for i, title in enumerate(self.titles) if title) + 1
+        self._chunks: dict[str, list[pa.Array]] = {title: [] for title in self.titles if title}
+        self._lines: list[np.ndarray] = []
+        self._row_numbers: list[np.ndarray] = []
+        self._seen = self._kept = 0
+
+    def add_rows(self, rows: Sequence[Row]) -> None:
+        """Adds rows of any length, and raises for one that does not fit the header."""
+        width, padded = self.width, []
+        for line, row in rows:
+            if is_blank(row):
+                row = [""] * width
+            elif len(row) < width or "".join(row[width:]).strip():
                 raise DataError(
-                    f"{path}, line {line} has {len(row)} cells ({listed(row, 4)}), and the header has "
+                    f"{self.name}, line {line} has {len(row)} cells ({listed(row, 4)}), and the header has "
                     f"{width}. Remove the line if it is not data; quote any cell that holds the separator."
                 )
-        count += len(chunk)
-        limits.check_size(limits.CELLS, count * width, "cells or more", str(path))
-        columns = zip(titles, zip(*(row[:width] for _, row in chunk), strict=True), strict=False)
-        chunks.append(pa.table({title: pa.array(cells, pa.string()) for title, cells in columns if title}))
-        lines += [line for line, _ in chunk]
-    if not chunks:
-        raise DataError(f"{path} has a header and no rows of data.")
-    arrow = pa.concat_tables(chunks)
-    cells = {title: tidy(arrow[title]) for title in arrow.column_names}
-    return Table(str(path), cells, np.array(lines), np.arange(1, count + 1), separator)
+            padded.append(row[:width])
+        if padded:
+            columns = [pa.chunked_array([cells], pa.string()) for cells in zip(*padded, strict=True)]
+            self.add_columns(columns, np.array([line for line, _ in rows]))
+
+    def add_columns(self, columns: Sequence[pa.ChunkedArray], lines: np.ndarray) -> None:
+        """Adds a block that has one column of text for each cell of the header."""
+        columns = [tidy(column) for column in columns]
+        filled = np.zeros(len(lines), bool)
+        for column in columns:
+            if not filled.all():
+                filled |= pc.match_substring_regex(column, "[^- ]" if len(columns) > 1 else ".").to_numpy()
+        for title, column in zip(self.titles, columns, strict=False):
+            if title:
+                self._chunks[title] += (column if filled.all() else column.filter(filled)).chunks
+        self._lines.append(lines[filled])
+        self._row_numbers.append(self._seen + 1 + np.flatnonzero(filled))
+        self._seen += len(lines)
+        self._kept += int(filled.sum())
+        limits.check_size(limits.CELLS, self._kept * self.width, "cells or more", self.name)
+
+    def build(self, separator: str | None) -> Table:
+        if not self._kept:
+            raise DataError(f"{self.name} has a header and no rows of data.")
+        cells = {title: pa.chunked_array(chunks, pa.string()) for title, chunks in self._chunks.items()}
+        lines, row_numbers = np.concatenate(self._lines), np.concatenate(self._row_numbers)
+        table = Table(self.name, cells, lines, row_numbers, separator)
+        _refuse_totals(table)
+        return table
 
 
 def _refuse_totals(table: Table) -> None:
@@ -137,31 +159,6 @@ def _refuse_totals(table: Table) -> None:
         if (
             fold(last.as_py()) in _TOTALS
             and len(table.cells) > 1
-            and pc.sum(pc.equal(column, last)).as_py() == 1
+            and pc.equal(column, last).to_numpy().sum() == 1
         ):
             raise table.error(-1, name, "marks a row of totals, which is not data. Remove the line.")
-
-
-def read_delimited(path: Path) -> Table:
-    """Reads UTF-8 text. Titles above the header, empty rows and unnamed row numbers are passed over."""
-    limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            head = list(itertools.islice((line for line in file if line.strip(" \t\n,;")), _SAMPLE_ROWS))
-            if not head:
-                raise DataError(f"{path} is empty.")
-            separator = _separator(head)
-            file.seek(0)
-            rows = _rows(path, file, separator)
-            if not (sample := list(itertools.islice(rows, _SAMPLE_ROWS))):
-                raise DataError(f"{path} is empty.")
-            sample = sample[_find_header(path, sample) :]
-            _check_header(path, sample)
-            titles = tidy_titles(str(path), sample[0][1])
-            table = _cells(path, titles, itertools.chain(sample[1:], rows), separator)
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except duckdb.Error as error:
-        raise DataError(f"{path} does not read as a table: {str(error).splitlines()[0]}") from error
-    _refuse_totals(table)
-    return table

@@ -5,15 +5,29 @@ import pyarrow.compute as pc
 
 from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
-from bayesian_layers.experiments.data.source import Labels, Source
-from bayesian_layers.tabular.cells import UNKNOWN
-from bayesian_layers.tabular.description import Features, column_values, describe, read_features
+from bayesian_layers.experiments.data.source import Labels, Source, label_name
+from bayesian_layers.tabular.cells import UNKNOWN, matches
+from bayesian_layers.tabular.description import (
+    Features,
+    column_values,
+    describe,
+    learn_dialect,
+    read_features,
+)
 from bayesian_layers.tabular.dialect import Dialect
 from bayesian_layers.tabular.errors import DataError, listed
-from bayesian_layers.tabular.meanings import Meaning, meaning
+from bayesian_layers.tabular.meanings import FEW_VALUES, Meaning, meaning
 from bayesian_layers.tabular.reading import TableReader
 from bayesian_layers.tabular.spelling import match_spelling
 from bayesian_layers.tabular.table import Table
+
+
+def _is_number(class_name: str) -> bool:
+    """Whether the name survives being read as a number."""
+    try:
+        return label_name(float(class_name)) == class_name
+    except ValueError:
+        return False
 
 
 class TableSource(Source):
@@ -54,6 +68,10 @@ class TableSource(Source):
                 "For text, pass --model bert."
             )
         width = len(description.named("number", "date"))
+        if self.meaning(target) == "number":  # A short file of test rows may not show how it is written.
+            dialect = learn_dialect(self.reader, {target: "number"})
+            description.decimal_marks.update(dialect.decimal_marks)
+            description.units.update(dialect.units)
         return Schema("table", (width,), target=target, **vars(description))
 
     def _text_column(self, inputs: list[str]) -> str:
@@ -95,13 +113,31 @@ class TableSource(Source):
             raise DataError(f"{where} is empty, and this model takes no missing values. Fill it in.")
         return x.reshape(-1, *schema.shape)
 
+    def _numbers_would_merge_labels(self, column: str, schema: Schema) -> bool:
+        """Whether the target has classes such as `1.1` and `1.10`, `7` and `007`, or of over 15 digits."""
+        if self.options.task == "regression":
+            return False
+        cells = self.reader.columns[column].cells
+        if not self.options.task and len(cells.values) > min(FEW_VALUES, max(2, cells.counts.sum() / 3)):
+            return False
+        if matches(cells.values, r"[-+]?\d{16,}").any():
+            return True
+        # 1, +1 and 1.0 are one label.
+        spellings = cells.values.str.replace(r"^\+|[.,]0*$", "", regex=True).str.replace(
+            "^-0$", "0", regex=True
+        )
+        numbers = self.reader.numbers(column, schema)
+        return spellings.nunique() > len(np.unique(numbers[~np.isnan(numbers)]))
+
     def labels(self, schema: Schema) -> Labels:
         column = self.table.find(schema.target, "the target")
-        worded = any(character.isalpha() for name in schema.class_names for character in name)
-        meaning = "category" if worded else self.meaning(column)
+        meaning = self.meaning(column) if all(map(_is_number, schema.class_names)) else "category"
+        undecided = schema.task == "classification" and not schema.class_names
+        if meaning == "number" and undecided and self._numbers_would_merge_labels(column, schema):
+            meaning = "category"
         if meaning == "date":
             raise DataError(f"{self.name}: the target {column!r} holds dates. Choose another with --target.")
-        values = self.values(column, meaning or "number")
+        values = column_values(self.reader, column, meaning or "number", schema)
         if meaning == "category" and not self.reader.is_declared_categorical(column):
             codes, texts = self.table.distinct(column)
             values = texts.mask(texts.str.lower().isin(UNKNOWN), "").to_numpy(object)[codes]

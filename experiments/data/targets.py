@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from bayesian_layers.experiments.data.schema import Schema, Task
-from bayesian_layers.experiments.data.source import Labels
+from bayesian_layers.experiments.data.source import Labels, label_name
 from bayesian_layers.tabular.errors import DataError, listed
+from bayesian_layers.tabular.meanings import FEW_VALUES
+from bayesian_layers.tabular.precision import origin
 from bayesian_layers.tabular.spelling import look_alikes, match_spelling
-
-_FEW_VALUES = 20
 
 
 def _spelled(labels: Labels) -> tuple[np.ndarray, list[str]]:
@@ -20,7 +20,7 @@ def _spelled(labels: Labels) -> tuple[np.ndarray, list[str]]:
     if labels.are_text:
         return codes, list(values)
     if not labels.names:
-        return codes, [np.format_float_positional(value + 0.0, trim="-") for value in values]
+        return codes, [label_name(value) for value in values]
     if (bad := ~np.isin(labels.values, np.arange(len(labels.names)))).any():
         row = int(bad.argmax())
         raise DataError(
@@ -35,7 +35,7 @@ def _infer_task(parts: Sequence[Labels]) -> Task:
         return "classification"
     values = np.concatenate([part.values for part in parts])
     distinct = np.unique(values)
-    few = len(distinct) <= min(_FEW_VALUES, max(2, len(values) / 3))
+    few = len(distinct) <= min(FEW_VALUES, max(2, len(values) / 3))
     indices = np.array_equal(distinct, np.arange(len(distinct))) and len(values) >= 10 * len(distinct)
     balanced = np.ptp(np.unique(values, return_counts=True)[1]) <= len(values) / len(distinct)
     whole = (distinct == distinct.round()).all()
@@ -53,18 +53,18 @@ def describe_target(schema: Schema, parts: Sequence[Labels], task: Task | None) 
     """Adds the task and the classes, from the training sources' labels, none of them missing."""
     target, rows = schema.target, sum(len(part.values) for part in parts)
     if (task or _infer_task(parts)) == "regression":
-        values = np.concatenate([regression_targets(part) for part in parts])
+        values = np.concatenate([_numbers(part) for part in parts])
         if np.ptp(values) == 0:
             raise DataError(
-                f"The target {target!r} is {values[0, 0]:g} in every row: there is nothing to learn."
+                f"The target {target!r} is {values[0]:g} in every row: there is nothing to learn."
             )
-        return dataclasses.replace(schema, task="regression")
+        return dataclasses.replace(schema, task="regression", target_origin=origin(values))
     found = {name for part in parts for name in _spelled(part)[1]}
     if len(found) < 2:
         raise DataError(
             f"The target {target!r} has one class only, {listed(found)}; at least two are needed."
         )
-    if len(found) > max(_FEW_VALUES, rows / 2):
+    if len(found) > max(FEW_VALUES, rows / 2):
         raise DataError(
             f"The target {target!r} has {len(found):,} different values in {rows:,} rows, too many for "
             "classes. Choose another column with --target, or pass --task regression."
@@ -79,13 +79,12 @@ def describe_target(schema: Schema, parts: Sequence[Labels], task: Task | None) 
     return dataclasses.replace(schema, task="classification", class_names=tuple(names))
 
 
-def regression_targets(labels: Labels) -> np.ndarray:
-    """float32 `[rows, 1]`."""
+def _numbers(labels: Labels) -> np.ndarray:
     values = pd.to_numeric(labels.values, errors="coerce") if labels.are_text else labels.values
     if (bad := ~(np.abs(values) <= np.finfo(np.float32).max)).any():
         row = int(bad.argmax())
         raise DataError(f"{labels.where(row)}: {listed(labels.values[[row]])} is not a finite number.")
-    return values.astype(np.float32)[:, None]
+    return values.astype(np.float64)
 
 
 def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
@@ -108,4 +107,7 @@ def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
 
 
 def encode_target(labels: Labels, schema: Schema) -> np.ndarray:
-    return regression_targets(labels) if schema.task == "regression" else class_indices(labels, schema)
+    """float32 `[rows, 1]` for regression, else int32 `[rows]`."""
+    if schema.task == "classification":
+        return class_indices(labels, schema)
+    return (_numbers(labels) - schema.target_origin).astype(np.float32)[:, None]

@@ -23,7 +23,24 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
-        raise RunError(f"Cannot read {path} ({error}). Restore it, or choose another --out.") from error
+        raise RunError(
+            f"Cannot read {path} ({error}). It is damaged: delete it, and repeat the command."
+        ) from error
+
+
+def stored_fingerprint(out: Path) -> str | None:
+    """The fingerprint of the data that the folder's run was started with."""
+    return _read_identity(out).get("data") if (out / _IDENTITY).is_file() else None
+
+
+def _read_identity(out: Path) -> dict[str, Any]:
+    try:
+        return read_json(out / _IDENTITY)
+    except RunError as error:
+        raise RunError(
+            f"{out / _IDENTITY} is damaged, so the run's settings are unknown. Restore it, or choose "
+            "another --out."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -52,7 +69,7 @@ def _refuse_other_settings(out: Path, identity: dict[str, Any]) -> None:
         return "unset" if value is None else json.dumps(value)
 
     # A flag added since the folder was written counts as having had its default.
-    before = json.loads(json.dumps(Settings().identity)) | read_json(out / _IDENTITY)
+    before = json.loads(json.dumps(Settings().identity)) | _read_identity(out)
     changes = [
         f"--{name.replace('_', '-')} was {shown(before.get(name))}, now {shown(value)}"
         for name, value in identity.items()

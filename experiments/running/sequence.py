@@ -5,9 +5,10 @@ import os
 import zlib
 
 from bayesian_layers.experiments.config import RunError, Settings
-from bayesian_layers.experiments.data import load_problem
+from bayesian_layers.experiments.data import DataError, Problem, Schema, load_problem
+from bayesian_layers.experiments.data.schema import FILE_NAME
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, speed_up_convolutions
-from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running import damage, folder
 from bayesian_layers.recipes.methods import RECIPES
 
 
@@ -20,7 +21,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     _check_method_names(settings)
     sources = (*settings.data, *settings.validation, *settings.test, *settings.ood)
     # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
-    problem = load_problem(settings.data, **settings.reading) if all(map(os.path.isfile, sources)) else None
+    problem = _load(settings) if all(map(os.path.isfile, sources)) else None
     if settings.architecture in ("lenet", "wrn"):
         speed_up_convolutions()
     import_tensorflow_quietly()
@@ -30,16 +31,19 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     from bayesian_layers.experiments.running.steps import export_and_score, train_and_save
 
     strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
-    jobs = make_jobs(settings, problem or load_problem(settings.data, **settings.reading), strategy)
+    jobs = make_jobs(settings, problem or _load(settings), strategy)
     problem, chief = jobs[0].problem, is_chief(strategy)
     with folder.claimed(settings, problem.fingerprint) if chief else contextlib.nullcontext():
-        pending = [job.method for job in jobs if not (job.folder / "model.keras").exists()]
+        damage.refuse_damaged(settings.folder, [n for n in RECIPES.names() if n not in settings.method])
+        pending = [job.method for job in jobs if not damage.is_trained(job.folder)]
         view = repr((problem.fingerprint, settings.identity, pending))
         require_agreement(
             strategy, zlib.crc32(view.encode()), "the data, the settings or the methods still to train"
         )
         if chief:
             print(*problem.notes, f"Writing to {settings.folder}", sep="\n", flush=True)
+            for job in jobs:
+                damage.repair(job.folder, problem.schema)
         for job in jobs:
             if job.method in pending:
                 train_and_save(job)
@@ -53,6 +57,19 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
         require_agreement(
             strategy, 0, "the end of the run"
         )  # A worker that left early would bring the chief down.
+
+
+def _load(settings: Settings) -> Problem:
+    """Reads the data. A run that an earlier version began goes on with the columns that it chose then."""
+    problem = load_problem(settings.data, **settings.reading)
+    before = folder.stored_fingerprint(settings.folder)
+    stored = next(settings.folder.glob(f"*/{FILE_NAME}"), None)
+    if stored and before not in (None, problem.fingerprint):
+        with contextlib.suppress(DataError):  # It is other data, which `folder.claimed` will say.
+            schema = Schema.load(stored.parent)
+            if schema.columns and not schema.header:  # Only the first release stored no header.
+                return load_problem(settings.data, schema=schema, **settings.reading)
+    return problem
 
 
 def _check_method_names(settings: Settings) -> None:

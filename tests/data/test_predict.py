@@ -10,6 +10,7 @@ import tensorflow as tf
 from PIL import Image
 
 import bayesian_layers as bl
+from bayesian_layers.calibration.conformal import ConformalIntervals, ConformalSets
 from bayesian_layers.decisions import Deferral
 from bayesian_layers.experiments.cli.prediction import as_text, predict
 from bayesian_layers.experiments.data import DataError, load_problem
@@ -85,6 +86,46 @@ def test_regression_in_the_targets_units(table, tmp_path, capsys):
         result[["mean", "variance"]], np.c_[expected["mean"], expected["variance"]], 1e-5
     )
     assert result.lower_90[0] < result["mean"][0] < result.upper_90[0]
+
+
+def test_answers_keep_their_rows_and_the_chosen_columns(table, tmp_path, capsys):
+    problem = load_problem(tmp_path / "train.csv")
+    model = save_model(problem, tmp_path, "categorical", ConformalSets(level=0.9, threshold=0.0))
+    (tmp_path / "new.csv").write_text(
+        "ID,size,town,entropy\n007,1,Oslo,a\n,,,\n=1+1,2,Oslo,b\n\n1.10,3,Oslo,c\n"
+    )
+    predict(tmp_path, tmp_path / "new.csv", keep=["id", "entropy"], batch_size=2)
+    output = capsys.readouterr()
+    result = pd.read_csv(io.StringIO(output.out), dtype={"ID": str})
+    assert result.iloc[:, :3].to_dict("list") == {
+        "row": [1, 3, 5],
+        "ID": ["007", "'=1+1", "1.10"],
+        "input_entropy": ["a", "b", "c"],
+    }
+    assert "2 in all; the first is row 2" in output.err
+    assert set(result.prediction_set) == {"'=cmd() | low"}
+    x = {"numbers": np.float32([[1], [2], [3]]), "categories": np.full((3, 1), "Oslo", object)}
+    np.testing.assert_allclose(result.p_low, model.predictive(x).mean[:, 1], atol=1e-6)
+    with pytest.raises(DataError, match=r"no column 'owner' \(--keep\)"):
+        predict(tmp_path, tmp_path / "new.csv", keep=["owner"])
+
+
+def test_a_target_far_from_zero_keeps_its_values_and_its_bounds(tmp_path, capsys):
+    times = 1.7e9 + np.arange(0, 200, 3)
+    pd.DataFrame({"x": np.sin(times), "time": times}).to_csv(tmp_path / "t.csv", index=False)
+    problem = load_problem(tmp_path / "t.csv", test=tmp_path / "t.csv")
+    (x, y), origin = problem.test.arrays(), problem.schema.target_origin
+    np.testing.assert_array_equal(y[:, 0].astype(float) + origin, times)
+    likelihood = bl.likelihoods.Gaussian(
+        0.1, target_mean=problem.target_mean, target_scale=problem.target_scale
+    )
+    model = save_model(problem, tmp_path, likelihood, ConformalIntervals(level=0.9, deviations=2.0))
+    predict(tmp_path, tmp_path / "t.csv")
+    result, predictive = printed(capsys), model.predictive(x)
+    mean, reach = np.float64(predictive.mean), 2 * np.sqrt(predictive.variance)
+    expected = np.hstack([mean, *predictive.interval(0.9), mean - reach, mean + reach])
+    found = result[["mean", "lower_90", "upper_90", "lower", "upper"]]
+    np.testing.assert_allclose(found - origin, expected, atol=0.01)
 
 
 def test_images_are_named_by_file(tmp_path, capsys):

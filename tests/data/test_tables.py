@@ -146,10 +146,10 @@ def test_bad_tables_get_one_line_that_names_the_cause(message, homes, load):
     assert "\n" not in str(error.value)
 
 
-def test_other_encodings_unknown_targets_and_sizes_are_refused(homes, load, tmp_path, monkeypatch):
-    (tmp_path / "latin.csv").write_text(csv(homes), encoding="latin-1")
-    with pytest.raises(DataError, match="not UTF-8"):
-        load_problem(tmp_path / "latin.csv")
+def test_binary_files_unknown_targets_and_sizes_are_refused(homes, load, tmp_path, monkeypatch):
+    (tmp_path / "binary.csv").write_bytes(bytes(range(256)))
+    with pytest.raises(DataError, match="not text in UTF-8"):
+        load_problem(tmp_path / "binary.csv")
     with pytest.raises(DataError, match=r"no column 'cost'.*'price'"):
         load(csv(homes), target="cost")
     monkeypatch.setattr(limits, "TEXT_BYTES", 100)
