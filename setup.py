@@ -47,6 +47,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "hypothesis",
+            "mapie>=1.2",  # An oracle for the tests of conformal prediction.
             "ruff",
             "mypy",
             "import-linter",

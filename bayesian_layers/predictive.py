@@ -239,6 +239,13 @@ class Stage(Configurable):
         """Further entries for `predict` and the export, from the fully adjusted predictive."""
         return {}
 
+    def outputs_for(self, predictive: Predictive, inputs: Any) -> dict[str, tf.Tensor]:
+        """`outputs`, for a stage that also reads the rows' inputs."""
+        return self.outputs(predictive)
+
+    def check_inputs(self, inputs: Any) -> None:
+        """Warns of rows that the stage was not fitted for. `predict` calls it, outside the compiled step."""
+
 
 class Threshold(Stage):
     """A threshold fitted to the model's current predictions. Recalibrating the model removes it."""

@@ -121,6 +121,18 @@ class DrawNoise(Noise):
         return _open_unit_interval(bits)
 
 
+def uniform_of_rows(x: Any, seed: int) -> tf.Tensor:
+    """One uniform number for each row, from its bits and the seed. Zeros at its end change nothing."""
+    key = _scramble(tf.constant(seed % 2**32, tf.uint32) + 1)
+    for part in tf.nest.flatten(x):
+        numbers = tf.strings.to_hash_bucket_fast(part, 2**24) if part.dtype == tf.string else part
+        size = tf.reduce_prod(tf.shape(part)[1:])
+        bits = tf.bitcast(tf.reshape(tf.cast(numbers, tf.float32), [tf.shape(part)[0], size]), tf.uint32)
+        terms = _scramble(bits * (2 * _positions(size) + 1))
+        key = _scramble(key + tf.bitcast(tf.reduce_sum(tf.bitcast(terms, tf.int32), 1), tf.uint32))
+    return _open_unit_interval(key)
+
+
 def _positions(size: Any) -> tf.Tensor:
     return tf.bitcast(tf.range(1, size + 1), tf.uint32)
 

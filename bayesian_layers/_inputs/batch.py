@@ -3,9 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._inputs.weights import product
+
+UNEVEN_BATCHES = (
+    "Expected batches whose outputs have one size, so that they can be joined. Pad the batches to one length, "
+    "or take them one at a time from `model.iter_predictive(x)`."
+)
 
 
 class Batch(NamedTuple):
@@ -67,7 +73,13 @@ def join(batches: list[Any]) -> Any:
     """Structures of tensors, end to end along the rows."""
     if len(batches) == 1:
         return batches[0]
-    return tf.nest.map_structure(lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *batches)
+
+    def joined(*parts: Any) -> Any:
+        if parts[0] is not None and any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+            raise ValueError(UNEVEN_BATCHES)
+        return None if parts[0] is None else tf.concat(parts, 0)
+
+    return tf.nest.map_structure(joined, *batches)
 
 
 def pieces(parts: Any, rows: int) -> Iterator[Any]:
@@ -76,3 +88,26 @@ def pieces(parts: Any, rows: int) -> Iterator[Any]:
     if count <= rows:
         return iter([parts])
     return (take_rows(parts, slice(start, start + rows)) for start in range(0, count, rows))
+
+
+class JoinedArrays:
+    """Batches of arrays by name, end to end. They grow in place, so a large result is never held twice."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+        self._rows = 0
+
+    def add(self, batch: Mapping[str, Any]) -> None:
+        start = self._rows
+        for name, values in batch.items():
+            values = np.asarray(values)
+            whole = self._arrays.setdefault(name, values[:0].copy())
+            if whole.shape[1:] != values.shape[1:]:
+                raise ValueError(UNEVEN_BATCHES)
+            self._rows = start + len(values)
+            if self._rows > len(whole):
+                whole.resize((self._rows + start // 8, *whole.shape[1:]), refcheck=False)
+            whole[start : self._rows] = values
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: whole[: self._rows] for name, whole in self._arrays.items()}

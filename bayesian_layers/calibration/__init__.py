@@ -1,6 +1,15 @@
 """Recalibration after training. Each `fit_...` attaches a stage that is saved and exported with the model."""
 
-from bayesian_layers.calibration.conformal import ConformalIntervals, ConformalSets, fit_conformal
+from bayesian_layers.calibration.conformal import (
+    AdaptiveConformal,
+    ConformalIntervals,
+    ConformalRegions,
+    ConformalSets,
+    MissRate,
+    fit_conformal,
+    fit_miss_rate,
+    update_conformal,
+)
 from bayesian_layers.calibration.scaling import (
     Temperature,
     VarianceScale,
@@ -9,11 +18,16 @@ from bayesian_layers.calibration.scaling import (
 )
 
 __all__ = [
+    "AdaptiveConformal",
     "ConformalIntervals",
+    "ConformalRegions",
     "ConformalSets",
+    "MissRate",
     "Temperature",
     "VarianceScale",
     "fit_conformal",
+    "fit_miss_rate",
     "fit_temperature",
     "fit_variance_scale",
+    "update_conformal",
 ]

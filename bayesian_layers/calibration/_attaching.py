@@ -1,6 +1,6 @@
 """Fits a stage for a model's one output, or for each of several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bayesian_layers._inputs.sources import Data
@@ -16,16 +16,24 @@ def attach_fitted(
     model: BayesianModel,
     fit: Callable[[Data, str], Stage],
     rows: tuple[Any, Any, Any],
-    output: str | None,
+    output: str | Sequence[str] | None,
     suits: Callable[[Likelihood], bool],
+    replaces: type[Stage] | None = None,
 ) -> Any:
     """Attaches what `fit` makes of the `(x, y, sample_weight)` rows for the named output, and returns it.
 
-    Where there are several outputs and none is named, it does so for each that `suits`, and returns a dict.
+    Where there are several outputs and none is named, it does so for each that `suits`. Then, and for a list
+    of names, it returns a dict.
+
+    Args:
+        replaces: the class of the stages that a new one takes the place of, if not only its own.
     """
     likelihoods = likelihoods_of(model)
-    is_one = output is not None or SINGLE in likelihoods
-    names = [output_name(model, output)] if is_one else [n for n, one in likelihoods.items() if suits(one)]
+    is_one = isinstance(output, str) or (output is None and SINGLE in likelihoods)
+    if output is None:
+        names = [name for name, one in likelihoods.items() if is_one or suits(one)]
+    else:
+        names = [output_name(model, name) for name in ([output] if isinstance(output, str) else output)]
     if not names:
         raise ValueError(f"Expected an output that this calibration suits. None of {list(likelihoods)} does.")
     data, stages = labelled(model, *rows), {}
@@ -33,5 +41,6 @@ def attach_fitted(
     for name in names:
         stages[name] = fit(data, name)
         stages[name].output = name or None
+        model.detach(replaces or type(stages[name]), output=name or None)
         model.attach(stages[name])
     return stages[names[0]] if is_one else stages

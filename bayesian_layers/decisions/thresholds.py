@@ -6,10 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from bayesian_layers._config import register
 from bayesian_layers.decisions._reading import class_probabilities, require_predictive, uncertainty
 from bayesian_layers.predictive import Predictive, Threshold
+
+TESTED_THRESHOLDS = 20
 
 
 def _validation_scores(predictive: Predictive, score: str) -> np.ndarray:
@@ -68,27 +71,33 @@ class Deferral(_UncertaintyThreshold):
         error_rate: float | None = None,
         budget: float | None = None,
         score: str | None = None,
+        level: float | None = None,
     ) -> Self:
         """Picks the threshold on validation rows. On new rows the rates hold up to sampling error.
 
         Args:
             error_rate: defer as few rows as keep the error rate of the answered ones at most this. Needs `y`.
             budget: defer at most this share of the rows. Alone it is used up; with `error_rate` it is a cap.
+            level: allows for that error, so that `error_rate` holds on new rows with this probability, such
+                as 0.9 (Geifman and El-Yaniv, 2017). The rows must have been used for nothing else.
         """
         require_predictive(predictive)
         _require_share(error_rate=error_rate, budget=budget)
         if error_rate is None and budget is None:
             raise ValueError("Expected a target: pass `error_rate`, `budget` or both.")
+        if level is not None and (error_rate is None or not 0 < level < 1):
+            raise ValueError(f"Expected `level` between 0 and 1, with an `error_rate`. Received: {level!r}")
         score = score or ("confidence" if predictive.likelihood.is_classification else "variance")
         scores = _validation_scores(predictive, score)
-        levels, level_of_row, counts = np.unique(scores, return_inverse=True, return_counts=True)
+        values, value_of_row, counts = np.unique(scores, return_inverse=True, return_counts=True)
         answered = np.cumsum(counts)  # Equal scores are answered or deferred together.
         allowed = np.flatnonzero(
             len(scores) - answered <= (1 if budget is None else budget) * len(scores) + 1e-9
         )
         last = allowed[0]
         if error_rate is not None:
-            rates = np.cumsum(np.bincount(level_of_row, _mistakes(predictive, y))) / answered
+            errors = np.cumsum(np.bincount(value_of_row, _mistakes(predictive, y)))
+            rates = errors / answered if level is None else _upper_bounds(errors, answered, level)
             if rates[allowed].min() > error_rate:
                 best = allowed[rates[allowed].argmin()]
                 raise ValueError(
@@ -100,14 +109,25 @@ class Deferral(_UncertaintyThreshold):
         elif answered[last] == len(scores):  # A budget of nothing defers no new row either.
             return cls(threshold=float(np.finfo(np.float32).max), score=score)
         # Halfway to the next score, so that rounding does not move a validation row across.
-        halfway = np.float32(levels[last : last + 2].mean())
-        return cls(threshold=float(levels[last] if halfway in levels else halfway), score=score)
+        halfway = np.float32(values[last : last + 2].mean())
+        return cls(threshold=float(values[last] if halfway in values else halfway), score=score)
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         accept = self._passes(predictive)
         if not predictive.likelihood.is_classification or predictive.confidence.shape.rank > 1:
             return {"accept": accept}
         return {"accept": accept, "decision": tf.where(accept, _top_class(predictive, "Deferral"), -1)}
+
+
+def _upper_bounds(errors: np.ndarray, answered: np.ndarray, level: float) -> np.ndarray:
+    """Clopper-Pearson bounds on the error rates of some thresholds, all true at once; 1 for the others."""
+    shares = np.arange(1, TESTED_THRESHOLDS + 1) / TESTED_THRESHOLDS
+    tested, bounds = np.unique(np.searchsorted(answered, shares * answered[-1])), np.ones(len(errors))
+    wrong, right = errors[tested], answered[tested] - errors[tested]
+    bounds[tested] = np.where(
+        right > 0, special.betaincinv(wrong + 1, right, 1 - (1 - level) / len(shares)), 1
+    )
+    return bounds
 
 
 def _mistakes(predictive: Predictive, y: Any) -> np.ndarray:

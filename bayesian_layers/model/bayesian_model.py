@@ -18,7 +18,7 @@ from bayesian_layers._compat.replicas import ShareStatistics, scope_of, spans_wo
 from bayesian_layers._config import register, require_count
 from bayesian_layers._draws.sampling import ensemble_size_of, trial_draw
 from bayesian_layers._files import atomic_path
-from bayesian_layers._inputs.batch import join, pick, pieces, rows_in, take_rows, unpack
+from bayesian_layers._inputs.batch import JoinedArrays, join, pick, pieces, rows_in, take_rows, unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import Signature, zero_row
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data, is_stream
@@ -122,9 +122,7 @@ class BayesianModel(TrainerBase):
         tensors, and makes no checks.
         """
         answer = self._answering("draws", samples, seed)
-        return self._as_predictive(
-            _joined([answer(inputs) for inputs in self._inputs(x, batch_size, samples)])
-        )
+        return self._as_predictive(join([answer(inputs) for inputs in self._inputs(x, batch_size, samples)]))
 
     def iter_predictive(
         self,
@@ -158,7 +156,7 @@ class BayesianModel(TrainerBase):
         `mutual_information`. With several outputs, each key starts with its output's name: `size_mean`.
         """
         require_count(steps=steps)
-        answer, batches = self._answering("summary", samples, seed), []
+        answer, results = self._answering("summary", samples, seed), JoinedArrays()
         callbacks = keras.callbacks.CallbackList(
             callbacks, add_progbar=verbose in (1, 2), verbose=verbose, epochs=1, steps=steps, model=self
         )
@@ -167,11 +165,9 @@ class BayesianModel(TrainerBase):
             callbacks.on_predict_batch_begin(number)
             outputs = answer(inputs)
             callbacks.on_predict_batch_end(number, {"outputs": outputs})
-            batches.append({name: np.asarray(value) for name, value in outputs.items()})
+            results.add(outputs)
         callbacks.on_predict_end()
-        _require_one_size(batches)
-        # The batches are emptied on the way, so that little is held twice.
-        return {name: np.concatenate([batch.pop(name) for batch in batches]) for name in list(batches[0])}
+        return results.arrays()
 
     def predict_on_batch(self, x: Any) -> dict[str, np.ndarray]:
         return self.predict(x, verbose=0)
@@ -180,7 +176,7 @@ class BayesianModel(TrainerBase):
     def call(self, inputs: Any, training: bool | None = None) -> dict[str, tf.Tensor]:
         """What `predict` returns, as tensors. Inside a graph, a row with a NaN input comes back as NaN."""
         answer = self._answering("summary", None, OWN_SEED)
-        return _joined([answer(batch) for batch in self._inputs(inputs, None, None)])
+        return join([answer(batch) for batch in self._inputs(inputs, None, None)])
 
     def _inputs(
         self, x: Any, batch_size: int | None, samples: int | None, steps: int | None = None
@@ -617,18 +613,3 @@ class BayesianModel(TrainerBase):
             self.compile(**keras.saving.deserialize_keras_object(config))
             if self.optimizer is not None and self.trainable_variables:
                 self.optimizer.build(self.trainable_variables)
-
-
-def _require_one_size(batches: list[Any]) -> None:
-    sizes = {str([tuple(p.shape[1:]) for p in tf.nest.flatten(batch) if p is not None]) for batch in batches}
-    if len(sizes) > 1:
-        raise ValueError(
-            "Expected batches whose outputs have one size, so that they can be joined. Pad the batches to "
-            "one length, or take them one at a time from `model.iter_predictive(x)`."
-        )
-
-
-def _joined(batches: list[Any]) -> Any:
-    if len(batches) > 1:
-        _require_one_size(batches)
-    return join(batches)

@@ -63,6 +63,8 @@ class Predictor:
         """The result for one batch of tensors, eagerly or inside the caller's graph."""
         if not tf.executing_eagerly():
             return self._finish(request, x, self._draws(request, x).run(x, seed))
+        for stage in self.stages if request.result == "summary" else ():
+            stage.check_inputs(x)
         strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
         if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
             return take_rows(self._on_one_device(request, doubled(x), seed), slice(1))
@@ -130,7 +132,7 @@ class Predictor:
         for name, predictive in self.predictives(drawn).items():
             own = predictive.summary()
             for stage in self._stages_of(name):
-                own |= stage.outputs(predictive)
+                own |= stage.outputs_for(predictive, x)
             summary |= {output_key(name, key): value for key, value in own.items()}
         floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
         return _spoil_rows(summary, [self._signature.is_usable(value) for value in floats])

@@ -1,0 +1,19 @@
+"""Conformal prediction. A score says how badly a target suits a prediction, a pooling says which rows share a
+bound on that score, and a quantile of their scores is the bound.
+"""
+
+from bayesian_layers.calibration.conformal.drift import AdaptiveConformal, update_conformal
+from bayesian_layers.calibration.conformal.regions import ConformalIntervals, ConformalRegions, ConformalSets
+from bayesian_layers.calibration.conformal.risk import MissRate, fit_miss_rate
+from bayesian_layers.calibration.conformal.split import fit_conformal
+
+__all__ = [
+    "AdaptiveConformal",
+    "ConformalIntervals",
+    "ConformalRegions",
+    "ConformalSets",
+    "MissRate",
+    "fit_conformal",
+    "fit_miss_rate",
+    "update_conformal",
+]

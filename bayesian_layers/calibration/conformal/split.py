@@ -1,0 +1,108 @@
+"""Split conformal prediction (Papadopoulos et al., 2002; Lei et al., 2018)."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers._config import require_positive
+from bayesian_layers._inputs.sources import Data
+from bayesian_layers.calibration._attaching import attach_fitted
+from bayesian_layers.calibration.conformal.drift import AdaptiveConformal
+from bayesian_layers.calibration.conformal.nonconformity import score_name
+from bayesian_layers.calibration.conformal.pooling import Pooling
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.calibration.conformal.regions import (
+    Conformal,
+    ConformalIntervals,
+    ConformalRegions,
+    ConformalSets,
+    stored,
+)
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import likelihoods_of, reader_of
+from bayesian_layers.model.held_out import predicted
+
+
+def fit_conformal(
+    model: BayesianModel,
+    x: Any,
+    y: Any = None,
+    *,
+    level: float = 0.9,
+    batch_size: int | None = None,
+    score: str | None = None,
+    by: str | int | None = None,
+    adapt: float | None = None,
+    seed: int | None = 0,
+    sample_weight: Any = None,
+    output: str | Sequence[str] | None = None,
+) -> Any:
+    """Adds `prediction_set`, or `lower` and `upper`, to the model's outputs, and returns the stage that does.
+
+    If the n rows were used for nothing else, and new rows are exchangeable with them, a new row's targets are
+    covered with probability `level` or more. Without ties, it is at most `level` + 1 / (n + 1).
+
+    Args:
+        score: for classes, `"probability"` (the default), `"aps"` (Romano et al., 2020) or `"raps"`
+            (Angelopoulos et al., 2021). For numbers, `"deviation"` (the default) or `"quantile"` (Romano et
+            al., 2019).
+        by: where the guarantee holds. By default, on average over rows, for all of a row's targets at once.
+            `"class"`: within each class. `"target"`: for each of a row's targets alone. The name of an input,
+            or the name or number of a column: within each group of rows with one value of it.
+        adapt: a step size, such as 0.005, with which `update_conformal` follows a drift.
+        seed: randomises `"aps"` and `"raps"`. None turns that off, which gives larger sets.
+        sample_weight: for covariate shift, how much likelier each row's inputs are among the new rows
+            (Tibshirani et al., 2019). A new row is taken to weigh as much as the heaviest of these. Masked
+            and ignored targets, and those of weight 0, are left out.
+        output: for a model with several outputs, the one to cover, or a list to cover all at once. By default
+            each is covered by itself. For more than one, the result is a dict by their names.
+    """
+    require_level(level=level)
+    require_positive(adapt=adapt)
+    if isinstance(output, list | tuple) and output:
+        level = 1 - (1 - level) / len(output)  # Bonferroni's bound.
+
+    def fit(data: Data, name: str) -> Conformal:
+        pooling = Pooling.from_argument(by, reader_of(model).signature)
+        chosen = score_name(score, likelihoods_of(model)[name])
+        stage, parts = ConformalRegions(level, score=chosen, pooling=pooling, seed=seed), []
+        for batch, predictive in predicted(model, data, batch_size, name):
+            pooling.discover(predictive, batch.x)
+            parts.append(stage.worst_scores(batch, predictive))
+        _, pools, scores, weights = np.concatenate(parts, 1)
+        weights, members = weights / weights.max(initial=0), [pools == p for p in range(len(pooling.names))]
+        stage.bounds = tuple(stored(conformal_quantile(scores[m], level, weights[m])) for m in members)
+        _require_rows(stage, [weights[rows].sum() for rows in members])
+        if adapt is None:
+            return _simplest(stage)
+        if (weights < 1).any():
+            raise ValueError("Expected either `adapt` or weights that differ; got both.")
+        return AdaptiveConformal.starting_from(stage, adapt, [scores[rows] for rows in members])
+
+    return attach_fitted(model, fit, (x, y, sample_weight), output, lambda _: True, replaces=Conformal)
+
+
+def _require_rows(stage: ConformalRegions, counts: list[float]) -> None:
+    """Refuses too few rows in all, and warns of too few in some pools."""
+    pools = zip(stage.pooling.names, counts, stage.bounds, strict=True)
+    short = {name: float(f"{count:.3g}") for name, count, bound in pools if bound is None}
+    needed = f"at least {rows_needed(stage.level)} rows for level {stage.level:g}"
+    if not counts or (short and stage.pooling.by in ("all", "target") and len(short) == len(counts)):
+        raise ValueError(f"Expected {needed}; got {max(counts, default=0):g}. Add rows, or lower it.")
+    if short:
+        warnings.warn(
+            f"Each {stage.pooling.by} needs {needed}. These have too few, so nothing is ruled out for them: "
+            f"{dict(list(short.items())[:10])}",
+            stacklevel=5,
+        )
+
+
+def _simplest(stage: ConformalRegions) -> Conformal:
+    if stage.pooling.by == "all" and (bound := stage.bounds[0]) is not None:
+        if stage.score == "probability":
+            return ConformalSets(stage.level, -bound)
+        if stage.score == "deviation":
+            return ConformalIntervals(stage.level, bound)
+    return stage
