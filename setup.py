@@ -34,6 +34,8 @@ setup(
         "pandas>=2.2",
         "duckdb>=1.2",
         "pyarrow>=17",
+        "openpyxl>=3.1",
+        "charset-normalizer>=3.3",
         "pillow>=10.1",
         "matplotlib>=3.9",
         "jinja2>=3.1",
@@ -47,6 +49,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "hypothesis",
+            "polars",
             "mapie>=1.2",  # An oracle for the tests of conformal prediction.
             "ruff",
             "mypy",

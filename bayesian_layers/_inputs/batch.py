@@ -9,8 +9,8 @@ import tensorflow as tf
 from bayesian_layers._inputs.weights import product
 
 UNEVEN_BATCHES = (
-    "Expected batches whose outputs have one size, so that they can be joined. Pad the batches to one length, "
-    "or take them one at a time from `model.iter_predictive(x)`."
+    "Expected batches whose outputs have one size, so that they can be joined. Pad the batches to one "
+    "length, or take them one at a time from `model.iter_predictive(x)`."
 )
 
 

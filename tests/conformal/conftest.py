@@ -1,4 +1,4 @@
-"""Networks that return their first inputs, so that a test chooses the predictions. Later inputs name groups."""
+"""Networks that return their first inputs, so that a test chooses the predictions."""
 
 import keras
 import pytest

@@ -18,7 +18,7 @@ from bayesian_layers.calibration.conformal.quantile import conformal_quantile
 
 ROWS, SPLITS = 2000, 40
 RANDOM = np.random.default_rng(0)
-LOGITS = np.float32(RANDOM.normal(size=(ROWS, 4)) + [1.5, 1, 0, -1])
+LOGITS = np.float32(RANDOM.normal([1.5, 1, 0, -1], size=(ROWS, 4)))
 LABELS = np.argmax(LOGITS + RANDOM.gumbel(size=LOGITS.shape), 1)
 UNIT = bl.likelihoods.Gaussian
 
@@ -67,7 +67,7 @@ def test_by_class_a_rare_class_is_covered_where_the_average_misses_it(given):
     covered = over_splits(model, LOGITS, LABELS, 500, by="class")
     assert len(model.stages) == 1
     for label, at_most in enumerate([0.81, 0.81, 0.82, 0.85]):
-        assert_level(covered[:, LABELS == label], at_most)
+        assert_level(covered[:, label == LABELS], at_most)
 
 
 @pytest.mark.filterwarnings("ignore:Each group needs")
