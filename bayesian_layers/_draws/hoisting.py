@@ -17,6 +17,23 @@ _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "Trunc
 _COSTLY = ("StatelessRandomUniformFullIntV2", "StatelessWhile", "While", "Cholesky")
 
 
+class Runner:
+    """How the parts of a cut graph are run: as functions, and the draws one after another in a loop."""
+
+    takes_no_rows = True  # Whether a batch may be empty.
+
+    def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:
+        """The values of the `wanted` tensors of a traced function, where those `fed` have `values`."""
+        return traced.prune(fed, wanted)(*values)
+
+    def over_draws(self, one_draw: Callable[[Any], Tensors], draws: int, specs: Any) -> Tensors:
+        """What `one_draw` returns for each draw's number, stacked."""
+        return tf.map_fn(one_draw, tf.range(draws), fn_output_signature=specs, parallel_iterations=2)
+
+
+LOOP = Runner()
+
+
 class DrawGraph:
     """`function(x, seed, index) -> {name: [rows, ...]}`, traced for inputs like `spec`."""
 
@@ -78,10 +95,10 @@ class DrawGraph:
         }
         return list(self._evaluate(reads, {}, 0).values())
 
-    def run(self, x: Any, seed: tf.Tensor, draws: int, prepared: Tensors | None = None) -> Tensors:
+    def run(self, x: Any, seed: tf.Tensor, draws: int, prepared: Tensors, runner: Runner = LOOP) -> Tensors:
         """Each output as `[rows, draws, ...]`, or `[rows, 1, ...]` if the draw does not affect it."""
         given = {part.name: value for part, value in zip(self._x, tf.nest.flatten(x), strict=True)}
-        found = self._evaluate(self._outputs, given | {self._seed.name: seed} | (prepared or {}), draws)
+        found = self._evaluate(self._outputs, given | {self._seed.name: seed} | prepared, draws, runner)
         return {
             name: tf.transpose(value, [1, 0, *range(2, len(value.shape))])
             if self._outputs[name].op in self._varying
@@ -92,7 +109,7 @@ class DrawGraph:
     def _named(self, names: Iterable[str]) -> Tensors:
         return {name: self._traced.graph.get_tensor_by_name(name) for name in names}
 
-    def _evaluate(self, wanted: Tensors, given: Tensors, draws: int) -> Tensors:
+    def _evaluate(self, wanted: Tensors, given: Tensors, draws: int, runner: Runner = LOOP) -> Tensors:
         """The values of some tensors from those of others. Both lead with the draws where those matter."""
         varying = {name: t for name, t in wanted.items() if t.op in self._varying}
         fixed = {name: t for name, t in wanted.items() if name not in varying}
@@ -102,27 +119,27 @@ class DrawGraph:
         shared = {t.name: t for op in self._operations if op in looped for t in op.inputs}
         shared = {name: t for name, t in shared.items() if t.op not in self._varying and not _is_cheap(t)}
         known = {name: value for name, value in given.items() if name not in stacked}
-        found, shared_values = self._call((fixed, shared), known)
+        found, shared_values = self._call((fixed, shared), known, runner)
 
         def one_draw(index: tf.Tensor) -> Tensors:
             own = {self._index.name: index} | {name: value[index] for name, value in stacked.items()}
-            return self._call(varying, known | shared_values | own)
+            return self._call(varying, known | shared_values | own, runner)
 
         if varying:
             specs = {name: tf.TensorSpec(t.shape, t.dtype) for name, t in varying.items()}
-            found |= tf.map_fn(one_draw, tf.range(draws), fn_output_signature=specs, parallel_iterations=2)
+            found |= runner.over_draws(one_draw, draws, specs)
         return {
             name: tf.ensure_shape(found[name], [draws] * (name in varying) + t.shape.as_list())
             for name, t in wanted.items()
         }
 
-    def _call(self, wanted: Any, given: Tensors) -> Any:
+    def _call(self, wanted: Any, given: Tensors, runner: Runner) -> Any:
         """Runs just the operations that lie between the given tensors and the wanted ones."""
         flat = tf.nest.flatten(wanted)
         open_ = [t for t in flat if t.name not in given]
         read = {t.name for op in _ancestors(open_, given) for t in op.inputs}
-        fed = {name: value for name, value in given.items() if name in read}
-        values = self._traced.prune(list(self._named(fed).values()), open_)(*fed.values()) if open_ else []
+        fed = list(self._named(name for name in given if name in read).values())
+        values = runner.between(self._traced, fed, [given[t.name] for t in fed], open_) if open_ else []
         values = given | {t.name: value for t, value in zip(open_, values, strict=True)}
         return tf.nest.pack_sequence_as(wanted, [values[t.name] for t in flat])
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of, undoing_failed_build
-from bayesian_layers._draws.hoisting import DrawGraph, Tensors
+from bayesian_layers._draws.hoisting import LOOP, DrawGraph, Runner, Tensors
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._inputs.empty import on_any_rows
 
@@ -86,6 +86,10 @@ class Draws:
                     left -= size
         return chosen
 
+    def drawn_bytes(self) -> int:
+        """The size of all that `prepare` would make if it had no limit."""
+        return sum(size for graph, count in self._traced for _, size in graph.reusable(count))
+
     def prepare(self, seed: tf.Tensor) -> Prepared:
         pairs = zip(self._traced, self.reused, strict=True)
         return [graph.prepare(names, seed, count) for (graph, count), names in pairs]
@@ -96,14 +100,16 @@ class Draws:
         weights = [weight for (graph, _), names in pairs for weight in graph.weights_behind(names)]
         return tf.stack([tf.fingerprint(weight[None]) for weight in [tf.zeros([1]), *weights]])
 
-    def run(self, x: Any, seed: tf.Tensor, prepared: Prepared | None = None) -> list[Tensors]:
+    def run(
+        self, x: Any, seed: tf.Tensor, prepared: Prepared | None = None, runner: Runner = LOOP
+    ) -> list[Tensors]:
         """Each network's results: `[rows, draws, ...]`, or `[rows, 1, ...]` if the draw has no effect."""
 
         def on_rows(rows: Any) -> list[Tensors]:
             pairs = zip(self._traced, prepared or itertools.repeat({}), strict=False)
-            return [graph.run(rows, seed, count, own) for (graph, count), own in pairs]
+            return [graph.run(rows, seed, count, own, runner) for (graph, count), own in pairs]
 
-        return on_any_rows(on_rows, x, may_be_empty=True)
+        return on_any_rows(on_rows, x, may_be_empty=runner.takes_no_rows)
 
 
 def interleave(networks: list[tf.Tensor]) -> tf.Tensor:

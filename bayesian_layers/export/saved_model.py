@@ -1,6 +1,7 @@
 """A stateless SavedModel for TF Serving."""
 
 import os
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
+from bayesian_layers._draws.hoisting import LOOP
 from bayesian_layers._files import atomic_path, local_path
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers.export import Servable
@@ -75,8 +78,9 @@ def write_saved_model(
     drawn = servable.prepare and DrawsAtLoad(servable.prepare)
 
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
-        return servable.serve(inputs, drawn and drawn.read_all())
+        return servable.serve(inputs, drawn and drawn.read_all(), LOOP)
 
+    spec, names = _with_graph_names(servable.spec)
     module = tf.Module()
     module.weights = [variable.value for variable in model.weights]
     module.drawn = drawn and [(store, store.variable) for store in (*drawn.stores, drawn)]
@@ -84,7 +88,7 @@ def write_saved_model(
     module.tables = [
         item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)
     ]
-    module.serve = tf.function(serve, input_signature=[servable.spec], autograph=False)
+    module.serve = tf.function(serve, input_signature=[spec], autograph=False)
     signatures = {"serving_default": module.serve.get_concrete_function()}
 
     def after(first: Any) -> Any:
@@ -96,17 +100,66 @@ def write_saved_model(
     with atomic_path(path) as folder:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(module, str(folder), signatures, options)
-        _write_warmup(folder / WARMUP_FILE, signatures)
+        if names:
+            _restore_names(folder / "saved_model.pb", names)
+        # Only a loader fills `drawn`, so the trial of a request makes its own draws.
+        trial = tf.function(lambda x: servable.serve(x, None, LOOP), [spec], autograph=False)
+        requests = _warmup_requests(
+            trial if drawn else module.serve, servable.spec, preprocessors, signatures
+        )
+        _write_warmup(folder / WARMUP_FILE, requests)
 
 
-def _write_warmup(path: Path, signatures: Mapping[str, Any]) -> None:
-    """One row of zeros for each signature, which TF Serving replays before it takes traffic."""
+def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
+    """The specs under names that a graph allows; and for each name that had to change, the user's own."""
+    specs, names = [], {}
+    for place, one in enumerate(tf.nest.flatten(spec)):
+        name = one.name
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            name = f"input_{place}_{re.sub('[^A-Za-z0-9]', '_', name)}"
+            names[name] = one.name
+        specs.append(tf.TensorSpec(one.shape, one.dtype, name))
+    return tf.nest.pack_sequence_as(spec, specs), names
+
+
+def _restore_names(path: Path, names: Mapping[str, str]) -> None:
+    """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
+    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    (graph,) = saved.meta_graphs
+    inputs = graph.signature_def["serving_default"].inputs
+    for old, new in names.items():
+        inputs[new].CopyFrom(inputs[old])
+        del inputs[old]
+    for node in graph.object_graph_def.nodes:
+        if keywords := node.bare_concrete_function.argument_keywords:
+            keywords[:] = [names.get(keyword, keyword) for keyword in keywords]
+    path.write_bytes(saved.SerializeToString())
+
+
+def _warmup_requests(
+    serve: Any, spec: Any, preprocessors: Mapping[str, Any], signatures: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The inputs of each signature that answers a row of zeros. TF Serving fails to load if one does not."""
+    requests = {}
+    for name, function in signatures.items():
+        first = preprocessors.get(name)
+        try:
+            rows = tf.nest.map_structure(zero_row, first.input_signature if first else spec)
+            serve(first(*rows) if first else rows)
+        except tf.errors.OpError:
+            continue
+        requests[name] = function.structured_input_signature if first else spec
+    return requests
+
+
+def _write_warmup(path: Path, requests: Mapping[str, Any]) -> None:
+    """What TF Serving replays before it takes traffic."""
     path.parent.mkdir()
     with tf.io.TFRecordWriter(str(path)) as writer:
-        for name, function in signatures.items():
+        for name, specs in requests.items():
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = name
-            for spec in tf.nest.flatten(function.structured_input_signature):
+            for spec in tf.nest.flatten(specs):
                 request.inputs[spec.name].CopyFrom(tf.make_tensor_proto(zero_row(spec).numpy(), spec.dtype))
             writer.write(log.SerializeToString())

@@ -22,11 +22,11 @@ from bayesian_layers._inputs.batch import JoinedArrays, join, pick, pieces, rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import Signature, zero_row
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data, is_stream
-from bayesian_layers.export.saved_model import require_free, write_saved_model
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble, networks_of
 from bayesian_layers.layers.row_counter import RowCounter
 from bayesian_layers.model import preconditions
+from bayesian_layers.model.exporting import Export
 from bayesian_layers.model.objective import CompileOptions, Objective, Penalty, Scored
 from bayesian_layers.model.outputs import SINGLE, Outputs
 from bayesian_layers.model.posterior_pass import PosteriorPass
@@ -545,29 +545,28 @@ class BayesianModel(TrainerBase):
         *,
         preprocessors: Mapping[str, Any] | None = None,
         overwrite: bool = False,
-    ) -> None:
-        """Writes a stateless SavedModel for TF Serving that returns what `predict` does.
+        quantize: str | None = None,
+        validation_data: Any = None,
+    ) -> dict[str, float] | None:
+        """Writes a stateless model that returns what `predict` does, and needs no Python.
 
         Args:
-            filepath: a local folder: by TF Serving's rule, `BASE/VERSION` with a whole number as the version.
-            format: as in Keras, of whose formats only this one is written.
+            filepath: a local file; for a SavedModel a folder, which TF Serving wants as `BASE/VERSION`.
+            format: `"tf_saved_model"`; or `"litert"` or `"onnx"`, which need the extra of that name.
             verbose: whether to print the path, as in Keras.
             input_signature: the inputs' `tf.TensorSpec`s, for a subclassed network that has seen no data.
-            preprocessors: further signatures by name, each a `tf.function` with an `input_signature` of
-                named specs that returns the network's inputs.
+            preprocessors: further signatures of a SavedModel by name, each a `tf.function` with an
+                `input_signature` of named specs that returns the network's inputs.
             overwrite: whether an earlier export at `filepath` may be replaced.
+            quantize: `"int8"` or `"float16"`, for smaller weights in LiteRT.
+            validation_data: labelled rows on which to compare a LiteRT or ONNX file with the model. Returns
+                its `bytes`, its `largest_difference`, and `nll`, `ece`, `exported_nll` and `exported_ece`.
         """
-        if format != "tf_saved_model":
-            raise ValueError(f"Expected the format 'tf_saved_model'. Received: {format!r}")
-        require_free(filepath, overwrite)
-        spec = self._reader.signature.serving_specs(input_signature)
-        self._build_from(tf.nest.map_structure(zero_row, spec))
-        preconditions.require_finite_weights(self)
-        self._require_fitted()
-        servable = self._predictor.servable(spec, self.samples, self.seed or 0)
-        write_saved_model(self, filepath, servable, preprocessors or {})
+        export = Export(self, self._reader, self._predictor, format, quantize, validation_data, preprocessors)
+        report = export.write(filepath, input_signature, overwrite)
         if verbose:
             print(f"Exported to '{filepath}'.")
+        return report
 
     def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
         """As `keras.Model.save`; a local file is replaced only once the new one is whole."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import is_recording, layers_of
 from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
-from bayesian_layers._draws.hoisting import Tensors
+from bayesian_layers._draws.hoisting import Runner, Tensors
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.sampling import Draws, Prepared, doubled, trial_draw
 from bayesian_layers._inputs.batch import rows_in, take_rows
@@ -88,20 +88,20 @@ class Predictor:
             found[name] = predictive
         return found
 
-    def servable(self, spec: Any, samples: int, seed: int) -> Servable:
-        """The summary for one fixed seed, for an export."""
-        request, tensors = Request("summary", samples), self._signature.tensors
+    def servable(self, spec: Any, request: Request, seed: int) -> Servable:
+        """The answer for one fixed seed, for an export."""
+        tensors = self._signature.tensors
         like = tf.function(tensors, autograph=False).get_concrete_function(spec).structured_outputs
         draws = self._draws(request, like)
 
-        def serve(inputs: Any, prepared: Prepared | None) -> dict[str, tf.Tensor]:
+        def serve(inputs: Any, prepared: Prepared | None, runner: Runner) -> Any:
             x = tensors(inputs)
-            return self._finish(request, x, draws.run(x, tf.constant(seed, tf.int64), prepared))
+            return self._finish(request, x, draws.run(x, tf.constant(seed, tf.int64), prepared, runner))
 
         def prepare() -> Prepared:
             return draws.prepare(tf.constant(seed, tf.int64))
 
-        return Servable(spec, serve, prepare if any(draws.reused) else None)
+        return Servable(spec, serve, prepare if any(draws.reused) else None, draws.drawn_bytes())
 
     def _stages_of(self, name: str) -> list[Stage]:
         return [stage for stage in self.stages if (stage.output or "") == name]

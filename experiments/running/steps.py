@@ -11,6 +11,7 @@ import keras
 from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
 from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running.device_files import export_for_devices
 from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
 from bayesian_layers.recipes.methods import RECIPES
@@ -39,6 +40,8 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
     shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)
     scored, exported = scores.exists() and _covers(folder.read_json(scores), settings), serving.exists()
+    if exports:
+        export_for_devices(job)
     if scored and (exported or not exports):
         return
     model = keras.models.load_model(job.folder / "model.keras")

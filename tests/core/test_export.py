@@ -105,8 +105,8 @@ def test_keras_opens_an_export_as_a_layer_that_outlives_another_copy(exports):
     keras.layers.TFSMLayer(str(path), call_endpoint="serving_default")(X)
     gc.collect()
     np.testing.assert_allclose(layer(X)["mean"], model.predict(X)["mean"], atol=1e-5)
-    with pytest.raises(ValueError, match="Received: 'onnx'"):
-        model.export(path.with_name("2"), format="onnx")
+    with pytest.raises(ValueError, match="Received: 'torch'"):
+        model.export(path.with_name("2"), format="torch")
 
 
 def test_nothing_is_overwritten_unasked(exports, tmp_path):
@@ -163,3 +163,43 @@ def test_tf_serving_answers_over_rest(exports):
     assert reply is not None, "the server did not answer within a minute"
     for name, expected in model.predict(X[:7]).items():
         np.testing.assert_allclose([row[name] for row in reply["predictions"]], expected, atol=1e-5)
+
+
+def warmup_requests(path):
+    records = tf.data.TFRecordDataset(str(path / "assets.extra/tf_serving_warmup_requests"))
+    return [prediction_log_pb2.PredictionLog.FromString(r.numpy()).predict_log.request for r in records]
+
+
+def test_only_requests_that_ran_are_written_for_warmup(tmp_path):
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "jpeg")])
+    def decode(files):
+        return tf.map_fn(
+            lambda file: tf.cast(tf.io.decode_jpeg(file, 1), tf.float32)[0, :, :], files, tf.float32
+        )
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.float32, "level")])
+    def constant(levels):
+        return levels[:, None, None] * tf.ones([70, 1])
+
+    layers = [keras.layers.Conv1D(2, 64), keras.layers.GlobalAveragePooling1D(), bl.DenseFlipout(2)]
+    model = bl.BayesianModel(keras.Sequential([keras.Input((None, 1)), *layers]), "categorical", samples=2)
+    model.export(tmp_path / "1", preprocessors={"jpeg": decode, "level": constant})
+    signatures = tf.saved_model.load(str(tmp_path / "1")).signatures
+    (request,) = warmup_requests(tmp_path / "1")
+    assert request.model_spec.signature_name == "level"
+    found = signatures["level"](level=tf.make_ndarray(request.inputs["level"]))["mean"]
+    np.testing.assert_allclose(found, model.predict(np.zeros((1, 70, 1)))["mean"], atol=1e-6)
+
+
+def test_inputs_keep_names_that_a_graph_does_not_allow(tmp_path):
+    names = ["floor area", "floor_area", "größe", "2nd"]
+    inputs = {name: keras.Input((1,), name=name) for name in names}
+    logits = bl.DenseRank1(2)(keras.layers.Concatenate()(list(inputs.values())))
+    model = bl.BayesianModel(keras.Model(inputs, logits), "categorical", samples=4)
+    model.export(tmp_path / "1")
+    (request,) = warmup_requests(tmp_path / "1")
+    assert set(signature_of(tmp_path / "1").inputs) == set(request.inputs) == set(names)
+    x = {name: X[:3, place, None] for place, name in enumerate(names)}
+    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
+    found = served(**{name: tf.constant(values) for name, values in x.items()})
+    np.testing.assert_allclose(found["mean"], model.predict(x)["mean"], atol=1e-6)

@@ -1,0 +1,216 @@
+"""Replays a traced graph into the one being traced, computing now whatever the inputs do not affect.
+
+No variable, noise, call or loop is left: only operations on the inputs, and constants.
+"""
+
+import collections
+import functools
+import hashlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._compat.graphs import called_graph
+from bayesian_layers.export import NotPortable
+
+_COPIES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "EnsureShape", "CheckNumerics")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_LOOPS = ("While", "StatelessWhile")
+_BRANCHES = ("If", "StatelessIf")
+
+
+class ByDraw(NamedTuple):
+    """A constant that differs between the draws, such as a drawn kernel."""
+
+    values: list[tf.Tensor]
+
+
+class Dialect(NamedTuple):
+    """What a runtime lacks.
+
+    Attributes:
+        rewrites: by an operation's type, a function of its arguments that does without it.
+        narrowed: the types that are computed as float32.
+    """
+
+    rewrites: Mapping[str, Callable[..., Any]]
+    narrowed: tuple[tf.DType, ...]
+
+
+class Folder:
+    """Replays graphs. A value is an eager tensor if it is known, a `ByDraw`, or else a symbolic tensor.
+
+    Args:
+        select: turns a `ByDraw`'s stacked values into the current draw's tensor.
+
+    Attributes:
+        narrowed: the types that it has replaced by float32 so far.
+    """
+
+    def __init__(self, dialect: Dialect, select: Any = None) -> None:
+        self._dialect, self._select = dialect, select
+        self._constants: dict[Any, tf.Tensor] = {}
+        self._called = functools.cache(called_graph)
+        self.narrowed: set[tf.DType] = set()
+
+    def replay(
+        self, fed: Sequence[tf.Tensor], values: Sequence[Any], wanted: Sequence[tf.Tensor]
+    ) -> list[Any]:
+        """The values of the `wanted` tensors of a graph, where those `fed` have `values`."""
+        graph = wanted[0].graph
+        found = {inner.name: outer for outer, inner in graph.captures}
+        found |= {tensor.name: _known(value) for tensor, value in zip(fed, values, strict=True)}
+        needed = _needed(wanted, found)
+        uses = collections.Counter(t.name for t in itertools.chain(wanted, *(op.inputs for op in needed)))
+        for op in graph.get_operations():
+            if op in needed:
+                results = self._apply(op, [found[t.name] for t in op.inputs])
+                for tensor, result in zip(op.outputs, results, strict=True):
+                    found.setdefault(tensor.name, result)
+                uses.subtract(t.name for t in op.inputs)
+                for tensor in op.inputs:  # Each step of drawing the kernels is as large as they are.
+                    if not uses[tensor.name]:
+                        found.pop(tensor.name, None)
+        return [found[tensor.name] for tensor in wanted]
+
+    def tensor(self, value: Any) -> Any:
+        """A value as a tensor of the graph being traced. Equal constants are stored once."""
+        if not _is_known(value):
+            return value
+        parts = value.values if isinstance(value, ByDraw) else [value]
+        if parts[0].dtype in (tf.resource, tf.variant, tf.string):
+            raise NotPortable("It looks its inputs up in a table. Look them up before the network.")
+        array = np.stack(parts).astype(self._narrow(parts[0].dtype).as_numpy_dtype, copy=False)
+        differs = (array[1:] != array[:1]).any()
+        array = array if differs else array[0]
+        key = (differs, array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
+        if key not in self._constants:
+            self._constants[key] = self._select(array) if differs else tf.constant(array)
+        return self._constants[key]
+
+    def _narrow(self, dtype: tf.DType) -> tf.DType:
+        if dtype not in self._dialect.narrowed:
+            return dtype
+        self.narrowed.add(dtype)
+        return tf.float32
+
+    def _apply(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+        if op.type in _COPIES:
+            return inputs
+        if op.type in _CALLS:
+            return self._call(op, "f", inputs)
+        if op.type == "StridedSlice" and (sizes := _static_sizes(op, inputs)) is not None:
+            return sizes
+        if all(map(_is_known, inputs)) and not op.type.startswith("TensorList"):
+            if draws := [len(value.values) for value in inputs if isinstance(value, ByDraw)]:
+                each = [self._apply(op, [_in_draw(v, draw) for v in inputs]) for draw in range(draws[0])]
+                return [ByDraw(list(values)) for values in zip(*each, strict=True)]
+            if op.type not in _LOOPS + _BRANCHES:
+                return _compute(op, inputs)
+        if op.type in _LOOPS:
+            while _decided(op, self._call(op, "cond", inputs)[0]):
+                inputs = self._call(op, "body", inputs)
+            return inputs
+        if op.type in _BRANCHES:
+            return self._call(op, "then_branch" if _decided(op, inputs[0]) else "else_branch", inputs[1:])
+        return self._emit(op, inputs)
+
+    def _call(self, op: tf.Operation, attribute: str, inputs: list[Any]) -> list[Any]:
+        graph = self._called(op, attribute)
+        return self.replay(graph.inputs, inputs, graph.outputs) if graph.outputs else []
+
+    def _emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+        if op.type == "ResourceGather":
+            with tf.init_scope():
+                table = tf.raw_ops.ReadVariableOp(resource=inputs[0], dtype=op.get_attr("dtype"))
+            return [
+                tf.gather(self.tensor(table), self.tensor(inputs[1]), batch_dims=op.get_attr("batch_dims"))
+            ]
+        if op.type == "Reshape" and (shape := op.outputs[0].shape) and list(shape).count(None) < 2:
+            # A runtime plans ahead, and so runs faster, where shapes are constants.
+            return [tf.reshape(self.tensor(inputs[0]), [-1 if size is None else size for size in shape])]
+        arguments = _arguments(op, [self.tensor(value) for value in inputs])
+        arguments |= {name: self._narrow(v) for name, v in arguments.items() if isinstance(v, tf.DType)}
+        results = self._dialect.rewrites.get(op.type, getattr(tf.raw_ops, op.type))(**arguments)
+        results = tf.nest.flatten(results)
+        for result, original in zip(results, op.outputs, strict=True):
+            if tf.is_symbolic_tensor(result):
+                result.set_shape(original.shape)
+        return results
+
+
+def _is_known(value: Any) -> bool:
+    return isinstance(value, ByDraw) or (tf.is_tensor(value) and not tf.is_symbolic_tensor(value))
+
+
+def _known(value: Any) -> Any:
+    is_constant = tf.is_symbolic_tensor(value) and value.op.type == "Const"
+    return _compute(value.op, [])[0] if is_constant else value
+
+
+def _in_draw(value: Any, draw: int) -> tf.Tensor:
+    return value.values[draw] if isinstance(value, ByDraw) else value
+
+
+def _needed(wanted: Sequence[tf.Tensor], given: Mapping[str, Any]) -> set[tf.Operation]:
+    """The operations whose results are used, which leaves out assertions."""
+    found, waiting = set(), list(wanted)
+    while waiting:
+        if (tensor := waiting.pop()).name not in given and tensor.op not in found:
+            found.add(tensor.op)
+            waiting += tensor.op.inputs
+    return found
+
+
+def _arguments(op: tf.Operation, inputs: list[Any]) -> dict[str, Any]:
+    """What the operation's function in `tf.raw_ops` takes: the inputs, then the attributes that are free."""
+    names, left, values = list(_parameters(op.type)), iter(inputs), []
+    for declared in op.op_def.input_arg:
+        if declared.number_attr or declared.type_list_attr:
+            size = op.get_attr(declared.number_attr or declared.type_list_attr)
+            values.append(list(itertools.islice(left, size if declared.number_attr else len(size))))
+        else:
+            values.append(next(left))
+    stored_as = {"axis": "squeeze_dims"} if op.type == "Squeeze" else {}
+    values += [op.get_attr(stored_as.get(name, name)) for name in names[len(values) :]]
+    return dict(zip(names, values, strict=True))
+
+
+@functools.cache
+def _parameters(kind: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(getattr(tf.raw_ops, kind)).parameters)[:-1]  # The last is `name`.
+
+
+def _compute(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    with tf.init_scope():
+        if op.type == "Const":
+            return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.get_attr("dtype"))]
+        return tf.nest.flatten(getattr(tf.raw_ops, op.type)(**_arguments(op, inputs)))
+
+
+def _static_sizes(op: tf.Operation, inputs: list[Any]) -> list[tf.Tensor] | None:
+    """A slice of a tensor's shape, if it holds only sizes that are fixed, such as a sequence's length."""
+    whole, *bounds = inputs
+    if not (tf.is_symbolic_tensor(whole) and whole.op.type == "Shape" and whole.op.inputs[0].shape):
+        return None
+    if any(isinstance(bound, ByDraw) or not _is_known(bound) for bound in bounds):
+        return None
+    with tf.init_scope():
+        shape = tf.constant([-1 if size is None else size for size in whole.op.inputs[0].shape], whole.dtype)
+    sizes = _compute(op, [shape, *bounds])
+    return sizes if (sizes[0].numpy() >= 0).all() else None
+
+
+def _decided(op: tf.Operation, condition: Any) -> bool:
+    outcomes = condition.values if isinstance(condition, ByDraw) else [condition]
+    if not _is_known(condition) or len({bool(outcome.numpy()) for outcome in outcomes}) > 1:
+        raise NotPortable(
+            f"The loop or branch '{op.name}' depends on the inputs. For a recurrent layer, fix the "
+            "sequence's length in `keras.Input` or with `input_signature`. For bounds that are found by "
+            "bisection, fit conformal intervals with the default score."
+        )
+    return bool(outcomes[0].numpy())

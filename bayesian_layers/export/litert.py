@@ -1,0 +1,60 @@
+"""A LiteRT (TensorFlow Lite) file of built-in operations, for phones and small devices."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import BufferT
+from ai_edge_litert.tools import flatbuffer_utils
+
+from bayesian_layers.export.flat import Flat
+from bayesian_layers.export import NotPortable
+from bayesian_layers.export.rewrites import LITERT as DIALECT
+
+__all__ = ["DIALECT", "convert", "load"]
+
+
+def convert(flat: Flat, quantize: str | None) -> bytes:
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [flat.function.get_concrete_function()], tf.Module()
+    )
+    if quantize:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.target_spec.supported_types = [tf.float16] if quantize == "float16" else []
+    try:
+        content = converter.convert()
+    except Exception as error:  # `ConverterError` is not public.
+        if not (missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))):
+            raise
+        raise NotPortable(f"LiteRT has no built-in operation for {', '.join(missing)}.") from error
+    return _renamed(
+        content, {spec.name.encode(): name for spec, name in zip(flat.specs, flat.names, strict=True)}
+    )
+
+
+class _AlignedBuffer(BufferT):
+    """The runtime maps a constant from the file, without a copy, only if it starts at a multiple of 16."""
+
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(16, 0 if self.data is None else len(self.data))
+        return super().Pack(builder)
+
+
+def _renamed(content: bytes, names: dict[bytes, str]) -> bytes:
+    """Gives the inputs their own names, which TensorFlow may not allow in a graph."""
+    model = flatbuffer_utils.read_model_from_bytearray(content)
+    model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
+    (signature,) = model.signatureDefs
+    for entry in signature.inputs:
+        entry.name = names[entry.name]
+    for entry in (*signature.inputs, *signature.outputs):  # For callers that do not use the signature.
+        model.subgraphs[signature.subgraphIndex].tensors[entry.tensorIndex].name = entry.name
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def load(content: bytes) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:
+    runner = Interpreter(model_content=content).get_signature_runner()
+    return lambda inputs: runner(**inputs)

@@ -1,0 +1,46 @@
+"""An ONNX file of standard operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import tf2onnx
+
+from bayesian_layers.export.flat import Flat
+from bayesian_layers.export import NotPortable
+from bayesian_layers.export.rewrites import ONNX as DIALECT
+
+__all__ = ["DIALECT", "convert", "load"]
+
+OPSET = 18  # The first with the bitwise operators, from which a sequence's dropout masks are made.
+# tf2onnx would choose by multiplying, which lets a NaN through, and take the others in float32 at most.
+_AS_THEY_ARE = {"SelectV2": "Where", "Log": "Log", "Maximum": "Max", "Minimum": "Min"}
+
+
+def convert(flat: Flat, quantize: None) -> bytes:
+    handlers = {kind: (lambda *_: None, [operator]) for kind, operator in _AS_THEY_ARE.items()}
+    model, _ = tf2onnx.convert.from_function(flat.function, flat.specs, OPSET, custom_op_handlers=handlers)
+    if missing := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
+        raise NotPortable(f"ONNX has no operator for {', '.join(missing)}.")
+    names = {spec.name: name for spec, name in zip(flat.specs, flat.names, strict=True)}
+    if shared := sorted(set(flat.names) & {output.name for output in model.graph.output}):
+        raise NotPortable(f"An input and an output cannot both be named '{shared[0]}'. Rename the input.")
+    for node in model.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = names.get(value.name, value.name)
+        value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    content = model.SerializeToString()
+    try:
+        load(content)
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        raise NotPortable(f"ONNX Runtime cannot load it: {error}") from error
+    return content
+
+
+def load(content: bytes) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    keys = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(keys, session.run(keys, inputs), strict=True))

@@ -1,0 +1,193 @@
+"""What `BayesianModel.export` does: checks the request, writes the format, and measures the file."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers import metrics
+from bayesian_layers._draws.sampling import trial_draw
+from bayesian_layers._files import atomic_path, local_path
+from bayesian_layers._inputs.batch import unpack
+from bayesian_layers._inputs.reader import Reader
+from bayesian_layers._inputs.signature import zero_row
+from bayesian_layers._inputs.sources import Data
+from bayesian_layers.export import NotPortable, Servable
+from bayesian_layers.export.flat import Flat, flattened, warn_if_large
+from bayesian_layers.export.saved_model import require_free, write_saved_model
+from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.model import preconditions
+from bayesian_layers.model.outputs import output_key
+from bayesian_layers.model.predictor import Predictor, Request
+
+SAVED_MODEL = "tf_saved_model"
+QUANTIZATIONS = {SAVED_MODEL: (None,), "litert": (None, "int8", "float16"), "onnx": (None,)}
+TOLERANCE = 1e-4  # Within it, a file answers as the model does.
+
+
+def converter_for(format: str) -> ModuleType:
+    """The module of a format that needs an extra of the same name."""
+    try:
+        return importlib.import_module(f"bayesian_layers.export.{format}")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"The format '{format}' needs `pip install 'bayesian-layers[{format}]'`: {error}."
+        ) from error
+
+
+@dataclasses.dataclass
+class Export:
+    """One call of `BayesianModel.export`, whose arguments these are."""
+
+    model: Any
+    reader: Reader
+    predictor: Predictor
+    format: str
+    quantize: str | None
+    validation_data: Any
+    preprocessors: Mapping[str, Any] | None
+
+    def __post_init__(self) -> None:
+        if self.format not in QUANTIZATIONS:
+            raise ValueError(f"Expected a format from {list(QUANTIZATIONS)}. Received: {self.format!r}")
+        if self.quantize not in QUANTIZATIONS[self.format]:
+            raise ValueError(
+                "Expected `quantize` to be None, or 'int8' or 'float16' for the format 'litert'. "
+                f"Received: {self.quantize!r} for {self.format!r}"
+            )
+        if self.preprocessors and self.format != SAVED_MODEL:
+            raise ValueError(f"Expected no `preprocessors` for '{self.format}': only a SavedModel has them.")
+        if self.validation_data is not None and self.format == SAVED_MODEL:
+            raise ValueError("Expected no `validation_data` for a SavedModel, which runs the model itself.")
+
+    def write(self, path: str | os.PathLike[str], input_signature: Any, overwrite: bool) -> Any:
+        if self.format == SAVED_MODEL:
+            require_free(path, overwrite)
+            servable = self._servable(self._checked_spec(input_signature), "summary")
+            return write_saved_model(self.model, path, servable, self.preprocessors or {})
+        if local_path(path).exists() and not (overwrite and local_path(path).is_file()):
+            raise FileExistsError(f"'{path}' exists. Choose another path; `overwrite=True` replaces a file.")
+        try:
+            content, report = self._converted(converter_for(self.format), input_signature)
+        except NotPortable as reason:
+            raise NotPortable(
+                f"The model cannot be exported as '{self.format}'. {reason} A SavedModel holds any model."
+            ) from reason.__cause__
+        with atomic_path(path) as staged:
+            staged.write_bytes(content)
+        return report
+
+    def _checked_spec(self, input_signature: Any) -> Any:
+        spec = self.reader.signature.serving_specs(input_signature)
+        row = tf.nest.map_structure(zero_row, spec)
+        if _can_try(networks_of(self.model.network)[0], row):
+            self.model._build_from(row)
+        preconditions.require_finite_weights(self.model)
+        self.model._require_fitted()
+        return spec
+
+    def _servable(self, spec: Any, result: str) -> Servable:
+        return self.predictor.servable(spec, Request(result, self.model.samples), self.model.seed or 0)
+
+    def _converted(self, converter: ModuleType, input_signature: Any) -> tuple[bytes, Any]:
+        given = (
+            tuple(self.validation_data) if isinstance(self.validation_data, list) else self.validation_data
+        )
+        data = None if given is None else self.reader.read(*unpack(given)[:3]).rereadable()
+        if data is not None and data.may_be_endless():
+            raise ValueError("Expected `validation_data` that ends. Remove `repeat()`.")
+        spec = self._checked_spec(input_signature)
+        flat = flattened(self._servable(spec, "summary"), converter.DIALECT)
+        if flat.narrowed and data is None:
+            raise NotPortable(
+                "It computes in float64, which this format lacks. Pass `validation_data`, to check that "
+                "float32 is enough, or use format='onnx'."
+            )
+        warn_if_large(flat, sum(weight.numpy().nbytes for weight in self.model.weights))
+        content = converter.convert(flat, self.quantize)
+        if data is None:
+            return content, None
+        difference = self._largest_difference(_answering(converter, flat, content), data)
+        if flat.narrowed and not self.quantize and not difference <= TOLERANCE:
+            raise NotPortable(
+                f"It computes in float64, which this format lacks, and in float32 its answers move by "
+                f"{difference:.1g}. Use format='onnx', a `RandomFeatureGaussianProcess`, or "
+                "`bl.inference.distill`."
+            )
+        report = {"bytes": len(content), "largest_difference": difference}
+        return content, report | self._scores(converter, spec, data)
+
+    def _own(self, result: str, x: Any) -> Any:
+        seed = tf.constant(self.model.seed or 0, tf.int64)
+        return self.predictor.answer(Request(result, self.model.samples), x, seed)
+
+    def _largest_difference(self, exported: Any, data: Data) -> float:
+        """In any output of floats; for one that exceeds 1, as a share of its largest value."""
+        differences = []
+        for batch in data.batches(None):
+            found = exported(batch.x)
+            for key, own in self._own("summary", batch.x).items():
+                if own.dtype.is_floating:
+                    size = np.max(np.abs(own), initial=1, where=np.isfinite(own))
+                    gaps = np.subtract(found[key], own, out=np.zeros(own.shape), where=found[key] != own)
+                    differences.append(np.abs(gaps).max() / size)
+        return float(np.max(differences))
+
+    def _scores(self, converter: ModuleType, spec: Any, data: Data) -> dict[str, float]:
+        """The NLL and calibration error, before and after.
+
+        A summary gives no density, so the same network is converted again, to return its draws.
+        """
+        servable = self._servable(spec, "draws")
+        numbered = servable._replace(serve=lambda *arguments: _numbered(servable.serve(*arguments)))
+        flat = flattened(numbered, converter.DIALECT)
+        exported = _answering(converter, flat, converter.convert(flat, self.quantize))
+        scores: dict[str, keras.Metric] = {}
+        for batch in data.batches(None):
+            own, found = self._own("draws", batch.x), exported(batch.x)
+            parts = [found.get(f"part_{place}") for place in range(len(tf.nest.flatten(own)))]
+            theirs = tf.nest.pack_sequence_as(own, [p if p is None else tf.constant(p) for p in parts])
+            for prefix, drawn in ("", own), ("exported_", theirs):
+                for name, predictive in self.predictor.predictives(drawn).items():
+                    rows = batch.for_output(name)
+                    for label, kind in _metrics_for(predictive.likelihood).items():
+                        key = output_key(name, prefix + label)
+                        scores[key] = scores.get(key) or kind()
+                        scores[key].update_state(rows.y, predictive, rows.masked_weight(predictive.mask))
+        return {key: float(metric.result()) for key, metric in scores.items()}
+
+
+def _can_try(network: keras.Layer, row: Any) -> bool:
+    """A built network may be right to reject zeros: they are no JPEG, or too short for its kernels."""
+    try:
+        trial_draw(network, row)
+    except (ValueError, tf.errors.OpError):
+        return not network.built
+    return True
+
+
+def _metrics_for(likelihood: Any) -> dict[str, Any]:
+    is_classes = likelihood.is_classification
+    calibration = metrics.ExpectedCalibrationError if is_classes else metrics.RegressionCalibrationError
+    return {"nll": metrics.NegativeLogLikelihood, "ece": calibration}
+
+
+def _numbered(drawn: Any) -> dict[str, tf.Tensor]:
+    return {f"part_{place}": part for place, part in enumerate(tf.nest.flatten(drawn)) if part is not None}
+
+
+def _answering(converter: ModuleType, flat: Flat, content: bytes) -> Any:
+    """The file's answer to a batch of the network's inputs, in the format's own runtime."""
+    run = converter.load(content)
+
+    def answer(x: Any) -> dict[str, np.ndarray]:
+        parts = zip(flat.names, flat.specs, tf.nest.flatten(x), strict=True)
+        return run({name: tf.cast(part, spec.dtype).numpy() for name, spec, part in parts})
+
+    return answer

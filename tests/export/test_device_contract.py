@@ -1,0 +1,93 @@
+"""Every method, likelihood and stage answers in LiteRT and ONNX Runtime as in `predict`, or is refused."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bayesian_layers as bl
+from bayesian_layers.likelihoods.base import NAMES as LIKELIHOODS
+from bayesian_layers.model.access import reader_of
+
+STORED = Path(__file__).parents[1] / "formats" / "1"
+IN_FLOAT64 = ("gp", "nngp", "sparse-gp")
+# Both formats are made from one graph, and ONNX's converter is the slower, so it gets one model of each kind.
+IN_BOTH = ("families-and-stages", "hmc", "laplace", "sngp")
+# Each is made of the same layers as another, or only repeats what `layers` holds.
+REPEATS = ("csghmc", "deterministic", "gp-layers", "hyper-ensemble", "rank1-cauchy", "sgld", "svgd", "swag")
+X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
+
+
+def small(units, likelihood):
+    network = keras.Sequential([keras.Input((3,)), bl.DenseRank1(units, ensemble_size=2)])
+    return bl.BayesianModel(network, likelihood, samples=4)
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in STORED.glob("*.keras")} - set(REPEATS)))
+def test_a_stored_model_of_each_method(name, assert_exports):
+    model = keras.models.load_model(STORED / f"{name}.keras")
+    with np.load(STORED / f"{name}.npz") as file:
+        expected = dict(file)
+    specs = tf.nest.flatten(reader_of(model).signature.serving_specs())
+    x = {s.name: expected.pop(f"arr_{i}").astype(s.dtype.as_numpy_dtype) for i, s in enumerate(specs)}
+    if len(next(iter(x.values()))) == 1:  # BERT: three rows, and longer than those it has seen.
+        x, expected = (
+            {"token_ids": np.array([[2, 4, 3, 0, 0], [2, 5, 4, 4, 3], [2, 3, 0, 0, 0]], "int32")},
+            None,
+        )
+    formats = ["litert", "onnx"] if name in IN_BOTH else ["litert"]
+    if name in IN_FLOAT64:
+        formats = ["onnx"]
+    assert_exports(model, x, formats, expected)
+
+
+def test_float32_stands_in_for_float64_only_where_rows_show_that_it_can(assert_exports, tmp_path):
+    exact, sparse = (keras.models.load_model(STORED / f"{name}.keras") for name in ("gp", "sparse-gp"))
+    rows, name = (X[:, :2], X[:, 0]), reader_of(sparse).signature.serving_specs().name
+    with pytest.raises(ValueError, match=r"float64.*validation_data.*format='onnx'"):
+        sparse.export(tmp_path / "sparse.tflite", "litert")
+    with pytest.raises(ValueError, match=r"in float32 its answers move by .* format='onnx'"):
+        exact.export(tmp_path / "exact.tflite", "litert", validation_data=rows)
+    assert not list(tmp_path.iterdir())
+    assert_exports(sparse, {name: rows[0]}, ["litert"], validation_data=rows)
+
+
+def test_every_likelihood_as_one_of_several_outputs_and_any_names_of_inputs(assert_exports):
+    likelihoods = {name: bl.likelihoods.get(name) for name in LIKELIHOODS}
+    likelihoods["gaussian"] = bl.likelihoods.Gaussian(0.5)
+    area, size = keras.Input((2,), name="floor area"), keras.Input((1,), name="größe")
+    hidden = bl.MCDropout(0.3)(keras.layers.Dense(8, "gelu")(keras.layers.Concatenate()([area, size])))
+    outputs = {name: keras.layers.Dense(one.units(2))(hidden) for name, one in likelihoods.items()}
+    model = bl.BayesianModel(keras.Model([area, size], outputs), likelihoods, samples=4)
+    assert_exports(model, {"floor area": X[:3, :2], "größe": X[:3, 2:]})
+
+
+def test_dropout_masks_follow_a_free_length(assert_exports):
+    layers = [keras.Input((None, 1)), keras.layers.Conv1D(4, 2), bl.MCDropout(0.5), keras.layers.Dense(2)]
+    model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
+    assert_exports(model, {"inputs": X.reshape(3, 40, 1)}, ["onnx"])
+
+
+def test_recurrent_layers_are_unrolled_at_a_fixed_length(assert_exports, tmp_path):
+    layers = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.GRU(4), bl.DenseFlipout(2)]
+    model = bl.BayesianModel(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]), "categorical")
+    with pytest.raises(ValueError, match="fix the sequence's length"):
+        model.export(tmp_path / "free.onnx", "onnx")
+    ids = np.array([[1, 2, 3], [4, 0, 0], [8, 8, 0]], "int32")
+    assert_exports(model, {"ids": ids}, input_signature=[tf.TensorSpec([None, 3], tf.int32, "ids")])
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_a_row_of_nan_spoils_itself_alone(format, runtimes, tmp_path):
+    model, x = small(3, "categorical"), X[:4].copy()
+    bl.calibration.fit_conformal(model, X, np.arange(40) % 3)
+    model.attach(bl.decisions.LeastCost(1 - np.eye(3)))
+    model.export(tmp_path / "model", format)
+    x[1, 0], x[3, 2] = np.nan, np.inf
+    found = runtimes[format](tmp_path / "model")({"inputs": x})
+    assert np.isnan(found["mean"][1::2]).all() and not found["prediction_set"][1::2].any()
+    assert (found["action"][1::2] == -1).all()
+    for key, values in model.predict(x[::2], verbose=0).items():
+        np.testing.assert_allclose(found[key][::2], values, atol=1e-5)

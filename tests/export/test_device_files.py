@@ -1,0 +1,101 @@
+"""The size of LiteRT and ONNX files, quantization and its report, and what is refused."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import scipy.special
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import log_loss
+
+import bayesian_layers as bl
+from bayesian_layers.export import rewrites
+
+X = np.random.default_rng(0).normal(size=(3, 64)).astype("float32")
+
+
+def mlp(method, samples=32, width=256):
+    network = bl.models.mlp((64,), 10, hidden_units=(width, width), method=method)
+    return bl.BayesianModel(network, "categorical", samples=samples)
+
+
+@pytest.mark.filterwarnings("error:The file will take")
+@pytest.mark.parametrize("method", ["rank1", "mc-dropout"])
+def test_factors_and_masks_add_less_than_half_to_the_plain_weights(method, assert_exports):
+    plain = 4 * (65 * 256 + 257 * 256 + 257 * 10)
+    for path in assert_exports(mlp(method), {"inputs": X}).values():
+        assert plain < path.stat().st_size < 1.5 * plain
+
+
+def test_a_kernel_for_each_draw_is_announced_and_too_many_are_refused(runtimes, tmp_path):
+    with pytest.warns(UserWarning, match="holds every draw") as caught:
+        mlp("mfvi", 8, 64).export(tmp_path / "model", "litert")
+    (announced,) = (float(m[1]) for w in caught if (m := re.search(r"about (\S+) MB", str(w.message))))
+    assert (tmp_path / "model").stat().st_size / 1e6 == pytest.approx(announced, rel=0.1)
+    with pytest.raises(ValueError, match=r"would take 3\.4 GB.*distill"):
+        mlp("mfvi", 10_000).export(tmp_path / "large", "onnx")
+
+
+def test_quantization_shrinks_the_file_and_reports_what_the_file_itself_scores(runtimes, digits, tmp_path):
+    x_train, x, y_train, y = digits
+    model = mlp("mc-dropout", 8, 128)
+    model.compile(keras.optimizers.Adam(0.01))
+    model.fit(x_train, y_train, 256, 3, verbose=0)
+    own = model.predict(x, verbose=0)["mean"]
+    for quantize, share in ("int8", 0.45), ("float16", 0.65):
+        report = model.export(tmp_path / quantize, "litert", quantize=quantize, validation_data=(x, y))
+        found = runtimes["litert"](tmp_path / quantize)({"inputs": x})["mean"]
+        assert report["bytes"] == (tmp_path / quantize).stat().st_size < share * 4 * model.count_params()
+        assert 1e-6 < np.abs(found - own).max() <= report["largest_difference"] * 2.31 < 0.3
+        for prefix, mean in ("", own), ("exported_", found):
+            assert report[f"{prefix}nll"] == pytest.approx(log_loss(y, mean), abs=2e-6)
+            bins, gaps = np.ceil(mean.max(1) * 15).astype(int), (mean.argmax(1) == y) - mean.max(1)
+            assert report[f"{prefix}ece"] == pytest.approx(
+                np.abs(np.bincount(bins, gaps)).sum() / len(y), abs=2e-6
+            )
+
+
+def test_bad_requests_name_their_cause_and_write_nothing(runtimes, tmp_path):
+    model, path = mlp("mc-dropout", 2, 4), tmp_path / "model"
+    for options, message in [
+        ({"format": "openvino"}, "Received: 'openvino'"),
+        ({"format": "onnx", "quantize": "int8"}, "for the format 'litert'"),
+        ({"format": "litert", "quantize": "int4"}, "Received: 'int4'"),
+        ({"format": "litert", "preprocessors": {"text": print}}, "only a SavedModel"),
+        ({"validation_data": (X, [0, 1, 2])}, "no `validation_data` for a SavedModel"),
+        ({"format": "onnx", "validation_data": (X, [0, 1, 10])}, "from 0 to 9"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.export(path, **options)
+    odd = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Lambda(tf.math.bessel_i0e), keras.layers.Dense(2)]
+    )
+    for format in runtimes:
+        with pytest.raises(ValueError, match=r"for BesselI0e\. A SavedModel"):
+            bl.BayesianModel(odd, "categorical", samples=1).export(path, format)
+    assert not list(tmp_path.iterdir())
+    path.write_text("mine")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        model.export(path, "onnx")
+    with pytest.raises(FileExistsError):
+        model.export(tmp_path, "litert", overwrite=True)
+    assert path.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("rewritten", "exact", "low", "high"),
+    [
+        (rewrites.log1p, np.log1p, -0.875, 1e6),
+        (rewrites.expm1, np.expm1, -80, 80),
+        (rewrites.softplus, lambda x: np.logaddexp(x, 0), -80, 1000),
+        (rewrites.erfc, scipy.special.erfc, -8, 5),
+        (rewrites.acos, np.arccos, -1, 1),
+    ],
+)
+@given(data=st.data())
+def test_a_rewritten_function_keeps_its_relative_precision(rewritten, exact, low, high, data):
+    x = np.float32(data.draw(st.lists(st.floats(low, high) | st.floats(-0.25, 0.25), min_size=8, max_size=8)))
+    np.testing.assert_allclose(rewritten(tf.constant(x)), exact(np.float64(x)), rtol=1e-5, atol=1e-36)
