@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.schema_py_generated import BufferT
 from ai_edge_litert.tools import flatbuffer_utils
 
-from bayesian_layers.export.flat import Flat
 from bayesian_layers.export import NotPortable
+from bayesian_layers.export.flat import Flat
 from bayesian_layers.export.rewrites import LITERT as DIALECT
 
 __all__ = ["DIALECT", "convert", "load"]

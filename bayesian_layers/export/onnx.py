@@ -8,8 +8,8 @@ import onnx
 import onnxruntime
 import tf2onnx
 
-from bayesian_layers.export.flat import Flat
 from bayesian_layers.export import NotPortable
+from bayesian_layers.export.flat import Flat
 from bayesian_layers.export.rewrites import ONNX as DIALECT
 
 __all__ = ["DIALECT", "convert", "load"]

@@ -189,4 +189,6 @@ LITERT = Dialect(
     _BOTH | {"Mul": multiply, "Softplus": softplus, "IsNan": is_nan, "Erf": lambda x: 1 - erfc(x)},
     narrowed=(tf.float16, tf.bfloat16, tf.float64),
 )
-ONNX = Dialect(_BOTH | {"SelectV2": select, "BroadcastArgs": broadcast_args}, narrowed=(tf.float16, tf.bfloat16))
+ONNX = Dialect(
+    _BOTH | {"SelectV2": select, "BroadcastArgs": broadcast_args}, narrowed=(tf.float16, tf.bfloat16)
+)

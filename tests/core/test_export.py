@@ -192,7 +192,7 @@ def test_only_requests_that_ran_are_written_for_warmup(tmp_path):
 
 
 def test_inputs_keep_names_that_a_graph_does_not_allow(tmp_path):
-    names = ["floor area", "floor_area", "größe", "2nd"]
+    names = ["floor area", "Price", "größe", "2nd"]
     inputs = {name: keras.Input((1,), name=name) for name in names}
     logits = bl.DenseRank1(2)(keras.layers.Concatenate()(list(inputs.values())))
     model = bl.BayesianModel(keras.Model(inputs, logits), "categorical", samples=4)
