@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bayesian_layers.recipes.options import TrainingOptions
+
 EXTRA_SCORES = ("mahalanobis", "odin")
 EXPORTS = ("litert", "onnx")
 LIKELIHOODS = (
@@ -52,7 +54,7 @@ class Reading:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Reading):
+class Settings(Reading, TrainingOptions):
     """One field for each flag; `cli/flags.py` describes them. None leaves the choice to the data."""
 
     data: Sequence[str] = ("digits",)
@@ -66,30 +68,15 @@ class Settings(Reading):
     task: str | None = None
     split_by: str | None = None
 
-    model: str = "mlp"
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
-    likelihood: str | None = None
-    heteroscedastic: bool = False
-    ensemble_size: int = 4
-    split_batch: bool = False
-    diversity: str | None = None
-    diversity_weight: float | None = None
     pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
     max_length: int | None = None
     pooling: str = "mean"
 
-    recipe: str | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    kl_weight: float = 1.0
-    crop_and_flip: bool = False
-    augmix: bool = False
-    samples: int = 32
     seed: int = 0
     conformal: float | None = None
+    conformal_by: str | None = None
 
-    strategy: str = "default"
     replicas: int | None = None
     tpu: str | None = None
     tensorboard: bool = False
@@ -117,6 +104,8 @@ class Settings(Reading):
             raise RunError(
                 f"--heteroscedastic is a likelihood itself; got --likelihood {self.likelihood} too."
             )
+        if self.conformal_by and not self.conformal:
+            raise RunError("--conformal-by needs --conformal LEVEL.")
         if self.recipe and self.architecture != "wrn":
             raise RunError(f"--recipe {self.recipe} is for Wide-ResNets; got --model {self.model}.")
         if self.model == "bert" and self._works_on_pixels:
@@ -132,11 +121,6 @@ class Settings(Reading):
         for flag, strategy in ("replicas", "mirrored"), ("tpu", "tpu"):
             if getattr(self, flag) is not None and self.strategy != strategy:
                 raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")
-
-    @property
-    def architecture(self) -> str:
-        """`mlp`, `lenet`, `wrn` or `bert`."""
-        return self.model.split("-")[0]
 
     @property
     def _works_on_pixels(self) -> bool:
@@ -176,5 +160,5 @@ class Settings(Reading):
             *self.scoring,
         }
         # Run folders of the first release have no entry for these.
-        free |= {name for name in ("likelihood", "conformal") if getattr(self, name) is None}
+        free |= {name for name in ("likelihood", "conformal", "conformal_by") if getattr(self, name) is None}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

@@ -168,6 +168,9 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="LEVEL",
         help="add prediction sets or intervals that hold the target this often",
     )
+    add(
+        "--conformal-by", metavar="class|COLUMN", help="do so within each class, or each category of a column"
+    )
 
     add = parser.add_argument_group("devices and output").add_argument
     add("--strategy", choices=STRATEGIES, help="the tf.distribute strategy; multi-worker reads TF_CONFIG")

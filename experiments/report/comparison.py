@@ -125,6 +125,17 @@ HEADLINE = [
         "CRPS",
         "Like an absolute error, in the target's units, but of the whole distribution.",
     ),
+    Column(
+        "conformal",
+        "coverage",
+        "Conformal coverage",
+        "The share of targets inside their conformal set or interval.",
+        None,
+        percent,
+    ),
+    Column(
+        "conformal", "size", "Conformal size", "The mean number of classes in a set, or width of an interval."
+    ),
     AUROC,
     Column(
         "ood", "aupr", "OOD AUPR", "The average precision of flagging those rows by that score.", math.inf

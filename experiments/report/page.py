@@ -14,7 +14,7 @@ from bayesian_layers.experiments.report.comparison import Results
 from bayesian_layers.experiments.report.findings import findings
 from bayesian_layers.experiments.report.pictures import pictures
 
-_CLASSES_SHOWN = 10
+_CLASSES_SHOWN, _GROUPS_SHOWN = 10, 30
 
 
 def write_report(results: Results, path: str | os.PathLike[str]) -> None:
@@ -22,6 +22,7 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
     methods = results["methods"]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["number"] = comparison.number
     environment.filters["basename"] = lambda source: Path(source).name
     page = environment.from_string(template).render(
         data=results["data"],
@@ -35,6 +36,7 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
         scores=_breakdown(methods, "ood", "scores", comparison.AUROC),
         corruptions=_breakdown(methods, "shift", "by_corruption", comparison.NLL),
         classes=_hardest_classes(results),
+        groups=_least_covered(methods),
     )
     with atomic_path(path) as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")
@@ -45,6 +47,18 @@ def _breakdown(methods: dict[str, Results], group: str, part: str, column: compa
     rows = {name: entry.get(group, {}).get(part, {}) for name, entry in methods.items()}
     keys = dict.fromkeys(key for row in rows.values() for key in row)
     return [dataclasses.replace(column, group=key, title=comparison.title_of(key)) for key in keys], rows
+
+
+def _least_covered(methods: dict[str, Results]) -> dict[str, list[Results]]:
+    """Each method's conformal figures, for the groups of lowest coverage."""
+    found = [entry["conformal"]["groups"] for entry in methods.values() if "conformal" in entry]
+    cells = {
+        name: [groups[name] for groups in found]
+        for name in (found[0] if found else ())
+        if all(name in groups for groups in found)
+    }
+    order = sorted(cells, key=lambda name: sum(cell["coverage"] for cell in cells[name]))
+    return {name: cells[name] for name in order[:_GROUPS_SHOWN]}
 
 
 def _hardest_classes(results: Results) -> list[dict[str, Any]]:

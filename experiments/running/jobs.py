@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem
+from bayesian_layers.experiments.running.conformal import set_aside
 from bayesian_layers.experiments.scoring import check_scoring
 from bayesian_layers.experiments.training.cifar import cifar_plan
 from bayesian_layers.experiments.training.resumable import ResumableJob
@@ -17,7 +18,8 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
     text = None
     if settings.architecture == "bert":
         text = TextModel(settings.pretrained, max_length=settings.max_length, pooling=settings.pooling)
-        problem = text.encode(problem, static=settings.strategy == "tpu")
+    is_static = settings.strategy == "tpu"
+    problem = set_aside(problem, settings, lambda raw: text.encode(raw, static=is_static) if text else raw)
     if settings.strategy == "tpu" and problem.has_strings:
         raise RunError("A TPU cannot read the table's categories. Use another --strategy, or --ignore them.")
     if settings.augmix and problem.task != "classification":

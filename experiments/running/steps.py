@@ -11,8 +11,10 @@ import keras
 from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
 from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running.conformal import attach_bound
 from bayesian_layers.experiments.running.device_files import export_for_devices
 from bayesian_layers.experiments.scoring import score
+from bayesian_layers.experiments.scoring.coverage import coverage_figures
 from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
 from bayesian_layers.recipes.methods import RECIPES
 
@@ -26,6 +28,7 @@ def train_and_save(job: ResumableJob) -> None:
         model = type(trained)(trained.network, trained.likelihood, samples=trained.samples, seed=trained.seed)
     for stage in trained.stages:
         model.attach(stage)
+    attach_bound(model, job.problem, job.settings)
     if is_chief(job.strategy):
         job.problem.schema.save(job.folder)
         model.save(job.folder / "model.keras")
@@ -56,6 +59,8 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
             seed=settings.seed,
             **settings.scoring,
         )
+        if settings.conformal:
+            entry["conformal"] = coverage_figures(model, job.problem, settings.conformal_by)
         schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
         entry["training"] = {name: getattr(job.plan, name) for name in schedule}
         if diagnostics := getattr(model.network, "diagnostics", None):  # JSON has no infinity.

@@ -21,6 +21,7 @@ VALIDATION_ROWS = 3000
 def describe(problem: Problem) -> dict[str, Any]:
     """What the report says about the data."""
     splits = {name: getattr(problem, name) for name in ("train", "validation", "test", "ood", "shifted")}
+    splits["calibration"] = getattr(problem, "calibration", None)
     return {
         "name": problem.name,
         "task": problem.task,

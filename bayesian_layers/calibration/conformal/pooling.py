@@ -13,6 +13,7 @@ from bayesian_layers._inputs.weights import spread
 from bayesian_layers.predictive import Predictive
 
 MAX_GROUPS = 1000
+By = str | int | tuple[str, int] | None
 
 
 @register
@@ -31,20 +32,20 @@ class Pooling(Configurable):
     names: tuple[Any, ...] = ()
 
     @classmethod
-    def from_argument(cls, by: str | int | None, signature: Signature) -> Self:
+    def from_argument(cls, by: By, signature: Signature) -> Self:
         if by in (None, "class", "target"):
             return cls(str(by or "all"))
-        specs = tf.nest.flatten(signature.serving_specs())
-        sources: dict[Any, tuple[int, int]] = {
-            spec.name: (place, 0) for place, spec in enumerate(specs) if spec.shape[1:].num_elements() == 1
-        }
-        if len(specs) == 1 and len(specs[0].shape) == 2:
-            for columns in range(specs[0].shape[1] or 0), signature.columns or ():
-                sources |= {name: (0, column) for column, name in enumerate(columns)}
-        if not isinstance(by, str | int) or by not in sources:
+        specs, sources = tf.nest.flatten(signature.serving_specs()), dict[Any, tuple[int, int]]()
+        for place, spec in enumerate(specs):
+            if spec.shape[1:].num_elements() == 1:
+                sources[spec.name] = (place, 0)
+            for column in range(spec.shape[1] or 0) if len(spec.shape) == 2 else ():
+                names = [column, *(signature.columns or ())[column : column + 1]] if len(specs) == 1 else []
+                sources |= dict.fromkeys([(spec.name, column), *names], (place, column))
+        if not isinstance(by, str | int | tuple) or by not in sources:
             raise ValueError(
-                "Expected `by` to be 'class', 'target', or the input or column that holds each row's group: "
-                f"one of {list(sources)[-20:]}. Received: {by!r}"
+                "Expected `by` to be 'class', 'target', or the input or column that holds each row's group, "
+                f"such as {list(sources)[-6:]}. Received: {by!r}"
             )
         return cls("group", sources[by])
 

@@ -11,7 +11,7 @@ from bayesian_layers._inputs.sources import Data
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.drift import AdaptiveConformal
 from bayesian_layers.calibration.conformal.nonconformity import score_name
-from bayesian_layers.calibration.conformal.pooling import Pooling
+from bayesian_layers.calibration.conformal.pooling import By, Pooling
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
 from bayesian_layers.calibration.conformal.regions import (
     Conformal,
@@ -33,7 +33,7 @@ def fit_conformal(
     level: float = 0.9,
     batch_size: int | None = None,
     score: str | None = None,
-    by: str | int | None = None,
+    by: By = None,
     adapt: float | None = None,
     seed: int | None = 0,
     sample_weight: Any = None,
@@ -50,7 +50,8 @@ def fit_conformal(
             al., 2019).
         by: where the guarantee holds. By default, on average over rows, for all of a row's targets at once.
             `"class"`: within each class. `"target"`: for each of a row's targets alone. The name of an input,
-            or the name or number of a column: within each group of rows with one value of it.
+            the name or number of a column, or `(input, column number)`: within each group of rows with one
+            value there.
         adapt: a step size, such as 0.005, with which `update_conformal` follows a drift.
         seed: randomises `"aps"` and `"raps"`. None turns that off, which gives larger sets.
         sample_weight: for covariate shift, how much likelier each row's inputs are among the new rows

@@ -1,0 +1,62 @@
+"""`--conformal`: sets rows aside before training, and fits the bound on them afterwards."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from bayesian_layers.calibration import fit_conformal
+from bayesian_layers.calibration.conformal.quantile import rows_needed
+from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.data import Problem
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.recipes.splits import Split
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConformalProblem(Problem):
+    """A problem with `calibration` rows, which choose nothing but the conformal bound."""
+
+    calibration: Split
+
+
+def set_aside(problem: Problem, settings: Settings, encode: Callable[[Problem], Problem]) -> Problem:
+    """`encode(problem)`, and under `--conformal` with half of the validation rows kept for the bound."""
+    if settings.conformal is None:
+        return encode(problem)
+    _by(problem, settings)
+    validation: Any = problem.validation
+    if (count := validation.rows // 2) < (needed := rows_needed(settings.conformal)):
+        raise RunError(
+            f"--conformal {settings.conformal:g} takes half of the validation rows, and needs {needed}; got "
+            f"{count}. Lower the level, or give more rows with --validation."
+        )
+    note = f"Of those validation rows, {count:,} are kept for the conformal bound, and choose nothing else."
+    rest, kept = (
+        encode(dataclasses.replace(problem, validation=half, notes=(*problem.notes, note)))
+        for half in validation.partition([count], settings.seed, stratify=False)
+    )
+    return ConformalProblem(**vars(rest), calibration=kept.validation)
+
+
+def attach_bound(model: BayesianModel, problem: Any, settings: Settings) -> None:
+    """Prints what the fit warns of, such as a class with too few rows."""
+    if settings.conformal is None:
+        return
+    score = None if problem.task == "classification" else "quantile"
+    with warnings.catch_warnings(record=True) as caught:
+        rows = problem.calibration.dataset(256)
+        fit_conformal(model, rows, level=settings.conformal, score=score, by=_by(problem, settings))
+    for warning in caught:
+        print(warning.message, flush=True)
+
+
+def _by(problem: Problem, settings: Settings) -> Any:
+    """`--conformal-by` as `fit_conformal` takes it."""
+    columns, by = problem.schema.named("category"), settings.conformal_by
+    if by is None or (by == "class" and problem.task == "classification"):
+        return by
+    if by not in columns:
+        choices = ["class"] * (problem.task == "classification") + list(columns)
+        raise RunError(f"Expected --conformal-by to be one of {choices}; got {by!r}. See --categorical.")
+    return "categories", list(columns).index(by)
