@@ -51,7 +51,9 @@ def _load_model(folder: Path) -> Any:
         ) from error
 
 
-def _columns(model: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
+def _columns(model: Any, batch: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
+    from bayesian_layers.model.access import reader_of
+
     names = np.array([*map(as_text, schema.class_names), ""], object)
     if schema.task == "regression":
         columns = {name: value[:, 0] for name, value in predictive.summary().items()}
@@ -64,8 +66,10 @@ def _columns(model: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
         }
         if len(schema.class_names) <= _MOST_PROBABILITY_COLUMNS:
             columns |= {as_text(f"p_{name}"): mean[:, i] for i, name in enumerate(schema.class_names)}
+    inputs = next(reader_of(model).inputs(batch, len(predictive)))
     for stage in model.stages:
-        for name, value in stage.outputs(predictive).items():
+        stage.check_inputs(inputs)
+        for name, value in stage.outputs_for(predictive, inputs).items():
             value = np.asarray(value)
             if value.size == len(value):
                 columns[name] = names[value] if name in _CLASS_OUTPUTS else value.reshape(-1)
@@ -163,7 +167,7 @@ def predict(
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, batch in enumerate(_batches(model, x, schema, batch_size)):
         predictive = model.predictive(batch, samples=samples, seed=seed, batch_size=batch_size)
-        columns = _columns(model, predictive, schema)
+        columns = _columns(model, batch, predictive, schema)
         if number == 0:
             writer.writerow(_header(key, list(kept), list(columns)))
         rows = slice(number * batch_size, (number + 1) * batch_size)
