@@ -4,6 +4,7 @@ from bayesian_layers import (
     calibration,
     decisions,
     distance,
+    estimators,
     evaluation,
     gp,
     inference,
@@ -23,6 +24,7 @@ from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.layers import *  # noqa: F403
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive
+from bayesian_layers.tabular import beyond_range, embeddings, gates  # noqa: F401  Registers their layers.
 
 __all__ = [
     "BayesianModel",
@@ -31,6 +33,7 @@ __all__ = [
     "calibration",
     "decisions",
     "distance",
+    "estimators",
     "evaluation",
     "gp",
     "inference",

@@ -54,6 +54,7 @@ FACTORIES: Registry[type[LayerFactory]] = Registry(
     "bayesian_layers.models.factories",
     {
         "distance_heads": ("dm", "duq", "ova-dm"),
+        "members": ("ensemble",),
         "standard": (
             "batch-ensemble",
             "deterministic",

@@ -1,8 +1,10 @@
 """What a recipe needs to know about the data."""
 
+import dataclasses
 from typing import Any, Protocol
 
 from bayesian_layers.recipes.splits import Split
+from bayesian_layers.tabular.encoder import TableEncoder, table_inputs
 
 
 class TrainingData(Protocol):
@@ -50,3 +52,33 @@ class Pretrained(Protocol):
 
     def network(self, outputs: int, method: Any) -> Any:
         """A fresh copy under a method's layer factory, with a new head."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableData:
+    """`TrainingData` of a table in memory.
+
+    Attributes:
+        statistics: the arguments of `TableEncoder`.
+    """
+
+    train: Split
+    validation: Split
+    task: str
+    num_outputs: int
+    statistics: dict[str, Any]
+    is_table: bool = True
+
+    @property
+    def labelled_splits(self) -> list[Split]:
+        return [self.train, self.validation]
+
+    @property
+    def has_strings(self) -> bool:
+        return bool(self.statistics.get("vocabularies"))
+
+    def keras_inputs(self) -> Any:
+        return table_inputs(len(self.statistics.get("mean", ())), len(self.statistics["vocabularies"]))
+
+    def preprocess(self, inputs: Any) -> Any:
+        return TableEncoder(**self.statistics)(inputs)

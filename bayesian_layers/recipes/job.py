@@ -9,12 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import bayesian_layers as bl
 from bayesian_layers import models
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.wide_resnet import build_wide_resnet
-from bayesian_layers.recipes.data import Pretrained
+from bayesian_layers.recipes.data import Pretrained, TableData
 from bayesian_layers.recipes.training import loop
 from bayesian_layers.recipes.training.finishing import fit_held_out_noise
+from bayesian_layers.recipes.training.folds import MemberRows
 from bayesian_layers.recipes.training.optimizers import weights_by_role
 from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
 
@@ -44,6 +45,31 @@ class Job(TrainingSetup):
         """The same job with these fields of the plan changed. Call it before making any network."""
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
 
+    def with_settings(self, **changes: Any) -> "Job":
+        """The same job with these options changed. Call it before making any network."""
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
+
+    def by_member(self, places: np.ndarray) -> "Job":
+        """A job in which each member of a network trains on batches of its own, of the plan's size.
+
+        Args:
+            places: `[members, rows of each]`, among the training rows of a table.
+        """
+        plan, problem = self.plan, self.problem
+        data = TableData(
+            train=MemberRows(problem.train.in_memory(), places, plan.steps_per_epoch * plan.batch_size),
+            validation=problem.validation,
+            task=problem.task,
+            num_outputs=problem.num_outputs,
+            statistics=problem.statistics,
+        )
+        job = dataclasses.replace(self, problem=data).with_settings(split_batch=True)
+        return job.with_plan(batch_size=len(places) * plan.batch_size)
+
+    def reseed(self) -> None:
+        """Seeds the layers that are made next, differently on each call."""
+        keras.utils.set_random_seed(self._derived_seed(1, next(self._networks)))
+
     def dataset(self, split: str) -> tf.data.Dataset:
         """One ordered, unaugmented pass over `"train"` or `"validation"`, in batches of `(x, y)`."""
         return ordered_batches(self, getattr(self.problem, split))
@@ -65,7 +91,7 @@ class Job(TrainingSetup):
 
         Each call starts from other weights. `options` go to the method's layer factory.
         """
-        keras.utils.set_random_seed(self._derived_seed(1, next(self._networks)))
+        self.reseed()
         planned = self.plan.method_options if method == self.method else {}
         layers = models.layer_factory(method, **{**planned, **options})
         if hasattr(layers, "ensemble_size") and isinstance(method, str) and "ensemble_size" not in options:
@@ -86,19 +112,19 @@ class Job(TrainingSetup):
                 factors.assign(np.random.choice([-1.0, 1.0], factors.shape))
         return network
 
-    def wrap(self, network: Any, likelihood: Any = None) -> bl.BayesianModel:
+    def wrap(self, network: Any, likelihood: Any = None) -> BayesianModel:
         """A `BayesianModel` of a network or a list of them, with `--samples` draws."""
         likelihood = self.likelihood() if likelihood is None else likelihood
-        return bl.BayesianModel(network, likelihood, samples=self.settings.samples)
+        return BayesianModel(network, likelihood, samples=self.settings.samples)
 
-    def plain(self, method: str = "deterministic") -> bl.BayesianModel:
+    def plain(self, method: str = "deterministic") -> BayesianModel:
         """A trained model of `method` to start from: loaded if this run has saved one, else trained now."""
         if (saved := self.saved(method)) is not None:
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
             return saved
         return self.fit(self.wrap(self.network(method)))
 
-    def saved(self, method: str) -> bl.BayesianModel | None:
+    def saved(self, method: str) -> BayesianModel | None:
         """The model of `method` on this data, if an earlier job has kept one."""
         return None
 
@@ -106,26 +132,27 @@ class Job(TrainingSetup):
         """Tells the user what the recipe chose or found."""
         self.notes.append(sentence)
 
-    def combine(self, members: Sequence[bl.BayesianModel]) -> bl.BayesianModel:
+    def combine(self, members: Sequence[BayesianModel]) -> BayesianModel:
         """The deep ensemble of trained models. In regression its noise is set from the validation rows."""
         model = self.wrap([member.network for member in members])
         model.likelihood.set_weights(members[0].likelihood.get_weights())
         return self.with_held_out_noise(model)
 
-    def with_held_out_noise(self, model: bl.BayesianModel) -> bl.BayesianModel:
+    def with_held_out_noise(self, model: BayesianModel) -> BayesianModel:
         """Sets a regression's one noise from the validation rows, since training residuals understate it."""
         fit_held_out_noise(self, model)
         return model
 
     def fit(
         self,
-        model: bl.BayesianModel,
+        model: BayesianModel,
         optimizer: keras.Optimizer | None = None,
         callbacks: Sequence[keras.callbacks.Callback] = (),
         penalties: Sequence[Any] = (),
         epochs: int | None = None,
         keep_best: bool = True,
-    ) -> bl.BayesianModel:
+        validator: keras.callbacks.Callback | None = None,
+    ) -> BayesianModel:
         """Compiles and trains `model` by the plan, and returns it.
 
         Args:
@@ -135,6 +162,7 @@ class Job(TrainingSetup):
             epochs: in place of the plan's.
             keep_best: whether the plan may end with the best epoch on the validation rows, and set a
                 regression's noise from them. Samplers pass False.
+            validator: takes the place of the validation rows. It logs `val_loss` and chooses the epoch.
         """
         plan = dataclasses.replace(
             self.plan, epochs=epochs or self.plan.epochs, keep_best=keep_best and self.plan.keep_best
@@ -142,7 +170,7 @@ class Job(TrainingSetup):
         number = next(self._fits)
         stage = "-".join([*(f"member{index}" for index in self.members), f"fit{number}"])
         job = dataclasses.replace(self, plan=plan, seed=self._derived_seed(2, number))
-        loop.fit(job, model, stage, optimizer, callbacks, penalties)
+        loop.fit(job, model, stage, optimizer, callbacks, penalties, validator)
         return model
 
     def _derived_seed(self, *path: int) -> int:

@@ -73,6 +73,9 @@ class Split(abc.ABC):
         """Every row's `y`."""
         return np.concatenate([batch[1] for batch in self.dataset(1024)])
 
+    def in_memory(self) -> ArraySplit:
+        return ArraySplit(*self.arrays())
+
 
 class StoredSplit(Split):
     """A split straight from its source, rather than a view of another."""
@@ -99,6 +102,9 @@ class ArraySplit(StoredSplit):
     def targets(self) -> np.ndarray:
         return self.y
 
+    def in_memory(self) -> ArraySplit:
+        return ArraySplit(*self.arrays(), self.weight)
+
     def take(self, rows: np.ndarray) -> ArraySplit:
         return ArraySplit(
             take_rows(self.x, rows), self.y[rows], None if self.weight is None else self.weight[rows]
@@ -117,22 +123,24 @@ class ArraySplit(StoredSplit):
     ) -> tf.data.Dataset:
         import tensorflow as tf
 
-        tensors = self._tensors
         order = tf.range(self.rows)
         if seed is not None:
             order = tf.random.experimental.stateless_shuffle(order, tf.stack([tf.cast(seed, tf.int64), 0]))
 
         size = batch_size or 256
-
-        def gather(start: tf.Tensor) -> Any:
-            rows = order[start : start + size]
-            parts = tf.nest.map_structure(lambda part: tf.gather(part, rows), tensors)
-            return tf.nest.map_structure(lambda p: tf.cast(p, "float32") if p.dtype == tf.uint8 else p, parts)
-
-        batches = tf.data.Dataset.range(0, self.rows, size).map(gather)
+        batches = tf.data.Dataset.range(0, self.rows, size).map(
+            lambda start: self.gather(order[start : start + size])
+        )
         if batch_size:
             return batches
         return batches.unbatch().apply(tf.data.experimental.assert_cardinality(self.rows))
+
+    def gather(self, rows: tf.Tensor) -> Any:
+        """One batch, as `dataset` gives it."""
+        import tensorflow as tf
+
+        parts = tf.nest.map_structure(lambda part: tf.gather(part, rows), self._tensors)
+        return tf.nest.map_structure(lambda p: tf.cast(p, "float32") if p.dtype == tf.uint8 else p, parts)
 
     def arrays(self, limit: int | None = None) -> tuple[Features, np.ndarray]:
         x = take_rows(self.x, slice(limit))

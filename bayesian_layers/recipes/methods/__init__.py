@@ -36,6 +36,7 @@ class Recipe:
         distributed: False if it works outside `fit`; other strategies and `--augmix` are then refused.
         any_likelihood: whether it takes other likelihoods than the Gaussian and the categorical one, which
             `job.network` and `job.wrap` follow.
+        holds_out_rows: whether it validates on some of the training rows, and needs no others.
         check: raises `ValueError` for a job that it cannot do (too many rows, say), before any
             method of the run is trained.
     """
@@ -46,6 +47,7 @@ class Recipe:
     models: tuple[str, ...] | None = None
     distributed: bool = True
     any_likelihood: bool = False
+    holds_out_rows: bool = False
     check: Callable[["Job"], None] | None = None
 
 
@@ -53,6 +55,7 @@ RECIPES: Registry[Recipe] = Registry(
     __name__,
     {
         "after_training": ("hyper-ensemble", "laplace", "swag"),
+        "auto": ("auto",),
         "class_heads": ("dm", "duq", "ova", "ova-dm"),
         "from_layers": (
             "batch-ensemble",
@@ -67,6 +70,7 @@ RECIPES: Registry[Recipe] = Registry(
         ),
         "gaussian_processes": ("deep-gp", "gp", "nngp", "sparse-gp"),
         "mcmc": ("csghmc", "hmc", "sgld", "svgd"),
+        "tabm": ("tabm",),
         "temperature": ("temperature",),
     },
 )

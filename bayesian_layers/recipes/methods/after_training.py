@@ -4,8 +4,8 @@ import itertools
 
 import keras
 
-import bayesian_layers as bl
 from bayesian_layers import inference
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 from bayesian_layers.recipes.methods.mcmc import statistics_inputs
@@ -15,7 +15,7 @@ _TRIALS = 6
 
 
 @register("laplace", any_likelihood=True)
-def laplace(job: Job) -> bl.BayesianModel:
+def laplace(job: Job) -> BayesianModel:
     """A Kronecker-factored Laplace approximation over the last layer."""
     model = job.plain()
     validation = job.dataset("validation") if job.problem.task == "classification" else None
@@ -23,7 +23,7 @@ def laplace(job: Job) -> bl.BayesianModel:
 
 
 @register("swag", any_likelihood=True)
-def swag(job: Job) -> bl.BayesianModel:
+def swag(job: Job) -> BayesianModel:
     """Trains a plain network, then collects SWAG's weights for half as many epochs at a constant rate."""
     model = job.plain()
     plan = job.plan
@@ -38,11 +38,11 @@ def swag(job: Job) -> bl.BayesianModel:
 
 
 @register("hyper-ensemble", any_likelihood=True)
-def hyper_ensemble(job: Job) -> bl.BayesianModel:
+def hyper_ensemble(job: Job) -> BayesianModel:
     """Random learning rates and regularisation around the plan's, then greedy selection."""
     plan, numbers = job.plan, itertools.count()
 
-    def train(rate: float, decay: float) -> bl.BayesianModel:
+    def train(rate: float, decay: float) -> BayesianModel:
         changes = {"weight_decay": decay * plan.weight_decay, "l2": decay**0.5 * plan.l2}
         member = job.member(next(numbers), learning_rate=rate * plan.learning_rate, **changes)
         return member.fit(member.wrap(member.network()))

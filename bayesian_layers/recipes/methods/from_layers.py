@@ -2,17 +2,19 @@
 
 import math
 
-import bayesian_layers as bl
-from bayesian_layers import models
+import numpy as np
+
+from bayesian_layers import gp, models, variational
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 from bayesian_layers.recipes.training.finishing import posterior_rows
 
-_DIVERSITY = {"weights": bl.variational.WeightDiversity, "functions": bl.variational.FunctionDiversity}
+_DIVERSITY = {"weights": variational.WeightDiversity, "functions": variational.FunctionDiversity}
 _WITHOUT_DROPOUT = {"mc-dropout": "deterministic", "mcd-gp": "sngp"}
 
 
-def from_layers(job: Job) -> bl.BayesianModel:
+def from_layers(job: Job) -> BayesianModel:
     """Trains the architecture with the layers of the factory that has the method's name."""
     if job.text and job.method in _WITHOUT_DROPOUT:
         return _dropout_left_on(job, job.plain(_WITHOUT_DROPOUT[job.method]))
@@ -21,7 +23,7 @@ def from_layers(job: Job) -> bl.BayesianModel:
     return job.fit(job.wrap(job.network(job.method)), penalties=penalties)
 
 
-def _dropout_left_on(job: Job, trained: bl.BayesianModel) -> bl.BayesianModel:
+def _dropout_left_on(job: Job, trained: BayesianModel) -> BayesianModel:
     """BERT trains with dropout under every method, so Monte Carlo dropout needs no training of its own."""
     model = job.wrap(models.convert(trained.network, "mc-dropout").network, trained.likelihood)
     if (rows := posterior_rows(job, model)) is not None:
@@ -37,14 +39,14 @@ register("rank1", any_likelihood=True)(from_layers)
 
 @register("mfvi", any_likelihood=True)
 @register("rank1-cauchy", any_likelihood=True)
-def annealed(job: Job) -> bl.BayesianModel:
+def annealed(job: Job) -> BayesianModel:
     """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
     return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
 
 
 @register("sngp", ood_score="dempster_shafer", any_likelihood=True)
 @register("mcd-gp", ood_score="dempster_shafer", any_likelihood=True)
-def with_gp_head(job: Job) -> bl.BayesianModel:
+def with_gp_head(job: Job) -> BayesianModel:
     """Trains a network with a GP head, then fits its mean-field factor on the validation rows.
 
     The factor is kept above the theoretical pi / 8: validation rows lie near the training data, and say
@@ -52,12 +54,20 @@ def with_gp_head(job: Job) -> bl.BayesianModel:
     """
     model = from_layers(job)
     if not job.settings.recipe:  # A published recipe has its own.
-        bl.gp.fit_mean_field_factor(model, job.dataset("validation"), bounds=(math.pi / 8, 1000.0))
+        gp.fit_mean_field_factor(model, job.dataset("validation"), bounds=(math.pi / 8, 1000.0))
     return model
 
 
 @register("ensemble", any_likelihood=True)
-def ensemble(job: Job) -> bl.BayesianModel:
-    """Plain networks, each from its own start and in its own data order (Lakshminarayanan et al., 2017)."""
+def ensemble(job: Job) -> BayesianModel:
+    """Plain networks, each from its own start and in its own data order (Lakshminarayanan et al., 2017).
+
+    On a table the members are one network, and so train side by side.
+    """
+    settings = job.settings
+    if job.problem.is_table and settings.architecture == "mlp" and settings.strategy == "default":
+        random = np.random.default_rng(job.seed)
+        places = np.stack([random.permutation(job.problem.train.rows) for _ in range(settings.ensemble_size)])
+        return job.by_member(places).fit(job.wrap(job.network("ensemble")))
     others = [job.member(index) for index in range(1, job.settings.ensemble_size)]
     return job.combine([job.plain(), *(other.fit(other.wrap(other.network())) for other in others)])

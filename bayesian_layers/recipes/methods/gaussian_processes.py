@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 
-import bayesian_layers as bl
+from bayesian_layers import gp, kernels
 from bayesian_layers.gp.exact import require_small
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 
@@ -27,9 +28,9 @@ _EXACT: dict[str, Any] = {
 }
 
 
-def _exact(job: Job, kernel: bl.kernels.Kernel) -> bl.BayesianModel:
+def _exact(job: Job, kernel: kernels.Kernel) -> BayesianModel:
     inputs, features = job.features()
-    layer = bl.gp.ExactGP(
+    layer = gp.ExactGP(
         job.problem.num_outputs, capacity=job.problem.train.rows, kernel=kernel, seed=job.seed, name="head"
     )
     model = job.wrap(keras.Model(inputs, layer(features)))
@@ -38,14 +39,14 @@ def _exact(job: Job, kernel: bl.kernels.Kernel) -> bl.BayesianModel:
 
 
 @register("gp", **_EXACT)
-def exact(job: Job) -> bl.BayesianModel:
+def exact(job: Job) -> BayesianModel:
     """A Matérn kernel on the preprocessed inputs, with a length scale for each."""
-    return _exact(job, bl.kernels.Matern())
+    return _exact(job, kernels.Matern())
 
 
 @register("nngp", **_EXACT)
-def infinite_width(job: Job) -> bl.BayesianModel:
-    return _exact(job, bl.kernels.NNGP())
+def infinite_width(job: Job) -> BayesianModel:
+    return _exact(job, kernels.NNGP())
 
 
 def _faster(job: Job) -> Job:
@@ -55,9 +56,9 @@ def _faster(job: Job) -> Job:
 
 
 @register("sparse-gp", ood_score="gp_variance", models=("mlp",))
-def sparse(job: Job) -> bl.BayesianModel:
+def sparse(job: Job) -> BayesianModel:
     inputs, features = job.features()
-    layer = bl.gp.SparseGP(job.problem.num_outputs, name="head")
+    layer = gp.SparseGP(job.problem.num_outputs, name="head")
     network = keras.Model(inputs, layer(features))
     x, *_ = next(iter(job.problem.train.dataset(_CLUSTERED_ROWS, seed=job.seed)))
     layer.adapt(keras.Model(inputs, features)(x))
@@ -65,12 +66,12 @@ def sparse(job: Job) -> bl.BayesianModel:
 
 
 @register("deep-gp", ood_score="gp_variance", models=("mlp", "lenet", "wrn"))
-def deep(job: Job) -> bl.BayesianModel:
+def deep(job: Job) -> BayesianModel:
     """Two GP layers on the inputs, or in place of a convolutional network's head."""
     if job.settings.architecture == "mlp":
         (inputs, features), job = job.features(), _faster(job)
     else:
         body = job.network()
         inputs, features = body.input, body.get_layer("head").input
-    stack = bl.gp.deep_network(features, job.problem.num_outputs, dtype="float32")
+    stack = gp.deep_network(features, job.problem.num_outputs, dtype="float32")
     return job.fit(job.wrap(keras.Model(inputs, stack.output)))

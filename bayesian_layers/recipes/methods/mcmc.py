@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-import bayesian_layers as bl
 from bayesian_layers import inference
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 
@@ -26,9 +26,7 @@ def _longer(job: Job) -> Job:
     return job.member(0, epochs=job.settings.epochs or 3 * job.plan.epochs, l2=0.0)
 
 
-def _sample(
-    job: Job, kind: type[inference.SGLD], rate: float, share: float, **options: Any
-) -> bl.BayesianModel:
+def _sample(job: Job, kind: type[inference.SGLD], rate: float, share: float, **options: Any) -> BayesianModel:
     """Runs a sampler that spends `share` of the steps after burn-in collecting --samples samples."""
     steps, samples = job.plan.steps, max(job.settings.samples, 2)
     burn_in = steps // 4
@@ -45,12 +43,12 @@ def _sample(
 
 
 @register("sgld")
-def sgld(job: Job) -> bl.BayesianModel:
+def sgld(job: Job) -> BayesianModel:
     return _sample(_longer(job), inference.SGLD, 0.1, 1.0)
 
 
 @register("csghmc")
-def csghmc(job: Job) -> bl.BayesianModel:
+def csghmc(job: Job) -> BayesianModel:
     job = _longer(job)
     return _sample(job, inference.CyclicalSGHMC, 0.1, 0.5, cycle_steps=max(job.plan.steps // _CYCLES, 1))
 
@@ -64,7 +62,7 @@ def _check_hmc(job: Job) -> None:
 
 
 @register("hmc", models=_FIXED_SHAPES, distributed=False, check=_check_hmc)
-def hmc(job: Job) -> bl.BayesianModel:
+def hmc(job: Job) -> BayesianModel:
     """Short chains from a trained network. --epochs is also the number of warm-up trajectories."""
     start = job.plain()
     warmup = job.settings.epochs or 40
@@ -83,7 +81,7 @@ def hmc(job: Job) -> bl.BayesianModel:
 
 
 @register("svgd", models=_FIXED_SHAPES, distributed=False)
-def svgd(job: Job) -> bl.BayesianModel:
+def svgd(job: Job) -> BayesianModel:
     """SVGD. A Wide-ResNet's particles start near a trained network, whose batch statistics they share."""
     train, plan, trained = job.problem.train, job.plan, job.settings.architecture == "wrn"
     posterior = inference.svgd(

@@ -6,11 +6,12 @@ from typing import Any
 
 import keras
 
-import bayesian_layers as bl
 from bayesian_layers import shift
 from bayesian_layers._compat.private import layers_of
+from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.inference._posterior import learned_noise
-from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.layers.base import VariationalLayer, set_num_examples
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.training import batches
 from bayesian_layers.recipes.training.finishing import fit_held_out_noise, posterior_rows
 from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
@@ -23,26 +24,27 @@ _FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many s
 
 def fit(
     setup: TrainingSetup,
-    model: bl.BayesianModel,
+    model: BayesianModel,
     stage: str,
     optimizer: keras.Optimizer | None,
     callbacks: Sequence[keras.callbacks.Callback],
     penalties: Sequence[Any],
+    validator: keras.callbacks.Callback | None = None,
 ) -> None:
     """Trains `model` by `setup.plan`, with `stage` naming its checkpoint and its logs."""
     plan, problem = setup.plan, setup.problem
     on_tpu = setup.settings.strategy == "tpu"
     # The noise is refitted after training, so the best epoch is chosen by squared error and not by NLL.
-    refits_noise = plan.keep_best and learned_noise(model) is not None
+    refits_noise = plan.keep_best and not validator and learned_noise(model) is not None
     penalties = [*penalties, *l2_penalties(model, plan)]
     if setup.settings.augmix:
         penalties.append(shift.JensenShannonConsistency())
     is_small = setup.settings.architecture == "mlp" and setup.settings.strategy == "default"
-    pays_to_compile = is_small and plan.steps >= _FEWEST_STEPS_FOR_XLA
+    pays_to_compile = is_small and plan.steps >= _FEWEST_STEPS_FOR_XLA if plan.xla is None else plan.xla
     # Batch callbacks run once per execution, so a callback that samples every `thin` steps needs short ones.
     most_steps = min([_MOST_STEPS_PER_EXECUTION, *(getattr(c, "thin", 0) // 4 or 1 for c in callbacks)])
     groups_steps = on_tpu or pays_to_compile
-    bl.set_num_examples(model, problem.train.rows)
+    set_num_examples(model, problem.train.rows)
     for layer in layers_of(model, VariationalLayer):
         layer.kl_weight *= setup.settings.kl_weight
     model.compile(
@@ -60,8 +62,10 @@ def fit(
 
     callbacks = list(callbacks)
     if plan.kl_annealing:
-        callbacks.append(bl.KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
-    if plan.keep_best:
+        callbacks.append(KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
+    if validator:
+        callbacks.insert(0, validator)
+    elif plan.keep_best:
         callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll", plan.patience))
     watchers, first_epoch = setup.watch(stage, callbacks)
 
@@ -72,6 +76,9 @@ def fit(
         first_epoch=first_epoch,
         augmix_pixel_max=setup.pixel_max if setup.settings.augmix else None,
     )
+    validation = (
+        None if validator else ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True)
+    )
     samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
     try:
         model.fit(
@@ -79,7 +86,7 @@ def fit(
             epochs=plan.epochs,
             initial_epoch=first_epoch,
             steps_per_epoch=plan.steps_per_epoch,
-            validation_data=ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True),
+            validation_data=validation,
             callbacks=[*callbacks, *watchers],
             verbose=0,
             posterior_data=posterior_rows(setup, model),

@@ -43,7 +43,9 @@ def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
     shared = {"learning_rate": Schedule(plan), "global_clipnorm": plan.clip_norm}
     if plan.momentum is not None:
         return SGD(rates, momentum=plan.momentum, nesterov=True, **shared)
-    optimizer = AdamW(rates, weight_decay=plan.weight_decay, **shared)
+    if plan.averaged:
+        shared |= {"use_ema": True, "ema_momentum": max(1 - 1 / (plan.averaged * plan.steps), 0.0)}
+    optimizer = AdamW(rates, weight_decay=plan.weight_decay, beta_2=plan.beta_2, **shared)
     # Decay would pull factors towards 0 and raw scales towards a standard deviation of 0.7.
     kernels = {id(weight) for weight in roles["kernel"]}
     optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if id(w) not in kernels])

@@ -23,7 +23,9 @@ class Plan:
         learning_rate: the peak, reached linearly after `warmup`.
         milestones: the rate is multiplied by 0.2 at each; without any, it follows a cosine to zero.
         momentum: Nesterov SGD with this momentum; None for AdamW.
-        weight_decay: AdamW's decoupled decay, of kernels alone.
+        weight_decay: AdamW's decoupled decay, of kernels alone; or each member's, as `[members, 1, 1]`.
+        beta_2: AdamW's.
+        averaged: AdamW also keeps a moving average of the weights, over about this time.
         l2: adds `l2 * sum(w ** 2)` to the loss, over the weights whose role is in `l2_roles`.
         fast_rate: multiplies the rate of ensemble members' own weights.
         head_rate: multiplies the rate of the last layer, which is new where the others are pretrained.
@@ -33,6 +35,7 @@ class Plan:
         keep_best: ends with the best epoch on the validation rows, not the last.
         patience: stops this many epochs after the best one; None runs them all.
         validation_samples: draws in each epoch's validation; enough to rank epochs.
+        xla: whether to compile the training step; by default, for a small network with many steps.
         model_options: further arguments of the architecture's builder.
         method_options: options of the method's layer factory.
     """
@@ -45,7 +48,9 @@ class Plan:
     milestones: tuple[float, ...] = ()
     momentum: float | None = None
     clip_norm: float | None = None
-    weight_decay: float = 0.01
+    weight_decay: Any = 0.01
+    beta_2: float = 0.999
+    averaged: float = 0.0
     l2: float = 0.0
     l2_roles: tuple[str, ...] = ("kernel", "bias", "normalization")
     fast_rate: float = 1.0
@@ -56,6 +61,7 @@ class Plan:
     keep_best: bool = True
     patience: int | None = None
     validation_samples: int = 4
+    xla: bool | None = None
     model_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     method_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

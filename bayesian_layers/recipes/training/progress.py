@@ -25,7 +25,10 @@ class Progress(keras.callbacks.Callback):
             self._show(f"step {batch + 1}/{self.params['steps']}  loss {float(logs['loss']):.4f}")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        name, value = ("RMSE", logs["val_mse"] ** 0.5) if "val_mse" in logs else ("NLL", logs["val_nll"])
+        if "val_mse" in logs:
+            name, value = "RMSE", logs["val_mse"] ** 0.5
+        else:
+            name, value = ("NLL", logs["val_nll"]) if "val_nll" in logs else ("loss", logs["val_loss"])
         self._validation = f"  validation {name} {value:.4g}"
         self._show(f"loss {logs['loss']:.4f}")
 

@@ -49,6 +49,11 @@ class TrainingSetup:
         return likelihoods.get(self.settings.likelihood or default)
 
     @property
+    def names_likelihood(self) -> bool:
+        """Whether the user has chosen the likelihood."""
+        return self.settings.likelihood is not None or self.settings.heteroscedastic
+
+    @property
     def width(self) -> int:
         """Of the network's last layer."""
         return self._chosen_likelihood().units(self.problem.num_outputs)

@@ -1,0 +1,21 @@
+"""scikit-learn estimators that take a raw table. They, and scikit-learn, are imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bayesian_layers.estimators.classifier import BayesianClassifier
+    from bayesian_layers.estimators.regressor import BayesianRegressor
+
+__all__ = ["BayesianClassifier", "BayesianRegressor"]
+_MODULES = {"BayesianClassifier": "classifier", "BayesianRegressor": "regressor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

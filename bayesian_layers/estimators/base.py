@@ -1,0 +1,196 @@
+"""What the regressor and the classifier share: reading a table, and training by a recipe."""
+
+import contextlib
+import dataclasses
+import math
+import random
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.predictive import Predictive
+from bayesian_layers.recipes.data import TableData
+from bayesian_layers.recipes.job import Job
+from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.recipes.options import TrainingOptions
+from bayesian_layers.recipes.splits import ArraySplit, count_rows
+from bayesian_layers.recipes.suitability import check_job
+from bayesian_layers.recipes.training.finishing import without_optimizer
+from bayesian_layers.recipes.training.plan import default_plan
+from bayesian_layers.tabular.description import Features
+from bayesian_layers.tabular.frames import describe_frame, read_frame
+from bayesian_layers.tabular.moments import encoder_arguments
+
+BATCH_SIZE = 2048
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.15, 10_000
+_PATIENCE = 8
+_QUIET_SECONDS = 20.0
+
+
+class TableEstimator(BaseEstimator):
+    """The arguments and the fitted attributes of both estimators.
+
+    Args:
+        method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"gp"`.
+        likelihood: a name such as `"negative-binomial"`, or an object from `bl.likelihoods`. Its units are
+            set from the targets. By default `auto` chooses, and other methods take a Gaussian.
+        ensemble_size: the members of `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
+        epochs, batch_size, learning_rate: by default, chosen from the number of rows. An epoch that is
+            given is one pass over them.
+        random_state: fixes the validation rows, the initial weights and the order of the rows.
+        verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
+
+    Attributes:
+        model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
+        notes_: sentences on how the columns were read, and on what `auto` chose.
+    """
+
+    _task: ClassVar[str]
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        likelihood: Any = None,
+        ensemble_size: int = 8,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        self.method = method
+        self.likelihood = likelihood
+        self.ensemble_size = ensemble_size
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on a pandas or Polars frame or an array, of numbers, categories, dates and gaps.
+
+        Args:
+            sample_weight: multiplies each row's loss. Only the weights' ratios matter.
+        """
+        vars(self).pop("model_", None)
+        require_count(ensemble_size=self.ensemble_size, epochs=self.epochs, batch_size=self.batch_size)
+        require_positive(learning_rate=self.learning_rate)
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        self.notes_: list[str] = []
+        self._description, x = describe_frame(X, notes=self.notes_)
+        validate_data(self, X, skip_check_array=True)
+        rows = _weighted(x, self._encode_targets(y), sample_weight)
+        statistics = encoder_arguments(self._description, rows.x, self.notes_.append)
+        for note in self.notes_:
+            warnings.warn(note, stacklevel=2)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self.model_, choices = self._fit_rows(rows, statistics, seed)
+        self.notes_ += choices
+        return self
+
+    def _encode_targets(self, y: Any) -> np.ndarray:
+        """Checks the targets, learns what is needed to decode predictions, and returns the model's `y`."""
+        raise NotImplementedError
+
+    def _count_outputs(self, y: np.ndarray) -> int:
+        raise NotImplementedError
+
+    def _fit_rows(
+        self, rows: ArraySplit, statistics: dict[str, Any], seed: int
+    ) -> tuple[BayesianModel, list[str]]:
+        """A model of these rows by the chosen recipe, and what the recipe said. It changes no attribute."""
+        recipe, started = RECIPES.get(self.method), time.monotonic()
+        train, validation = (rows, rows) if recipe.holds_out_rows else self._split(rows, seed)
+        outputs = self._count_outputs(rows.y)
+        data = TableData(
+            train=train, validation=validation, task=self._task, num_outputs=outputs, statistics=statistics
+        )
+        names = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
+        options = TrainingOptions(**{name: getattr(self, name) for name in names})
+        plan = dataclasses.replace(default_plan(options, train.rows, task=self._task), patience=_PATIENCE)
+        quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
+        job = Job(
+            method=self.method, problem=data, settings=options, plan=plan, seed=seed, quiet_seconds=quiet
+        )
+        check_job(job)
+        with _keeping_global_generators():
+            job.reseed()
+            model = without_optimizer(recipe.train(job))
+        if job.notes and time.monotonic() - started >= quiet:
+            print(*job.notes, sep="\n")
+        return model, job.notes
+
+    def _split(self, rows: ArraySplit, seed: int) -> list[ArraySplit]:
+        if rows.rows < 2:
+            raise ValueError("Expected at least 2 rows, to hold one out for validation; got 1 sample.")
+        count = min(math.ceil(_VALIDATION_SHARE * rows.rows), _MOST_VALIDATION_ROWS)
+        return rows.partition([count], seed, stratify=self._task == "classification")
+
+    def model_inputs(self, X: Any) -> Features:
+        """The rows as `model_` and its export take them. A frame's columns are found by name.
+
+        Returns:
+            The numbers as float32, with dates in days since 1970 and NaN for gaps. If there are categories,
+            a dict of those `"numbers"` and the `"categories"` as strings.
+        """
+        check_is_fitted(self)
+        if not hasattr(X, "columns") and len(getattr(X, "shape", ())) == 2:
+            validate_data(self, X, skip_check_array=True, reset=False)
+        notes: list[str] = []
+        x = read_frame(X, self._description, notes=notes)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return x
+
+    def predictive(self, X: Any) -> Predictive:
+        """The whole predictive distribution of each row, with its draws and its epistemic variance."""
+        x = self.model_inputs(X)
+        return self.model_.predictive(x, batch_size=BATCH_SIZE)
+
+    def _summary(self, X: Any) -> dict[str, np.ndarray]:
+        x = self.model_inputs(X)
+        return self.model_.predict(x, BATCH_SIZE, verbose=0)
+
+
+def _weighted(x: Features, y: np.ndarray, sample_weight: Any) -> ArraySplit:
+    """The rows that have any weight, with weights whose mean is 1."""
+    if len(y) != count_rows(x):
+        raise ValueError(f"X and y have inconsistent numbers of samples: {count_rows(x)} and {len(y)}.")
+    if sample_weight is None:
+        return ArraySplit(x, y)
+    weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weight.shape != (len(y),):
+        raise ValueError(f"Expected a sample_weight for each of {len(y)} rows; got the shape {weight.shape}.")
+    if (weight < 0).any() or not weight.any():
+        raise ValueError("Expected sample weights that are not negative, and not all zero.")
+    return ArraySplit(x, y, np.float32(weight / weight[weight > 0].mean())).take(np.flatnonzero(weight))
+
+
+@contextlib.contextmanager
+def _keeping_global_generators() -> Iterator[None]:
+    """Keras is seeded through Python's and NumPy's global generators, which belong to the caller."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

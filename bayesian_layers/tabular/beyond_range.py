@@ -1,0 +1,47 @@
+"""Keeps a network that clips its inputs unsure of rows far outside the training range."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.layers.members import MemberLayer
+
+_MARGIN = 0.25  # Of a column's range. New rows often fall this far outside it, and are left alone.
+_FARTHEST = 100.0
+
+
+@register
+class BeyondRange(MemberLayer):
+    """Far from the data, fades each member's outputs into a guess of its own, as a GP returns to its prior.
+
+    Called on `[outputs, codes]`, it gives `outputs / (1 + d²) + log(1 + d²) · guess`. Here d is how far the
+    row's numbers lie beyond their margins, in half-ranges. The guesses are spread evenly about zero.
+
+    Args:
+        low, high: the least and greatest value of each number in training. Constant columns do not count.
+        guessed: how many of the first outputs are logits or locations. The others only fade.
+    """
+
+    def __init__(self, *, low: Sequence[float], high: Sequence[float], guessed: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.set_options(low=list(low), high=list(high), guessed=guessed)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape[0]
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        outputs, codes = inputs
+        low, high = np.float32(list(self.low)), np.float32(list(self.high))
+        numbers = tf.where(tf.math.is_nan(codes[:, : low.size]), low, codes[:, : low.size])
+        ranges = np.where(high > low, high - low, np.inf).astype(np.float32)
+        excess = 2 * (tf.maximum(low - numbers, numbers - high) / ranges - _MARGIN)
+        square = tf.reduce_sum(tf.square(tf.clip_by_value(excess, 0, _FARTHEST)), 1, keepdims=True)
+
+        places = np.arange(outputs.shape[-1])
+        turns = np.arange(self.ensemble_size)[:, None] / self.ensemble_size + places / self.guessed
+        guesses = np.float32(2**0.5 * np.cos(2 * np.pi * turns) * (places < self.guessed))
+        spread = self.in_blocks(lambda blocks: blocks * self.own(guesses)[:, None], tf.math.log1p(square))
+        return outputs / (1 + square) + spread

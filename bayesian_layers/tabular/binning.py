@@ -1,0 +1,54 @@
+"""The constants of `PiecewiseEncoder`, from the training rows alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+SOFT_LIMIT = 4.0  # Robustly scaled values approach this, and never pass it.
+_NORMAL_QUARTILES = 1.349
+_RAMP_HEIGHT = 2.5  # Gives a column's ramps together about the variance of its scaled value.
+
+
+def bin_edges(values: np.ndarray, bins: int) -> np.ndarray:
+    """At most `bins + 1` rising edges, from the least value to the greatest.
+
+    They are quantiles in which a value counts as the root of its repeats. Otherwise a column that is nearly
+    always 0 would spend all its bins there.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= bins + 1:
+        return distinct
+    mass = np.cumsum(np.sqrt(counts))
+    inner = distinct[np.searchsorted(mass, np.linspace(0, mass[-1], bins + 1)[1:-1])]
+    return np.unique([distinct[0], *inner, distinct[-1]])
+
+
+def describe_number(column: np.ndarray, bins: int) -> dict[str, Any]:
+    """One entry of `PiecewiseEncoder`'s `numbers`."""
+    missing = np.isnan(column)
+    values = np.float64(column[~missing] if not missing.all() else [0.0])
+    low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
+    scale = float((high - low) / _NORMAL_QUARTILES or values.std() or 1.0)
+    scaled = (values - median) / scale
+    clipped = scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)
+    edges = bin_edges(values, bins)
+    ramps = list(zip(edges[:-1], np.diff(edges), strict=True)) if len(edges) > 2 else []
+    return {
+        "median": float(median),
+        "scale": scale,
+        "clipped_mean": float(clipped.mean()),
+        "clipped_scale": float(clipped.std() or 1.0),
+        "edges": edges.tolist(),
+        "ramp_means": [float(np.clip((values - left) / width, 0, 1).mean()) for left, width in ramps],
+        "ramp_height": _RAMP_HEIGHT / max(len(ramps), 1) ** 0.5,
+        "flagged": bool(missing.any()),
+    }
+
+
+def describe_categories(codes: np.ndarray, sizes: Sequence[int]) -> list[list[float]]:
+    """For each column of codes, the share of the rows that each value has."""
+    return [
+        (np.bincount(column[column >= 0].astype(int), minlength=size) / len(column)).tolist()
+        for column, size in zip(codes.T, sizes, strict=True)
+    ]
