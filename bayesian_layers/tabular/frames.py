@@ -122,7 +122,8 @@ def _to_arrow(frame: Any) -> tuple[pa.Table, bool]:
         array = np.array(frame, object) if isinstance(frame, list | tuple) else np.asarray(frame)
         _check_shape(array.shape)
         if np.ma.is_masked(frame):
-            array = np.where(frame.mask, None, array)
+            array = array.astype(object)
+            array[frame.mask] = None
         named, names, columns = False, _positions(array.shape[1]), [pd.Series(column) for column in array.T]
     return pa.table([_column(*pair) for pair in zip(names, columns, strict=True)], names=names), named
 

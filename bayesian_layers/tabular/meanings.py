@@ -79,6 +79,11 @@ def _are_labels(column: Column, dressed: pd.Series) -> bool:
     return few or codes.str.lstrip("0123456789").nunique() > 3
 
 
+def _in_serial_range(values: np.ndarray) -> bool:
+    """Whether these are whole days from 2000 to 2039, as Excel counts them."""
+    return bool(36_526 <= np.nanmin(values) < np.nanmax(values) < 51_136 and not np.nansum(values % 1))
+
+
 def _numbers_the_rows(column: Column) -> bool:
     """Whether a column of numbers is an ID. In a sorted table, an ID gives the label away."""
     if not column.cast_numbers:
@@ -90,10 +95,26 @@ def _numbers_the_rows(column: Column) -> bool:
     words = _words(column.name)
     if re.fullmatch(_ID_NAME, words):
         return pc.count_distinct(column.raw).as_py() > max(FEW_VALUES, len(values) / 2)
-    if mark or pa.types.is_floating(column.raw.type) or re.fullmatch(_TIME_NAME, words):
+    if mark or pa.types.is_floating(column.raw.type) or re.fullmatch(f"{_TIME_NAME}|{_DATE_NAME}", words):
         return False
     is_dense = len(values) - 1 <= np.ptp(values) < 2 * len(values)
-    return bool(is_dense or re.fullmatch(_COUNTER_NAME, words)) and len(pd.unique(values)) == len(values)
+    is_even = np.ptp(np.diff(values)) == 0 and not _in_serial_range(values)
+    return bool(is_dense or is_even or re.fullmatch(_COUNTER_NAME, words)) and len(pd.unique(values)) == len(
+        values
+    )
+
+
+def _note_sorted(reader: TableReader, column: Column) -> None:
+    """An ID with gaps cannot be told from a measurement by which the table is sorted, so it is kept."""
+    if not column.cast_numbers or re.fullmatch(_TIME_NAME, _words(column.name)):
+        return
+    steps = np.diff(column.cast_numbers[0])
+    if len(steps) >= FEW_VALUES and ((steps > 0).all() or (steps < 0).all()) and not (steps % 1).any():
+        advice = reader.hints.advice.ignore.format(column=column.name)
+        reader.hints.note(
+            f"Column {column.name!r} follows the order of the rows. If it is an ID, it may give the target "
+            f"away: {advice}."
+        )
 
 
 def _note_serial_dates(reader: TableReader, column: Column) -> None:
@@ -103,8 +124,7 @@ def _note_serial_dates(reader: TableReader, column: Column) -> None:
     values = column.cast_numbers[0]
     low, high = np.nanmin(values), np.nanmax(values)
     by_name = re.fullmatch(_DATE_NAME, _words(column.name)) and low > 3000 and high < 60_000
-    by_range = 36_526 <= low < high < 51_136 and not np.nansum(values % 1)  # The years 2000 to 2039.
-    if by_name or by_range:
+    if by_name or _in_serial_range(values):
         hint = f"{low:.0f} would be {np.datetime64('1899-12-30') + int(low)}"
         reader.hints.note(
             f"Column {column.name!r} is read as numbers, but may hold Excel's serial dates ({hint}). If so, "
@@ -118,7 +138,8 @@ def input_meanings(reader: TableReader, names: list[str], *, named: bool = True)
     Args:
         named: False for an array, whose numbers are all taken as they come.
     """
-    hints, meanings = reader.hints, {}
+    hints = reader.hints
+    meanings: dict[str, Meaning] = {}
     for name in names:
         found, column = meaning(reader, name), reader.columns[name]
         if found is None and not named and not reader.table.is_text(name):
@@ -143,6 +164,7 @@ def input_meanings(reader: TableReader, names: list[str], *, named: bool = True)
         elif name in ids:
             hints.note(f"Column {name!r} looks like a row number. It is kept, as there is no other input.")
         else:
+            _note_sorted(reader, reader.columns[name])
             _note_serial_dates(reader, reader.columns[name])
     return {name: found for name, found in meanings.items() if name not in ids} or meanings
 

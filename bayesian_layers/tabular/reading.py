@@ -1,5 +1,7 @@
 """Reads a table's columns as numbers and dates. An ambiguous column raises an error."""
 
+import functools
+
 import numpy as np
 
 from bayesian_layers.tabular.column import Column
@@ -27,12 +29,19 @@ class TableReader:
     def __init__(self, table: Table, hints: Hints) -> None:
         self.table, self.hints = table, hints
         self.columns = {name: Column(table, name) for name in table.cells}
+        self._categorical = set(match_spelling(hints.categorical, self.columns).values())
 
     def is_declared_categorical(self, name: str) -> bool:
-        return name in match_spelling(self.hints.categorical, self.columns).values()
+        return name in self._categorical
+
+    @functools.cached_property
+    def _evident_marks(self) -> dict[str, set[str]]:
+        return {name: column.evident_marks for name, column in self.columns.items()}
 
     def _for_columns(self, stored: dict[str, str]) -> dict[str, str]:
         """`stored`, by this table's spelling of the column names."""
+        if stored.keys() <= self.columns.keys():
+            return stored
         return {found: stored[name] for name, found in match_spelling(stored, self.columns).items()}
 
     def _settle(self, name: str, stored: dict[str, str], evidence: dict[str, set[str]]) -> str | None:
@@ -46,6 +55,8 @@ class TableReader:
     def decimal_mark(self, name: str, known: Dialect) -> str | None:
         """The column's decimal mark. None if nothing shows it, and no cell depends on it."""
         column, separator = self.columns[name], self.table.separator
+        if column.cast_numbers and not self.table.is_text(name):
+            return None
         if separator and self.hints.decimal:
             return self.hints.decimal
         if own := column.cast_numbers[1] if column.cast_numbers else column.as_numbers.evident_mark():
@@ -53,18 +64,18 @@ class TableReader:
         stored = known.decimal_marks
         if separator == ";" != known.separator:  # Semicolons suggest decimal commas.
             stored = {other: mark for other, mark in stored.items() if mark == "comma"}
-        evidence = {other: column.evident_marks for other, column in self.columns.items()}
-        mark = self._settle(name, stored, evidence) or self.hints.decimal
+        mark = self._settle(name, stored, self._evident_marks) or self.hints.decimal
         if column.cast_numbers or not (in_doubt := column.as_numbers.in_doubt).any():
             return mark
         has_comma = column.as_numbers.bare[in_doubt].str.contains(",").any()
-        if not has_comma and not separator and name not in self._for_columns(stored):
-            return "point"  # As programs write numbers.
+        by_program = not separator and not self.table.from_workbook
+        if not has_comma and by_program and name not in self._for_columns(stored):
+            return "point"
         if mark:
             return mark
         if has_comma and column.as_numbers.unit() in _WITH_POINT:
             return "point"
-        if not has_comma and separator != ";" and not any(evidence.values()):
+        if not has_comma and separator != ";" and not any(self._evident_marks.values()):
             return "point"
         raise column.cells.error(
             in_doubt, f"may hold a decimal mark or a thousands mark. {self.hints.advice.decimal}"
@@ -76,13 +87,23 @@ class TableReader:
         values, written = column.cast_numbers or (None, None)
         overruled = written and self.table.separator and self.hints.decimal not in (None, written)
         if values is None or overruled:
-            values = column.as_numbers.parse(self.decimal_mark(name, known) or "point")
+            mark = self.decimal_mark(name, known)
+            values = column.as_numbers.parse(mark or "point")
+            if column.as_numbers.in_doubt.any():
+                self._note_change(name, "decimal mark", mark, known.decimal_marks)
         if (bad := np.abs(values) > np.finfo(np.float32).max).any():
             row = int(bad.argmax())
             if np.isinf(values[row]):
                 raise self.table.error(row, name, "is infinite. Correct or empty the cell.")
             raise self.table.error(row, name, "is too large for 32-bit floats. Rescale the column.")
         return self._in_known_unit(name, values, known)
+
+    def _note_change(self, name: str, what: str, choice: str | None, stored: dict[str, str]) -> None:
+        if (before := self._for_columns(stored).get(name, choice)) != choice:
+            self.hints.note(
+                f"{self.table.name}, column {name!r} is read with the {what} {choice!r}, though the training "
+                f"data had {before!r}."
+            )
 
     def unit(self, name: str) -> str:
         """The currency or percent sign of a column of numbers, or ""."""
@@ -126,6 +147,8 @@ class TableReader:
                 text.year_last, f"may have the day or the month first. {self.hints.advice.date_order}"
             )
         values = text.parse(order)
+        if order:
+            self._note_change(name, "date order", order, known.date_orders)
         if (short := text.short_year).any():
             first, last = np.array([np.nanmin(values), np.nanmax(values)], "int64").astype("datetime64[D]")
             self.hints.note(

@@ -41,6 +41,7 @@ class Table:
         lines: Where each row stands in its source, for messages.
         row_numbers: Each row's number, from 1 below the header. Empty rows that were passed over count.
         separator: None unless the cells come from delimited text.
+        from_workbook: Then text was typed by a person, and may follow any country's conventions.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Table:
     lines: np.ndarray
     row_numbers: np.ndarray
     separator: str | None = None
+    from_workbook: bool = False
 
     def is_text(self, column: str) -> bool:
         return self.cells[column].type == pa.string()
@@ -76,6 +78,8 @@ class Table:
     def find(self, name: str, purpose: str) -> str:
         """The column called `name`, in whatever letter case."""
         name = unicodedata.normalize("NFC", name)
+        if name in self.cells:
+            return name
         found = match_spelling([name], self.cells)
         if not found:
             raise DataError(

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\nInterrupted.{resumes}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
     except Exception as error:
         message = _one_line(error, command)
@@ -36,10 +36,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _drop_output() -> None:
+    """Else Python would try again, as it exits, to write what it could not."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _one_line(error: Exception, command: str) -> str | None:
     """What to tell the user, or None for an error that is a bug and needs its traceback."""
     if number := lack_of_space(error):
-        path = getattr(error, "filename", None) or (command == "predict" and "standard output")
+        path = getattr(error, "filename", None)
+        if command == "predict" and not path:
+            path = "standard output"
+            _drop_output()
         cause = f"Cannot write {path}: {os.strerror(number)}" if path else f"Cannot write: {error}"
         return f"{cause}. Free some space, and repeat the command."
     return str(error) if isinstance(error, RunError | ValueError | ImportError | OSError) else None

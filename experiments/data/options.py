@@ -8,7 +8,7 @@ from bayesian_layers.tabular.hints import Advice, Hints
 
 _ADVICE = Advice(
     categorical="pass --categorical {column!r}",
-    ignore="--ignore {column!r}",
+    ignore="pass --ignore {column!r}",
     decimal="Pass --decimal point or --decimal comma.",
     date_order="Pass --date-order dmy or --date-order mdy.",
 )

@@ -1,6 +1,7 @@
 """Reads an Excel workbook's largest sheet. Formulas give the values that were saved with them."""
 
 import contextlib
+import dataclasses
 import datetime
 import re
 import warnings
@@ -38,7 +39,7 @@ def read_workbook(path: Path, note: Callable[[str], None]) -> Table:
     builder = TableBuilder(str(path), header)
     # A sheet's cells cannot slip into another column, so those without a name are only remarks.
     builder.add_rows([(number, cells[: builder.width]) for number, cells in rows[line:]])
-    return builder.build(None)
+    return dataclasses.replace(builder.build(None), from_workbook=True)
 
 
 def _filled_cells(rows: list[Row]) -> int:

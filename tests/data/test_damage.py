@@ -1,5 +1,6 @@
 """A damaged run or a full disk gets one line that names the file, and its advice works."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -119,6 +120,13 @@ def test_a_failed_write_names_its_path_and_leaves_nothing(write, small_disk, tmp
         small_disk(write, scratch)
     assert error.value.filename == str(tmp_path / "a.npz")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_answers_that_find_no_room_get_one_line(method, capsys):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert main(["predict", str(method), str(STORED / "homes.csv")]) == 1
+    assert capsys.readouterr().err.startswith("error: Cannot write standard output: No space left")
 
 
 def test_the_command_reports_a_failed_export_in_one_line(method, small_disk, capsys):

@@ -67,6 +67,16 @@ def test_a_workbook_gives_its_csvs_values(homes, write, tmp_path):
     assert any("'Homes', is read" in note for note in problem.notes)
 
 
+def test_a_workbooks_text_may_have_thousands_points(tmp_path):
+    path = tmp_path / "t.xlsx"
+    pd.DataFrame({"price": ["743.936"], "area": ["1,5"]}).to_excel(path, index=False)
+    assert opened(path).values("price", "number") == 743_936
+    pd.DataFrame({"price": ["743.936"], "area": ["1,5"], "rate": [1.125]}).to_excel(path, index=False)
+    assert opened(path).values("rate", "number") == 1.125
+    with pytest.raises(DataError, match="--decimal"):
+        opened(path).values("price", "number")
+
+
 def test_a_workbooks_percentages_errors_damage_and_size(tmp_path, monkeypatch):
     book, path = openpyxl.Workbook(), tmp_path / "t.xlsx"
     for row in ["rate", "y"], [0.07, 1.5], [0.12345, "#DIV/0!"]:
@@ -178,7 +188,7 @@ def test_rows_keep_their_lines_and_numbers_wherever_a_block_ends(block, write, m
         {"patient": np.arange(ROWS)[::-1] + 1000},
         {"order_id": np.arange(ROWS) ** 2 * 1.0},
         {"Invoice No.": np.arange(ROWS) * 17},
-        {"seq": np.arange(ROWS) * 10},
+        {"entry": np.arange(ROWS) * 10},
         {"case": np.delete(np.arange(ROWS + 3), [4, 9, 30])},
     ],
 )
@@ -188,12 +198,18 @@ def test_row_numbers_are_left_out(ids, write):
     assert any(f"{next(iter(ids))!r} is left out" in note for note in problem.notes)
 
 
+def test_a_sorted_column_that_may_be_an_id_is_kept_with_a_note(write):
+    problem = load_problem(write({"customer": np.arange(ROWS) ** 2, "y": NOISE}))
+    assert list(problem.schema.columns) == ["customer"]
+    assert "--ignore 'customer'" in problem.notes[-1]
+
+
 @pytest.mark.parametrize(
     ("column", "said"),
     [
         ({"born": cycled("25/03/69", "01/02/85")}, "from 1985-02-01 to 2069-03-25"),
         ({"born": cycled("25-Mar-69", "1-Feb-85")}, "two-digit years"),
-        ({"when": cycled(45292, 45400)}, "45292 would be 2024-01-01"),
+        ({"when": 45292 + 7 * np.arange(ROWS), "x": NOISE}, "45292 would be 2024-01-01"),
         ({"birthDate": cycled(25569, 30000.5)}, "25569 would be 1970-01-01"),
         ({"born": cycled("25/03/1969", "01/02/1985")}, None),
         ({"salary": cycled(25569, 45400)}, None),
@@ -235,3 +251,5 @@ def test_new_rows_are_read_in_the_dialect_of_training(training, flags, new, valu
             source.features(schema)
     else:
         assert source.features(schema)[0, 0] == pytest.approx(value)
+        changed = ",d" in new or "01/13" in new
+        assert any("though the training" in note for note in source.options.notes) == changed
