@@ -1,42 +1,86 @@
 """The layers. Each public one is also a top-level name: `bl.DenseRank1`."""
 
+from bayesian_layers.layers.attention import (
+    MultiHeadAttentionBatchEnsemble,
+    MultiHeadAttentionFlipout,
+    MultiHeadAttentionRank1,
+    MultiHeadAttentionReparameterization,
+)
 from bayesian_layers.layers.base import set_num_examples, set_stochastic
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 from bayesian_layers.layers.dropout import MCDropout
 from bayesian_layers.layers.embedding import EmbeddingReparameterization
 from bayesian_layers.layers.flipout import (
     Conv1DFlipout,
+    Conv1DTransposeFlipout,
     Conv2DFlipout,
+    Conv2DTransposeFlipout,
     Conv3DFlipout,
+    Conv3DTransposeFlipout,
     DenseFlipout,
     DepthwiseConv1DFlipout,
     DepthwiseConv2DFlipout,
+    EinsumDenseFlipout,
 )
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
+from bayesian_layers.layers.gru import (
+    GRUCellBatchEnsemble,
+    GRUCellFlipout,
+    GRUCellRank1,
+    GRUCellReparameterization,
+)
+from bayesian_layers.layers.latent import LatentGaussian
 from bayesian_layers.layers.local_reparameterization import DenseLocalReparameterization
-from bayesian_layers.layers.lstm import LSTMCellReparameterization
+from bayesian_layers.layers.lstm import (
+    LSTMCellBatchEnsemble,
+    LSTMCellFlipout,
+    LSTMCellRank1,
+    LSTMCellReparameterization,
+)
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.layers.rank1 import (
     Conv1DBatchEnsemble,
     Conv1DRank1,
+    Conv1DTransposeBatchEnsemble,
+    Conv1DTransposeRank1,
     Conv2DBatchEnsemble,
     Conv2DRank1,
+    Conv2DTransposeBatchEnsemble,
+    Conv2DTransposeRank1,
     Conv3DBatchEnsemble,
     Conv3DRank1,
+    Conv3DTransposeBatchEnsemble,
+    Conv3DTransposeRank1,
     DenseBatchEnsemble,
     DenseRank1,
     DepthwiseConv1DBatchEnsemble,
     DepthwiseConv1DRank1,
     DepthwiseConv2DBatchEnsemble,
     DepthwiseConv2DRank1,
+    EinsumDenseBatchEnsemble,
+    EinsumDenseRank1,
 )
 from bayesian_layers.layers.reparameterization import (
     Conv1DReparameterization,
+    Conv1DTransposeReparameterization,
     Conv2DReparameterization,
+    Conv2DTransposeReparameterization,
     Conv3DReparameterization,
+    Conv3DTransposeReparameterization,
     DenseReparameterization,
     DepthwiseConv1DReparameterization,
     DepthwiseConv2DReparameterization,
+    EinsumDenseReparameterization,
+)
+from bayesian_layers.layers.separable import (
+    SeparableConv1DBatchEnsemble,
+    SeparableConv1DFlipout,
+    SeparableConv1DRank1,
+    SeparableConv1DReparameterization,
+    SeparableConv2DBatchEnsemble,
+    SeparableConv2DFlipout,
+    SeparableConv2DRank1,
+    SeparableConv2DReparameterization,
 )
 from bayesian_layers.layers.spectral import SpectralNormalization
 
@@ -45,14 +89,26 @@ __all__ = [
     "Conv1DFlipout",
     "Conv1DRank1",
     "Conv1DReparameterization",
+    "Conv1DTransposeBatchEnsemble",
+    "Conv1DTransposeFlipout",
+    "Conv1DTransposeRank1",
+    "Conv1DTransposeReparameterization",
     "Conv2DBatchEnsemble",
     "Conv2DFlipout",
     "Conv2DRank1",
     "Conv2DReparameterization",
+    "Conv2DTransposeBatchEnsemble",
+    "Conv2DTransposeFlipout",
+    "Conv2DTransposeRank1",
+    "Conv2DTransposeReparameterization",
     "Conv3DBatchEnsemble",
     "Conv3DFlipout",
     "Conv3DRank1",
     "Conv3DReparameterization",
+    "Conv3DTransposeBatchEnsemble",
+    "Conv3DTransposeFlipout",
+    "Conv3DTransposeRank1",
+    "Conv3DTransposeReparameterization",
     "DeepEnsemble",
     "DenseBatchEnsemble",
     "DenseFlipout",
@@ -67,11 +123,35 @@ __all__ = [
     "DepthwiseConv2DFlipout",
     "DepthwiseConv2DRank1",
     "DepthwiseConv2DReparameterization",
+    "EinsumDenseBatchEnsemble",
+    "EinsumDenseFlipout",
+    "EinsumDenseRank1",
+    "EinsumDenseReparameterization",
     "EmbeddingReparameterization",
+    "GRUCellBatchEnsemble",
+    "GRUCellFlipout",
+    "GRUCellRank1",
+    "GRUCellReparameterization",
+    "LSTMCellBatchEnsemble",
+    "LSTMCellFlipout",
+    "LSTMCellRank1",
     "LSTMCellReparameterization",
+    "LatentGaussian",
     "MCDropout",
+    "MultiHeadAttentionBatchEnsemble",
+    "MultiHeadAttentionFlipout",
+    "MultiHeadAttentionRank1",
+    "MultiHeadAttentionReparameterization",
     "RandomFeatureGaussianProcess",
     "RandomFourierFeatures",
+    "SeparableConv1DBatchEnsemble",
+    "SeparableConv1DFlipout",
+    "SeparableConv1DRank1",
+    "SeparableConv1DReparameterization",
+    "SeparableConv2DBatchEnsemble",
+    "SeparableConv2DFlipout",
+    "SeparableConv2DRank1",
+    "SeparableConv2DReparameterization",
     "SpectralNormalization",
     "set_num_examples",
     "set_stochastic",

@@ -8,7 +8,22 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.reparameterization import Reparameterization
+from bayesian_layers.posteriors import RandomWeight
 from bayesian_layers.posteriors.mean_field import MeanField
+
+
+def require_mean_field(family: RandomWeight) -> None:
+    if not isinstance(family, MeanField):
+        raise ValueError(
+            f"Expected a mean-field posterior ('normal' or 'cauchy') for Flipout. Received: "
+            f"{family}. Use a reparameterization layer for other families."
+        )
+
+
+def draw_flips(weight: Any, noise: Noise, inputs: tf.Tensor, widths: tuple[int, ...]) -> list[tf.Tensor]:
+    """ΔW, and for each row of `inputs` the signs s and r, of the input's and the output's `widths`."""
+    change = weight.scale() * weight.standard(noise, weight.shape)
+    return [change, *(noise.signs([tf.shape(inputs)[0], width]) for width in widths)]
 
 
 class Flipout(Reparameterization):
@@ -20,21 +35,13 @@ class Flipout(Reparameterization):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not isinstance(self.family, MeanField):
-            raise ValueError(
-                f"Expected a mean-field posterior ('normal' or 'cauchy') for Flipout. Received: "
-                f"{self.family}. Use a reparameterization layer for other families."
-            )
+        require_mean_field(self.family)
 
     def estimate(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
-        def flipped(values: tf.Tensor) -> tf.Tensor:
-            signs = noise.signs([tf.shape(values)[0], values.shape[self.map.channel_axis]])
-            return self.map.by_channel(tf.multiply, values, self.cast(signs))
-
-        weight: Any = self.kernel_weight
-        change = self.cast(weight.scale() * weight.standard(noise, weight.shape))
-        mean = self.map.apply(inputs, self.cast(self.kernel))
-        return mean + flipped(self.map.apply(flipped(inputs), change))
+        widths = self.input_channels, self.map.output_channels(self.input_channels)
+        change, before, after = map(self.cast, draw_flips(self.kernel_weight, noise, inputs, widths))
+        moved = self.map.apply(self.map.scale_inputs(inputs, before), change)
+        return self.map.apply(inputs, self.cast(self.kernel)) + self.map.by_channel(tf.multiply, moved, after)
 
 
 @register
@@ -77,3 +84,31 @@ class DepthwiseConv2DFlipout(Flipout):
     """`DepthwiseConv2D` with a random kernel, decorrelated over the rows of a batch."""
 
     replaces = keras.layers.DepthwiseConv2D
+
+
+@register
+class Conv1DTransposeFlipout(Flipout):
+    """`Conv1DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.Conv1DTranspose
+
+
+@register
+class Conv2DTransposeFlipout(Flipout):
+    """`Conv2DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.Conv2DTranspose
+
+
+@register
+class Conv3DTransposeFlipout(Flipout):
+    """`Conv3DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.Conv3DTranspose
+
+
+@register
+class EinsumDenseFlipout(Flipout):
+    """`EinsumDense` with a random kernel, decorrelated over the rows of a batch."""
+
+    replaces = keras.layers.EinsumDense

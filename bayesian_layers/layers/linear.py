@@ -10,7 +10,22 @@ from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.maps import MAPS, Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 
-_UNSUPPORTED = ("lora_rank", "lora_alpha", "quantization_config")
+_UNSUPPORTED = ("lora_rank", "lora_alpha", "quantization_config", "gptq_unpacked_column_size")
+
+
+def by_keyword(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to the stock layer `kind`, and any further ones, all by their names."""
+    given = inspect.signature(kind).bind(*args, **kwargs).arguments
+    return given.pop("kwargs", {}) | given
+
+
+def arguments_of(layer: keras.Layer) -> dict[str, Any]:
+    """What makes a stock layer again. Objects, not their configs: a user's own need not be registered."""
+    config = layer.get_config()
+    names = {*config, *inspect.signature(type(layer)).parameters} - {*_UNSUPPORTED}
+    objects = {name: value for name in names if (value := getattr(layer, name, None)) is not None}
+    arguments = {name: value for name, value in config.items() if name in names} | objects
+    return arguments | {"dtype": layer.dtype_policy}
 
 
 class LinearLayer(RandomWeightLayer):
@@ -26,7 +41,7 @@ class LinearLayer(RandomWeightLayer):
     replaces: ClassVar[type]
 
     def __init__(self, *args: Any, posterior: Any, prior: Any, **kwargs: Any) -> None:
-        stock_names = inspect.signature(self.replaces).parameters.keys() - {"kwargs"}
+        stock_names = {*inspect.signature(self.replaces).parameters, "activity_regularizer"} - {"kwargs"}
         stock = self.replaces(*args, **{name: kwargs.pop(name) for name in stock_names & kwargs.keys()})
         if used := [name for name in _UNSUPPORTED if getattr(stock, name, None)]:
             raise ValueError(f"{type(self).__name__} has no LoRA or quantization. Received: {used}")
@@ -34,18 +49,16 @@ class LinearLayer(RandomWeightLayer):
         self.map = MAPS[self.replaces](stock)
         self._stock_names = tuple(sorted(stock_names - {*_UNSUPPORTED, "activity_regularizer"}))
         for name in self._stock_names:
-            setattr(self, name, getattr(stock, name))
+            if hasattr(stock, name):  # `EinsumDense` has no attribute for its `output_shape`.
+                setattr(self, name, getattr(stock, name))
         self.input_spec = stock.input_spec
         self.supports_masking = stock.supports_masking
         self.set_distributions(posterior, prior)
 
     def build(self, input_shape: Shape) -> None:
-        self.map.stock.compute_output_shape(input_shape)  # Rejects sizes that leave no output.
-        channels = self.map.input_channels(input_shape)
-        self.input_spec = keras.InputSpec(
-            min_ndim=self.input_spec.min_ndim, axes={self.map.channel_axis: channels}
-        )
-        self.build_weights(channels)
+        self.input_spec = self.map.build(input_shape)
+        self.input_channels = self.map.input_channels(input_shape)
+        self.build_weights(self.input_channels)
         self.charge_kl()
 
     def build_weights(self, channels: int) -> None:
@@ -65,8 +78,9 @@ class LinearLayer(RandomWeightLayer):
         return {"kernel": [self.kernel], "bias": [self.bias], "factor": [getattr(self, "factors", None)]}
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return self.map.stock.compute_output_shape(input_shape)
+        return self.map.output_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
-        stock = self.map.stock.get_config()
+        # Keras 3.13 leaves a transposed convolution's `output_padding` out of its config.
+        stock = vars(self.map.stock) | self.map.stock.get_config()
         return {**super().get_config(), **{name: stock[name] for name in self._stock_names}}

@@ -5,10 +5,13 @@ take exactly the same ones, and the map applies its operation to whichever kerne
 """
 
 import math
+import re
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._inputs.empty import on_any_rows
@@ -26,12 +29,25 @@ class LinearMap:
 
     channel_axis = -1
     kernel_prefix = "kernel"  # Of the stock arguments `*_initializer`, `*_regularizer`, `*_constraint`.
+    has_units_last = True  # Whether the kernel's last axis runs over the output channels.
+
+    def build(self, input_shape: Shape) -> keras.InputSpec:
+        """Checks the shape of the first inputs, and returns what later ones must match."""
+        self.output_shape(input_shape)  # Rejects sizes that leave no output.
+        axes = {self.channel_axis: self.input_channels(input_shape)}
+        return keras.InputSpec(min_ndim=self.stock.input_spec.min_ndim, axes=axes)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return self.stock.compute_output_shape(input_shape)
 
     def kernel_shape(self, channels: int) -> tuple[int, ...]:
         raise NotImplementedError
 
     def output_channels(self, channels: int) -> int:
         return self.kernel_shape(channels)[-1]
+
+    def bias_shape(self, channels: int) -> tuple[int, ...] | None:
+        return (self.output_channels(channels),) if self.stock.use_bias else None
 
     def fan_in(self, channels: int) -> int:
         return math.prod(self.kernel_shape(channels)) // self.output_channels(channels)
@@ -69,12 +85,20 @@ class LinearMap:
     def by_channel(
         self, operation: Callable[..., tf.Tensor], tensor: tf.Tensor, values: tf.Tensor
     ) -> tf.Tensor:
-        """`operation(tensor, values)`, with `values` of shape `[rows or 1, channels]`."""
+        """`operation(tensor, values)` on the map's outputs; `values` is `[rows or 1, channels]`."""
         sizes = tensor.shape
         if self.channel_axis != -1 or len(sizes) < 4 or None in sizes[1:] or sizes[-1] % _VECTOR == 0:
             return operation(tensor, self.along_channels(values, len(sizes)))
         lines = tf.reshape(tensor, [-1, math.prod(sizes[1:-2]), sizes[-2] * sizes[-1]])
         return tf.reshape(operation(lines, tf.tile(values, [1, sizes[-2]])[:, None]), [-1, *sizes[1:]])
+
+    def scale_inputs(self, inputs: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        """The map's inputs times `factors` of shape `[rows or 1, channels]`."""
+        return self.by_channel(tf.multiply, inputs, factors)
+
+    def add_bias(self, outputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+        """`bias` is `[rows or 1, *bias_shape]`."""
+        return self.by_channel(tf.add, outputs, bias)
 
 
 class DenseMap(LinearMap):
@@ -130,6 +154,127 @@ class DepthwiseMap(ConvMap):
         return channels
 
 
+class TransposedMap(ConvMap):
+    """Transposed convolution, whose kernel has its output channels before its input channels."""
+
+    has_units_last = False
+
+    def kernel_shape(self, channels: int) -> tuple[int, ...]:
+        return (*self.stock.kernel_size, self.stock.filters, channels)
+
+    def output_channels(self, channels: int) -> int:
+        return self.stock.filters
+
+    def groups(self, channels: int) -> int:
+        return 1
+
+    def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        names = ("strides", "padding", "output_padding", "data_format", "dilation_rate")
+        options = {name: getattr(self.stock, name) for name in names}
+        return on_any_rows(lambda rows: keras.ops.conv_transpose(rows, kernel, **options), inputs)
+
+
+class EinsumMap(LinearMap):
+    """`EinsumDense`. The channels of its inputs or outputs are all the axes that the kernel also has."""
+
+    has_units_last = False
+
+    def build(self, input_shape: Shape) -> keras.InputSpec:
+        equation, bias_axes = self.stock.equation, self.stock.bias_axes or ""
+        self._inputs, self._kernel, self._outputs = _spelled_out(equation, input_shape)
+        if not set(bias_axes) <= set(self._outputs[1:]):
+            raise ValueError(f"Expected `bias_axes` of the outputs in {equation!r}. Received: {bias_axes!r}")
+        self._sizes = self._sizes_for(input_shape)
+        if any(self._sizes.get(axis) is None for axis in self._kernel + bias_axes):
+            raise ValueError(
+                f"Expected a known size on each axis of the kernel and the bias in {equation!r}. Received "
+                f"inputs of shape {input_shape} and output_shape={self.stock.partial_output_shape}"
+            )
+        fixed = {place: self._sizes[axis] for place, axis in enumerate(self._inputs) if axis in self._kernel}
+        return keras.InputSpec(ndim=len(input_shape), axes=fixed)
+
+    def _sizes_for(self, input_shape: Shape) -> dict[str, Any]:
+        """Each axis's size, by its letter. Keras 3.13's own layer knows them only once it has weights."""
+        equation, given = self.stock.equation, self.stock.partial_output_shape
+        inputs, _, outputs = _spelled_out(equation, input_shape)
+        sizes = dict(zip(inputs, input_shape, strict=True))
+        named = [axis for axis in outputs[1:] if axis in equation]
+        pairs = list(zip(named, given, strict=False))
+        differ = any(size is not None and sizes.get(axis) not in (None, size) for axis, size in pairs)
+        if differ or len(named) != len(given):
+            raise ValueError(
+                f"Expected `output_shape` to give the axes {named} of {equation!r}, and to agree with "
+                f"inputs of shape {input_shape}. Received: {given}"
+            )
+        return sizes | {axis: size for axis, size in pairs if sizes.get(axis) is None}
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        sizes = self._sizes_for(input_shape)
+        return tuple(sizes[axis] for axis in _spelled_out(self.stock.equation, input_shape)[2])
+
+    def _kept(self, axes: str, kept: str) -> list[int]:
+        """The sizes of `axes`, with 1 for each that is not among `kept`."""
+        return [self._sizes[axis] if axis in kept else 1 for axis in axes]
+
+    def input_channels(self, input_shape: Shape) -> int:
+        return math.prod(self._kept(self._inputs, self._kernel))
+
+    def output_channels(self, channels: int) -> int:
+        return math.prod(self._kept(self._outputs, self._kernel))
+
+    def kernel_shape(self, channels: int) -> tuple[int, ...]:
+        return tuple(self._sizes[axis] for axis in self._kernel)
+
+    def bias_shape(self, channels: int) -> tuple[int, ...] | None:
+        if not (axes := self.stock.bias_axes):
+            return None
+        return tuple(self._kept(self._outputs[min(map(self._outputs.index, axes)) :], axes))
+
+    def weight_options(self, prefix: str) -> dict[str, Any]:
+        options = super().weight_options(prefix)
+        initializer = options["initializer"]
+        scales_by_fans = isinstance(initializer, keras.initializers.VarianceScaling)
+        if prefix != "kernel" or not scales_by_fans or getattr(initializer, "input_axes", None):
+            return options
+
+        def as_a_matrix(shape: Any, dtype: Any = None) -> tf.Tensor:
+            """Given the kernel's own shape, the initializer would take its fans for a convolution's."""
+            order = np.argsort([axis in self._outputs for axis in self._kernel], kind="stable")
+            columns = math.prod(self._kept(self._outputs, self._kernel))
+            matrix = initializer((math.prod(shape) // columns, columns), dtype)
+            return tf.transpose(tf.reshape(matrix, np.take(shape, order)), np.argsort(order))
+
+        return options | {"initializer": as_a_matrix}
+
+    def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.einsum(self.stock.equation, inputs, kernel)
+
+    def by_channel(
+        self, operation: Callable[..., tf.Tensor], tensor: tf.Tensor, values: tf.Tensor
+    ) -> tf.Tensor:
+        return operation(tensor, tf.reshape(values, [-1, *self._kept(self._outputs[1:], self._kernel)]))
+
+    def scale_inputs(self, inputs: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        return inputs * tf.reshape(factors, [-1, *self._kept(self._inputs[1:], self._kernel)])
+
+    def add_bias(self, outputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+        return outputs + tf.reshape(bias, [-1, *self._kept(self._outputs[1:], self.stock.bias_axes)])
+
+
+def _spelled_out(equation: str, input_shape: Shape) -> list[str]:
+    """The letters of the inputs, the kernel and the outputs, with new ones in place of an ellipsis."""
+    named = len(equation.partition(",")[0].replace("...", ""))
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    full = equation.replace("...", spare[: max(len(input_shape) - named, 0)])
+    parts = re.fullmatch(r"(([a-zA-Z])[a-zA-Z]*),([a-zA-Z]+)->(\2[a-zA-Z]*)", full)
+    if not parts or len(parts[1]) != len(input_shape) or parts[2] in parts[3]:
+        raise ValueError(
+            "Expected an equation such as 'abc,cd->abd' with a letter for each axis of the inputs, which "
+            f"keeps the rows first and out of the kernel. Received: {equation!r} for the shape {input_shape}"
+        )
+    return [parts[1], parts[3], parts[4]]
+
+
 MAPS: dict[type, type[LinearMap]] = {
     keras.layers.Dense: DenseMap,
     keras.layers.Conv1D: ConvMap,
@@ -137,4 +282,8 @@ MAPS: dict[type, type[LinearMap]] = {
     keras.layers.Conv3D: ConvMap,
     keras.layers.DepthwiseConv1D: DepthwiseMap,
     keras.layers.DepthwiseConv2D: DepthwiseMap,
+    keras.layers.Conv1DTranspose: TransposedMap,
+    keras.layers.Conv2DTranspose: TransposedMap,
+    keras.layers.Conv3DTranspose: TransposedMap,
+    keras.layers.EinsumDense: EinsumMap,
 }

@@ -10,6 +10,7 @@ from bayesian_layers._config import register, require_count
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.base import member_of_rows
 from bayesian_layers.layers.linear import LinearLayer
+from bayesian_layers.layers.random_weights import RandomWeightLayer
 from bayesian_layers.posteriors.base import get as get_posterior
 from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.mean_field import MeanField
@@ -17,22 +18,8 @@ from bayesian_layers.posteriors.mean_field import MeanField
 FACTOR_LIMIT = 10.0  # Random factors are clipped here, which a Cauchy's tails need.
 
 
-class Rank1(LinearLayer):
-    """y = map(x ∘ s_k, W) ∘ r_k + b_k for member k, with random factors s and r (Dusenberry et al. 2020).
-
-    `factors` is `[ensemble_size, input channels + output channels]`, each row s_k then r_k, and `posterior`
-    has that shape. Training draws factors for each row. The members' KLs are averaged.
-
-    A bare layer gives its members contiguous, near-equal blocks of rows; `BayesianModel` shows every row to
-    every member.
-
-    Args:
-        ensemble_size: the number of members, the same in all layers of a network.
-        posterior: of the factors: `"normal"` or `"cauchy"`.
-        prior: of the factors. By default N(1, 0.25²), or Cauchy(1, 0.1) for a Cauchy posterior.
-        factor_initializer: of the factors' locations. By default a Normal with mean 0.9 and mean square 1,
-            so members start apart and the outputs keep the scale of the stock layer's.
-    """
+class Factored(RandomWeightLayer):
+    """A layer whose members each have factors for the inputs and the outputs of a shared kernel."""
 
     def __init__(
         self,
@@ -53,55 +40,40 @@ class Rank1(LinearLayer):
         initializer = factor_initializer or keras.initializers.RandomNormal(0.9, 0.19**0.5)
         self.set_options(ensemble_size=ensemble_size, factor_initializer=keras.initializers.get(initializer))
 
-    def build_weights(self, channels: int) -> None:
-        self.input_channels, outputs = channels, self.map.output_channels(channels)
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=self.map.kernel_shape(channels),
-            **self.map.weight_options(self.map.kernel_prefix),
-        )
-        self.factor_weight = self.family.bind(
+    def bind_factors(self, name: str, width: int) -> posteriors.RandomWeight:
+        return self.family.bind(
             self,
-            "factors",
-            (self.ensemble_size, channels + outputs),
+            name,
+            (self.ensemble_size, width),
             prior=self.given_prior,
             spread=1e-4 if isinstance(self.family, posteriors.Cauchy) else 0.03,
             initializer=self.factor_initializer,
         )
-        self.factors, self.bias = self.factor_weight.loc, None
-        if self.use_bias:
-            shape = (self.ensemble_size, outputs)
-            self.bias = self.add_weight(name="bias", shape=shape, **self.map.weight_options("bias"))
-
-    def random_weights(self) -> list[posteriors.RandomWeight]:
-        return [self.factor_weight]
 
     def kl(self) -> tf.Tensor:
         return super().kl() / self.ensemble_size
 
-    def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def of_rows(self, values: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+        """From `[members, ...]`, the part of each row's member: `[rows or 1, ...]`."""
         # A product, not a gather: optimizers mishandle the repeated indices of a gather's gradient.
         choice = tf.one_hot(member_of_rows(tf.shape(inputs)[0], self.ensemble_size), self.ensemble_size)
-        factors, weight = choice @ read(self.factors), self.factor_weight
+        if len(values.shape) == 2:
+            return choice @ values
+        return tf.reshape(choice @ tf.reshape(values, [self.ensemble_size, -1]), [-1, *values.shape[1:]])
+
+    def draw_factors(
+        self, weight: posteriors.RandomWeight, noise: Noise, inputs: tf.Tensor, channels: int
+    ) -> list[tf.Tensor]:
+        """s and r for each row of `inputs`, where s has `channels` entries."""
+        factors = self.of_rows(read(weight.loc), inputs)
         if isinstance(weight, MeanField):
-            factors += (choice @ weight.scale()) * weight.standard(noise, tf.shape(factors))
+            factors += self.of_rows(weight.scale(), inputs) * weight.standard(noise, tf.shape(factors))
             factors = tf.clip_by_value(factors, -FACTOR_LIMIT, FACTOR_LIMIT)
-        before, after = tf.split(self.cast(factors), [self.input_channels, -1], 1)
-        if (
-            self.input_channels == 1
-        ):  # One factor passes through the map, which spares a backward convolution.
-            after *= before
-        else:
-            inputs = self.map.by_channel(tf.multiply, inputs, before)
-        outputs = self.map.apply(inputs, self.cast(self.kernel))
-        outputs = self.map.by_channel(tf.multiply, outputs, after)
-        if self.bias is not None:
-            outputs = self.map.by_channel(tf.add, outputs, self.cast(choice @ read(self.bias)))
-        return outputs
+        return tf.split(tf.cast(factors, self.compute_dtype), [channels, -1], 1)
 
 
-class BatchEnsemble(Rank1):
-    """Rank-1 with point factors, and so no prior and no KL (Wen et al. 2020)."""
+class PointFactored(Factored):
+    """Factors that are points, and so have no prior and no KL."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if given := sorted(kwargs.keys() & {"posterior", "prior"}):
@@ -110,6 +82,56 @@ class BatchEnsemble(Rank1):
 
     def get_config(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_config().items() if k not in ("posterior", "prior")}
+
+
+class Rank1(Factored, LinearLayer):
+    """y = map(x ∘ s_k, W) ∘ r_k + b_k for member k, with random factors s and r (Dusenberry et al. 2020).
+
+    `factors` is `[ensemble_size, input channels + output channels]`, each row s_k then r_k, and `posterior`
+    has that shape. Training draws factors for each row. The members' KLs are averaged.
+
+    A bare layer gives its members contiguous, near-equal blocks of rows; `BayesianModel` shows every row to
+    every member.
+
+    Args:
+        ensemble_size: the number of members, the same in all layers of a network.
+        posterior: of the factors: `"normal"` or `"cauchy"`.
+        prior: of the factors. By default N(1, 0.25²), or Cauchy(1, 0.1) for a Cauchy posterior.
+        factor_initializer: of the factors' locations. By default a Normal with mean 0.9 and mean square 1,
+            so members start apart and the outputs keep the scale of the stock layer's.
+    """
+
+    def build_weights(self, channels: int) -> None:
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=self.map.kernel_shape(channels),
+            **self.map.weight_options(self.map.kernel_prefix),
+        )
+        self.factor_weight = self.bind_factors("factors", channels + self.map.output_channels(channels))
+        self.factors, self.bias = self.factor_weight.loc, None
+        if bias_shape := self.map.bias_shape(channels):
+            shape = (self.ensemble_size, *bias_shape)
+            self.bias = self.add_weight(name="bias", shape=shape, **self.map.weight_options("bias"))
+
+    def random_weights(self) -> list[posteriors.RandomWeight]:
+        return [self.factor_weight]
+
+    def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        before, after = self.draw_factors(self.factor_weight, noise, inputs, self.input_channels)
+        # One factor passes through the map, which spares a backward convolution.
+        if self.input_channels == 1:
+            after *= before
+        else:
+            inputs = self.map.scale_inputs(inputs, before)
+        outputs = self.map.apply(inputs, self.cast(self.kernel))
+        outputs = self.map.by_channel(tf.multiply, outputs, after)
+        if self.bias is not None:
+            outputs = self.map.add_bias(outputs, self.cast(self.of_rows(read(self.bias), inputs)))
+        return outputs
+
+
+class BatchEnsemble(PointFactored, Rank1):
+    """Rank-1 with point factors, and so no prior and no KL (Wen et al. 2020)."""
 
 
 @register
@@ -194,3 +216,59 @@ class DepthwiseConv2DBatchEnsemble(BatchEnsemble):
     """`DepthwiseConv2D` as an ensemble with rank-1 factors."""
 
     replaces = keras.layers.DepthwiseConv2D
+
+
+@register
+class Conv1DTransposeRank1(Rank1):
+    """`Conv1DTranspose` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv1DTranspose
+
+
+@register
+class Conv2DTransposeRank1(Rank1):
+    """`Conv2DTranspose` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv2DTranspose
+
+
+@register
+class Conv3DTransposeRank1(Rank1):
+    """`Conv3DTranspose` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.Conv3DTranspose
+
+
+@register
+class EinsumDenseRank1(Rank1):
+    """`EinsumDense` as an ensemble with random rank-1 factors."""
+
+    replaces = keras.layers.EinsumDense
+
+
+@register
+class Conv1DTransposeBatchEnsemble(BatchEnsemble):
+    """`Conv1DTranspose` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv1DTranspose
+
+
+@register
+class Conv2DTransposeBatchEnsemble(BatchEnsemble):
+    """`Conv2DTranspose` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv2DTranspose
+
+
+@register
+class Conv3DTransposeBatchEnsemble(BatchEnsemble):
+    """`Conv3DTranspose` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.Conv3DTranspose
+
+
+@register
+class EinsumDenseBatchEnsemble(BatchEnsemble):
+    """`EinsumDense` as an ensemble with rank-1 factors."""
+
+    replaces = keras.layers.EinsumDense

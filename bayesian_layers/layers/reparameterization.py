@@ -46,11 +46,11 @@ class Reparameterization(LinearLayer):
             **self.map.weight_options(self.map.kernel_prefix),
         )
         self.kernel, self.bias, self.bias_weight = self.kernel_weight.loc, None, None
-        if self.use_bias:
+        if bias_shape := self.map.bias_shape(channels):
             self.bias_weight = self.bias_posterior.bind(
                 self,
                 "bias",
-                (self.map.output_channels(channels),),
+                bias_shape,
                 prior=self.bias_prior,
                 spread=spread,
                 **self.map.weight_options("bias"),
@@ -61,14 +61,15 @@ class Reparameterization(LinearLayer):
         return [self.kernel_weight, *([self.bias_weight] if self.bias_weight else [])]
 
     def affine(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
-        self.record_inputs(inputs)
+        if self.map.has_units_last:  # I-BLM, which reads the record, fits a kernel column by column.
+            self.record_inputs(inputs)
         if noise.shared_by_rows:
             outputs = self.map.apply(inputs, self.cast(self.kernel_weight.sample(noise)))
         else:
             outputs = self.estimate(inputs, noise)
         if self.bias_weight:
             bias = self.cast(self.bias_weight.sample(noise))
-            outputs = self.map.by_channel(tf.add, outputs, bias[None])
+            outputs = self.map.add_bias(outputs, bias[None])
         return outputs
 
     def estimate(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
@@ -116,3 +117,31 @@ class DepthwiseConv2DReparameterization(Reparameterization):
     """`DepthwiseConv2D` with a random kernel."""
 
     replaces = keras.layers.DepthwiseConv2D
+
+
+@register
+class Conv1DTransposeReparameterization(Reparameterization):
+    """`Conv1DTranspose` with a random kernel."""
+
+    replaces = keras.layers.Conv1DTranspose
+
+
+@register
+class Conv2DTransposeReparameterization(Reparameterization):
+    """`Conv2DTranspose` with a random kernel."""
+
+    replaces = keras.layers.Conv2DTranspose
+
+
+@register
+class Conv3DTransposeReparameterization(Reparameterization):
+    """`Conv3DTranspose` with a random kernel."""
+
+    replaces = keras.layers.Conv3DTranspose
+
+
+@register
+class EinsumDenseReparameterization(Reparameterization):
+    """`EinsumDense` with a random kernel."""
+
+    replaces = keras.layers.EinsumDense

@@ -27,8 +27,8 @@ class SpectralNormalization(Layer):
     vector to convergence and writes nothing. The stored kernel is never changed.
 
     Args:
-        layer: a dense, convolutional or depthwise layer, stock or from this package. For ours, the bound is
-            on `kernel`: the posterior's location, or the members' shared kernel.
+        layer: a dense, einsum, convolutional, transposed or depthwise layer, stock or from this package.
+            For ours, the bound is on `kernel`: the posterior's location, or the members' shared kernel.
         power_iterations: steps in each training call.
         bound: the largest operator norm allowed.
     """
@@ -59,10 +59,13 @@ class SpectralNormalization(Layer):
         )
 
     def _kernel(self) -> tf.Tensor:
-        if (mode := self.layer.quantization_mode) == "int8":
+        if (mode := self.layer.quantization_mode) == "int8" and isinstance(self.layer, keras.layers.Dense):
             return read(self.layer.kernel) / read(self.layer.kernel_scale)
         if mode not in (None, "float8"):
-            raise ValueError(f"Expected 'int8' quantization under spectral normalization. Received: {mode!r}")
+            raise ValueError(
+                f"Expected 'int8' quantization under spectral normalization, and only of a Dense layer. "
+                f"Received: {mode!r} in {type(self.layer).__name__}"
+            )
         return read(self.layer.kernel)
 
     def _step(self, vector: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

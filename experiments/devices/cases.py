@@ -62,22 +62,44 @@ def _head(layer: Callable[[], keras.Layer]) -> Case:
     return Case(lambda: keras.Sequential([keras.Input((_WIDTH,)), keras.layers.Dense(_WIDTH), layer()]))
 
 
+def _recurrent(cell: Callable[[int], keras.Layer]) -> keras.Layer:
+    return keras.layers.RNN(cell(3))
+
+
+def _self_attention(attention: Callable[[int, int], keras.Layer]) -> keras.Layer:
+    sequence = keras.Input((_WIDTH, _WIDTH))
+    return keras.Model(sequence, attention(2, 2)(sequence, sequence))
+
+
 def _linear_cases() -> dict[str, Case]:
-    """A case for each layer that replaces a stock dense or convolutional one."""
+    """A case for each layer that replaces a stock dense, convolutional, attention or recurrent one."""
     stock = keras.layers
-    calls: dict[type | None, tuple[tuple[int, ...], int]] = {  # Its arguments, and its input's rank.
+    calls: dict[type | None, tuple[tuple[Any, ...], int]] = {  # Its arguments, and its input's rank.
         stock.Dense: ((3,), 1),
         stock.Conv1D: ((3, 2), 2),
         stock.Conv2D: ((3, 2), 3),
         stock.Conv3D: ((3, 2), 4),
         stock.DepthwiseConv1D: ((2,), 2),
         stock.DepthwiseConv2D: ((2,), 3),
+        stock.Conv1DTranspose: ((3, 2, 2), 2),
+        stock.Conv2DTranspose: ((3, 2, 2), 3),
+        stock.Conv3DTranspose: ((3, 2, 2), 4),
+        stock.SeparableConv1D: ((3, 2), 2),
+        stock.SeparableConv2D: ((3, 2), 3),
+        stock.EinsumDense: (("abc,cde->abde", (None, 2, 3), None, "de"), 2),
+    }
+    around: dict[type | None, Callable[[Any], keras.Layer]] = {
+        stock.LSTMCell: _recurrent,
+        stock.GRUCell: _recurrent,
+        stock.MultiHeadAttention: _self_attention,
     }
     cases = {}
     for name in bl.layers.__all__:
         layer = getattr(bl.layers, name)
         if call := calls.get(getattr(layer, "replaces", None)):
             cases[name] = _hidden(functools.partial(layer, *call[0]), (_WIDTH,) * call[1])
+        elif wrap := around.get(getattr(layer, "replaces", None)):
+            cases[name] = _hidden(functools.partial(wrap, layer), (_WIDTH,) * 2)
     return cases
 
 
@@ -97,9 +119,7 @@ def layer_cases() -> dict[str, Case]:
         "EmbeddingReparameterization": _hidden(
             lambda: bl.EmbeddingReparameterization(len(_TOKENS), 3), tokens=True
         ),
-        "LSTMCellReparameterization": _hidden(
-            lambda: keras.layers.RNN(bl.LSTMCellReparameterization(3)), (_WIDTH,) * 2
-        ),
+        "LatentGaussian": _hidden(lambda: bl.LatentGaussian(3, covariance="full")),
         "DeepGPLayer": _head(lambda: gp.DeepGPLayer(CLASSES, num_features=16)),
         "DUQ": _head(lambda: distance.DUQ(CLASSES)),
         "DistanceLogits": _head(lambda: distance.DistanceLogits(CLASSES)),

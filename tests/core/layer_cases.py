@@ -56,6 +56,24 @@ def lstm():
     return keras.layers.RNN(bl.LSTMCellReparameterization(2, **options), return_sequences=True)
 
 
+def gru():
+    return keras.layers.RNN(bl.GRUCellRank1(2, dropout=0.1, **stock(), **members()), return_sequences=True)
+
+
+def separable():
+    return {"pointwise_regularizer": keras.regularizers.L2(1e-3), **depthwise()}
+
+
+def attention(family, options):
+    """Self-attention in a model of its own, which takes one argument as the other layers do."""
+    stock_options = {name: value for name, value in stock().items() if name != "activation"}
+    layer, x = (
+        getattr(bl, "MultiHeadAttention" + family)(2, 3, **stock_options, **options),
+        keras.Input(SEQUENCE),
+    )
+    return keras.Model(x, layer(x, x))
+
+
 # name: (a function that makes the layer, the shape of one input row)
 DISTINCT = {
     "DenseReparameterization": (lambda: bl.DenseReparameterization(4, **stock(), **mean_field()), SEQUENCE),
@@ -102,6 +120,24 @@ DISTINCT = {
     ),
     "EmbeddingReparameterization": (embedding, IDS),
     "LSTMCellReparameterization": (lstm, SEQUENCE),
+    "GRUCellRank1": (gru, SEQUENCE),
+    "Conv2DTransposeFlipout": (
+        lambda: bl.Conv2DTransposeFlipout(3, 3, output_padding=1, **conv(), **mean_field()),
+        IMAGE,
+    ),
+    "SeparableConv2DRank1": (
+        lambda: bl.SeparableConv2DRank1(3, 2, prior=tfd.Normal(1.0, 0.3), **separable(), **members()),
+        IMAGE,
+    ),
+    "EinsumDenseRank1": (
+        lambda: bl.EinsumDenseRank1("abc,cde->abde", (None, 2, 3), bias_axes="d", **stock(), **members()),
+        SEQUENCE,
+    ),
+    "MultiHeadAttentionFlipout": (lambda: attention("Flipout", {"prior": tfd.Normal(0.1, 2.0)}), SEQUENCE),
+    "LatentGaussian": (
+        lambda: bl.LatentGaussian(2, covariance="full", prior=tfd.Normal(0.1, 2.0), kl_weight=0.5, seed=3),
+        SEQUENCE,
+    ),
     "MCDropout": (lambda: bl.MCDropout(0.3, seed=3), SEQUENCE),
     "MCDropout by channel": (lambda: bl.MCDropout(0.3, by_channel=True, seed=3), IMAGE),
     "RandomFourierFeatures": (
@@ -121,23 +157,36 @@ DISTINCT = {
 }
 
 
-def convolution(operation, family):
+def combined(operation, family):
     def make():
-        options = members() if family != "Flipout" else mean_field()
+        options = members() if family in ("BatchEnsemble", "Rank1") else mean_field()
+        if operation == "MultiHeadAttention":
+            return attention(family, options)
+        kind = getattr(bl, operation + family)
+        if operation.endswith("Cell"):
+            options = {name: value for name, value in options.items() if not name.startswith("bias")}
+            return keras.layers.RNN(kind(2, **stock(), **options), unroll=True)
+        if operation == "EinsumDense":
+            return kind("...b,bc->...c", 3, bias_axes="c", **stock(), **options)
         if operation.startswith("Depthwise"):
-            return getattr(bl, operation + family)(2, **depthwise(), **options)
-        return getattr(bl, operation + family)(2, 2, **conv(), **options)
+            return kind(2, **depthwise(), **options)
+        return kind(2, 2, **(separable() if operation.startswith("Separable") else conv()), **options)
 
     return make
 
 
 # The remaining layers combine a linear map and a perturbation from above.
-SHAPES = {"Conv1D": SEQUENCE, "Conv3D": VOLUME, "DepthwiseConv1D": SEQUENCE, "DepthwiseConv2D": IMAGE}
-CASES = DISTINCT | {
-    operation + family: (convolution(operation, family), shape)
-    for operation, shape in SHAPES.items()
-    for family in ("Flipout", "BatchEnsemble", "Rank1")
+SHAPES = {
+    **dict.fromkeys(["Conv1D", "DepthwiseConv1D", "Conv1DTranspose", "SeparableConv1D"], SEQUENCE),
+    **dict.fromkeys(["DepthwiseConv2D", "Conv2DTranspose", "SeparableConv2D"], IMAGE),
+    **dict.fromkeys(["Conv3D", "Conv3DTranspose"], VOLUME),
+    **dict.fromkeys(["EinsumDense", "MultiHeadAttention", "LSTMCell", "GRUCell"], SEQUENCE),
 }
+CASES = {
+    operation + family: (combined(operation, family), shape)
+    for operation, shape in SHAPES.items()
+    for family in ("Reparameterization", "Flipout", "BatchEnsemble", "Rank1")
+} | DISTINCT
 
 # Tracing is slow, so tests that compile take each linear map, perturbation, posterior and prior once.
 RECOMBINED = {
@@ -146,6 +195,8 @@ RECOMBINED = {
     "DenseFlipout",
     "Conv2DBatchEnsemble",
     "DenseRank1",
+    "SeparableConv2DRank1",
+    "MultiHeadAttentionFlipout",
 }
 COMPILED = [name for name in DISTINCT if name not in RECOMBINED]
 

@@ -16,7 +16,9 @@ LINEAR = [
     "Conv2DFlipout",
     "Conv3DBatchEnsemble",
     "DepthwiseConv1DBatchEnsemble",
-    "DepthwiseConv2DRank1",
+    "SeparableConv2DRank1",
+    "Conv2DTransposeBatchEnsemble",
+    "MultiHeadAttentionBatchEnsemble",
 ]
 HIDDEN = [
     *LINEAR,
@@ -24,7 +26,10 @@ HIDDEN = [
     "SpectralNormalization",
     "RandomFourierFeatures",
     "LSTMCellReparameterization",
+    "GRUCellFlipout",
+    "LatentGaussian",
 ]
+FAMILIES = ("Dense", "Conv", "Depthwise", "Separable", "Einsum", "MultiHead", "LSTM", "GRU")
 # `mcd-gp` is `mc-dropout` and `sngp` together, and the layers of `mfvi` are among those above.
 BUILDERS = ["wide_resnet:mcd-gp", "wide_resnet:batch-ensemble", "bert:mc-dropout", "bert:rank1"]
 
@@ -38,11 +43,7 @@ def side_by_side():
 
 CASES = {
     "hidden layers": Case(side_by_side, (4, 4, 4, 4)),
-    **{
-        name: case
-        for name, case in LAYERS.items()
-        if name not in HIDDEN and not name.startswith(("Dense", "Conv", "Depthwise"))
-    },
+    **{name: case for name, case in LAYERS.items() if name not in HIDDEN and not name.startswith(FAMILIES)},
     **{name: builder_cases()[name] for name in BUILDERS},
 }
 

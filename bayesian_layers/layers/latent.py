@@ -1,0 +1,126 @@
+"""A Gaussian code for each row: the middle of a variational autoencoder."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tensorflow_probability as tfp
+from tensorflow_probability import distributions as tfd
+
+from bayesian_layers._config import register, require_count
+from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.layers.maps import Shape
+from bayesian_layers.layers.random_features import require_choice
+from bayesian_layers.posteriors.base import read
+from bayesian_layers.priors import base as priors
+
+MIN_DEVIATION = 1e-5
+
+
+@register
+class LatentGaussian(VariationalLayer):
+    """A draw z from q(z | x) = N(μ, LLᵀ), where a dense layer makes μ and L of x (Kingma and Welling 2014).
+
+    Each row has a code of its own, so each row pays KL(q(z | x) ‖ prior): the loss gains the mean of that
+    over the rows, which is not divided by N. Inputs of more than two axes get a code at each position, and a
+    row's KL is the sum over those that are not masked. `kl_weight` multiplies it, as `KLAnnealing`
+    does in training.
+
+    Args:
+        units: the width of z.
+        covariance: `"diagonal"`, or `"full"` for a lower-triangular L.
+        prior: a TFP distribution over z or over each entry; or `"normal"` or `"cauchy"`, or their objects
+            from `bl.priors`. The KL to independent Normals is exact, and to any other is estimated from z.
+    """
+
+    def __init__(
+        self, units: int, *, covariance: str = "diagonal", prior: Any = "normal", **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_count(units=units)
+        require_choice("covariance", covariance, ("diagonal", "full"))
+        self.set_options(units=units, covariance=covariance)
+        self.given_prior = priors.get(prior)
+        if not isinstance(self.given_prior, priors.Normal | priors.Cauchy | priors.Fixed):
+            raise ValueError(
+                f"Expected a Normal, a Cauchy or a TFP distribution as the prior. Received: {prior!r}"
+            )
+        with tf.init_scope():
+            shape = tuple(self.prior.batch_shape + self.prior.event_shape)
+            fits = shape == (units,) or (shape in ((), (1,)) and self.prior.event_shape.rank == 0)
+        if not fits:
+            raise ValueError(
+                f"Expected a prior over one entry or over all {units}. Received one of shape {shape}"
+            )
+        scales = units if covariance == "diagonal" else units * (units + 1) // 2
+        start = keras.initializers.GlorotUniform(self.seed)
+        self.projection = keras.layers.Dense(
+            units + scales, kernel_initializer=start, dtype="float32", name="projection"
+        )
+        self.input_spec = keras.InputSpec(min_ndim=2)
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        self.projection.build(input_shape)
+
+    @property
+    def prior(self) -> tfd.Distribution:
+        """The prior, over z or over each of its entries."""
+        return self.given_prior.distribution(None)
+
+    def distribution(self, inputs: Any) -> tfd.Distribution:
+        """q(z | x) for the layer's `inputs`, as a TFP distribution."""
+        loc, diagonal, lower = self._parameters(inputs)
+        if lower is None:
+            return tfd.MultivariateNormalDiag(loc, diagonal)
+        return tfd.MultivariateNormalTriL(loc, lower)
+
+    def _parameters(self, inputs: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """μ, the diagonal of L, and all of L if it is not diagonal."""
+        projected = self.projection(inputs)
+        loc, raw = projected[..., : self.units], projected[..., self.units :]
+        if self.covariance == "diagonal":
+            return loc, tf.nn.softplus(raw) + MIN_DEVIATION, None
+        lower = tfp.math.fill_triangular(raw)
+        diagonal = tf.nn.softplus(tf.linalg.diag_part(lower)) + MIN_DEVIATION
+        return loc, diagonal, tf.linalg.set_diag(lower, diagonal)
+
+    def call(self, inputs: tf.Tensor, mask: Any = None, training: bool | None = None) -> tf.Tensor:
+        loc, diagonal, lower = self._parameters(inputs)
+        noise, shape = self.noise(shared=False), keras.ops.shape(loc)
+        if noise.shared_by_rows:
+            standard = tf.math.ndtri(noise.uniform_by_position(shape[1:]))
+        else:
+            standard = noise.normal(shape)
+        if lower is None:
+            code, deviation = loc + diagonal * standard, diagonal
+        else:
+            code, deviation = loc + tf.reduce_sum(lower * standard[..., None, :], -1), tf.norm(lower, axis=-1)
+        kl = self._kl(code, loc, deviation, diagonal)
+        if mask is not None and len(mask.shape) == len(kl.shape):
+            kl = tf.where(tf.cast(mask, tf.bool), kl, 0.0)
+        weight = self.kl_weight * (read(self.kl_scale.annealing) if training else 1.0)
+        self.add_loss(weight * tf.reduce_sum(kl) / tf.cast(tf.maximum(shape[0], 1), tf.float32))
+        return tf.cast(code, self.compute_dtype)
+
+    def _kl(self, code: tf.Tensor, loc: tf.Tensor, deviation: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
+        """-entropy - E log prior(z), for each code. `deviation` is that of each entry by itself."""
+        prior = self.prior
+        prior = prior.distribution if isinstance(prior, tfd.Independent) else prior
+        if isinstance(prior, tfd.Normal):
+            surprise = tfd.Normal(loc, deviation).cross_entropy(prior)
+        else:
+            surprise = -prior.log_prob(code)
+        if prior.event_shape.rank == 0:
+            surprise = tf.reduce_sum(surprise, -1)
+        return surprise - tf.reduce_sum(tfd.Normal(loc, diagonal).entropy(), -1)
+
+    def kl(self) -> tf.Tensor:
+        """Zero: the layer's weights are not random. The codes' KL is in `losses` after a call."""
+        return tf.zeros([])
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.units)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"prior": keras.saving.serialize_keras_object(self.given_prior)}
