@@ -37,24 +37,25 @@ def convert(
     method: str | LayerFactory,
     *,
     layers: Iterable[str] | None = None,
-    logits: bool = True,
+    logits: bool | Iterable[str] = True,
     factor_spread: float = 0.0,
     **options: Any,
 ) -> Conversion:
     """Copies a built Sequential or functional model, with the method's layers holding its trained weights.
 
     BatchEnsemble starts from the same predictions; rank-1, mean-field and MC dropout add their noise around
-    them. A GP head replaces the last dense layer and needs training; the features below it stay the same,
-    because each spectral bound is raised to what the trained kernel needs. `model` is left as it was.
+    them. A GP head replaces each output's last dense layer and needs training; the features below it stay the
+    same, because each spectral bound is raised to what the trained kernel needs. `model` is left as it was.
     `"deterministic"` only removes a final softmax, for a temperature or a Laplace approximation.
 
     Args:
-        model: the trained model, with one output. Models nested in it are converted too.
+        model: the trained model, with one output or several. Models nested in it are converted too.
         method: a method's name or a `LayerFactory`.
         layers: names or paths (`base/conv1`, or `base` for all of it) of the layers to convert; by default
             all that are not frozen. MC dropout turns the `Dropout` layers on, and goes in front of any
             other layer named here. With neither, it goes in front of the hidden dense layers and the head.
-        logits: remove a final softmax or sigmoid, since `BayesianModel` takes logits.
+        logits: remove a final softmax or sigmoid, since `BayesianModel` takes logits. With several
+            outputs, it can be the names of those from which to remove it.
         factor_spread: ensemble members' factors start at N(1, factor_spread^2). Above 0 the members
             start further apart, and no longer from the same predictions.
         **options: the method's options, such as `ensemble_size` or `dropout_rate`.
@@ -78,8 +79,3 @@ def _check_model(model: keras.Model) -> None:
         )
     if not getattr(model, "outputs", None):
         raise ValueError(f"Expected a built model; {model.name!r} has no input shape. Load or call it first.")
-    if len(model.outputs) != 1:
-        raise ValueError(
-            f"Expected one output; {model.name!r} has {len(model.outputs)}. Choose one, as in "
-            "keras.Model(model.input, model.outputs[0])."
-        )

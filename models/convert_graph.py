@@ -1,11 +1,13 @@
 """Walks and rebuilds Sequential and functional models, through any models nested in them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 
 Replace = Callable[[keras.Layer], list[keras.Layer]]
+# Layers whose replacements take the same further arguments: masks, initial states, keys and values.
+_OF_SEVERAL_ARGUMENTS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.MultiHeadAttention)
 
 
 def has_graph(layer: Any) -> bool:
@@ -22,6 +24,35 @@ def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Ope
             yield from steps(step, f"{prefix}{step.name}/")
         elif not isinstance(step, keras.layers.InputLayer):
             yield prefix + step.name, step
+
+
+def routes(model: keras.Model) -> list[tuple[str, list[keras.Operation]]]:
+    """Each output's name, and in order the steps that it depends on."""
+    is_keyed = not isinstance(model, keras.Sequential) and isinstance(model.output, Mapping)
+    outputs = model.output if is_keyed else {}
+    named = [(key, tensor) for key, part in outputs.items() for tensor in keras.tree.flatten(part)]
+    return [
+        (name, _steps_to(tensor))
+        for name, tensor in named or [(output_source(tensor)[0].name, tensor) for tensor in model.outputs]
+    ]
+
+
+def output_source(tensor: keras.KerasTensor) -> tuple[keras.Operation, int]:
+    """The step that made a symbolic tensor, and the tensor's place among that step's outputs."""
+    return tensor._keras_history.operation, tensor._keras_history.tensor_index
+
+
+def _steps_to(tensor: keras.KerasTensor) -> list[keras.Operation]:
+    last, place = output_source(tensor)
+    found: list[keras.Operation] = []
+    for step in keras.Function(keras.utils.get_source_inputs(tensor), tensor).operations:
+        if step is last and has_graph(step) and getattr(step, "outputs", None):
+            found += _steps_to(step.outputs[place])
+        elif has_graph(step):
+            found += [inner for _, inner in steps(step)]
+        elif not isinstance(step, keras.layers.InputLayer):
+            found.append(step)
+    return found
 
 
 def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
@@ -41,7 +72,8 @@ def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
 
     def call(step: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         links = chain(step)
-        if len(links) == 1 and (has_graph(step) or type(links[0]) is type(step)):
+        is_alike = has_graph(step) or type(links[0]) is type(step) or isinstance(step, _OF_SEVERAL_ARGUMENTS)
+        if len(links) == 1 and is_alike:
             return links[0](*args, **kwargs)
         x = args[0] if args else kwargs["inputs"]
         for link in links:

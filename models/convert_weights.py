@@ -5,8 +5,9 @@ import math
 import keras
 import numpy as np
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.layers import SpectralNormalization
-from bayesian_layers.layers.rank1 import BatchEnsemble
+from bayesian_layers.layers.rank1 import Factored, PointFactored
 
 
 def unwrapped(layer: keras.Layer) -> keras.Layer:
@@ -29,14 +30,43 @@ def copy_trained_weights(
     layer.kernel.assign(kernel)
     if bias is not None:
         layer.bias.assign(np.broadcast_to(bias, layer.bias.shape))
-    if (factors := getattr(layer, "factors", None)) is None:
-        return
-    values = 1 + factor_spread * np.random.standard_normal(factors.shape)
-    if isinstance(layer, BatchEnsemble) and not factor_spread:
+    if isinstance(layer, Factored):
+        _start_factors(layer, layer.factors, layer.input_channels, factor_spread)
+
+
+def _start_factors(layer: Factored, factors: keras.Variable, inputs: int, spread: float) -> None:
+    values = 1 + spread * np.random.standard_normal(factors.shape)
+    if isinstance(layer, PointFactored) and not spread:
         gauge = np.random.permutation(np.geomspace(0.5, 2, len(values)))[:, None]
-        values[:, : -kernel.shape[-1]] *= gauge
-        values[:, -kernel.shape[-1] :] /= gauge
+        values[:, :inputs] *= gauge
+        values[:, inputs:] /= gauge
     factors.assign(values)
+
+
+def adopt_weights(old: keras.Layer, new: keras.Layer, *, factor_spread: float) -> None:
+    """`copy_trained_weights` for each kernel of the stock layer `old`, of which `new` is a method's form."""
+
+    def copy(part: keras.Layer, kernel: keras.Variable, bias: keras.Variable | None) -> None:
+        values = None if bias is None else np.asarray(bias)
+        copy_trained_weights(part, np.asarray(kernel), values, factor_spread=factor_spread)
+
+    if isinstance(old, keras.layers.Bidirectional):
+        adopt_weights(old.forward_layer, new.forward_layer, factor_spread=factor_spread)
+        adopt_weights(old.backward_layer, new.backward_layer, factor_spread=factor_spread)
+    elif isinstance(old, keras.layers.RNN):
+        copy(new.cell, old.cell.kernel, old.cell.bias)
+        new.cell.recurrent_kernel.assign(old.cell.recurrent_kernel)
+        if isinstance(new.cell, Factored):
+            _start_factors(new.cell, new.cell.recurrent_factors, new.cell.units, factor_spread)
+    elif isinstance(old, keras.layers.MultiHeadAttention):
+        parts = {part.name: part for part in new.parts()}
+        for projection in layers_of(old, keras.layers.EinsumDense):
+            copy(parts[projection.name], projection.kernel, projection.bias)
+    elif isinstance(old, keras.layers.SeparableConv1D | keras.layers.SeparableConv2D):
+        copy(new.depthwise, old.depthwise_kernel, None)
+        copy(new.pointwise, old.pointwise_kernel, old.bias)
+    else:
+        copy(new, old.kernel, old.bias)
 
 
 def norm_upper_bound(kernel: np.ndarray) -> float:

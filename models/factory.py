@@ -33,6 +33,13 @@ class LayerFactory:
         """`conv` of rank 2."""
         return self.conv(2, filters, kernel_size, **kwargs)
 
+    def layer(self, kind: type[keras.Layer], *args: Any, **kwargs: Any) -> keras.Layer:
+        """A hidden layer in place of a stock one of another `kind`, such as `keras.layers.Conv2DTranspose`.
+
+        It is the stock layer where the method has no form of it.
+        """
+        return kind(*args, **kwargs)
+
     def dropout(self, rate: float = 0.0, *, by_channel: bool = False, **kwargs: Any) -> keras.Layer:
         """A place where dropout may go.
 

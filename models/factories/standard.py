@@ -7,7 +7,11 @@ from typing import Any, ClassVar
 import keras
 
 from bayesian_layers import layers
+from bayesian_layers.layers.cells import RandomCell
+from bayesian_layers.layers.maps import MAPS
 from bayesian_layers.models.factory import LayerFactory, register
+
+_OF_A_RANDOM_BIAS = ("bias_posterior", "bias_prior")
 
 register("deterministic")(LayerFactory)
 
@@ -38,6 +42,15 @@ class _Swapped(LayerFactory):
 
     def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
         return getattr(layers, f"Conv{rank}D{self.family}")(filters, kernel_size, **self._options() | kwargs)
+
+    def layer(self, kind: type[keras.Layer], *args: Any, **kwargs: Any) -> keras.Layer:
+        namesake = getattr(layers, kind.__name__ + self.family, None)
+        if namesake is None or namesake.replaces is not kind:
+            return kind(*args, **kwargs)
+        options = self._options()
+        if issubclass(namesake, RandomCell):  # A cell's bias is never random.
+            options = {name: value for name, value in options.items() if name not in _OF_A_RANDOM_BIAS}
+        return namesake(*args, **options | kwargs)
 
 
 @register("mfvi")
@@ -91,6 +104,11 @@ class SpectralNormalizedGP(LayerFactory):
     def conv(self, rank: int, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any) -> keras.Layer:
         layer = super().conv(rank, filters, kernel_size, **kwargs)
         return layers.SpectralNormalization(layer, bound=self.spectral_bound)
+
+    def layer(self, kind: type[keras.Layer], *args: Any, **kwargs: Any) -> keras.Layer:
+        layer = kind(*args, **kwargs)
+        is_bounded = kind in MAPS and kind is not keras.layers.EinsumDense
+        return layers.SpectralNormalization(layer, bound=self.spectral_bound) if is_bounded else layer
 
     def head(self, units: int, **kwargs: Any) -> keras.Layer:
         return layers.RandomFeatureGaussianProcess(

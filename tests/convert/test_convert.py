@@ -96,8 +96,8 @@ def test_training_gives_uncertainty_and_leaves_the_original_alone(method, traine
 
 def test_a_tangled_model_converts_reports_and_reloads(tangled, tmp_path):
     conversion = convert(tangled, "batch-ensemble", ensemble_size=2)
-    assert set(conversion.changed) == {"base/conv", "narrow", "shared", "head", "softmax"}
-    assert set(conversion.skipped) == {"base/depthwise", "base/frozen"}
+    assert set(conversion.changed) == {"base/conv", "base/depthwise", "narrow", "shared", "head", "softmax"}
+    assert set(conversion.skipped) == {"base/frozen"}
     assert "  base/conv: Conv2D -> Conv2DBatchEnsemble" in str(conversion)
     assert "  base/frozen: it is frozen" in str(conversion)
     assert sum(isinstance(layer, bl.DenseBatchEnsemble) for layer in conversion.network.layers) == 3
@@ -136,7 +136,7 @@ def test_dropout_goes_where_it_was_or_where_it_is_asked_for(tangled, trained):
 
 def test_named_layers_alone_are_converted(tangled):
     conversion = convert(tangled, "rank1", layers=["base"], logits=False)
-    assert set(conversion.changed) == {"base/conv", "base/frozen"}
+    assert set(conversion.changed) == {"base/conv", "base/depthwise", "base/frozen"}
     np.testing.assert_allclose(np.sum(conversion.network({"image": IMAGES}), 1), 1, atol=1e-6)
 
 
@@ -149,7 +149,7 @@ def test_a_keras_application_keeps_its_predictions():
     expected = model(x)
     assert np.std(expected, axis=0).min() > 0.01
     conversion = convert(model, "batch-ensemble")
-    assert (len(conversion.changed), len(conversion.skipped)) == (15 + 1, 13)
+    assert (len(conversion.changed), len(conversion.skipped)) == (15 + 13 + 1, 0)
     np.testing.assert_allclose(keras.ops.softmax(conversion.network(x)), expected, atol=1e-3)
 
 
@@ -167,7 +167,6 @@ def test_what_cannot_be_converted_is_explained(trained):
     for model, method, options, message in [
         (Subclassed(), "rank1", {}, "Sequential or functional"),
         (keras.Sequential([layers.Dense(1)]), "rank1", {}, "built model"),
-        (keras.Model(sequence, [recurrent, recurrent * 2]), "rank1", {}, "one output"),
         (keras.Model(sequence, recurrent), "rank1", {}, "rnn: the method has no form of SimpleRNN"),
         (keras.Model(sequence, recurrent), "sngp", {}, "end in a Dense layer"),
         (keras.Model(sequence, layers.Dense(1, "relu")(recurrent)), "sngp", {}, "has relu"),
