@@ -7,6 +7,7 @@ from bayesian_layers.models.convert import Conversion, convert
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 from bayesian_layers.models.lenet import lenet
 from bayesian_layers.models.mlp import mlp
+from bayesian_layers.models.unet import unet
 from bayesian_layers.models.wide_resnet import wide_resnet
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "lenet",
     "mlp",
     "tokenizer_of",
+    "unet",
     "wide_resnet",
 ]
