@@ -5,11 +5,12 @@ nav:
   - index.md
   - choosing.md
   - concepts.md
+  - Guides: [tables.md, outputs.md, segmentation.md, guarantees.md]
   - The command: [command.md, data.md]
   - Building: [layers.md, model.md, convert.md, bert.md, distributed.md, device-check.md]
   - Methods: [variational.md, gaussian-processes.md, sampling.md]
   - Judging: [metrics.md, evaluation.md, calibration.md, shift.md]
-  - Using: [decisions.md, serving.md]
+  - Using: [decisions.md, serving.md, devices.md]
   - Measurements: [results.md, speed.md]
   - migrating.md
   - architecture.md

@@ -4,6 +4,8 @@ from setuptools import find_packages, setup
 
 NESTED = ("models", "experiments")
 BERT = ["huggingface_hub>=0.25", "safetensors>=0.4"]
+LITERT = ["ai-edge-litert>=2.4"]
+ONNX = ["tf2onnx>=1.17", "onnx>=1.24", "onnxruntime>=1.32"]
 
 setup(
     name="bayesian-layers",
@@ -30,9 +32,8 @@ setup(
         "importlib_resources",  # TFDS needs it to build a data set, and does not ask for it.
         "numpy>=2.1.3",
         "scipy>=1.13",
-        "scikit-learn>=1.5",
+        "scikit-learn>=1.6",
         "pandas>=2.2",
-        "duckdb>=1.2",
         "pyarrow>=17",
         "openpyxl>=3.1",
         "charset-normalizer>=3.3",
@@ -42,9 +43,13 @@ setup(
     ],
     extras_require={
         "bert": BERT,
+        "litert": LITERT,
+        "onnx": ONNX,
         "tensorboard": ["tensorboard"],
         "dev": [
             *BERT,
+            *LITERT,
+            *ONNX,
             "tensorboard",
             "pytest",
             "pytest-xdist",

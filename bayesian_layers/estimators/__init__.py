@@ -5,10 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bayesian_layers.estimators.classifier import BayesianClassifier
+    from bayesian_layers.estimators.cross_conformal import CrossConformalRegressor
     from bayesian_layers.estimators.regressor import BayesianRegressor
 
-__all__ = ["BayesianClassifier", "BayesianRegressor"]
-_MODULES = {"BayesianClassifier": "classifier", "BayesianRegressor": "regressor"}
+__all__ = ["BayesianClassifier", "BayesianRegressor", "CrossConformalRegressor"]
+_MODULES = {
+    "BayesianClassifier": "classifier",
+    "BayesianRegressor": "regressor",
+    "CrossConformalRegressor": "cross_conformal",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -48,6 +48,7 @@ def is_saved_and_best(factor, n):
 
 
 CLAIMS = {
+    "whole numbers": lambda bounds, n: np.array_equal(bounds, np.abs(np.round(bounds))),
     "mean, variance, confidence, entropy...": lambda printed, n: all(
         f"'{key}'" in printed for key in ("mean", "variance", "confidence", "entropy")
     ),

@@ -15,3 +15,9 @@ def test_each_table_is_that_of_its_file(path):
     summary = json.loads(path.read_text(encoding="utf-8"))
     for data_set in summary["sets"]:
         assert table(summary, data_set) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.txt")), ids=lambda path: path.stem)
+def test_each_table_that_an_example_wrote_stands_once_in_the_manual(path):
+    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    assert manual.count(path.read_text(encoding="utf-8")) == 1

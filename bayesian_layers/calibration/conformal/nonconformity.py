@@ -8,6 +8,7 @@ import tensorflow as tf
 from bayesian_layers._draws.noise import uniform_of_rows
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.likelihoods.support import Support
 from bayesian_layers.predictive import Predictive
 
 CLASS_SCORES = ("probability", "aps", "raps")
@@ -50,15 +51,12 @@ class Score:
         if self.name in CLASS_SCORES:
             widened = bound * (1 + _ROUNDING * tf.sign(bound))
             return {"prediction_set": self._of_classes(predictive, inputs) <= widened}
-        (low, high, unit), support = self._start(predictive), predictive.likelihood.support
+        low, high, unit = self._start(predictive)
         reach = bound * (1 + _ROUNDING * tf.sign(bound)) * unit
         lower, upper = low - reach - _ROUNDING * abs(low), high + reach + _ROUNDING * abs(high)
         # A negative bound can leave nothing between the two. They then meet in the middle.
         lower, upper = tf.minimum(lower, (low + high) / 2), tf.maximum(upper, (low + high) / 2)
-        if not support.is_real_line:
-            lower, upper = tf.maximum(lower, support.low), tf.minimum(upper, support.high)
-        if support.discrete:
-            lower, upper = tf.minimum(tf.math.ceil(lower), tf.floor(upper)), tf.floor(upper)
+        lower, upper = within_support(lower, upper, predictive.likelihood.support)
         return {"lower": lower, "upper": upper}
 
     def _start(self, predictive: Predictive) -> tuple[tf.Tensor, tf.Tensor, Any]:
@@ -80,6 +78,15 @@ class Score:
         if self.name == "raps":
             scores += RAPS_PENALTY * tf.nn.relu(tf.range(1.0, falling.shape[-1] + 1) - RAPS_FREE_RANKS)
         return tf.gather(scores, tf.argsort(order), batch_dims=len(order.shape) - 1)
+
+
+def within_support(lower: Any, upper: Any, support: Support) -> tuple[Any, Any]:
+    """The narrowest interval that holds the same possible targets."""
+    if not support.is_real_line:
+        lower, upper = tf.maximum(lower, support.low), tf.minimum(upper, support.high)
+    if support.discrete:
+        lower, upper = tf.minimum(tf.math.ceil(lower), tf.floor(upper)), tf.floor(upper)
+    return lower, upper
 
 
 def at_labels(values: tf.Tensor, predictive: Predictive, targets: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,76 @@
+"""Conformal intervals for tables too small to give rows away."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin, clone
+from sklearn.model_selection import KFold
+from sklearn.utils import _safe_indexing, check_array, check_consistent_length, gen_batches
+from sklearn.utils.validation import check_is_fitted
+
+from bayesian_layers.calibration.conformal.nonconformity import within_support
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.estimators.regressor import BayesianRegressor
+from bayesian_layers.likelihoods.support import Support
+
+_CANDIDATES_AT_ONCE = 2**22
+
+
+class CrossConformalRegressor(RegressorMixin, BaseEstimator):
+    """Intervals with a guarantee, from rows that all train and all calibrate (CV+; Barber et al., 2021).
+
+    A copy of the estimator is fitted without each fold, and scored on it. If new rows are exchangeable with
+    these, coverage is about `level` in practice, and about 2 · level - 1 at worst. Each target is covered by
+    itself. The copies together make the interval, so no one `model_` holds it for an export.
+
+    Args:
+        estimator: one whose `predict` takes `return_std`. By default, a `BayesianRegressor`.
+        random_state: fixes the folds, and seeds the default estimator.
+
+    Attributes:
+        estimators_: the fitted copies.
+    """
+
+    def __init__(self, estimator: Any = None, *, folds: int = 5, random_state: Any = None) -> None:
+        self.estimator = estimator
+        self.folds = folds
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        check_consistent_length(X, y)
+        template = (
+            BayesianRegressor(random_state=self.random_state) if self.estimator is None else self.estimator
+        )
+        copies, scores = [], []
+        for rows, held_out in KFold(self.folds, shuffle=True, random_state=self.random_state).split(y):
+            copies.append(clone(template).fit(_safe_indexing(X, rows), y[rows]))
+            mean, deviation = copies[-1].predict(_safe_indexing(X, held_out), return_std=True)
+            scores.append(np.abs(y[held_out] - mean) / deviation)
+        self.estimators_, self._scores = copies, scores
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean of the copies' predictions."""
+        check_is_fitted(self)
+        return np.mean([copy.predict(X) for copy in self.estimators_], 0)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """`(lower, upper)`. Each training row proposes an interval, and these are quantiles of their ends."""
+        check_is_fitted(self)
+        require_level(level=level)
+        count = sum(map(len, self._scores))
+        if not np.isfinite(rank := conformal_quantile(np.arange(count), level)):
+            raise ValueError(f"Expected at least {rows_needed(level)} rows for level {level}; got {count}.")
+        means, deviations = np.stack([copy.predict(X, return_std=True) for copy in self.estimators_], 1)
+        fold = np.repeat(np.arange(len(self._scores)), list(map(len, self._scores)))
+        scores, ends = np.concatenate(self._scores)[:, None], np.empty((2, *means.shape[1:]))
+        for rows in gen_batches(means.shape[1], max(_CANDIDATES_AT_ONCE // scores.size, 1)):
+            mean, reach = means[fold, rows], scores * deviations[fold, rows]
+            for end, sign in zip(ends, (-1, 1), strict=True):
+                end[rows] = sign * np.partition(sign * mean + reach, int(rank), 0)[int(rank)]
+        model = getattr(self.estimators_[0], "model_", None)
+        lower, upper = within_support(
+            ends[0], ends[1], Support() if model is None else model.likelihood.support
+        )
+        return np.asarray(lower), np.asarray(upper)
