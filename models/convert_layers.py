@@ -227,7 +227,7 @@ class Converter:
             factory = layer_factory(
                 factory, spectral_bound=max(bound, norm_upper_bound(np.asarray(layer.kernel)))
             )
-        arguments = arguments_of(layer) | {"trainable": True, **changes}
+        arguments: dict[str, Any] = arguments_of(layer) | {"trainable": True, **changes}
         if kind in _LINEAR:
             new = factory.conv(_RANKS[kind], **arguments) if kind in _RANKS else factory.dense(**arguments)
         elif type(new := factory.layer(kind, **arguments)) is kind:
