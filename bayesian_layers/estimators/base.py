@@ -11,17 +11,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._config import require_count, require_positive
+from bayesian_layers.estimators.rows import training_rows
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive
 from bayesian_layers.recipes.data import TableData
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.options import TrainingOptions
-from bayesian_layers.recipes.splits import ArraySplit, count_rows
+from bayesian_layers.recipes.splits import ArraySplit
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.plan import default_plan
@@ -98,7 +99,7 @@ class TableEstimator(BaseEstimator):
         self.notes_: list[str] = []
         self._description, x = describe_frame(X, notes=self.notes_)
         validate_data(self, X, skip_check_array=True)
-        rows = _weighted(x, self._encode_targets(y), sample_weight)
+        rows = training_rows(x, self._encode_targets(y), sample_weight)
         statistics = encoder_arguments(self._description, rows.x, self.notes_.append)
         for note in self.notes_:
             warnings.warn(note, stacklevel=2)
@@ -169,20 +170,6 @@ class TableEstimator(BaseEstimator):
     def _summary(self, X: Any) -> dict[str, np.ndarray]:
         x = self.model_inputs(X)
         return self.model_.predict(x, BATCH_SIZE, verbose=0)
-
-
-def _weighted(x: Features, y: np.ndarray, sample_weight: Any) -> ArraySplit:
-    """The rows that have any weight, with weights whose mean is 1."""
-    if len(y) != count_rows(x):
-        raise ValueError(f"X and y have inconsistent numbers of samples: {count_rows(x)} and {len(y)}.")
-    if sample_weight is None:
-        return ArraySplit(x, y)
-    weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weight.shape != (len(y),):
-        raise ValueError(f"Expected a sample_weight for each of {len(y)} rows; got the shape {weight.shape}.")
-    if (weight < 0).any() or not weight.any():
-        raise ValueError("Expected sample weights that are not negative, and not all zero.")
-    return ArraySplit(x, y, np.float32(weight / weight[weight > 0].mean())).take(np.flatnonzero(weight))
 
 
 @contextlib.contextmanager

@@ -163,8 +163,8 @@ def _train(
     """The model of all the candidates, and its members' outputs and losses on their folds."""
     settings, own_rows = job.settings, folds.trained.shape[-1]
     batch_size = min(settings.batch_size or size.batch_size, own_rows)
-    epochs = settings.epochs or _EPOCHS
-    steps_per_epoch = own_rows // batch_size if settings.epochs else _round_steps(size.steps / epochs)
+    epochs = settings.epochs or min(_EPOCHS, size.steps // 10)
+    steps_per_epoch = own_rows // batch_size if settings.epochs else math.ceil(size.steps / epochs / 10) * 10
     decays = np.repeat([one.decay for one in size.candidates], size.members) / (_RATE * size.steps)
     job = job.with_plan(
         epochs=epochs,
@@ -185,11 +185,6 @@ def _train(
     coded = dataclasses.replace(job, problem=table.data(with_validation=False))
     coded.by_member(folds.trained.reshape(-1, own_rows)).fit(model, validator=keeper)
     return model, *keeper.score()
-
-
-def _round_steps(steps: float) -> int:
-    """Long epochs are a multiple of ten steps, which can then run in one call."""
-    return math.ceil(steps) if steps < 200 else 10 * math.ceil(steps / 10)
 
 
 def _best_groups(losses: np.ndarray) -> list[int]:
