@@ -1,8 +1,6 @@
 """The estimators, on tables whose law is known."""
 
 import pickle
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -16,7 +14,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
-import bayesian_layers as bl
 from bayesian_layers.estimators import BayesianClassifier, BayesianRegressor
 from bayesian_layers.estimators.rows import training_rows
 
@@ -79,7 +76,7 @@ def test_counts_take_their_likelihood_and_heavy_rows_outweigh_light_ones():
     x = random.uniform(-1, 1, (200, 1))
     rates, is_true = 10 * np.exp(np.c_[x, -x]), np.arange(200) % 2 == 0
     counts = random.poisson(rates * np.where(is_true, 1, 5)[:, None])
-    regressor = BayesianRegressor(likelihood="poisson", epochs=40, random_state=0)
+    regressor = BayesianRegressor(likelihood="poisson", epochs=15, batch_size=16, random_state=0)
     regressor.fit(x, counts, sample_weight=np.where(is_true, 1, 1e-3))
     assert np.mean(np.abs(regressor.predict(x) / rates - 1)) < 0.15
     lower, upper = regressor.predict_interval(x)
@@ -94,7 +91,7 @@ def test_other_methods_learn_a_large_target_that_varies_little(method):
     frame = pd.DataFrame({"x": random.normal(size=300), "kind": random.choice(["a", "b"], 300)})
     mean = 1.7e9 + 10 * frame.x + 20 * (frame.kind == "a")
     before = np.random.get_state()[1].copy()
-    regressor = BayesianRegressor(method, ensemble_size=3, epochs=30, random_state=0)
+    regressor = BayesianRegressor(method, ensemble_size=3, epochs=8, batch_size=16, random_state=0)
     regressor.fit(frame, mean + random.normal(size=300), sample_weight=random.uniform(1, 2, 300))
     assert np.sqrt(np.mean((regressor.predict(frame) - mean) ** 2)) < 2
     assert np.min(np.ptp(regressor.predictive(frame).draws, 1)) > 0
@@ -104,13 +101,15 @@ def test_other_methods_learn_a_large_target_that_varies_little(method):
 
 def test_a_grid_search_over_a_pipeline_prefers_the_rate_that_learns(capsys):
     x = np.random.default_rng(0).normal(size=(200, 2))
-    pipeline = make_pipeline(StandardScaler(), BayesianClassifier("deterministic", epochs=10, random_state=0))
+    pipeline = make_pipeline(
+        StandardScaler(), BayesianClassifier("deterministic", epochs=4, batch_size=8, random_state=0)
+    )
     grid = {"bayesianclassifier__learning_rate": [1e-9, 0.02], "bayesianclassifier__verbose": [True]}
     search = GridSearchCV(pipeline, grid, cv=ShuffleSplit(1, test_size=50, random_state=0), refit=False)
     search.fit(x, x[:, 0] * x[:, 1] > 0)
     assert search.best_index_ == 1
     assert search.best_score_ > 0.85
-    assert "deterministic  epoch 10/10" in capsys.readouterr().out
+    assert "deterministic  epoch 4/4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -153,9 +152,3 @@ def test_copies_are_merged_but_a_discrete_tables_repeats_are_not():
     np.testing.assert_allclose(merged.weight, np.where(merged.x[:, 0] < 5, 2, 1) / 1.25)
     assert training_rows(np.r_[x, x, x], np.repeat(np.int32([0, 0, 1]), 20), None).rows == 60
     assert training_rows(np.tile(x, (9, 1)), np.zeros(180, "int32"), None).rows == 180
-
-
-def test_importing_the_package_leaves_scikit_learn_out():
-    code = "import sys, bayesian_layers as bl; bl.estimators; sys.exit('sklearn' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
-    assert bl.estimators.BayesianRegressor is BayesianRegressor

@@ -57,9 +57,10 @@ class Size(NamedTuple):
 _DETAILED = Candidate("detailed", 0.9, 0.0, 1.0)
 _SPARSE = Candidate("sparse", 4.2, 0.1, 1.0)
 _SMOOTH = Candidate("smooth", 1.5, 0.0, 0.0)
-_CAUTIOUS = Candidate("cautious", 10.0, 0.2, 0.3)
+_CAUTIOUS = Candidate("cautious", 18.0, 0.1, 0.4)
+_SIMPLE = Candidate("simple", 21.0, 0.1, 0.0)
 
-_CROSS_VALIDATED_ROWS = 10_000
+_FEW_ROWS, _CROSS_VALIDATED_ROWS = 3000, 10_000
 _CALIBRATION_ROWS = 10_000
 _EPOCHS, _PATIENCE = 20, 6
 _RATE = 0.1  # The layers' gains bring it down to the usual size.
@@ -69,10 +70,14 @@ _FEWEST_STEPS_FOR_XLA = 250
 def size_for(rows: int) -> Size:
     """A small table affords many members and needs them; a large one needs wider members and more steps."""
     if rows < _CROSS_VALIDATED_ROWS:
-        candidates = (_DETAILED, _SPARSE, _SMOOTH, _CAUTIOUS)
-        steps = min(2 * rows + 40, 600 + rows // 8)
+        is_small = rows < _FEW_ROWS
         return Size(
-            candidates, min(rows, 5), (64, 64), 16 if rows < 3000 else 32, 64 if rows < 3000 else 128, steps
+            candidates=(_DETAILED, _SPARSE, _SMOOTH, _CAUTIOUS) + (_SIMPLE,) * is_small,
+            members=min(rows, 5),
+            hidden_units=(64, 64),
+            bins=16 if is_small else 24,
+            batch_size=64 if is_small else 128,
+            steps=min(2 * rows + 40, 600 + rows // 8),
         )
     growth = rows / _CROSS_VALIDATED_ROWS
     return Size(
@@ -154,7 +159,11 @@ def _network(job: Job, table: CodedTable, size: Size, candidates: Sequence[Candi
     for units in size.hidden_units[1:]:
         x = DenseMembers(units, "silu", dropout=dropout, **options((2 / x.shape[1]) ** 0.5, 1.0, 1.5))(x)
     head = DenseMembers(job.width, dropout=dropout, name="head", **options((2 / x.shape[1]) ** 0.5, 0.1, 0.0))
-    return keras.Model(start.codes, head(x), name="members")
+    network = keras.Model(start.codes, head(x), name="members")
+    if job.problem.task == "classification":  # Or the first steps would go on learning how rare a class is.
+        counts = 1 + np.bincount(table.train.y, table.train.weight, job.width)
+        head.bias.assign(head.bias + np.float32(np.log(counts) - np.log(counts).mean()) / head.bias_gain)
+    return network
 
 
 def _train(
@@ -188,10 +197,10 @@ def _train(
 
 
 def _best_groups(losses: np.ndarray) -> list[int]:
-    """From losses `[rows, groups]`: the best two, and any within two standard errors of the best."""
+    """From losses `[rows, groups]`: the best two, and any within a standard error of the best."""
     order = np.argsort(losses.mean(0))
     gaps = losses - losses[:, order[:1]]
-    is_close = gaps.mean(0) <= 2 * gaps.std(0) / math.sqrt(len(gaps))
+    is_close = gaps.mean(0) <= gaps.std(0) / math.sqrt(len(gaps))
     return sorted({*order[:2].tolist(), *np.flatnonzero(is_close).tolist()})
 
 
