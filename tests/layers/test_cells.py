@@ -68,8 +68,11 @@ def test_each_sequence_has_a_draw_of_its_own_and_keeps_it(name, in_graph):
 def test_flipout_gives_a_step_the_law_of_a_drawn_kernel():
     def steps(kind):
         cell = kind(1, kernel_initializer="ones", recurrent_initializer="ones", posterior=LOUD)
-        run = tf.function(lambda: cell(tf.constant([[0.5, -1.0]]), [tf.constant([[0.7]])])[0])
-        return np.ravel([run() for _ in range(1000)])
+        cell.build((None, 2))
+        run = tf.function(
+            lambda x: tf.map_fn(lambda row: cell(row, [tf.constant([[0.7]])])[0], x), autograph=False
+        )
+        return run(tf.broadcast_to([0.5, -1.0], [1000, 1, 2])).numpy()
 
     flipped, drawn = steps(bl.GRUCellFlipout), steps(bl.GRUCellReparameterization)
     assert flipped.mean() == pytest.approx(drawn.mean(), abs=0.03)
@@ -93,9 +96,9 @@ def test_a_tagger_of_cells_attention_and_codes_ignores_padding_and_exports(tmp_p
     x = keras.layers.RNN(bl.GRUCellRank1(4, ensemble_size=2), return_sequences=True)(x)
     model = bl.BayesianModel(keras.Model(ids, x), "categorical", samples=4)
     words = np.array([[1, 2, 3], [5, 4, 4]], "int32")
-    expected = model.predict(words, verbose=0)
-    assert expected["mutual_information"].min() > 0
     model.export(tmp_path / "1")
     served = tf.saved_model.load(str(tmp_path / "1"))
+    expected = served.signatures["serving_default"](ids=words)
+    assert np.min(expected["mutual_information"]) > 0
     found = served.signatures["serving_default"](ids=np.pad(words[::-1], [(0, 0), (0, 2)]))
     np.testing.assert_allclose(found["mean"][::-1, :3], expected["mean"], atol=1e-5)

@@ -71,8 +71,10 @@ def test_flipout_gives_each_output_the_variance_of_a_drawn_kernel(make, shape):
         make(posterior=LOUD),
         make(posterior=QUIET, kernel_initializer="ones"),
     )
-    run = tf.function(layer)
-    draws = np.stack([run(np.repeat(row, 2, 0)) for _ in range(1500)])
+    layer.build(row.shape)
+    draws = tf.function(lambda x: tf.map_fn(layer, x), autograph=False)(
+        np.broadcast_to(row, (1500, 2, *shape))
+    ).numpy()
     np.testing.assert_allclose(draws[:, 0].var(0), 0.25 * ones(row**2)[0], rtol=0.15)
     assert abs(np.corrcoef(draws.reshape(1500, 2, -1)[..., 0].T)[0, 1]) < 0.1
 

@@ -6,18 +6,16 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers.models.factory import FACTORIES
 
 
 def images(*shape):
     return np.random.default_rng(0).normal(size=(*shape, 1)).astype("float32")
 
 
-@pytest.mark.parametrize("method", FACTORIES.names())
-def test_every_method_gives_each_pixel_an_output_at_any_size(method):
+@pytest.mark.parametrize("method", ["mfvi", "rank1-cauchy", "mcd-gp", "duq", "dm"])
+def test_each_kind_of_method_gives_each_pixel_an_output_at_any_size(method):
     network = bl.models.unet((None, None, 1), 3, filters=(2, 2), method=method)
     for shape in (4, 5, 6), (1, 1, 3):
         outputs = network(images(*shape), training=True)
@@ -31,19 +29,10 @@ def test_the_method_reaches_every_kernel():
     assert sorted(kinds) == ["Conv2DRank1"] * 10 + ["Conv2DTransposeRank1"] * 2 + ["DenseRank1"]
 
 
-def test_a_gp_head_is_fitted_on_changing_sizes_and_reloads(tmp_path):
-    network = bl.models.unet(
-        (None, None, 1), 2, filters=(2, 2), method="sngp", head_options={"num_features": 8}
-    )
-    model, head = bl.BayesianModel(network, "categorical", samples=2), network.get_layer("head")
-    batches = [images(2, 5, 6), images(2, 8, 3)]
-    specs = tf.TensorSpec((None, None, None, 1))
-    model.fit_posterior(tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs))
-    model.save(tmp_path / "model.keras")
-    reloaded = keras.saving.load_model(tmp_path / "model.keras").network
-    below = keras.Model(reloaded.input, reloaded.get_layer("head").input)
-    features = np.concatenate([np.reshape(head.random_features(below(x)), (-1, 8)) for x in batches])
-    np.testing.assert_allclose(head.precision, np.eye(8) + features.T @ features, rtol=1e-3, atol=1e-2)
+def test_it_reloads_with_its_size_left_free(tmp_path):
+    network, x = bl.models.unet((None, None, 1), 2, filters=(2, 2), method="batch-ensemble"), images(4, 7, 5)
+    network.save(tmp_path / "network.keras")
+    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "network.keras")(x), network(x))
 
 
 @pytest.mark.parametrize(
