@@ -17,11 +17,14 @@ from _report import run, write_table
 import bayesian_layers as bl
 
 Table = dict[str, dict[str, float]]
-TILE = 64
+SPLITS, TILE = 20, 64
 
 
 def by_class(folder: Path) -> Table:
-    """A quarter of Adult's people earn much. The model trains on three quarters of the training file."""
+    """A quarter of Adult's people earn much. The model trains on three quarters of the training file.
+
+    The guarantee is an average, so the other rows are divided between calibration and test many times.
+    """
     keras.utils.set_random_seed(0)
     train, test = (pd.read_csv(folder / f"adult_{part}.csv") for part in ("train", "test"))
     table = pd.concat([train, test])
@@ -29,21 +32,24 @@ def by_class(folder: Path) -> Table:
         pd.get_dummies(table.iloc[:, :-1]).to_numpy("float32"),
         np.int32(table.iloc[:, -1].str.contains(">")),
     )
-    fitting, calibration, new = np.split(np.arange(len(y)), [len(train) * 3 // 4, len(train)])
+    fitting, others = np.split(np.arange(len(y)), [len(train) * 3 // 4])
     x = (x - x[fitting].mean(0)) / x[fitting].std(0).clip(0.1)
-    model = bl.BayesianModel(bl.models.mlp(x.shape[1:], 2, method="mc-dropout"), "categorical")
+    model = bl.BayesianModel(bl.models.mlp(x.shape[1:], 2, method="mc-dropout"), "categorical", samples=8)
     model.compile("adam", steps_per_execution=50)
     model.fit(x[fitting], y[fitting], batch_size=128, epochs=4, verbose=0)
     results = {}
     for name, by in ("On average", None), ("By class", "class"):
-        bl.calibration.fit_conformal(model, x[calibration], y[calibration], by=by)
-        sets = model.predict(x[new], verbose=0)["prediction_set"]
-        covered = sets[np.arange(len(new)), y[new]]
-        results[name] = {
-            "All rows covered": covered.mean(),
-            "High earners covered": covered[y[new] == 1].mean(),
-            "Mean set size": sets.sum(1).mean(),
-        }
+        figures = []
+        for seed in range(SPLITS):
+            calibration, new = np.split(np.random.default_rng(seed).permutation(others), [len(train) // 4])
+            stage = bl.calibration.fit_conformal(
+                model, x[calibration], y[calibration], by=by, batch_size=4096
+            )
+            sets = stage.outputs(model.predictive(x[new], batch_size=4096))["prediction_set"].numpy()
+            covered = sets[np.arange(len(new)), y[new]]
+            figures.append([covered.mean(), covered[y[new] == 1].mean(), sets.sum(1).mean()])
+        titles = "All rows covered", "High earners covered", "Mean set size"
+        results[name] = dict(zip(titles, np.mean(figures, 0), strict=True))
     return results
 
 
@@ -98,15 +104,16 @@ def missed_pixels(path: Path) -> Table:
     return results
 
 
-def main(data: Path, out: Path = FIGURES) -> None:
-    for name, title, results in (
-        ("by_class", "Adult's test rows, level 0.9", by_class(data / "tables")),
-        ("over_time", "Bike rentals in 2012, level 0.9", over_time(data / "tables" / "bike_hour.csv")),
-        ("missed_pixels", "Membranes, 64-pixel tiles", missed_pixels(data / "membranes.npz")),
+def main(data: Path, out: Path = FIGURES, only: str | None = None) -> None:
+    for measure, title, path in (
+        (by_class, f"Adult, level 0.9, mean of {SPLITS} splits", "tables"),
+        (over_time, "Bike rentals in 2012, level 0.9", "tables/bike_hour.csv"),
+        (missed_pixels, "Membranes, 64-pixel tiles", "membranes.npz"),
     ):
-        formats = dict.fromkeys(next(iter(results.values())), ".1%")
-        sizes = {"Mean set size": ".2f", "Median width": ".0f"}
-        write_table(out / f"{name}.txt", title, results, {key: sizes.get(key, ".1%") for key in formats})
+        if only in (None, measure.__name__):
+            results, sizes = measure(data / path), {"Mean set size": ".2f", "Median width": ".0f"}
+            formats = {key: sizes.get(key, ".1%") for key in next(iter(results.values()))}
+            write_table(out / f"{measure.__name__}.txt", title, results, formats)
 
 
 if __name__ == "__main__":
