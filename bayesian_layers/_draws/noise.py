@@ -182,6 +182,7 @@ class Draw(CallContext):
         noisy: whether any layer has asked for noise so far.
         layer_inputs: the inputs that layers have recorded so far, by the layer's `id`.
         gaussians: the outputs that layers have recorded so far.
+        flags: the names and values that `flag_rows` has recorded so far.
     """
 
     seed: tf.Tensor
@@ -191,6 +192,7 @@ class Draw(CallContext):
     noisy: bool = False
     layer_inputs: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
     gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
+    flags: list[tuple[str, tf.Tensor]] = dataclasses.field(default_factory=list)
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def noise(self, owner: object = None) -> Noise:
@@ -209,3 +211,9 @@ class Draw(CallContext):
 def current_draw() -> Draw | None:
     """The draw that `BayesianModel` is making, or None in training and in a bare network."""
     return Draw.current()
+
+
+def flag_rows(name: str, rows: tf.Tensor) -> None:
+    """Adds a Boolean output to `predict` and the exports: whether any layer, in any draw, flagged the row."""
+    if draw := current_draw():
+        draw.flags.append((name, rows))

@@ -94,6 +94,11 @@ def strided_slice(input: tf.Tensor, **options: Any) -> tf.Tensor:
     return input
 
 
+def concat(values: list[tf.Tensor], axis: tf.Tensor) -> tf.Tensor:
+    """Without the empty parts, since LiteRT crashes in some operations that would make them."""
+    return tf.concat([part for part in values if 0 not in part.shape] or values, axis)
+
+
 def concat_offset(concat_dim: tf.Tensor, shape: list[tf.Tensor]) -> list[tf.Tensor]:
     along = tf.one_hot(concat_dim % shape[0].shape[0], shape[0].shape[0], dtype=shape[0].dtype)
     return list(itertools.accumulate((along * sizes for sizes in shape[:-1]), initial=0 * along))
@@ -103,6 +108,29 @@ def broadcast_args(s0: tf.Tensor, s1: tf.Tensor) -> tf.Tensor:
     rank = max(s0.shape[0], s1.shape[0])
     s0, s1 = (tf.pad(s, [[rank - s.shape[0], 0]], constant_values=1) for s in (s0, s1))
     return tf.where(tf.equal(s0, 1), s1, s0)
+
+
+def bitcast(input: tf.Tensor, type: tf.DType) -> tf.Tensor:
+    """Between integers a cast keeps the bits, and unlike a bitcast it can be batched."""
+    return tf.cast(input, type) if input.dtype.is_integer and type.is_integer else tf.bitcast(input, type)
+
+
+def bitcast_by_arithmetic(input: tf.Tensor, type: tf.DType) -> tf.Tensor:
+    """ONNX has no bitcast, so a float's sign, exponent and mantissa are worked out."""
+    if (input.dtype, type) != (tf.float32, tf.uint32):
+        return bitcast(input, type)
+    size, powers = tf.abs(input), np.float32([0, *2.0 ** np.arange(-126, 128), math.inf])
+    guess = tf.cast(tf.floor(tf.math.log(tf.maximum(size, powers[1])) / math.log(2) + 127.5), tf.int32)
+    guess = tf.minimum(tf.maximum(guess, 1), 255)  # It is the exponent, or one more.
+    exponent = tf.maximum(guess - tf.cast(size < tf.gather(powers, guess), tf.int32), 1)
+    bits = (exponent - 1) * 2**23 + tf.cast(size / tf.gather(powers, exponent) * 2.0**23, tf.int32)
+    return tf.cast(bits, tf.uint32) + tf.cast((input < 0) | (1 / input < 0), tf.uint32) * 2**31
+
+
+def wrapping_sum(input: tf.Tensor, axis: tf.Tensor, keep_dims: bool) -> tf.Tensor:
+    """A hash relies on int32 sums that wrap around, and ONNX Runtime's do not."""
+    wide = tf.cast(input, tf.int64) if input.dtype == tf.int32 else input
+    return tf.cast(tf.reduce_sum(wide, axis, keep_dims), input.dtype)
 
 
 def is_nan(x: tf.Tensor) -> tf.Tensor:
@@ -164,9 +192,9 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "MatrixTriangularSolve": triangular_solve,
     "Einsum": einsum,
     "StridedSlice": strided_slice,
+    "ConcatV2": concat,
     "ConcatOffset": concat_offset,
     "ShapeN": lambda input, out_type: [tf.shape(part, out_type) for part in input],
-    "Bitcast": lambda input, type: tf.cast(input, type),  # Of a dropout mask's hashes, which fit both types.
     "Xlogy": xlogy,
     "MulNoNan": lambda x, y: _unless_zero(y, x * y),
     "DivNoNan": lambda x, y: _unless_zero(y, x / y),
@@ -185,10 +213,19 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "TensorListStack": _stacked,
 }
 
-LITERT = Dialect(
-    _BOTH | {"Mul": multiply, "Softplus": softplus, "IsNan": is_nan, "Erf": lambda x: 1 - erfc(x)},
-    narrowed=(tf.float16, tf.bfloat16, tf.float64),
-)
-ONNX = Dialect(
-    _BOTH | {"SelectV2": select, "BroadcastArgs": broadcast_args}, narrowed=(tf.float16, tf.bfloat16)
-)
+_LITERT: dict[str, Callable[..., Any]] = {
+    "Bitcast": bitcast,
+    "Erf": lambda x: 1 - erfc(x),
+    "IsNan": is_nan,
+    "Mul": multiply,
+    "Softplus": softplus,
+}
+_ONNX: dict[str, Callable[..., Any]] = {
+    "Bitcast": bitcast_by_arithmetic,
+    "BroadcastArgs": broadcast_args,
+    "SelectV2": select,
+    "Sum": wrapping_sum,
+}
+
+LITERT = Dialect(_BOTH | _LITERT, narrowed=(tf.float16, tf.bfloat16, tf.float64))
+ONNX = Dialect(_BOTH | _ONNX, narrowed=(tf.float16, tf.bfloat16))

@@ -1,6 +1,7 @@
 """Posteriors over the weights of a plain Keras network. Each one ends in a new `BayesianModel`."""
 
 from bayesian_layers.inference._collector import SampleCollector
+from bayesian_layers.inference._distill import distill
 from bayesian_layers.inference._hmc import hmc
 from bayesian_layers.inference._hyper_ensemble import hyper_ensemble
 from bayesian_layers.inference._laplace import laplace
@@ -15,6 +16,7 @@ __all__ = [
     "SWAG",
     "CyclicalSGHMC",
     "SampleCollector",
+    "distill",
     "hmc",
     "hyper_ensemble",
     "laplace",

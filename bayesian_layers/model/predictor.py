@@ -23,6 +23,7 @@ from bayesian_layers.model.outputs import Drawn, Outputs, output_key
 from bayesian_layers.predictive import Predictive, Stage
 
 _SEED = tf.TensorSpec([], tf.int64)
+_FLAG = "flag:"  # Marks what a layer recorded with `flag_rows`, among a draw's results.
 _STOCK_NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "LSTMCell", "GRUCell")
 
 
@@ -112,6 +113,8 @@ class Predictor:
     def _draws(self, request: Request, like: Any) -> Draws:
         def read(network: keras.Layer, returned: Any, draw: Draw) -> Tensors:
             found = self._outputs.read_draw(returned, draw)
+            for name, rows in draw.flags:
+                found[_FLAG + name] = found.get(_FLAG + name, False) | rows
             if request.result == "validation":
                 found["added"] = tf.fill([rows_in(found)], added_loss(network))
             return found
@@ -134,6 +137,9 @@ class Predictor:
             for stage in self._stages_of(name):
                 own |= stage.outputs_for(predictive, x)
             summary |= {output_key(name, key): value for key, value in own.items()}
+        for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
+            flags = tf.concat([one[key] for one in found if key in one], 1)
+            summary[key.removeprefix(_FLAG)] = tf.reduce_any(flags, 1)
         floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
         return _spoil_rows(summary, [self._signature.is_usable(value) for value in floats])
 

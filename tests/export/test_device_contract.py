@@ -64,6 +64,36 @@ def test_every_likelihood_as_one_of_several_outputs_and_any_names_of_inputs(asse
     assert_exports(model, {"floor area": X[:3, :2], "größe": X[:3, 2:]})
 
 
+def test_conformal_stages(assert_exports):
+    inputs = keras.Input((3,))
+    likelihoods = {
+        "aps": "categorical",
+        "raps": "categorical",
+        "labels": "bernoulli",
+        "size": "heteroscedastic",
+    }
+    widths = {"aps": 4, "raps": 4, "labels": 3, "size": 2}
+    hidden = bl.DenseRank1(4, ensemble_size=2)(inputs)
+    network = keras.Model(inputs, {name: keras.layers.Dense(units)(hidden) for name, units in widths.items()})
+    model, x = bl.BayesianModel(network, likelihoods, samples=2), X.copy()
+    x[:, 2], labels = np.arange(40) % 2, np.arange(40) // 10
+    y = {"aps": labels, "raps": labels, "labels": X > 0, "size": X[:, 0]}
+    bl.calibration.fit_conformal(model, x, y, level=0.6, score="aps", by="class", output="aps")
+    bl.calibration.fit_conformal(model, x, y, level=0.6, score="raps", by=2, output="raps")
+    bl.calibration.fit_miss_rate(model, x, y, rate=0.3, output="labels")
+    bl.calibration.fit_conformal(model, x, y, level=0.6, adapt=0.01, output="size")
+    assert_exports(model, {"inputs": x * np.float32([1.1, -0.9, 1])})
+
+
+def test_bounds_by_bisection_convert_unless_they_need_a_special_function(assert_exports, tmp_path):
+    quantiles, counts = small(2, bl.likelihoods.Quantiles([0.2, 0.8])), small(1, "poisson")
+    for model in quantiles, counts:
+        bl.calibration.fit_conformal(model, X, np.arange(40) % 3, level=0.8, score="quantile")
+    assert_exports(quantiles, {"inputs": X[:3]}, ["litert"])
+    with pytest.raises(ValueError, match="fit conformal intervals with the default score"):
+        counts.export(tmp_path / "counts", "onnx")
+
+
 def test_dropout_masks_follow_a_free_length(assert_exports):
     layers = [keras.Input((None, 1)), keras.layers.Conv1D(4, 2), bl.MCDropout(0.5), keras.layers.Dense(2)]
     model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)

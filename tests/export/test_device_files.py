@@ -26,7 +26,10 @@ def mlp(method, samples=32, width=256):
 @pytest.mark.parametrize("method", ["rank1", "mc-dropout"])
 def test_factors_and_masks_add_less_than_half_to_the_plain_weights(method, assert_exports):
     plain = 4 * (65 * 256 + 257 * 256 + 257 * 10)
-    for path in assert_exports(mlp(method), {"inputs": X}).values():
+    model = mlp(method)
+    for bias in (weight for weight in model.weights if weight.name == "bias"):  # Zeros would not be stored.
+        bias.assign(np.random.normal(size=bias.shape))
+    for path in assert_exports(model, {"inputs": X}).values():
         assert plain < path.stat().st_size < 1.5 * plain
 
 
@@ -99,3 +102,11 @@ def test_bad_requests_name_their_cause_and_write_nothing(runtimes, tmp_path):
 def test_a_rewritten_function_keeps_its_relative_precision(rewritten, exact, low, high, data):
     x = np.float32(data.draw(st.lists(st.floats(low, high) | st.floats(-0.25, 0.25), min_size=8, max_size=8)))
     np.testing.assert_allclose(rewritten(tf.constant(x)), exact(np.float64(x)), rtol=1e-5, atol=1e-36)
+
+
+@given(
+    st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False, allow_subnormal=False), min_size=1)
+)
+def test_the_bits_of_a_float_by_arithmetic(values):
+    x = np.float32([*values, -0.0, 1.0, np.nextafter(np.float32(4), 0)])
+    np.testing.assert_array_equal(rewrites.bitcast_by_arithmetic(tf.constant(x), tf.uint32), x.view("uint32"))

@@ -1,0 +1,281 @@
+"""Distillation of a posterior into one pass (Hinton et al. 2015; Korattikara et al. 2015)."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from scipy import special, stats
+
+from bayesian_layers._checks import as_value_errors
+from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._inputs.batch import join, rows_in, take_rows
+from bayesian_layers._inputs.signature import Signature
+from bayesian_layers._inputs.weights import spread
+from bayesian_layers.inference._perturbation import perturbed
+from bayesian_layers.inference._posterior import require_plain
+from bayesian_layers.inference._student import DRAWS, Student, features_for
+from bayesian_layers.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import likelihoods_of, reader_of
+from bayesian_layers.model.held_out import batch_predictive, input_batches
+from bayesian_layers.model.outputs import SINGLE, output_key
+from bayesian_layers.predictive import Parameters, Predictive, Stage
+
+EPISTEMIC_WEIGHT = 0.05  # Of the squared error in the epistemic part's logarithm, beside a divergence.
+PERTURBED_ROWS = 100_000
+_PERTURBED_ENTRIES = 10**8  # Large images get fewer such rows, to fit in memory.
+_TARGET_SAMPLES = 8
+
+
+class Lesson(NamedTuple):
+    """What a model says of some rows, for one output.
+
+    Attributes:
+        epistemic: the mutual information for classes, and else the epistemic variance.
+        samples: of the target, `[rows, some, ...]`; none where the mean and variance say all.
+        weight: 0 at padding.
+    """
+
+    mean: tf.Tensor
+    variance: tf.Tensor
+    epistemic: tf.Tensor
+    samples: tf.Tensor
+    weight: tf.Tensor
+
+
+def distill(
+    teacher: BayesianModel,
+    network: keras.Layer,
+    x: Any,
+    *,
+    epochs: int = 20,
+    batch_size: int = 128,
+    learning_rate: float = 0.003,
+    perturbed_rows: int | None = None,
+    noise: float = 0.5,
+    validation_data: Any = None,
+    seed: int = 0,
+) -> BayesianModel:
+    """Trains one plain network to predict as `teacher` does, its epistemic uncertainty included.
+
+    The student has a head that gives a centre and a spread, so its draws cost no further pass. Its
+    `network.diagnostics` compare it with the teacher on rows that it has not seen: `kl`, the divergence of
+    its prediction; `rank_correlation`, of the epistemic parts; and for classes `agreement`, on the top one.
+
+    Args:
+        network: plain layers from the teacher's inputs to features, without a last layer. It is trained.
+        x: inputs like those that the student will meet. They need no labels, and are held in memory.
+        epochs: passes over those rows and the perturbed ones.
+        perturbed_rows: how many rows to add between and around them. By default 100,000 if they fit in
+            400 MB, and never fewer than there are real ones.
+        noise: how far around, in each column's standard deviations.
+        validation_data: inputs for the diagnostics. By default a tenth of `x`, up to 1,000 rows, is held out.
+        seed: of the held-out rows, the perturbations and the order of training.
+    """
+    require_count(epochs=epochs, batch_size=batch_size, perturbed_rows=perturbed_rows or None)
+    require_positive(learning_rate=learning_rate, noise=noise or None)
+    _require_own_network(network, teacher)
+    random = np.random.default_rng(seed)
+    rows = _in_memory(teacher, x)
+    if validation_data is None:
+        rows, unseen = _split(rows, random)
+    else:
+        unseen = _in_memory(teacher, validation_data)
+    count = _enough_perturbed(rows) if perturbed_rows is None else perturbed_rows
+    added = perturbed(rows, count, noise, random)
+    rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), rows, added)
+    lessons = _lessons(teacher, rows, seed)
+    student = _new_student(teacher, network, take_rows(rows, slice(2)), lessons)
+    orders = [random.permutation(_count(rows)) for _ in range(epochs)]
+    _train(student, rows, lessons, orders, batch_size, learning_rate)
+    theirs, own = _lessons(teacher, unseen, seed), _lessons(student, unseen, seed)
+    student.network.record(
+        {
+            output_key(name, key): value
+            for name, likelihood in likelihoods_of(student).items()
+            for key, value in _closeness(likelihood, theirs[name], own[name]).items()
+        }
+    )
+    if lost := [type(stage).__name__ for stage in teacher.stages if type(stage).adjust is Stage.adjust]:
+        warnings.warn(
+            f"The student has no {lost}. Fit or attach them again, for its own answers.", stacklevel=2
+        )
+    return student
+
+
+def _require_own_network(network: Any, teacher: BayesianModel) -> None:
+    likelihoods_of(teacher)
+    if not isinstance(network, keras.Layer) or isinstance(network, BayesianModel):
+        raise ValueError(f"Expected the student's `network` to be a bare Keras model. Received: {network!r}")
+    require_plain(network)
+    if set(map(id, network.trainable_weights)) & set(map(id, teacher.weights)):
+        raise ValueError(
+            "Expected a network that shares no trainable weights with the teacher, which training would "
+            "change. Use `keras.models.clone_model`, or freeze the shared layers."
+        )
+
+
+def _in_memory(teacher: BayesianModel, x: Any) -> Any:
+    batches = list(input_batches(teacher, x, None))
+    if len({str([part.shape[1:] for part in tf.nest.flatten(batch)]) for batch in batches}) > 1:
+        raise ValueError("Expected rows of one size. Pad all batches to the same length.")
+    return tf.nest.map_structure(lambda part: part.numpy(), join(batches))
+
+
+def _count(rows: Any) -> int:
+    return len(tf.nest.flatten(rows)[0])
+
+
+def _enough_perturbed(rows: Any) -> int:
+    entries = sum(part[0].size for part in tf.nest.flatten(rows))
+    return max(_count(rows), min(PERTURBED_ROWS, _PERTURBED_ENTRIES // entries))
+
+
+def _split(rows: Any, random: np.random.Generator) -> tuple[Any, Any]:
+    order = random.permutation(_count(rows))
+    if len(order) < 20:
+        raise ValueError(f"Expected 20 rows or more, or `validation_data`. Received: {len(order)} rows")
+    unseen, seen = np.split(order, [min(len(order) // 10, 1000)])
+    return take_rows(rows, seen), take_rows(rows, unseen)
+
+
+def _is_normal(likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, Gaussian | Heteroscedastic)
+
+
+def _epistemic(predictive: Predictive) -> tf.Tensor:
+    is_classes = predictive.likelihood.is_classification
+    return predictive.mutual_information if is_classes else predictive.epistemic_variance
+
+
+def _lessons(model: BayesianModel, rows: Any, seed: int) -> dict[str, Lesson]:
+    parts: dict[str, list[Lesson]] = {name: [] for name in likelihoods_of(model)}
+    for number, inputs in enumerate(input_batches(model, rows, 1024)):
+        for name, likelihood in likelihoods_of(model).items():
+            found = batch_predictive(model, inputs, name)
+            samples = found.mean[:, None][:, :0]
+            if not (likelihood.is_classification or _is_normal(likelihood)):
+                drawn = found.distribution.sample(_TARGET_SAMPLES, seed=[seed, number])
+                samples = tf.experimental.numpy.moveaxis(tf.cast(drawn, tf.float32), 0, 1)
+            weight = tf.ones(len(found)) if found.mask is None else tf.cast(found.mask, tf.float32)
+            parts[name].append(Lesson(found.mean, found.variance, _epistemic(found), samples, weight))
+    return {name: join(lessons) for name, lessons in parts.items()}
+
+
+def _likelihood_for(source: Likelihood, lesson: Lesson) -> Likelihood:
+    """The teacher's kind. A Normal's noise may vary by row, and class scores become probabilities."""
+    ignoring = {name: value for name, value in source.get_config().items() if name.startswith("ignore_")}
+    if isinstance(source, Categorical | Bernoulli):
+        return (Categorical if isinstance(source, Categorical) else Bernoulli)(**ignoring)
+    if _is_normal(source):
+        deviation = np.sqrt(lesson.variance)
+        return Heteroscedastic(**ignoring).scaled_to(
+            np.concatenate([lesson.mean - deviation, lesson.mean + deviation])
+        )
+    return type(source).from_config(source.get_config())
+
+
+def _new_student(
+    teacher: BayesianModel, network: keras.Layer, rows: Any, lessons: dict[str, Lesson]
+) -> BayesianModel:
+    returned, likelihoods, sizes = network(Signature(network).tensors(rows), training=False), {}, []
+    for name, lesson in lessons.items():
+        likelihoods[name] = _likelihood_for(likelihoods_of(teacher)[name], lesson)
+        shape, wanted = features_for(returned, name).shape, lesson.mean.shape
+        if shape[1:-1] != wanted[1:-1] or len(shape) != len(wanted):
+            raise ValueError(
+                f"Expected features of shape {(None, *wanted[1:-1], 'any')}, to match the teacher's outputs. "
+                f"Received: {(None, *shape[1:])}"
+            )
+        sizes.append((name, shape[-1], likelihoods[name].units(wanted[-1])))
+    student = BayesianModel(
+        Student(network, sizes=sizes), likelihoods.get(SINGLE, likelihoods), samples=DRAWS
+    )
+    signature = reader_of(student).signature
+    signature.set_state(reader_of(teacher).signature.get_state())
+    signature.remember(next(input_batches(student, rows, None)), trained=True)
+    return student
+
+
+def _train(
+    student: BayesianModel,
+    rows: Any,
+    lessons: dict[str, Lesson],
+    orders: list[np.ndarray],
+    size: int,
+    rate: float,
+) -> None:
+    steps = math.ceil(len(orders[0]) / size)
+    optimizer = keras.optimizers.Adam(
+        keras.optimizers.schedules.CosineDecay(rate, steps * len(orders)), global_clipnorm=1.0
+    )
+    optimizer.build(variables := student.trainable_weights)
+
+    def step(inputs: Any, taught: dict[str, Lesson]) -> None:
+        with tf.GradientTape() as tape:
+            draws = student.network.all_draws(inputs)
+            terms = [_loss(likelihoods_of(student)[name], draws[name], taught[name]) for name in taught]
+            loss = tf.add_n([*terms, *(tf.cast(term, tf.float32) for term in student.network.network.losses)])
+        optimizer.apply(tape.gradient(loss, variables, unconnected_gradients="zero"), variables)
+
+    @tf.function(autograph=False)
+    def epoch(data: Any, order: tf.Tensor) -> None:
+        def on_batch(start: tf.Tensor) -> list[tf.Tensor]:
+            step(*tf.nest.map_structure(lambda part: tf.gather(part, order[start : start + size]), data))
+            return [start + size]
+
+        tf.while_loop(lambda start: start < tf.size(order), on_batch, [0], parallel_iterations=1)
+
+    data = (reader_of(student).signature.tensors(rows), lessons)
+    with as_value_errors():
+        for order in orders:
+            epoch(data, tf.constant(order))
+
+
+def _loss(likelihood: Likelihood, outputs: tf.Tensor, lesson: Lesson) -> tf.Tensor:
+    """The expected NLL of the teacher's targets, and the error in the logarithm of the epistemic part."""
+    parameters = likelihood.parameters(outputs)
+    own = Predictive(likelihood, Parameters(parameters))
+    if likelihood.is_classification:
+        probabilities = likelihood.class_probabilities(lesson.mean)
+        nll = _mean(-probabilities * tf.math.log(own.class_probabilities + 1e-12), lesson.weight)
+    elif _is_normal(likelihood):
+        nll = _mean(_normal_divergence(lesson, own), lesson.weight)
+    else:
+        targets = tf.unstack(lesson.samples, axis=1)
+        nll = -tf.reduce_mean([likelihood.mixture_log_prob(parameters, y, lesson.weight) for y in targets])
+    floor = 1e-6 if likelihood.is_classification else 1e-4 * lesson.variance
+    error = tf.math.log((_epistemic(own) + floor) / (lesson.epistemic + floor))
+    return nll + EPISTEMIC_WEIGHT * _mean(tf.square(error), lesson.weight)
+
+
+def _mean(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """Over the rows, of each one's weighted sum."""
+    return tf.reduce_sum(values * spread(weight, len(values.shape))) / tf.cast(rows_in(values), tf.float32)
+
+
+def _normal_divergence(teacher: Any, student: Any) -> tf.Tensor:
+    """KL(teacher ‖ student) of the Normals that have their means and variances."""
+    ratio = teacher.variance / student.variance
+    return (ratio - 1 - tf.math.log(ratio) + tf.square(teacher.mean - student.mean) / student.variance) / 2
+
+
+def _closeness(likelihood: Likelihood, teacher: Lesson, student: Lesson) -> dict[str, float]:
+    def counted(values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        return values[np.broadcast_to(spread(teacher.weight, values.ndim), values.shape) > 0]
+
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):  # It is then NaN.
+        found = {
+            "rank_correlation": stats.spearmanr(counted(teacher.epistemic), counted(student.epistemic))[0]
+        }
+    if likelihood.is_classification:
+        p, q = (likelihood.class_probabilities(one.mean).numpy() for one in (teacher, student))
+        found["kl"] = counted(special.rel_entr(p, q.clip(1e-12)).sum(-1)).mean()
+        found["agreement"] = counted(p.argmax(-1) == q.argmax(-1)).mean()
+    else:
+        found["kl"] = counted(_normal_divergence(teacher, student)).mean()
+    return {key: float(value) for key, value in found.items()}

@@ -1,0 +1,128 @@
+"""The latency of one row, and the file's size, in each runtime: `devices.py [RESULT_FILE] [--cpu-time]`.
+
+Each model stands beside its plain network, which is exported in the same way and so returns the same keys.
+All run on one thread, are called from Python, and take turns.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import common
+import keras
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from ours import network
+
+import bayesian_layers as bl
+
+ROUNDS, CALLS = 15, 20
+
+
+def plain(name: str) -> Any:
+    return bl.BayesianModel(network(name, "plain"), "categorical")
+
+
+def sngp_lenet(features: int) -> Any:
+    def bounded(kind: Any) -> Any:
+        return lambda *args, **options: bl.SpectralNormalization(kind(*args, **options))
+
+    head = bl.RandomFeatureGaussianProcess(10, num_features=features)
+    layers = {"dense": bounded(keras.layers.Dense), "conv": bounded(keras.layers.Conv2D), "head": head}
+    return bl.BayesianModel(common.build(keras, "lenet", **layers), "categorical", samples=common.DRAWS)
+
+
+def distilled_mlp() -> Any:
+    """Trained only briefly, which changes no cost."""
+    teacher, whole = bl.BayesianModel(network("mlp", "mean-field"), "categorical"), network("mlp", "plain")
+    body = keras.Model(whole.input, whole.layers[-1].input)
+    return bl.inference.distill(teacher, body, common.data("mlp", 128)[0], epochs=1, perturbed_rows=0)
+
+
+GROUPS = {
+    "mlp": {
+        "plain MLP": lambda: plain("mlp"),
+        "rank-1 MLP, 32 draws": lambda: bl.BayesianModel(network("mlp", "rank-1"), "categorical"),
+        "distilled mean-field MLP": distilled_mlp,
+    },
+    "lenet": {
+        "plain LeNet": lambda: plain("lenet"),
+        "SNGP LeNet, 1,024 features": lambda: sngp_lenet(1024),
+        "SNGP LeNet, 128 features": lambda: sngp_lenet(128),
+    },
+}
+
+
+def loaded(format: str, path: Path, row: np.ndarray) -> Callable[[], Any]:
+    """A function that returns the row's outputs by name."""
+    if format == "litert":
+        runner = Interpreter(str(path), num_threads=1).get_signature_runner()
+        return lambda: runner(inputs=row)
+    if format == "onnx":
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(str(path), options)
+        keys = [output.name for output in session.get_outputs()]
+        return lambda: dict(zip(keys, session.run(keys, {"inputs": row}), strict=True))
+    served, tensor = tf.saved_model.load(str(path)).signatures["serving_default"], tf.constant(row)
+    return lambda: served(inputs=tensor)
+
+
+def megabytes(path: Path) -> float:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
+
+
+def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[dict[str, Any]]:
+    row, runs, sizes = common.data(name, 1)[0], {}, {}
+    for title, make in GROUPS[name].items():
+        model = make()
+        for bias in (weight for weight in model.trainable_weights if weight.name == "bias"):
+            bias.assign(np.random.normal(0, 0.01, bias.shape))  # A converter would leave zeros out.
+        if name == "lenet":
+            model.fit_posterior(*common.data(name, 128))
+        for format in "tf_saved_model", "litert", "onnx":
+            model.export(path := folder / f"{name}-{len(runs)}", format)
+            runs[title, format], sizes[title, format] = loaded(format, path, row), megabytes(path)
+            np.testing.assert_allclose(runs[title, format]()["mean"], model.predict(row)["mean"], atol=1e-4)
+    times: dict[Any, list[float]] = {key: [] for key in runs}
+    for _ in range(ROUNDS):
+        for key, run in runs.items():
+            run()
+            start = clock()
+            for _ in range(CALLS):
+                run()
+            times[key].append(1000 * (clock() - start) / CALLS)
+    medians, first = (
+        {key: statistics.median(values) for key, values in times.items()},
+        next(iter(GROUPS[name])),
+    )
+    return [
+        {
+            "model": title,
+            "format": format,
+            "milliseconds": round(median, 3),
+            "times_plain": round(median / medians[first, format], 2),
+            "megabytes": round(sizes[title, format], 2),
+        }
+        for (title, format), median in medians.items()
+    ]
+
+
+if __name__ == "__main__":
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    clock = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
+    with tempfile.TemporaryDirectory() as scratch:
+        results = [row for name in GROUPS for row in measure(name, Path(scratch), clock)]
+    print("| Model | Format | ms | Times plain | MB |\n|---|---|---|---|---|")
+    for row in results:
+        print("|", " | ".join(map(str, row.values())), "|")
+    if files := [argument for argument in sys.argv[1:] if argument != "--cpu-time"]:
+        Path(files[0]).write_text(json.dumps(results, indent=1) + "\n")

@@ -1,0 +1,97 @@
+"""A distilled model follows its teacher, and is a model like any other."""
+
+import keras
+import numpy as np
+import pytest
+from scipy import stats
+
+import bayesian_layers as bl
+from bayesian_layers.inference._perturbation import perturbed
+
+Dense = keras.layers.Dense
+X, NEW = np.split(np.random.default_rng(0).normal(size=(700, 2)).astype("float32"), [500])
+QUICK = {"epochs": 15, "perturbed_rows": 2000, "learning_rate": 0.02}
+
+
+def body():
+    return keras.Sequential([keras.Input((2,)), Dense(32, "relu"), Dense(32, "relu")])
+
+
+def linear(units, scale):
+    layer = bl.DenseReparameterization(units, posterior=bl.posteriors.Normal(initial_scale=scale))
+    return keras.Sequential([keras.Input((2,)), layer])
+
+
+def test_a_student_learns_the_closed_form_of_bayesian_linear_regression(assert_exports, tmp_path):
+    likelihood = bl.likelihoods.Gaussian(500.0, target_mean=20_000, target_scale=1000)
+    teacher = bl.BayesianModel(linear(1, 0.3), likelihood, samples=256)
+    student = bl.inference.distill(teacher, body(), X, validation_data=NEW, **QUICK)
+    found, taught = student.predict(NEW, verbose=0), teacher.predict(NEW, verbose=0)
+    assert found.keys() == taught.keys()
+    mean = 20_000 + 1000 * NEW @ teacher.network.layers[0].kernel.numpy()
+    epistemic = (300**2 * NEW**2).sum(1, keepdims=True)
+    assert np.sqrt(np.mean((found["mean"] - mean) ** 2)) < 50  # A tenth of the noise.
+    assert np.median(abs(found["epistemic_variance"] / epistemic - 1)) < 0.15
+    assert np.median(abs(found["variance"] / (epistemic + 500**2) - 1)) < 0.1
+    correlation = stats.spearmanr(found["epistemic_variance"], taught["epistemic_variance"])[0]
+    assert student.network.diagnostics["rank_correlation"] == pytest.approx(correlation)
+
+    student.save(tmp_path / "student.keras")
+    loaded = keras.models.load_model(tmp_path / "student.keras")
+    assert loaded.network.diagnostics == student.network.diagnostics
+    assert_exports(loaded, {"inputs": NEW}, ["litert"], found)
+
+
+def test_each_output_is_distilled_after_its_recalibration_and_thresholds_are_left_behind():
+    inputs = keras.Input((2,))
+    outputs = {"kind": linear(3, 0.5)(inputs), "count": linear(1, 0.3)(inputs)}
+    teacher = bl.BayesianModel(keras.Model(inputs, outputs), {"kind": "categorical", "count": "poisson"})
+    teacher.attach(bl.calibration.Temperature(0.5, output="kind"))
+    teacher.attach(bl.calibration.ConformalSets(0.9, 0.1, output="kind"))
+    with pytest.warns(UserWarning, match=r"no \['ConformalSets'\]"):
+        student = bl.inference.distill(teacher, body(), X, **QUICK)
+    found, taught = student.predict(NEW, verbose=0), teacher.predict(NEW, verbose=0)
+    assert taught.keys() - found.keys() == {"kind_prediction_set"}
+    assert stats.entropy(taught["kind_mean"], found["kind_mean"], axis=1).mean() < 0.01
+    assert np.median(abs(found["count_mean"] / taught["count_mean"] - 1)) < 0.1
+    for key in "kind_mutual_information", "count_epistemic_variance":
+        assert stats.spearmanr(found[key], taught[key])[0] > 0.9
+
+
+def test_a_teacher_with_padding_is_distilled_at_each_position():
+    def embedded(*layers):
+        embedding = keras.layers.Embedding(5, 4, mask_zero=True, embeddings_initializer="glorot_normal")
+        return keras.Sequential([keras.Input((None,), dtype="int32"), embedding, *layers])
+
+    ids = np.random.default_rng(0).integers(5, size=(40, 3)).astype("int32")
+    teacher = bl.BayesianModel(embedded(bl.MCDropout(0.3), Dense(2)), "bernoulli")
+    student = bl.inference.distill(teacher, embedded(), ids, **QUICK)
+    found, taught = student.predictive(ids), teacher.predictive(ids)
+    np.testing.assert_array_equal(found.mask, ids > 0)
+    np.testing.assert_allclose(found.mean[ids > 0], taught.mean[ids > 0], atol=0.02)
+
+
+def test_perturbed_rows_keep_gaps_whole_numbers_and_categories():
+    x = {
+        "sizes": np.float32([[0.5, 1], [np.nan, 2], [1.5, 4]]),
+        "ids": np.float32([[1], [7], [3]]),
+        "towns": np.array([b"Oslo", b"Lima", b"Oslo"], object),
+    }
+    new = perturbed(x, 3000, 1.0, np.random.default_rng(0))
+    assert np.isnan(new["sizes"]).mean(0) == pytest.approx([1 / 3, 0], abs=0.03)
+    assert new["sizes"][:, 1].max() > 4 and set(new["ids"].ravel()) == set(range(1, 8))
+    assert set(new["towns"]) == {b"Oslo", b"Lima"}
+
+
+def test_a_network_that_cannot_be_a_student_is_refused():
+    teacher = bl.BayesianModel(keras.Sequential([shared := body(), bl.MCDropout(), Dense(2)]), "categorical")
+    teacher.network.build((None, 2))
+    per_position = keras.Sequential([keras.Input((2,)), keras.layers.RepeatVector(3)])
+    for network, rows, message in [
+        (shared, X, "shares no trainable weights"),
+        (linear(2, 0.1), X, "Expected a plain network"),
+        (body(), X[:5], "20 rows or more"),
+        (per_position, X, r"Received: \(None, 3, 2\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            bl.inference.distill(teacher, network, rows, perturbed_rows=0)
