@@ -213,7 +213,8 @@ class Predictive:
 
 
 def _entropy(probabilities: tf.Tensor) -> tf.Tensor:
-    return sum_over_outputs(-tf.math.xlogy(probabilities, probabilities), len(probabilities.shape) - 1)
+    logs = tf.math.log(tf.maximum(probabilities, 1e-37))  # The gradient of `xlogy` is NaN at 0.
+    return sum_over_outputs(-probabilities * logs, len(probabilities.shape) - 1)
 
 
 @dataclasses.dataclass(eq=False)

@@ -34,8 +34,6 @@ class Flat(NamedTuple):
 
 def flattened(servable: Servable, dialect: Dialect) -> Flat:
     given = tf.nest.flatten(servable.spec)
-    if text := [spec.name for spec in given if spec.dtype == tf.string]:
-        raise NotPortable(f"Its input '{text[0]}' is text. Turn text and categories into numbers beforehand.")
     if servable.drawn_bytes > MAX_BYTES:
         size = f"{servable.drawn_bytes / 1e9:.1f} GB"
         raise NotPortable(f"Its drawn weights would take {size}, and a file holds 2 GB. {_SMALLER}")

@@ -82,12 +82,13 @@ class Folder:
         if not _is_known(value):
             return value
         parts = value.values if isinstance(value, ByDraw) else [value]
-        if parts[0].dtype in (tf.resource, tf.variant, tf.string):
-            raise NotPortable("It looks its inputs up in a table. Look them up before the network.")
+        if parts[0].dtype in (tf.resource, tf.variant):
+            raise NotPortable("It looks its inputs up in a hash table. Look them up before the network.")
         array = np.stack(parts).astype(self._narrow(parts[0].dtype).as_numpy_dtype, copy=False)
         differs = (array[1:] != array[:1]).any()
-        array = array if differs else array[0]
-        key = (differs, array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
+        array = array if differs else array[0, ...]
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        key = (differs, array.dtype, array.shape, hashlib.sha256(content).digest())
         if key not in self._constants:
             self._constants[key] = self._select(array) if differs else tf.constant(array)
         return self._constants[key]

@@ -14,14 +14,17 @@ from bayesian_layers.export.rewrites import ONNX as DIALECT
 
 __all__ = ["DIALECT", "convert", "load"]
 
-OPSET = 18  # The first with the bitwise operators, from which a sequence's dropout masks are made.
-# tf2onnx would choose by multiplying, which lets a NaN through, and take the others in float32 at most.
-_AS_THEY_ARE = {"SelectV2": "Where", "Log": "Log", "Maximum": "Max", "Minimum": "Min"}
+OPSET = 19  # The first that compares strings. tf2onnx writes 18, all of whose operators stay as they are.
+
+# tf2onnx would choose by multiplying, which lets a NaN through, and cast the others' arguments.
+_AS_THEY_ARE = {"SelectV2": "Where", "Equal": "Equal", "Log": "Log", "Maximum": "Max", "Minimum": "Min"}
 
 
 def convert(flat: Flat, quantize: None) -> bytes:
     handlers = {kind: (lambda *_: None, [operator]) for kind, operator in _AS_THEY_ARE.items()}
-    model, _ = tf2onnx.convert.from_function(flat.function, flat.specs, OPSET, custom_op_handlers=handlers)
+    model, _ = tf2onnx.convert.from_function(flat.function, flat.specs, 18, custom_op_handlers=handlers)
+    (standard,) = (opset for opset in model.opset_import if not opset.domain)
+    standard.version, model.ir_version = OPSET, onnx.IR_VERSION_2023_5_5
     if missing := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
         raise NotPortable(f"ONNX has no operator for {', '.join(missing)}.")
     names = {spec.name: name for spec, name in zip(flat.specs, flat.names, strict=True)}
@@ -43,4 +46,10 @@ def convert(flat: Flat, quantize: None) -> bytes:
 def load(content: bytes) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     keys = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(keys, session.run(keys, inputs), strict=True))
+
+    def run(inputs: dict[str, np.ndarray]) -> dict[str, Any]:
+        decoded = np.frompyfunc(bytes.decode, 1, 1)
+        inputs = {name: decoded(x) if x.dtype == object else x for name, x in inputs.items()}
+        return dict(zip(keys, session.run(keys, inputs), strict=True))
+
+    return run

@@ -133,10 +133,6 @@ def wrapping_sum(input: tf.Tensor, axis: tf.Tensor, keep_dims: bool) -> tf.Tenso
     return tf.cast(tf.reduce_sum(wide, axis, keep_dims), input.dtype)
 
 
-def is_nan(x: tf.Tensor) -> tf.Tensor:
-    return ~(tf.abs(x) <= math.inf)
-
-
 def xlogy(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return x * tf.math.log(tf.where(tf.equal(x, 0), tf.constant(1, y.dtype), y))
 
@@ -216,7 +212,6 @@ _BOTH: dict[str, Callable[..., Any]] = {
 _LITERT: dict[str, Callable[..., Any]] = {
     "Bitcast": bitcast,
     "Erf": lambda x: 1 - erfc(x),
-    "IsNan": is_nan,
     "Mul": multiply,
     "Softplus": softplus,
 }

@@ -16,7 +16,7 @@ from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.posteriors.base import read
 
 DRAWS = 16
-_FIRST_LOG_SPREAD = -2.0
+_FIRST_RAW_SPREAD = -2.0
 
 
 def _stratified(shape: tuple[int, int], dtype: Any = None) -> np.ndarray:
@@ -27,7 +27,7 @@ def _stratified(shape: tuple[int, int], dtype: Any = None) -> np.ndarray:
 
 
 class SpreadHead(Layer):
-    """Draw s gives centre(x) + spread(x) ∘ ε_s, where both are linear in the features and each ε_s is fixed.
+    """Draw s gives centre(x) + spread(x) ∘ ε_s, from one dense layer each, with fixed offsets ε_s.
 
     Outside a draw it gives the centre.
     """
@@ -43,8 +43,8 @@ class SpreadHead(Layer):
 
     def _parts(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         features = tf.cast(features, tf.float32)
-        log_spread = keras.ops.matmul(features, self.spread_kernel) + self.spread_bias + _FIRST_LOG_SPREAD
-        return keras.ops.matmul(features, self.kernel) + self.bias, tf.exp(tf.minimum(log_spread, 5.0))
+        raw = keras.ops.matmul(features, self.spread_kernel) + self.spread_bias + _FIRST_RAW_SPREAD
+        return keras.ops.matmul(features, self.kernel) + self.bias, tf.nn.softplus(raw)
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
         centre, spread = self._parts(features)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers._draws.noise import flag_rows
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.members import MemberLayer
 from bayesian_layers.tabular.binning import SOFT_LIMIT
@@ -56,6 +57,7 @@ class ColumnCodes(Layer):
             matches = tf.equal(
                 inputs["categories"][:, column, None], tf.constant(list(vocabulary), tf.string)
             )
+            flag_rows("unseen_category", ~tf.reduce_any(matches, 1))
             places = tf.cast(matches, tf.float32) * np.arange(1, len(vocabulary) + 1, dtype=np.float32)
             parts.append(tf.reduce_sum(places, 1, keepdims=True) - 1)
         return tf.concat(parts, 1)

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers._draws.noise import flag_rows
 
 
 def table_inputs(numbers: int, categories: int) -> Any:
@@ -75,6 +76,7 @@ class TableEncoder(keras.layers.Layer):
             matches = tf.equal(
                 inputs["categories"][:, column, None], tf.constant(list(vocabulary), tf.string)
             )
+            flag_rows("unseen_category", ~tf.reduce_any(matches, 1))
             parts.append(tf.cast(matches, self.compute_dtype))
         return tf.concat(parts, axis=1)
 

@@ -3,10 +3,12 @@
 import keras
 import numpy as np
 import pytest
-from scipy import stats
+import tensorflow as tf
+from scipy import special, stats
 
 import bayesian_layers as bl
 from bayesian_layers.inference._perturbation import perturbed
+from bayesian_layers.predictive import Parameters
 
 Dense = keras.layers.Dense
 X, NEW = np.split(np.random.default_rng(0).normal(size=(700, 2)).astype("float32"), [500])
@@ -69,6 +71,15 @@ def test_a_teacher_with_padding_is_distilled_at_each_position():
     found, taught = student.predictive(ids), teacher.predictive(ids)
     np.testing.assert_array_equal(found.mask, ids > 0)
     np.testing.assert_allclose(found.mean[ids > 0], taught.mean[ids > 0], atol=0.02)
+
+
+def test_the_mutual_information_has_a_gradient_where_a_probability_underflows():
+    logits = tf.constant([[[0.0, 1, -200], [1, 0, -200]]])
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        information = bl.Predictive(bl.likelihoods.Categorical(), Parameters(logits)).mutual_information
+    slope = special.expit(1) * special.expit(-1) / 2  # Of half a draw's entropy, at a gap of 1.
+    np.testing.assert_allclose(tape.gradient(information, logits)[0, 0], [-slope, slope, 0], atol=1e-6)
 
 
 def test_perturbed_rows_keep_gaps_whole_numbers_and_categories():
