@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers import metrics
 from bayesian_layers._draws.sampling import trial_draw
 from bayesian_layers._files import atomic_path, local_path
 from bayesian_layers._inputs.batch import unpack
@@ -22,6 +21,11 @@ from bayesian_layers.export import NotPortable, Servable
 from bayesian_layers.export.flat import Flat, flattened, warn_if_large
 from bayesian_layers.export.saved_model import require_free, write_saved_model
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.metrics import (
+    ExpectedCalibrationError,
+    NegativeLogLikelihood,
+    RegressionCalibrationError,
+)
 from bayesian_layers.model import preconditions
 from bayesian_layers.model.outputs import output_key
 from bayesian_layers.model.predictor import Predictor, Request
@@ -174,8 +178,8 @@ def _can_try(network: keras.Layer, row: Any) -> bool:
 
 def _metrics_for(likelihood: Any) -> dict[str, Any]:
     is_classes = likelihood.is_classification
-    calibration = metrics.ExpectedCalibrationError if is_classes else metrics.RegressionCalibrationError
-    return {"nll": metrics.NegativeLogLikelihood, "ece": calibration}
+    calibration = ExpectedCalibrationError if is_classes else RegressionCalibrationError
+    return {"nll": NegativeLogLikelihood, "ece": calibration}
 
 
 def _numbered(drawn: Any) -> dict[str, tf.Tensor]:
