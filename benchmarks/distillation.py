@@ -3,7 +3,6 @@
 The folder holds `mnist_train.npz`, `mnist_test.npz`, `notmnist_test.npz` and `uci/kin8nm.csv`.
 """
 
-import json
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,14 @@ from sklearn.metrics import roc_auc_score
 import bayesian_layers as bl
 
 MEMBERS, WIDTHS = 5, (128, 128)
+HEADER = """\
+| Data, teacher | NLL: plain, teacher, student | Gain kept | Rank correlation | AUROC: teacher, student |
+|---|---|---|---|---|
+"""
+ROW = (
+    "| {title} | {plain_nll:.3f}, {teacher_nll:.3f}, {student_nll:.3f} | {gain_kept:.0%} "
+    "| {rank_correlation:.2f} | {teacher_auroc:.3f}, {student_auroc:.3f} |\n"
+)
 
 
 class Task(NamedTuple):
@@ -93,11 +100,11 @@ def compare(task: Task, members: list[Any], teacher: Any, student: Any, rows: An
     gain = found["plain_nll"] - found["teacher_nll"]
     found["gain_kept"] = (found["plain_nll"] - found["student_nll"]) / gain
     found["rank_correlation"] = stats.spearmanr(*epistemic.values())[0]
-    return {name: round(float(value), 4) for name, value in found.items()}
+    return found
 
 
 if __name__ == "__main__":
-    results = {}
+    table = HEADER
     for read in mnist, kin8nm:
         keras.utils.set_random_seed(0)
         task = read(Path(sys.argv[1]))
@@ -107,8 +114,8 @@ if __name__ == "__main__":
             teachers["mc-dropout"] = with_dropout(task)
         for name, teacher in teachers.items():
             student = bl.inference.distill(teacher, body(task), task.train[0])
-            results[key := f"{read.__name__}, {name}"] = compare(task, members, teacher, student, task.test)
-            print(key, results[key], flush=True)
-    Path(sys.argv[2] if len(sys.argv) > 2 else "distillation.json").write_text(
-        json.dumps(results, indent=1) + "\n"
-    )
+            found = compare(task, members, teacher, student, task.test)
+            table += ROW.format(title=f"{read.__name__}, {name}", **found)
+    print(table)
+    if len(sys.argv) > 2:
+        Path(sys.argv[2]).write_text(table)

@@ -27,9 +27,10 @@ def convert(flat: Flat, quantize: str | None) -> bytes:
     try:
         content = converter.convert()
     except Exception as error:  # `ConverterError` is not public.
-        if not (missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))):
-            raise
-        raise NotPortable(f"LiteRT has no built-in operation for {', '.join(missing)}.") from error
+        if missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error)))):
+            raise NotPortable(f"LiteRT has no built-in operation for {', '.join(missing)}.") from error
+        reason = str(error).split("error: ", 1)[-1].partition("\n")[0]
+        raise NotPortable(f"LiteRT's converter failed: {reason}. Try format='onnx'.") from error
     return _renamed(
         content, {spec.name.encode(): name for spec, name in zip(flat.specs, flat.names, strict=True)}
     )

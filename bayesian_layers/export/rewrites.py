@@ -149,6 +149,17 @@ def multiply(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return x * y
 
 
+def _plain_scalars(operation: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """LiteRT's converter fails if a constant of shape `[1]` is added before a dense layer."""
+
+    def plain(value: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+        is_scalar = value.op.type == "Const" and value.shape.num_elements() == 1
+        fits = other.op.type != "Const" and len(value.shape) <= len(other.shape)
+        return tf.constant(np.reshape(tf.get_static_value(value), [])) if is_scalar and fits else value
+
+    return lambda x, y: operation(plain(x, y), plain(y, x))
+
+
 def select(condition: tf.Tensor, t: tf.Tensor, e: tf.Tensor) -> tf.Tensor:
     """ONNX Runtime cannot choose between Booleans."""
     return (condition & t) | (~condition & e) if t.dtype == tf.bool else tf.where(condition, t, e)
@@ -210,10 +221,12 @@ _BOTH: dict[str, Callable[..., Any]] = {
 }
 
 _LITERT: dict[str, Callable[..., Any]] = {
+    "AddV2": _plain_scalars(tf.add),
     "Bitcast": bitcast,
     "Erf": lambda x: 1 - erfc(x),
-    "Mul": multiply,
+    "Mul": _plain_scalars(multiply),
     "Softplus": softplus,
+    "Sub": _plain_scalars(tf.subtract),
 }
 _ONNX: dict[str, Callable[..., Any]] = {
     "Bitcast": bitcast_by_arithmetic,

@@ -4,7 +4,6 @@ Each model stands beside its plain network, which is exported in the same way an
 All run on one thread, are called from Python, and take turns.
 """
 
-import json
 import statistics
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from ours import network
 import bayesian_layers as bl
 
 ROUNDS, CALLS = 15, 20
+FORMATS = {"tf_saved_model": "SavedModel", "litert": "LiteRT", "onnx": "ONNX Runtime"}
 
 
 def plain(name: str) -> Any:
@@ -79,7 +79,7 @@ def megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
 
 
-def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[dict[str, Any]]:
+def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[str]:
     row, runs, sizes = common.data(name, 1)[0], {}, {}
     for title, make in GROUPS[name].items():
         model = make()
@@ -87,7 +87,7 @@ def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[dict[st
             bias.assign(np.random.normal(0, 0.01, bias.shape))  # A converter would leave zeros out.
         if name == "lenet":
             model.fit_posterior(*common.data(name, 128))
-        for format in "tf_saved_model", "litert", "onnx":
+        for format in FORMATS:
             model.export(path := folder / f"{name}-{len(runs)}", format)
             runs[title, format], sizes[title, format] = loaded(format, path, row), megabytes(path)
             np.testing.assert_allclose(runs[title, format]()["mean"], model.predict(row)["mean"], atol=1e-4)
@@ -104,13 +104,8 @@ def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[dict[st
         next(iter(GROUPS[name])),
     )
     return [
-        {
-            "model": title,
-            "format": format,
-            "milliseconds": round(median, 3),
-            "times_plain": round(median / medians[first, format], 2),
-            "megabytes": round(sizes[title, format], 2),
-        }
+        f"| {title} | {FORMATS[format]} | {median:.3f} | {median / medians[first, format]:.2f} "
+        f"| {sizes[title, format]:.2f} |\n"
         for (title, format), median in medians.items()
     ]
 
@@ -121,8 +116,7 @@ if __name__ == "__main__":
     clock = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
     with tempfile.TemporaryDirectory() as scratch:
         results = [row for name in GROUPS for row in measure(name, Path(scratch), clock)]
-    print("| Model | Format | ms | Times plain | MB |\n|---|---|---|---|---|")
-    for row in results:
-        print("|", " | ".join(map(str, row.values())), "|")
+    table = "| Model | Runtime | ms | Times plain | MB |\n|---|---|---|---|---|\n" + "".join(results)
+    print(table)
     if files := [argument for argument in sys.argv[1:] if argument != "--cpu-time"]:
-        Path(files[0]).write_text(json.dumps(results, indent=1) + "\n")
+        Path(files[0]).write_text(table)

@@ -94,6 +94,12 @@ def test_bounds_by_bisection_convert_unless_they_need_a_special_function(assert_
         counts.export(tmp_path / "counts", "onnx")
 
 
+def test_one_mean_and_scale_for_all_columns(assert_exports):
+    layers = [keras.layers.Normalization(None, mean=4.0, variance=9.0), keras.layers.Dense(3, "relu")]
+    network = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(2)])
+    assert_exports(bl.BayesianModel(network, "categorical"), {"inputs": X}, ["litert"])
+
+
 def test_dropout_masks_follow_a_free_length(assert_exports):
     layers = [keras.Input((None, 1)), keras.layers.Conv1D(4, 2), bl.MCDropout(0.5), keras.layers.Dense(2)]
     model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
