@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -175,11 +176,11 @@ class Predictive:
 
     def cdf(self, y: Any) -> tf.Tensor:
         """P(Y ≤ y) for each output, in the shape of `mean`. For regression."""
-        return self._cdf(self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape))
+        return self._cdf_function()(self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape))
 
-    def _cdf(self, y: tf.Tensor) -> tf.Tensor:
+    def _cdf_function(self) -> Callable[[tf.Tensor], tf.Tensor]:
         marginals = self.likelihood.marginals(self.parameters.components)
-        return tf.reduce_mean(self.likelihood.support.cdf(marginals, y[:, None]), 1)
+        return lambda y: tf.reduce_mean(self.likelihood.support.cdf(marginals, y[:, None]), 1)
 
     def quantile(self, probability: float) -> tf.Tensor:
         """The least y with P(Y ≤ y) ≥ `probability` under the average of the draws. For regression."""
@@ -192,7 +193,7 @@ class Predictive:
         odds, deviation = (probability / (1 - probability)) ** 0.5, tf.sqrt(self.variance)
         bracket = (self.mean - deviation / odds, self.mean + deviation * odds)
         return self.likelihood.support.quantile(
-            self._cdf, probability, bracket, is_guess=not self.likelihood.has_variance
+            self._cdf_function(), probability, bracket, is_guess=not self.likelihood.has_variance
         )
 
     def interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from bayesian_layers._compat.private import output_source
+
 Replace = Callable[[keras.Layer], list[keras.Layer]]
 # Layers whose replacements take the same further arguments: masks, initial states, keys and values.
 _OF_SEVERAL_ARGUMENTS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.MultiHeadAttention)
@@ -35,11 +37,6 @@ def routes(model: keras.Model) -> list[tuple[str, list[keras.Operation]]]:
         (name, _steps_to(tensor))
         for name, tensor in named or [(output_source(tensor)[0].name, tensor) for tensor in model.outputs]
     ]
-
-
-def output_source(tensor: keras.KerasTensor) -> tuple[keras.Operation, int]:
-    """The step that made a symbolic tensor, and the tensor's place among that step's outputs."""
-    return tensor._keras_history.operation, tensor._keras_history.tensor_index
 
 
 def _steps_to(tensor: keras.KerasTensor) -> list[keras.Operation]:

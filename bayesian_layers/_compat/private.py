@@ -121,3 +121,8 @@ class TrainerBase(keras.Model):
         # Keeps `loss, accuracy = model.evaluate(...)` working; the loss's parts are in the dict form.
         parts = [metric.name for metric in self.metrics if isinstance(metric, LossPart)]
         return super()._flatten_metrics_in_order({k: v for k, v in logs.items() if k not in parts})
+
+
+def output_source(tensor: keras.KerasTensor) -> tuple[keras.Operation, int]:
+    """The step that made a symbolic tensor, and the tensor's place among that step's outputs."""
+    return tensor._keras_history.operation, tensor._keras_history.tensor_index

@@ -24,7 +24,14 @@ class Runner:
 
     def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:
         """The values of the `wanted` tensors of a traced function, where those `fed` have `values`."""
-        return traced.prune(fed, wanted)(*values)
+        # `prune` also copies what lies before the fed tensors, though it never runs that. It fails there on
+        # an operation, such as a split, of which only some outputs are fed. So the others are fed zeros.
+        names = {t.name for t in fed}
+        used = names | {t.name for op in _ancestors(wanted, names) for t in op.inputs}
+        others = {t.name: t for one in fed for t in one.op.outputs if t.dtype.is_numeric}
+        unused = [t for name, t in others.items() if name not in used and t.consumers()]
+        zeros = [tf.zeros([size or 0 for size in t.shape], t.dtype) for t in unused]
+        return traced.prune([*fed, *unused], wanted)(*values, *zeros)
 
     def over_draws(self, one_draw: Callable[[Any], Tensors], draws: int, specs: Any) -> Tensors:
         """What `one_draw` returns for each draw's number, stacked."""
@@ -137,8 +144,10 @@ class DrawGraph:
         """Runs just the operations that lie between the given tensors and the wanted ones."""
         flat = tf.nest.flatten(wanted)
         open_ = [t for t in flat if t.name not in given]
-        read = {t.name for op in _ancestors(open_, given) for t in op.inputs}
-        fed = list(self._named(name for name in given if name in read).values())
+        read = {t.name: t for op in _ancestors(open_, given) for t in op.inputs}
+        # An operation that must run for one of its outputs cannot have another one fed.
+        running = {t.op for t in (*read.values(), *open_) if t.name not in given}
+        fed = [read[name] for name in given if name in read and read[name].op not in running]
         values = runner.between(self._traced, fed, [given[t.name] for t in fed], open_) if open_ else []
         values = given | {t.name: value for t, value in zip(open_, values, strict=True)}
         return tf.nest.pack_sequence_as(wanted, [values[t.name] for t in flat])

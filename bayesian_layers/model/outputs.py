@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.masks import pass_masks_on
 from bayesian_layers._compat.private import is_squashed, keras_mask
 from bayesian_layers._draws.hoisting import Tensors
 from bayesian_layers._draws.noise import Draw
@@ -131,7 +132,9 @@ class Outputs:
                 likelihood.build((None, *(outputs[name].shape[1:] or [1])))
 
     def _trial(self, network: keras.Layer, row: Any) -> dict[str, tf.Tensor]:
+        pass_masks_on(network)
         outputs = self.by_name(trial_draw(network, row)[0])
+        pass_masks_on(network)  # Also to the layers that were made in building it.
         for name, likelihood in self.likelihoods.items():
             outputs[name] = checked_output(outputs[name], likelihood)
             if isinstance(likelihood, Categorical) and tf.executing_eagerly():  # A softmax not Keras's own.

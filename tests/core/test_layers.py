@@ -83,7 +83,7 @@ def test_conjugate_regression_recovers_the_closed_form():
     ],
 )
 def test_a_convolution_without_noise_is_the_stock_one(options):
-    x = np.random.normal(size=(3, 6, 6, 6)).astype("float32")
+    x = np.random.normal(size=(3, 6, 8, 8)).astype("float32")
     stock = Conv2D(4, 3, bias_initializer="random_normal", **options)
     ours = bl.Conv2DFlipout(4, 3, posterior=bl.posteriors.Normal(initial_scale=1e-9), **options)
     expected, _ = stock(x), ours(x)

@@ -295,23 +295,19 @@ def test_bad_input_gets_a_message(dropout_model, act, message):
 
 
 def test_a_layer_forced_into_training_mode_is_refused_and_not_run():
-    inputs, normalisation = keras.Input((4,)), keras.layers.BatchNormalization()
-    model = bl.BayesianModel(
-        keras.Model(inputs, Dense(3)(keras.layers.Dropout(0.5)(inputs, training=True))), "categorical"
-    )
-    with pytest.raises(ValueError, match="MCDropout"):
-        model.predict(X)
-
     class Forced(keras.Model):
-        def __init__(self):
+        def __init__(self, inner):
             super().__init__()
-            self.inner = normalisation
+            self.inner = inner
 
         def call(self, x):
             return self.inner(x, training=True)
 
+    normalisation = keras.layers.BatchNormalization()
+    with pytest.raises(ValueError, match="MCDropout"):
+        bl.BayesianModel(Forced(keras.layers.Dropout(0.5)), "categorical").predict(X)
     with pytest.raises(ValueError, match="training=True"):
-        bl.BayesianModel(Forced(), "categorical").predict(X)
+        bl.BayesianModel(Forced(normalisation), "categorical").predict(X)
     assert not normalisation.moving_mean.numpy().any()
 
 

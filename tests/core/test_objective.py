@@ -18,14 +18,20 @@ class AddsFive(keras.layers.Layer):
         return x
 
 
+class AddsSquares(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(0.1 * tf.reduce_mean(tf.reduce_sum(x**2, 1)))
+        return x
+
+
 def network():
-    regularized = {"activity_regularizer": keras.regularizers.L2(0.1), "kernel_regularizer": "l1"}
-    return keras.Sequential([keras.Input((4,)), AddsFive(), keras.layers.Dense(3, **regularized)])
+    dense = keras.layers.Dense(3, kernel_regularizer="l1")
+    return keras.Sequential([keras.Input((4,)), AddsFive(), dense, AddsSquares()])
 
 
 def by_hand(net):
     """The NLL, and the rest of the loss."""
-    kernel = net.layers[-1].kernel.numpy()
+    kernel = net.layers[1].kernel.numpy()
     logits = X @ kernel
     nll = -special.log_softmax(logits, -1)[range(24), Y].mean()
     return nll, 5 + 0.1 * np.square(logits).sum(1).mean() + 0.01 * np.abs(kernel).sum()
@@ -46,6 +52,15 @@ def losses(model):
 def test_added_losses_count_once_in_training_and_in_validation(options):
     net = network()
     assert losses(still(net, **options)) == pytest.approx([sum(by_hand(net))] * 2, rel=1e-5)
+
+
+def test_an_activity_regularizer_counts_as_it_does_in_keras():
+    """Whether it is divided by the batch's size depends on the version of Keras."""
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, activity_regularizer="l2")])
+    logs = still(net).fit(X, Y, validation_data=(X, Y), verbose=0).history
+    net.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    assert logs["loss"] + logs["val_loss"] == pytest.approx([net.evaluate(X, Y, verbose=0)] * 2, rel=1e-5)
+    assert logs["loss"][0] > 1.005 * logs["nll"][0]
 
 
 def test_an_ensembles_added_losses_are_averaged():

@@ -96,3 +96,28 @@ def test_one_image_has_the_same_answer_when_it_is_doubled_for_onednn(monkeypatch
     np.testing.assert_allclose(
         model.predictive(images, batch_size=1).draws, model.predictive(images).draws, 1e-5
     )
+
+
+def test_a_split_may_send_one_part_into_the_draws_and_the_other_round_them():
+    class Gated(bl.DenseReparameterization):
+        def affine(self, inputs, noise):
+            values, gates = tf.split(inputs, 2, 1)
+            return (values * noise.normal([2]) * (tf.exp(gates) + 1)) @ self.kernel[:2]
+
+    layer = Gated(1, use_bias=False, kernel_initializer="ones")
+    model = bl.BayesianModel(keras.Sequential([keras.Input((4,)), layer]), bl.likelihoods.Gaussian(1.0))
+    draws = model.predictive(np.array([[1, 0, 0, 0], [1, 0, np.log(3), 0]])).draws
+    np.testing.assert_allclose(draws[1], 2 * draws[0], 1e-5)
+
+
+def test_one_part_of_a_split_may_be_kept_while_there_is_no_room_for_the_other(monkeypatch):
+    class Splits(bl.DenseReparameterization):
+        def affine(self, inputs, noise):
+            small, large = tf.split(self.kernel_weight.sample(noise), [1, -1], 1)
+            return tf.concat([inputs @ small, inputs @ large], 1)
+
+    x, network = np.ones((2, 3)), keras.Sequential([keras.Input((3,)), Splits(50)])
+    expected = bl.BayesianModel(network, "categorical", samples=4).predictive(x).draws
+    monkeypatch.setattr("bayesian_layers._draws.sampling.REUSE_BYTES", 100)
+    found = bl.BayesianModel(network, "categorical", samples=4).predictive(x).draws
+    np.testing.assert_allclose(found, expected, 1e-5)

@@ -148,3 +148,16 @@ def test_large_outputs_are_predicted_a_few_rows_at_a_time_with_the_same_answers(
     for data in (stream,), (IMAGES, PIXELS):
         assert figures(model, *data, callbacks=counting) == pytest.approx(whole[1], rel=1e-4)
     assert len(steps) == 6
+
+
+def test_the_mask_passes_through_stacked_recurrent_layers():
+    layers = [
+        keras.Input((None,), dtype="int32"),
+        keras.layers.Embedding(9, 4, embeddings_initializer="he_normal", mask_zero=True),
+        keras.layers.LSTM(3, return_sequences=True),
+        keras.layers.Bidirectional(keras.layers.SimpleRNN(3, return_sequences=True)),
+        keras.layers.Dense(3),
+    ]
+    model = bl.BayesianModel(keras.Sequential(layers), "categorical")
+    short, long = (model.predictive(padded(WORDS, n)).log_prob(padded(TAGS, n)) for n in (3, 8))
+    np.testing.assert_allclose(long, short, 1e-5)
