@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := .venv/bin
 FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p' setup.py)
 
@@ -6,7 +7,7 @@ FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p'
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-floors check install bench docs
+.PHONY: demo test test-floors check install bench bench-tables check-estimators docs
 
 # Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
 demo: install
@@ -35,6 +36,16 @@ check: docs
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/speed/compare.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/speed/scale.py
+	$(BIN)/python benchmarks/speed/devices.py docs/results/devices.json
+
+# The estimators beside CatBoost, NGBoost and a linear model, and on a million rows. It reports CPU time.
+bench-tables: install .venv-tables/installed
+	$(BIN)/python benchmarks/tables/run.py .venv-tables/bin/python $(DATA)
+	TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python benchmarks/tables/scale.py
+
+# All of scikit-learn's checks of the estimators. The suite runs only a few.
+check-estimators: install
+	$(BIN)/python -m tests.estimators.all_checks
 
 install: .venv/installed
 
@@ -57,4 +68,9 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet $$($(BIN)/pip freeze | grep -iE '^(tensorflow|keras)==') \
 		"tensorflow-probability[tf]" setuptools edward2==0.0.2 keras-proba==0.1.0
+	touch $@
+
+.venv-tables/installed:
+	$(PYTHON) -m venv .venv-tables
+	.venv-tables/bin/pip install --quiet catboost==1.2.10 ngboost==0.6.2
 	touch $@

@@ -105,6 +105,8 @@ def _positions(count: int) -> list[str]:
 
 def _to_arrow(frame: Any) -> tuple[pa.Table, bool]:
     """The columns, and whether they came with names."""
+    if scipy.sparse.issparse(frame):
+        raise TypeError(f"{_NAME} is a sparse matrix, and dense data is required. Use {_NAME}.toarray().")
     if isinstance(frame, Mapping):
         frame = pd.DataFrame(frame)
     if isinstance(frame, pd.DataFrame):
@@ -116,8 +118,6 @@ def _to_arrow(frame: Any) -> tuple[pa.Table, bool]:
         _check_shape(frame.shape)
         return pa.table(frame), True
     else:
-        if scipy.sparse.issparse(frame):
-            raise TypeError(f"{_NAME} is a sparse matrix, and dense data is required. Use {_NAME}.toarray().")
         # As objects, a list's numbers do not turn into text beside its strings.
         array = np.array(frame, object) if isinstance(frame, list | tuple) else np.asarray(frame)
         _check_shape(array.shape)
