@@ -21,7 +21,7 @@ test:
 
 # The core and export tests, with the oldest TensorFlow, Keras and NumPy that setup.py allows.
 test-floors: .venv-floors/installed
-	$(call pytest,.venv-floors) tests/core
+	$(call pytest,.venv-floors) tests/core -m "not long"
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -35,6 +35,7 @@ DIGIT_NETWORKS = {
 }
 
 
+@pytest.mark.long
 def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(digits):
     """The networks share one `fit` and no weights, so each trains as it would alone."""
     x, x_test, y, y_test = digits
@@ -51,6 +52,7 @@ def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(
     assert {name: value for name, value in zip(outputs, accuracies, strict=True) if not value > 0.9} == {}
 
 
+@pytest.mark.long
 def test_conjugate_regression_recovers_the_closed_form():
     random, copies, steps = np.random.default_rng(0), 32, 500
     # Orthogonal columns make the true posterior factorise, so mean-field can match it exactly.

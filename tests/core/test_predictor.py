@@ -138,17 +138,19 @@ METHODS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
 def test_an_eager_tape_gets_the_gradient_and_the_noise_can_be_turned_off(method):
     model, x, step = METHODS[method](), tf.constant(X[:3] + 0.3), np.float32([0.01, 0, 0, 0])
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(x)
-        answers = model(x)["mean"][:, 0], model.predictive(x, batch_size=2).mean[:, 0]
-    above, below = (model.predict(x + sign * step)["mean"][:, 0] for sign in (1, -1))
+    answers = [lambda x: model.predictive(x, batch_size=2).mean[:, 0]]
+    if method == "weights":  # `model(x)` adds only the summary, which is the same for every method.
+        answers.append(lambda x: model(x)["mean"][:, 0])
     for answer in answers:
-        np.testing.assert_allclose(
-            tape.gradient(answer, x)[:, 0], (above - below) / 0.02, rtol=0.02, atol=2e-4
-        )
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            found = answer(x)
+        slope = (answer(x + step) - answer(x - step)) / 0.02
+        np.testing.assert_allclose(tape.gradient(found, x)[:, 0], slope, rtol=0.02, atol=2e-4)
     bl.set_stochastic(model, False)
     quiet = model.predictive(x)
     assert quiet.draws.shape[1] == {"weights": 4, "ensemble": 2}.get(method, 1)
