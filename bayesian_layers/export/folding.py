@@ -131,9 +131,13 @@ class Folder:
             return [
                 tf.gather(self.tensor(table), self.tensor(inputs[1]), batch_dims=op.get_attr("batch_dims"))
             ]
-        if op.type == "Reshape" and (shape := op.outputs[0].shape) and list(shape).count(None) < 2:
-            # A runtime plans ahead, and so runs faster, where shapes are constants.
-            return [tf.reshape(self.tensor(inputs[0]), [-1 if size is None else size for size in shape])]
+        if op.type == "Reshape" and (shape := op.outputs[0].shape):
+            # The converters, and then the runtimes, plan better the more sizes are constants.
+            sizes = [-1 if size is None else size for size in shape]
+            if sizes.count(-1) > 1:
+                given = tf.cast(self.tensor(inputs[1]), tf.int32)
+                sizes = [given[axis] if size < 0 else size for axis, size in enumerate(sizes)]
+            return [tf.reshape(self.tensor(inputs[0]), sizes)]
         arguments = _arguments(op, [self.tensor(value) for value in inputs])
         arguments |= {name: self._narrow(v) for name, v in arguments.items() if isinstance(v, tf.DType)}
         results = self._dialect.rewrites.get(op.type, getattr(tf.raw_ops, op.type))(**arguments)

@@ -160,6 +160,13 @@ def _plain_scalars(operation: Callable[..., tf.Tensor]) -> Callable[..., tf.Tens
     return lambda x, y: operation(plain(x, y), plain(y, x))
 
 
+def diagonal(input: tf.Tensor, k: tf.Tensor, **options: Any) -> tf.Tensor:
+    rows, columns = input.shape[-2:]
+    if rows is None or rows != columns or np.any(tf.get_static_value(k) != 0):
+        return tf.raw_ops.MatrixDiagPartV3(input=input, k=k, **options)
+    return tf.reduce_sum(tf.where(np.eye(rows, dtype=bool), input, tf.constant(0, input.dtype)), -1)
+
+
 def select(condition: tf.Tensor, t: tf.Tensor, e: tf.Tensor) -> tf.Tensor:
     """ONNX Runtime cannot choose between Booleans."""
     return (condition & t) | (~condition & e) if t.dtype == tf.bool else tf.where(condition, t, e)
@@ -224,6 +231,7 @@ _LITERT: dict[str, Callable[..., Any]] = {
     "AddV2": _plain_scalars(tf.add),
     "Bitcast": bitcast,
     "Erf": lambda x: 1 - erfc(x),
+    "MatrixDiagPartV3": diagonal,
     "Mul": _plain_scalars(multiply),
     "Softplus": softplus,
     "Sub": _plain_scalars(tf.subtract),

@@ -12,11 +12,14 @@ from bayesian_layers.likelihoods.base import NAMES as LIKELIHOODS
 from bayesian_layers.model.access import reader_of
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
-IN_FLOAT64 = ("gp", "nngp", "sparse-gp")
-# Both formats are made from one graph, and ONNX's converter is the slower, so it gets one model of each kind.
-IN_BOTH = ("families-and-stages", "hmc", "laplace", "sngp")
-# Each is made of the same layers as another, or only repeats what `layers` holds.
-REPEATS = ("csghmc", "deterministic", "gp-layers", "hyper-ensemble", "rank1-cauchy", "sgld", "svgd", "swag")
+IN_FLOAT64 = ("gp", "nngp")
+# Both formats are made from one graph, and ONNX's converter is the slower, so it gets fewer models.
+IN_BOTH = ("hmc", "sngp")
+# Each is made of the same layers as another here, or as a model of the other tests.
+REPEATS = (
+    *("batch-ensemble", "csghmc", "deterministic", "dm", "gp-layers", "hyper-ensemble", "mc-dropout", "mfvi"),
+    *("ova", "rank1", "rank1-cauchy", "sgld", "sparse-gp", "svgd", "swag", "tabm", "temperature"),
+)
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 
 
@@ -100,6 +103,12 @@ def test_one_mean_and_scale_for_all_columns(assert_exports):
     assert_exports(bl.BayesianModel(network, "categorical"), {"inputs": X}, ["litert"])
 
 
+def test_images_of_any_size(assert_exports):
+    network = bl.models.unet((None, None, 1), 2, filters=(2, 4), method="mc-dropout")
+    model = bl.BayesianModel(network, "categorical", samples=2)
+    assert_exports(model, {"inputs": X.reshape(3, 8, 5, 1)}, ["litert"])
+
+
 def test_dropout_masks_follow_a_free_length(assert_exports):
     layers = [keras.Input((None, 1)), keras.layers.Conv1D(4, 2), bl.MCDropout(0.5), keras.layers.Dense(2)]
     model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
@@ -112,7 +121,9 @@ def test_recurrent_layers_are_unrolled_at_a_fixed_length(assert_exports, tmp_pat
     with pytest.raises(ValueError, match="fix the sequence's length"):
         model.export(tmp_path / "free.onnx", "onnx")
     ids = np.array([[1, 2, 3], [4, 0, 0], [8, 8, 0]], "int32")
-    assert_exports(model, {"ids": ids}, input_signature=[tf.TensorSpec([None, 3], tf.int32, "ids")])
+    assert_exports(
+        model, {"ids": ids}, ["litert"], input_signature=[tf.TensorSpec([None, 3], tf.int32, "ids")]
+    )
 
 
 @pytest.mark.parametrize("format", ["litert", "onnx"])

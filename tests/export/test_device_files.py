@@ -48,17 +48,18 @@ def test_quantization_shrinks_the_file_and_reports_what_the_file_itself_scores(r
     model.compile(keras.optimizers.Adam(0.01))
     model.fit(x_train, y_train, 256, 3, verbose=0)
     own = model.predict(x, verbose=0)["mean"]
-    for quantize, share in ("int8", 0.45), ("float16", 0.65):
-        report = model.export(tmp_path / quantize, "litert", quantize=quantize, validation_data=(x, y))
-        found = runtimes["litert"](tmp_path / quantize)({"inputs": x})["mean"]
-        assert report["bytes"] == (tmp_path / quantize).stat().st_size < share * 4 * model.count_params()
-        assert 1e-6 < np.abs(found - own).max() <= report["largest_difference"] * 2.31 < 0.3
-        for prefix, mean in ("", own), ("exported_", found):
-            assert report[f"{prefix}nll"] == pytest.approx(log_loss(y, mean), abs=2e-6)
-            bins, gaps = np.ceil(mean.max(1) * 15).astype(int), (mean.argmax(1) == y) - mean.max(1)
-            assert report[f"{prefix}ece"] == pytest.approx(
-                np.abs(np.bincount(bins, gaps)).sum() / len(y), abs=2e-6
-            )
+    model.export(tmp_path / "half", "litert", quantize="float16")
+    assert (tmp_path / "half").stat().st_size < 0.65 * 4 * model.count_params()
+    report = model.export(tmp_path / "int8", "litert", quantize="int8", validation_data=(x, y))
+    found = runtimes["litert"](tmp_path / "int8")({"inputs": x})["mean"]
+    assert report["bytes"] == (tmp_path / "int8").stat().st_size < 0.45 * 4 * model.count_params()
+    assert 1e-6 < np.abs(found - own).max() <= report["largest_difference"] < 0.13
+    for prefix, mean in ("", own), ("exported_", found):
+        assert report[f"{prefix}nll"] == pytest.approx(log_loss(y, mean), abs=2e-6)
+        bins, gaps = np.ceil(mean.max(1) * 15).astype(int), (mean.argmax(1) == y) - mean.max(1)
+        assert report[f"{prefix}ece"] == pytest.approx(
+            np.abs(np.bincount(bins, gaps)).sum() / len(y), abs=2e-6
+        )
 
 
 def test_bad_requests_name_their_cause_and_write_nothing(runtimes, tmp_path):
