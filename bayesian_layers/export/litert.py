@@ -51,8 +51,11 @@ def _renamed(content: bytes, names: dict[bytes, str]) -> bytes:
     (signature,) = model.signatureDefs
     for entry in signature.inputs:
         entry.name = names[entry.name]
+    tensors = model.subgraphs[signature.subgraphIndex].tensors
+    for place, tensor in enumerate(tensors):  # The converter's names take kilobytes, and tell a user nothing.
+        tensor.name = str(place)
     for entry in (*signature.inputs, *signature.outputs):  # For callers that do not use the signature.
-        model.subgraphs[signature.subgraphIndex].tensors[entry.tensorIndex].name = entry.name
+        tensors[entry.tensorIndex].name = entry.name
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
