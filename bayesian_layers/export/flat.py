@@ -35,8 +35,8 @@ class Flat(NamedTuple):
 def flattened(servable: Servable, dialect: Dialect) -> Flat:
     given = tf.nest.flatten(servable.spec)
     if servable.drawn_bytes > MAX_BYTES:
-        size = f"{servable.drawn_bytes / 1e9:.1f} GB"
-        raise NotPortable(f"Its drawn weights would take {size}, and a file holds 2 GB. {_SMALLER}")
+        needed = f"{servable.drawn_bytes / 1e9:.1f} GB"
+        raise NotPortable(f"Its drawn weights would take {needed}, and a file holds 2 GB. {_SMALLER}")
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{place}") for place, spec in enumerate(given)]
 
     def with_draws(*inputs: tf.Tensor) -> Tensors:

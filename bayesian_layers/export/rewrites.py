@@ -46,7 +46,7 @@ def softplus(features: tf.Tensor) -> tf.Tensor:
 def _interpolated(function: Callable[..., Any], degree: int, x: tf.Tensor) -> tf.Tensor:
     """A smooth function on [0, 1], by the polynomial that meets it at Chebyshev's points."""
     series = np.polynomial.Chebyshev.interpolate(function, degree, (0, 1))
-    return _polynomial(np.polynomial.chebyshev.cheb2poly(series.coef), 2 * x - 1)
+    return _polynomial(np.polynomial.chebyshev.cheb2poly(series.coef).tolist(), 2 * x - 1)
 
 
 def erfc(x: tf.Tensor) -> tf.Tensor:
@@ -119,7 +119,7 @@ def bitcast_by_arithmetic(input: tf.Tensor, type: tf.DType) -> tf.Tensor:
     """ONNX has no bitcast, so a float's sign, exponent and mantissa are worked out."""
     if (input.dtype, type) != (tf.float32, tf.uint32):
         return bitcast(input, type)
-    size, powers = tf.abs(input), np.float32([0, *2.0 ** np.arange(-126, 128), math.inf])
+    size, powers = tf.abs(input), np.array([0, *2.0 ** np.arange(-126, 128), math.inf], np.float32)
     guess = tf.cast(tf.floor(tf.math.log(tf.maximum(size, powers[1])) / math.log(2) + 127.5), tf.int32)
     guess = tf.minimum(tf.maximum(guess, 1), 255)  # It is the exponent, or one more.
     exponent = tf.maximum(guess - tf.cast(size < tf.gather(powers, guess), tf.int32), 1)

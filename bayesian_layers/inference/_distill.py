@@ -139,7 +139,7 @@ def _split(rows: Any, random: np.random.Generator) -> tuple[Any, Any]:
     if len(order) < 20:
         raise ValueError(f"Expected 20 rows or more, or `validation_data`. Received: {len(order)} rows")
     unseen, seen = np.split(order, [min(len(order) // 10, 1000)])
-    return take_rows(rows, seen), take_rows(rows, unseen)
+    return tf.nest.map_structure(lambda x: x[seen], rows), tf.nest.map_structure(lambda x: x[unseen], rows)
 
 
 def _is_normal(likelihood: Likelihood) -> bool:
@@ -241,7 +241,9 @@ def _loss(likelihood: Likelihood, outputs: tf.Tensor, lesson: Lesson) -> tf.Tens
     own = Predictive(likelihood, Parameters(parameters))
     if likelihood.is_classification:
         probabilities = likelihood.class_probabilities(lesson.mean)
-        nll = _mean(-probabilities * tf.math.log(own.class_probabilities + 1e-12), lesson.weight)
+        nll = _mean(
+            -probabilities * tf.math.log(likelihood.class_probabilities(own.mean) + 1e-12), lesson.weight
+        )
     elif _is_normal(likelihood):
         nll = _mean(_normal_divergence(lesson, own), lesson.weight)
     else:

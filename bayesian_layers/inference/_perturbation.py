@@ -14,7 +14,7 @@ def perturbed(x: Any, count: int, noise: float, random: np.random.Generator) -> 
     """
     own, other = random.integers(len(tf.nest.flatten(x)[0]), size=(2, count))
     # Squares, so that most rows stay near the data, where the student must be most exact.
-    share, strength = random.random((2, count), np.float32) ** 2 * np.float32([[0.5], [noise]])
+    share, strength = random.random((2, count), np.float32) ** 2 * np.array([[0.5], [noise]], np.float32)
 
     def moved(values: np.ndarray) -> np.ndarray:
         by_row = (slice(None), *[None] * (values.ndim - 1))
