@@ -109,7 +109,7 @@ class RealValued(Numeric):
 
     def check_scale(self, y: tf.Tensor, weight: tf.Tensor) -> None:
         counted = np.broadcast_to(spread(weight, len(y.shape)), y.shape) > 0
-        errors = np.ma.array(self.standardised(np.float64(y)), mask=~counted)
+        errors = np.ma.array(self.standardised(np.asarray(y, np.float64)), mask=~counted)
         sizes = np.ma.filled(np.sqrt((errors**2).reshape(-1, errors.shape[-1]).mean(0)), 1.0)
         if (far := sizes[(sizes > 100) | ((sizes < 1e-3) & (sizes > 0))]).size:
             warnings.warn(

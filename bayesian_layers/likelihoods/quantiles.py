@@ -54,7 +54,7 @@ class Quantiles(RealValued):
         return ThroughQuantiles(parameters, tuple(self.levels))
 
     def training_log_probs(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        errors, levels = y[..., None] - parameters, np.float32(self.levels)
+        errors, levels = y[..., None] - parameters, np.array(self.levels, np.float32)
         return -tf.reduce_sum(tf.maximum(levels * errors, (levels - 1) * errors), -1) / self.target_scale
 
     def get_config(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class ThroughQuantiles(tfd.Distribution):
 
     def _logit_and_slope(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The inverse of g, and its derivative."""
-        knots, gaps = special.logit(np.float32(self._levels)), self._gaps()
+        knots, gaps = special.logit(np.array(self._levels, np.float32)), self._gaps()
         shares = (y[..., None] - self.quantiles[..., :-1]) / gaps
         logit = knots[0] + tf.reduce_sum(_clipped(shares) * np.diff(knots), -1)
         piece = tf.reduce_sum(tf.cast(y[..., None] >= self.quantiles[..., 1:-1], tf.int32), -1)
@@ -128,7 +128,7 @@ def _clipped(shares: tf.Tensor) -> tf.Tensor:
 
 
 def _shares(probability: tf.Tensor, levels: tuple[float, ...]) -> tf.Tensor:
-    knots, logit = special.logit(np.float32(levels)), tf.math.log(probability / (1 - probability))
+    knots, logit = special.logit(np.array(levels, np.float32)), tf.math.log(probability / (1 - probability))
     return _clipped((logit[..., None] - knots[:-1]) / np.diff(knots))
 
 
@@ -140,4 +140,4 @@ def _moments_of_shares(levels: tuple[float, ...]) -> tuple[np.ndarray, np.ndarra
         shares = _clipped(tf.constant((z[:, None] - knots[:-1]) / np.diff(knots), tf.float32)).numpy()
     density = special.expit(z) * special.expit(-z)
     covariance = np.atleast_2d(np.cov(shares.T, aweights=density, bias=True))
-    return np.float32(np.average(shares, 0, density)), np.float32(covariance)
+    return np.average(shares, 0, density).astype(np.float32), covariance.astype(np.float32)

@@ -66,7 +66,7 @@ class Score:
         return *predictive.interval(self.level), 1.0
 
     def _of_classes(self, predictive: Predictive, inputs: Any) -> tf.Tensor:
-        probabilities = predictive.class_probabilities
+        probabilities: tf.Tensor = predictive.class_probabilities
         if self.name == "probability":
             return -probabilities
         falling, order = tf.math.top_k(probabilities, probabilities.shape[-1])

@@ -22,6 +22,6 @@ def conformal_quantile(scores: np.ndarray, level: float, weights: np.ndarray | N
     Without weights it is the ceil((n + 1) level)-th smallest score, and infinite if there are too few.
     """
     order = np.argsort(scores)
-    counts = np.cumsum(np.ones(len(scores)) if weights is None else np.float64(weights)[order])
+    counts = np.cumsum(np.ones(len(scores)) if weights is None else np.asarray(weights, np.float64)[order])
     rank = np.searchsorted(counts, (counts[-1:].sum() + 1) * level - 1e-7)
     return float(scores[order[rank]]) if rank < len(scores) else math.inf
