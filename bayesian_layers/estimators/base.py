@@ -22,7 +22,7 @@ from bayesian_layers.recipes.data import TableData
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.options import TrainingOptions
-from bayesian_layers.recipes.splits import ArraySplit
+from bayesian_layers.recipes.splits import ArraySplit, count_rows, take_rows
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.plan import default_plan
@@ -31,6 +31,8 @@ from bayesian_layers.tabular.frames import describe_frame, read_frame
 from bayesian_layers.tabular.moments import encoder_arguments
 
 BATCH_SIZE = 2048
+# A CPU rounds a short batch in another way, and scikit-learn wants a row's answer to the last bit.
+_ROW_MULTIPLE = 16
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.15, 10_000
 _PATIENCE = 8
 _QUIET_SECONDS = 20.0
@@ -169,7 +171,11 @@ class TableEstimator(BaseEstimator):
 
     def _summary(self, X: Any) -> dict[str, np.ndarray]:
         x = self.model_inputs(X)
-        return self.model_.predict(x, BATCH_SIZE, verbose=0)
+        rows = count_rows(x)
+        filled = take_rows(x, np.arange(rows + -rows % _ROW_MULTIPLE) % rows)
+        return {
+            name: values[:rows] for name, values in self.model_.predict(filled, BATCH_SIZE, verbose=0).items()
+        }
 
 
 @contextlib.contextmanager

@@ -51,10 +51,10 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         return y.shape[1]
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape(-1, *self._target_shape)
+        return values.astype(np.float64).reshape(-1, *self._target_shape)
 
     def _decoded(self, values: np.ndarray) -> np.ndarray:
-        return self._shaped(values + self._origins if self._origins.any() else values)
+        return self._shaped(values + self._origins)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, in the shape of `y`; with `return_std`, also its standard deviation.

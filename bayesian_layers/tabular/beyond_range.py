@@ -34,7 +34,7 @@ class BeyondRange(MemberLayer):
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         outputs, codes = inputs
-        low, high = np.float32(list(self.low)), np.float32(list(self.high))
+        low, high = np.array([list(self.low), list(self.high)], np.float32)
         numbers = tf.where(tf.math.is_nan(codes[:, : low.size]), low, codes[:, : low.size])
         ranges = np.where(high > low, high - low, np.inf).astype(np.float32)
         excess = 2 * (tf.maximum(low - numbers, numbers - high) / ranges - _MARGIN)

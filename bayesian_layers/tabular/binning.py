@@ -27,7 +27,7 @@ def bin_edges(values: np.ndarray, bins: int) -> np.ndarray:
 def describe_number(column: np.ndarray, bins: int) -> dict[str, Any]:
     """One entry of `PiecewiseEncoder`'s `numbers`."""
     missing = np.isnan(column)
-    values = np.float64(column[~missing] if not missing.all() else [0.0])
+    values = np.asarray(column[~missing] if not missing.all() else [0.0], np.float64)
     low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
     scale = float((high - low) / _NORMAL_QUARTILES or values.std() or 1.0)
     scaled = (values - median) / scale

@@ -70,7 +70,7 @@ def measure_steps(steps: int = 2000) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    results = {"step_ms": measure_steps(), "fits": [measure_fit(rows) for rows in (100_000, 1_000_000)]}
+    results = {"step_ms": measure_steps(), "fits": [measure_fit(rows) for rows in (50_000, 1_000_000)]}
     RESULT.parent.mkdir(exist_ok=True)
     RESULT.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results, indent=1))

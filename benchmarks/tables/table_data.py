@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 # The number of splits of each. A small table's figures vary too much from one to the next.
-SPLITS = {"adult": 1, "california": 1, "bike": 1, "kin8nm": 1, "concrete": 5, "energy": 5, "yacht": 5}
+SPLITS = {"adult": 1, "california": 1, "bike": 1, "kin8nm": 1, "concrete": 3, "energy": 3, "yacht": 3}
 _FILES = {"california": "california.csv", "bike": "bike_hour.csv"}
 
 

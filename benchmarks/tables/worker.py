@@ -30,21 +30,32 @@ def class_scores(fold: Fold, probabilities: np.ndarray) -> Scores:
     }
 
 
-def number_scores(fold: Fold, mean: Any, log_density: Any, quantile: Callable[[float], Any]) -> Scores:
+def number_scores(fold: Fold, mean: Any, log_density: Any, quantiles: Callable[[Any], Any]) -> Scores:
     """The CRPS is twice the mean pinball loss over 50 levels, so that all libraries are scored alike."""
     y = fold.y_test
-    errors = np.stack([y - quantile(level) for level in LEVELS], 1)
+    lower, upper, *inner = quantiles(np.r_[0.05, 0.95, LEVELS][:, None])
+    errors = (y - np.array(inner)).T
     return {
         "rmse": np.sqrt(np.mean((y - mean) ** 2)),
         "nll": -np.mean(log_density),
         "crps": 2 * np.mean(np.maximum(LEVELS * errors, (LEVELS - 1) * errors)),
-        "coverage": np.mean((quantile(0.05) <= y) & (y <= quantile(0.95))),
+        "coverage": np.mean((lower <= y) & (y <= upper)),
     }
 
 
 def normal_scores(fold: Fold, mean: np.ndarray, deviation: np.ndarray) -> Scores:
     normal = stats.norm(mean, deviation)
     return number_scores(fold, mean, normal.logpdf(fold.y_test), normal.ppf)
+
+
+def quantiles_of(predictive: Any, levels: np.ndarray) -> np.ndarray:
+    """`[levels, rows]`, by bisection of all levels at once, which is far quicker than one at a time."""
+    tiled = predictive[np.tile(np.arange(len(predictive)), len(levels))]
+    found, step = np.array(tiled.mean), 4 * np.sqrt(tiled.variance)
+    wanted = np.repeat(levels, len(predictive), 0)
+    for _ in range(18):
+        found, step = found + np.where(tiled.cdf(found) < wanted, step, -step), step / 2
+    return found.reshape(len(levels), -1)
 
 
 def plain_columns(x: pd.DataFrame) -> pd.DataFrame:
@@ -85,7 +96,7 @@ def ours() -> Fit:
                 return class_scores(fold, model.predict_proba(fold.x_test))
             found = model.predictive(fold.x_test)
             mean, log_density = np.ravel(found.mean), found.log_prob(fold.y_test)
-            return number_scores(fold, mean, log_density, lambda level: np.ravel(found.quantile(level)))
+            return number_scores(fold, mean, log_density, lambda levels: quantiles_of(found, levels))
 
         return score
 

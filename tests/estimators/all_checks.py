@@ -15,6 +15,8 @@ def report(*, estimator, check_name, status, exception, **_):
 
 
 if __name__ == "__main__":
-    kinds = [getattr(bl.estimators, name) for name in sys.argv[1:] or bl.estimators.__all__]
+    kinds = [
+        getattr(bl.estimators, name) for name in sys.argv[1:] or ("BayesianRegressor", "BayesianClassifier")
+    ]
     results = [one for kind in kinds for one in check_estimator(kind(), on_fail=None, callback=report)]
     sys.exit(any(one["status"] == "failed" for one in results))

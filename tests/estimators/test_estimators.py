@@ -120,6 +120,8 @@ def test_a_grid_search_over_a_pipeline_prefers_the_rate_that_learns(capsys):
         (BayesianRegressor(), "check_supervised_y_no_nan"),
         (BayesianRegressor(), "check_estimators_unfitted"),
         (BayesianRegressor(epochs=2), "check_sample_weight_equivalence_on_dense_data"),
+        (BayesianRegressor(), "check_estimator_sparse_matrix"),
+        (BayesianRegressor(epochs=1), "check_methods_subset_invariance"),
         (BayesianClassifier(), "check_classifiers_regression_target"),
         (BayesianClassifier(), "check_estimators_empty_data_messages"),
         (BayesianClassifier(epochs=1), "check_n_features_in_after_fitting"),
