@@ -93,7 +93,7 @@ class TableEstimator(BaseEstimator):
         Args:
             sample_weight: multiplies each row's loss. Only the weights' ratios matter.
         """
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
         require_count(ensemble_size=self.ensemble_size, epochs=self.epochs, batch_size=self.batch_size)
         require_positive(learning_rate=self.learning_rate)
         if y is None:

@@ -45,7 +45,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
                 f"y varies too little for 32-bit floats, so {self._origins.tolist()} is subtracted "
                 "from it. `predict` and `predict_interval` add that back; `predictive` and `model_` do not."
             )
-        return np.float32(y - self._origins)
+        return (y - self._origins).astype(np.float32)
 
     def _count_outputs(self, y: np.ndarray) -> int:
         return y.shape[1]

@@ -27,7 +27,7 @@ def training_rows(x: Features, y: np.ndarray, sample_weight: Any) -> ArraySplit:
         places = places[np.argsort(keys, kind="stable")]
         weight = weight[places]
     rows = ArraySplit(x, y).take(places)
-    return ArraySplit(rows.x, rows.y, np.float32(weight / weight.mean()) if np.ptp(weight) else None)
+    return ArraySplit(rows.x, rows.y, (weight / weight.mean()).astype(np.float32) if np.ptp(weight) else None)
 
 
 def _are_copies(rows: int, distinct_rows: int, distinct_inputs: int) -> bool:

@@ -31,9 +31,7 @@ class MemberLayer(Layer):
 
     def each(self, value: float | Sequence[float]) -> np.ndarray:
         """An option that is one number, or one for each member, as `[members, 1, 1]`."""
-        return np.broadcast_to(np.float32(list(value) if np.ndim(value) else value), self.ensemble_size)[
-            :, None, None
-        ]
+        return np.broadcast_to(np.asarray(value, np.float32), self.ensemble_size)[:, None, None]
 
     def in_blocks(self, function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
         """Applies a function of `[running members, rows of each, width]` to `[rows, width]`."""

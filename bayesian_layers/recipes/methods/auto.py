@@ -162,7 +162,8 @@ def _network(job: Job, table: CodedTable, size: Size, candidates: Sequence[Candi
     network = keras.Model(start.codes, head(x), name="members")
     if job.problem.task == "classification":  # Or the first steps would go on learning how rare a class is.
         counts = 1 + np.bincount(table.train.y, table.train.weight, job.width)
-        head.bias.assign(head.bias + np.float32(np.log(counts) - np.log(counts).mean()) / head.bias_gain)
+        kernel, bias = head.get_weights()
+        head.set_weights([kernel, bias + (np.log(counts) - np.log(counts).mean()) / head.bias_gain])
     return network
 
 
@@ -183,7 +184,7 @@ def _train(
         warmup=0.03,
         beta_2=0.97,
         averaged=1 / 30,
-        weight_decay=np.float32(decays)[:, None, None],
+        weight_decay=decays.astype(np.float32)[:, None, None],
         xla=epochs * steps_per_epoch >= _FEWEST_STEPS_FOR_XLA,
     )
     likelihood = job.likelihood()
@@ -210,7 +211,7 @@ def _calibrated(
     likelihood, head, targets = job.likelihood(), body.get_layer("head"), job.problem.num_outputs
     if type(likelihood) is likelihoods.Heteroscedastic:
         shape = fit_noise_shape(rows, likelihood, heavy_tails=is_free)
-        slopes = np.repeat(np.float32([1, shape.slope]), targets)
+        slopes = np.repeat(np.array([1, shape.slope], np.float32), targets)
         shifts = np.concatenate([np.zeros_like(shape.shift), shape.shift])
         head.kernel.assign(head.kernel * slopes)
         head.bias.assign(head.bias * slopes + shifts / head.bias_gain)

@@ -55,7 +55,7 @@ def fit_noise_shape(rows: OutOfFold, likelihood: Heteroscedastic, *, heavy_tails
     bounds = [(0.0, 1.5), (-5.0, 5.0), (1e-3, 1 / _FEWEST_DF)][: 2 + heavy_tails]
     slope, shift, *tail = optimize.minimize(nll, [0.8, 0.2, 0.1][: len(bounds)], bounds=bounds).x
     df = round(1 / tail[0], 1) if tail and 1 / tail[0] < _MOST_DF else None
-    return NoiseShape(float(slope), np.float32((1 - slope) * centre + shift), df)
+    return NoiseShape(float(slope), np.asarray((1 - slope) * centre + shift, np.float32), df)
 
 
 def fit_stage(rows: HeldOut, members: int) -> Stage | None:
