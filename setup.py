@@ -28,6 +28,7 @@ setup(
         "tensorflow-probability[tf]>=0.25",
         "setuptools",  # TensorFlow Probability imports distutils, which left Python in 3.12.
         "tensorflow-serving-api>=2.20",
+        "protobuf",
         "tensorflow-datasets>=4.9.10",
         "importlib_resources",  # TFDS needs it to build a data set, and does not ask for it.
         "numpy>=2.1.3",

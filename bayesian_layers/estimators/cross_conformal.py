@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.model_selection import KFold
 from sklearn.utils import _safe_indexing, check_array, check_consistent_length, gen_batches
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers.calibration.conformal.nonconformity import within_support
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
@@ -48,6 +48,7 @@ class CrossConformalRegressor(RegressorMixin, BaseEstimator):
             mean, deviation = copies[-1].predict(_safe_indexing(X, held_out), return_std=True)
             scores.append(np.abs(y[held_out] - mean) / deviation)
         self.estimators_, self._scores = copies, scores
+        validate_data(self, X, skip_check_array=True)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

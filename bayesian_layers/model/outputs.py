@@ -145,7 +145,8 @@ class Outputs:
 
     def rows_at_once(self, x: Any, samples: int) -> int:
         """How many rows like those of `x` to predict together, so that large outputs fit in memory."""
-        return max(int(DRAWN_ENTRIES / (samples * self._outputs_per_input * _row_size(x))), 1)
+        entries = samples * self._outputs_per_input * _row_size(x)
+        return max(int(DRAWN_ENTRIES / max(entries, 1)), 1)
 
     def target_shape(self, name: str) -> tf.TensorShape:
         return self.likelihoods[name].target_shape(self.shapes[name])

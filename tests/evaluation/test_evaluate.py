@@ -165,7 +165,7 @@ def test_bad_arguments(linear_model, classes):
     for arguments, options, message in [
         ((x,), {}, "pass `y`"),
         ((x, y + 1), {}, "from 0 to 3"),
-        ((x[:0], y[:0]), {}, "some test rows"),
+        ((x[:0], y[:0]), {}, "some rows"),
         ((x * np.nan, y), {}, "finite inputs"),
         ((dataset.repeat(),), {}, "endless"),
         ((x, y), {"ood": x[:0]}, "some rows in `ood`"),

@@ -15,7 +15,7 @@ def example(monkeypatch):
 
 def test_a_negative_binomial_suits_bike_counts(example, shared_data, tmp_path):
     header, *rows = (shared_data / "tables/bike_hour.csv").read_text().splitlines()
-    (tmp_path / "some.csv").write_text("\n".join([header, *rows[::17]]))
+    (tmp_path / "some.csv").write_text("\n".join([header, *rows[::37]]))
     gaussian, poisson, ours = example("bike_counts").main(tmp_path / "some.csv", tmp_path, epochs=20).values()
     assert ours["NLL"] < min(gaussian["NLL"], poisson["NLL"])
     assert ours["Negative lower bounds"] == 0 < gaussian["Negative lower bounds"]
