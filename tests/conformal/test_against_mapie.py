@@ -38,6 +38,18 @@ def test_sets_by_probability(given):
     )
 
 
+def test_the_threshold_of_aps(given):
+    """Each library randomises the scores in its own way, so they agree only to sampling error."""
+    x = np.float32(RANDOM.normal(size=(8000, 5)))
+    labels = np.argmax(2 * x + RANDOM.gumbel(size=x.shape), 1)
+    stage = calibration.fit_conformal(given("categorical", 5), x, labels, score="aps", batch_size=8000)
+    oracle = SplitConformalClassifier(Softmax().fit(x, labels), 0.9, "aps", random_state=0).conformalize(
+        x, labels
+    )
+    oracle.predict_set(x[:1])
+    assert stage.bounds == pytest.approx(tuple(oracle._mapie_classifier.quantiles_), abs=0.01)
+
+
 def shifted_by(offset):
     return LinearRegression().fit(X[:, :1], np.float64(X[:, 0]) + offset)
 

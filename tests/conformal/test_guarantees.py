@@ -59,6 +59,17 @@ def test_adaptive_sets_cover(given, score, seed):
     assert_level(over_splits(given("categorical", 4), LOGITS, LABELS, 49, score=score, seed=seed), 0.82)
 
 
+@pytest.mark.parametrize(("score", "penalty"), [("aps", 0), ("raps", 0.01)])
+def test_without_a_seed_the_bound_is_a_quantile_of_the_summed_probabilities(given, score, penalty):
+    probabilities = special.softmax(np.float64(LOGITS[:99]), 1)
+    as_likely = probabilities >= probabilities[range(99), LABELS[:99]][:, None]
+    scores = (probabilities * as_likely).sum(1) + penalty * np.maximum(as_likely.sum(1) - 2, 0)
+    stage = calibration.fit_conformal(
+        given("categorical", 4), LOGITS[:99], LABELS[:99], score=score, seed=None
+    )
+    assert stage.bounds[0] == pytest.approx(np.sort(scores)[89], rel=1e-5)
+
+
 @pytest.mark.filterwarnings("ignore:Each class needs")
 def test_by_class_a_rare_class_is_covered_where_the_average_misses_it(given):
     model = given("categorical", 4)
