@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesian_layers._draws.hoisting import Runner, Tensors
 from bayesian_layers.export import NotPortable, Servable
-from bayesian_layers.export.folding import ByDraw, Dialect, Folder
+from bayesian_layers.export.folding import ByDraw, Folder, RuntimeDialect
 
 MAX_BYTES = 2 * 10**9  # Of a protocol buffer, in which both converters hold the graph.
 
@@ -32,7 +32,7 @@ class Flat(NamedTuple):
     narrowed: bool
 
 
-def flattened(servable: Servable, dialect: Dialect) -> Flat:
+def flattened(servable: Servable, dialect: RuntimeDialect) -> Flat:
     given = tf.nest.flatten(servable.spec)
     if servable.drawn_bytes > MAX_BYTES:
         needed = f"{servable.drawn_bytes / 1e9:.1f} GB"
@@ -73,7 +73,7 @@ class _AllDrawsAtOnce(Runner):
 
     takes_no_rows = False
 
-    def __init__(self, dialect: Dialect, zero: tf.Tensor) -> None:
+    def __init__(self, dialect: RuntimeDialect, zero: tf.Tensor) -> None:
         self._dialect, self._zero, self._folder = dialect, zero, Folder(dialect)
 
     def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:

@@ -29,7 +29,7 @@ class ByDraw(NamedTuple):
     values: list[tf.Tensor]
 
 
-class Dialect(NamedTuple):
+class RuntimeDialect(NamedTuple):
     """What a runtime lacks.
 
     Attributes:
@@ -51,7 +51,7 @@ class Folder:
         narrowed: the types that it has replaced by float32 so far.
     """
 
-    def __init__(self, dialect: Dialect, select: Any = None) -> None:
+    def __init__(self, dialect: RuntimeDialect, select: Any = None) -> None:
         self._dialect, self._select = dialect, select
         self._constants: dict[Any, tf.Tensor] = {}
         self._called = functools.cache(called_graph)

@@ -15,7 +15,7 @@ import scipy.special
 import tensorflow as tf
 
 from bayesian_layers.export import NotPortable
-from bayesian_layers.export.folding import Dialect
+from bayesian_layers.export.folding import RuntimeDialect
 
 _NEAR_ZERO = 0.1  # Within it, seven terms of a series are exact in float32.
 
@@ -243,5 +243,5 @@ _ONNX: dict[str, Callable[..., Any]] = {
     "Sum": wrapping_sum,
 }
 
-LITERT = Dialect(_BOTH | _LITERT, narrowed=(tf.float16, tf.bfloat16, tf.float64))
-ONNX = Dialect(_BOTH | _ONNX, narrowed=(tf.float16, tf.bfloat16))
+LITERT = RuntimeDialect(_BOTH | _LITERT, narrowed=(tf.float16, tf.bfloat16, tf.float64))
+ONNX = RuntimeDialect(_BOTH | _ONNX, narrowed=(tf.float16, tf.bfloat16))

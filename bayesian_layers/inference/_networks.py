@@ -52,8 +52,19 @@ class WithOwnNoise(Around):
         return tf.concat([loc, tfp.math.softplus_inverse(scale)], -1)
 
 
+class WithDiagnostics(Around):
+    """Keeps what the algorithm that made it found out about its run, as plain numbers."""
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        return dict(self._diagnostics)
+
+    def record(self, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = tuple(diagnostics.items())  # Keras would track a dict.
+
+
 @register
-class WeightSamples(Around):
+class WeightSamples(WithDiagnostics):
     """Stored values of a network's weights. Draw s runs the network with sample s; a bare call picks one.
 
     The network serves as a function only: its own variables are never read, so training it further changes
@@ -79,13 +90,6 @@ class WeightSamples(Around):
         self.ensemble_size = max(shape[0] for shape in shapes)
         self.seed_generator = keras.random.SeedGenerator()
         self.stacks = [self.add_store(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-
-    @property
-    def diagnostics(self) -> dict[str, float]:
-        return dict(self._diagnostics)
-
-    def record(self, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = tuple(diagnostics.items())  # Keras would track a dict.
 
     def add_store(self, shape: Sequence[int], dtype: str = "float32") -> keras.Variable:
         return self.add_weight(shape=shape, initializer="zeros", dtype=dtype, trainable=False, autocast=False)

@@ -10,7 +10,7 @@ from scipy import special
 
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
-from bayesian_layers.inference._networks import Around
+from bayesian_layers.inference._networks import WithDiagnostics
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.posteriors.base import read
@@ -61,7 +61,7 @@ class SpreadHead(Layer):
 
 
 @register
-class Student(Around):
+class Student(WithDiagnostics):
     """A plain network's features, under a `SpreadHead` for each output.
 
     Args:
@@ -81,13 +81,6 @@ class Student(Around):
         self._sizes = tuple(map(tuple, sizes))
         self.heads = [SpreadHead(features, units, stochastic=self.stochastic) for _, features, units in sizes]
         self.record(diagnostics or {})
-
-    @property
-    def diagnostics(self) -> dict[str, float]:
-        return dict(self._diagnostics)
-
-    def record(self, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = tuple(diagnostics.items())  # Keras would track a dict.
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         outputs = {name: head(features) for name, head, features in self._features(inputs, training)}

@@ -27,12 +27,12 @@ def _of_normals(y: tf.Tensor, normals: tfd.Normal) -> tf.Tensor:
     count, spread = loc.shape[1], 0.0
     for start in range(0, count, _PAIRED):
         block = (slice(None), slice(start, start + _PAIRED), None)
-        pairs = _mean_absolute(loc[block] - loc[:, None], variance[block] + variance[:, None])
+        pairs = mean_absolute(loc[block] - loc[:, None], variance[block] + variance[:, None])
         spread += tf.reduce_sum(pairs, [1, 2])
-    return tf.reduce_mean(_mean_absolute(y[:, None] - loc, variance), 1) - spread / (2 * count**2)
+    return tf.reduce_mean(mean_absolute(y[:, None] - loc, variance), 1) - spread / (2 * count**2)
 
 
-def _mean_absolute(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+def mean_absolute(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
     """E|Z| for Z ~ N(mean, variance)."""
     width = tf.sqrt(2 * variance)
     return mean * tf.math.erf(mean / width) + width / math.sqrt(math.pi) * tf.exp(-tf.square(mean / width))

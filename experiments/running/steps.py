@@ -17,6 +17,7 @@ from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
 from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
 from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.recipes.training.finishing import without_optimizer
 
 
 def train_and_save(job: ResumableJob) -> None:
@@ -24,10 +25,7 @@ def train_and_save(job: ResumableJob) -> None:
     keras.backend.clear_session()
     keras.utils.set_random_seed(job.seed)
     with training_scope(job.strategy, job.settings.strategy):
-        trained = RECIPES.get(job.method).train(job)
-        model = type(trained)(trained.network, trained.likelihood, samples=trained.samples, seed=trained.seed)
-    for stage in trained.stages:
-        model.attach(stage)
+        model = without_optimizer(RECIPES.get(job.method).train(job))
     attach_bound(model, job.problem, job.settings)
     if is_chief(job.strategy):
         job.problem.schema.save(job.folder)

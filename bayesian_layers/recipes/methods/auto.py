@@ -12,7 +12,7 @@ import tensorflow as tf
 from bayesian_layers import likelihoods
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.layers.members import DenseMembers
-from bayesian_layers.metrics.crps import _mean_absolute
+from bayesian_layers.metrics.crps import mean_absolute
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.coded_table import CodedTable, require_table
 from bayesian_layers.recipes.job import Job
@@ -98,7 +98,7 @@ class _TrainedOnCRPS(likelihoods.Heteroscedastic):
 
     def training_log_probs(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         error, scale = (y - parameters[..., 0]) / self.target_scale, parameters[..., 1] / self.target_scale
-        return scale / math.sqrt(math.pi) - _mean_absolute(error, tf.square(scale))
+        return scale / math.sqrt(math.pi) - mean_absolute(error, tf.square(scale))
 
 
 def _check(job: Job) -> None:
