@@ -1,10 +1,8 @@
 """The methods that are a choice of layers, and the deep ensemble."""
 
-import math
-
 import numpy as np
 
-from bayesian_layers import gp, models, variational
+from bayesian_layers import models, variational
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
@@ -42,20 +40,6 @@ register("rank1", any_likelihood=True)(from_layers)
 def annealed(job: Job) -> BayesianModel:
     """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
     return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
-
-
-@register("sngp", ood_score="dempster_shafer", any_likelihood=True)
-@register("mcd-gp", ood_score="dempster_shafer", any_likelihood=True)
-def with_gp_head(job: Job) -> BayesianModel:
-    """Trains a network with a GP head, then fits its mean-field factor on the validation rows.
-
-    The factor is kept above the theoretical pi / 8: validation rows lie near the training data, and say
-    nothing about the uncertainty needed far from it.
-    """
-    model = from_layers(job)
-    if not job.settings.recipe:  # A published recipe has its own.
-        gp.fit_mean_field_factor(model, job.dataset("validation"), bounds=(math.pi / 8, 1000.0))
-    return model
 
 
 @register("ensemble", any_likelihood=True)
