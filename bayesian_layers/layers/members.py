@@ -53,6 +53,18 @@ class MemberLayer(Layer):
         return tf.gather(on_full_blocks(tf.gather(inputs, sources)), places)
 
 
+def _for_each_member(initializer: Any, members: int) -> list[Any]:
+    """Copies of an initializer with seeds of their own, since one gives the same values on each call."""
+    seed = getattr(initializer, "seed", None)
+    if not isinstance(seed, int):  # It draws nothing, or its generator moves on by itself.
+        return [initializer] * members
+    config = initializer.get_config()
+    if config.get("seed") is None:
+        return [initializer.from_config(config) for _ in range(members)]
+    seeds = np.random.default_rng(abs(seed)).choice(2**31, members, replace=False)
+    return [initializer.from_config(config | {"seed": int(own)}) for own in seeds]
+
+
 @register
 class DenseMembers(MemberLayer):
     """y = activation(gain · x W_k + bias_gain · b_k) for member k, on inputs `[rows, width]`.
@@ -97,9 +109,7 @@ class DenseMembers(MemberLayer):
 
     def _stacked(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
         def initial(_: Any, dtype: Any = None) -> tf.Tensor:
-            # An initializer gives the same values on each call, so each member gets a copy of its own.
-            copies = [initializer.from_config(initializer.get_config()) for _ in range(self.ensemble_size)]
-            return tf.stack([copy(shape, dtype) for copy in copies])
+            return tf.stack([own(shape, dtype) for own in _for_each_member(initializer, self.ensemble_size)])
 
         return self.add_weight((self.ensemble_size, *shape), initial, name=name)
 

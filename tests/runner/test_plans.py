@@ -12,9 +12,11 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import ArraySplit
 from bayesian_layers.experiments.training.cifar import cifar_plan
+from bayesian_layers.layers.members import DenseMembers
 from bayesian_layers.recipes.training import batches
 from bayesian_layers.recipes.training.optimizers import Schedule, l2_penalties, make_optimizer
 from bayesian_layers.recipes.training.plan import Plan, default_plan
+from bayesian_layers.recipes.training.stopping import KeepBest
 
 CIFAR = Settings(model="wrn-28-10", recipe="cifar")
 NUMBERS = ArraySplit(np.arange(23, dtype="float32")[:, None], np.arange(23, dtype="int32"))
@@ -85,6 +87,41 @@ def test_adamw_decays_kernels_alone():
     make_optimizer(network, plan).apply_gradients([(tf.zeros(w.shape), w) for w in weights])
     for weight in weights:
         np.testing.assert_allclose(weight.numpy(), 1.9 if weight is dense.kernel else 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("prior", "expected"), [("normal", 2), ("empirical-bayes", 2), ("tied", 1.9)])
+def test_adamw_leaves_a_mean_to_its_prior_unless_that_is_tied_to_it(prior, expected):
+    dense = bl.DenseFlipout(3, kernel_initializer=keras.initializers.Constant(2.0), prior=prior)
+    dense.build((None, 2))
+    plan = Plan(epochs=1, steps_per_epoch=9, batch_size=1, learning_rate=0.1, weight_decay=0.5)
+    make_optimizer(dense, plan).apply_gradients([(tf.zeros(w.shape), w) for w in dense.trainable_weights])
+    np.testing.assert_allclose(dense.kernel.numpy(), expected, rtol=1e-6)
+
+
+def test_no_epoch_is_kept_from_before_the_kl_is_whole():
+    plan = Plan(epochs=7, steps_per_epoch=10, batch_size=1, learning_rate=0.1, kl_annealing=0.5)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    keeper = KeepBest("val_nll", 2, first_epoch=plan.first_whole_kl_epoch)
+    keeper.set_model(model)
+    model.stop_training, stopped = False, []
+    for epoch, value in enumerate([1, 2, 3, 5, 6, 7]):  # The ramp ends at step 35, in the fourth epoch.
+        model.weights[1].assign([epoch])
+        keeper.on_epoch_end(epoch, {"val_nll": value})
+        stopped.append(model.stop_training)
+    keeper.on_train_end()
+    assert (stopped, model.weights[1].numpy()) == ([False] * 5 + [True], [3])
+
+
+@pytest.mark.parametrize("seed", [None, 0, "generator"])
+def test_members_start_apart_and_a_seed_repeats_their_starts(seed):
+    def starts():
+        own = keras.random.SeedGenerator(0) if seed == "generator" else seed
+        layer = DenseMembers(2, kernel_initializer=keras.initializers.HeNormal(own), ensemble_size=3)
+        layer.build((None, 2))
+        return layer.kernel.numpy()
+
+    assert len(np.unique(starts())) == 3 * 2 * 2
+    assert np.array_equal(starts(), starts()) == (seed is not None)
 
 
 def test_the_stream_reshuffles_each_pass_and_restarts_at_any_epoch():

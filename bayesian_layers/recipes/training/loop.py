@@ -66,7 +66,8 @@ def fit(
     if validator:
         callbacks.insert(0, validator)
     elif plan.keep_best:
-        callbacks.insert(0, KeepBest("val_mse" if refits_noise else "val_nll", plan.patience))
+        monitor = "val_mse" if refits_noise else "val_nll"
+        callbacks.insert(0, KeepBest(monitor, plan.patience, first_epoch=plan.first_whole_kl_epoch))
     watchers, first_epoch = setup.watch(stage, callbacks)
 
     stream = batches.training_batches(

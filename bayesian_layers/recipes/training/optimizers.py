@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of, variable_key
 from bayesian_layers._compat.replicas import only_cpus
+from bayesian_layers.layers.random_weights import random_weights_of
+from bayesian_layers.priors import Tied
 from bayesian_layers.recipes.training.plan import Plan
 
 _DECAY = 0.2
@@ -47,7 +49,9 @@ def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
         shared |= {"use_ema": True, "ema_momentum": max(1 - 1 / (plan.averaged * plan.steps), 0.0)}
     optimizer = AdamW(rates, weight_decay=plan.weight_decay, beta_2=plan.beta_2, **shared)
     # Decay would pull factors towards 0 and raw scales towards a standard deviation of 0.7.
-    kernels = {id(weight) for weight in roles["kernel"]}
+    # A mean that its prior already shrinks would get a second prior.
+    shrunk = {id(weight.loc) for weight in random_weights_of(model) if not isinstance(weight.prior, Tied)}
+    kernels = {id(weight) for weight in roles["kernel"]} - shrunk
     optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if id(w) not in kernels])
     return optimizer
 

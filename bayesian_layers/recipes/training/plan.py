@@ -23,7 +23,8 @@ class Plan:
         learning_rate: the peak, reached linearly after `warmup`.
         milestones: the rate is multiplied by 0.2 at each; without any, it follows a cosine to zero.
         momentum: Nesterov SGD with this momentum; None for AdamW.
-        weight_decay: AdamW's decoupled decay, of kernels alone; or each member's, as `[members, 1, 1]`.
+        weight_decay: AdamW's decoupled decay, of kernels that no prior shrinks; or each member's, as
+            `[members, 1, 1]`.
         beta_2: AdamW's.
         averaged: AdamW also keeps a moving average of the weights, over about this time.
         l2: adds `l2 * sum(w ** 2)` to the loss, over the weights whose role is in `l2_roles`.
@@ -32,7 +33,7 @@ class Plan:
         kl_annealing: the KL's weight rises linearly from 0 over this time.
         random_signs: ensemble members' factors start at +1 or -1.
         crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
-        keep_best: ends with the best epoch on the validation rows, not the last.
+        keep_best: ends with the best epoch on the validation rows, of those at the KL's full weight.
         patience: stops this many epochs after the best one; None runs them all.
         validation_samples: draws in each epoch's validation; enough to rank epochs.
         xla: whether to compile the training step; by default, for a small network with many steps.
@@ -68,6 +69,11 @@ class Plan:
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    @property
+    def first_whole_kl_epoch(self) -> int:
+        """The first epoch, counted from 0, that ends with the KL at its full weight."""
+        return max(math.ceil(self.kl_annealing * self.epochs) - 1, 0)
 
 
 # For each architecture: the fewest steps, and the plan for data large enough to give them.

@@ -15,14 +15,17 @@ class KeepBest(keras.callbacks.Callback):
 
     Args:
         patience: training stops this many epochs after that one. With None it runs to the end.
+        first_epoch: earlier epochs, counted from 0, are never kept.
     """
 
-    def __init__(self, monitor: str, patience: int | None = None) -> None:
+    def __init__(self, monitor: str, patience: int | None = None, *, first_epoch: int = 0) -> None:
         super().__init__()
-        self._monitor, self._patience = monitor, patience or math.inf
+        self._monitor, self._patience, self._first_epoch = monitor, patience or math.inf, first_epoch
         self._lowest, self._epoch, self._weights = math.inf, 0, State()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if epoch < self._first_epoch:
+            return
         if logs[self._monitor] < self._lowest:
             self._lowest, self._weights = float(logs[self._monitor]), snapshot(self.model.weights)
             self._epoch = epoch
