@@ -151,7 +151,7 @@ def _open_unit_interval(bits: tf.Tensor) -> tf.Tensor:
 
 
 class NoNoise(Noise):
-    """The centre of every distribution, for a layer that `set_stochastic` has turned off."""
+    """The centre of every distribution, under `set_stochastic(False)` or in a noise-free draw."""
 
     shared_by_rows = True
 
@@ -179,8 +179,10 @@ class Draw(CallContext):
         index: scalar int32 tensor, the draw's number. An ensemble layer uses member `index % ensemble_size`.
         network: which network of a deep ensemble is running.
         trial: whether only the outputs' shape and kind matter, so that a layer may skip costly refinement.
+        noise_free: whether every layer is to act as if its noise were off.
         noisy: whether any layer has asked for noise so far.
         layer_inputs: the inputs that layers have recorded so far, by the layer's `id`.
+        noise_free_inputs: what each GP head's calls received in a noise-free draw, by the layer's `id`.
         gaussians: the outputs that layers have recorded so far.
         flags: the names and values that `flag_rows` has recorded so far.
     """
@@ -189,8 +191,10 @@ class Draw(CallContext):
     index: tf.Tensor
     network: int = 0
     trial: bool = False
+    noise_free: bool = False
     noisy: bool = False
     layer_inputs: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    noise_free_inputs: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
     gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
     flags: list[tuple[str, tf.Tensor]] = dataclasses.field(default_factory=list)
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -200,6 +204,8 @@ class Draw(CallContext):
 
         Streams are numbered in the order of first use, so they survive saving, renaming and rebuilding.
         """
+        if self.noise_free:
+            return NoNoise()
         key = object() if owner is None else id(owner)
         return DrawNoise(self, self._streams.setdefault(key, len(self._streams)))
 

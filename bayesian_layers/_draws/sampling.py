@@ -44,6 +44,17 @@ def trial_draw(network: keras.Layer, x: Any) -> tuple[Any, Draw]:
             return network(doubled(x), training=False), draw
 
 
+def _noise_free_inputs(network: keras.Layer, x: Any, draw: Draw) -> dict[int, list[tf.Tensor]]:
+    """What the network's GP heads receive with the noise off; nothing unless it also has random layers."""
+    layers = [layer for layer in layers_of(network, keras.Layer) if getattr(layer, "stochastic", False)]
+    heads = [layer for layer in layers if getattr(layer, "noise_free_posterior", False)]
+    if not heads or not any(hasattr(layer, "seed_generator") for layer in layers if layer not in heads):
+        return {}
+    with Draw(draw.seed, draw.index, draw.network, noise_free=True).active() as centre:
+        network(x, training=False)
+    return centre.noise_free_inputs
+
+
 class Draws:
     """Traces what `read` takes from a draw of each network, for inputs `like` these.
 
@@ -55,17 +66,27 @@ class Draws:
 
     Args:
         first: the first network's place in its ensemble, on which its noise depends.
+        noise_free: turns every layer's noise off, which leaves one draw for each member.
     """
 
     def __init__(
-        self, networks: Sequence[keras.Layer], like: Any, read: Read, samples: int, *, first: int = 0
+        self,
+        networks: Sequence[keras.Layer],
+        like: Any,
+        read: Read,
+        samples: int,
+        *,
+        first: int = 0,
+        noise_free: bool = False,
     ) -> None:
         def trace(network: keras.Layer, place: int) -> tuple[DrawGraph, int]:
             made: list[Draw] = []
 
             def one_draw(x: Any, seed: tf.Tensor, index: tf.Tensor) -> Tensors:
-                with Draw(seed, index, network=place).active() as draw:
-                    made.append(draw)
+                made.append(draw := Draw(seed, index, network=place, noise_free=noise_free))
+                if not noise_free:
+                    draw.noise_free_inputs = _noise_free_inputs(network, x, draw)
+                with draw.active():
                     return read(network, network(x, training=False), draw)
 
             graph, members = DrawGraph(one_draw, like), ensemble_size_of(network)

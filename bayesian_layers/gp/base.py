@@ -62,14 +62,18 @@ class GaussianProcessLayer(Layer):
         """
         raise NotImplementedError
 
-    def outputs_for(self, inputs: tf.Tensor, noise: Noise, joint: bool) -> tf.Tensor:
-        """One draw for inputs of any rank, recorded with its mean and variance."""
+    def moments_for(self, inputs: tf.Tensor, noise: Noise, joint: bool) -> Moments:
+        """`draw` for inputs of any rank, as float32 `[..., units]`."""
         leading = keras.ops.shape(inputs)[:-1]
         parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise, joint)
         mean, variance, deviation = (
             tf.reshape(tf.cast(part, tf.float32) * tf.ones(self.units), [*leading, self.units])
             for part in parts
         )
+        return mean, variance, deviation
+
+    def outputs_from(self, mean: tf.Tensor, variance: tf.Tensor, deviation: tf.Tensor) -> tf.Tensor:
+        """The sample, recorded with its mean and variance."""
         return self.record_output(tf.cast(mean + deviation, self.compute_dtype), (mean, variance))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -14,8 +14,9 @@ from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
-from bayesian_layers.layers.base import Features, PosteriorLayer
+from bayesian_layers.layers.base import Features
 from bayesian_layers.layers.maps import Shape
+from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
 from bayesian_layers.likelihoods import Gaussian, Likelihood
 from bayesian_layers.posteriors.base import read
 
@@ -34,7 +35,7 @@ def require_small(rows: int) -> None:
 
 
 @register
-class ExactGP(GaussianProcessLayer, PosteriorLayer):
+class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
     """f ~ GP(m, k), conditioned by `BayesianModel.fit_posterior(x, y)` (Rasmussen and Williams 2006).
 
         mean(x) = m(x) + k(x, X) C⁻¹ (y - m(X)),   variance(x) = k(x, x) - k(x, X) C⁻¹ k(X, x),
@@ -45,6 +46,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
 
     Classes are regressed on their centred indicators, and f is multiplied by the one factor that gives the
     best leave-one-out likelihood as logits. Outside a `BayesianModel` the layer returns the mean.
+    Above random layers, such as dropout, X and the variance take the inputs with that noise off.
 
     Args:
         units: the number of outputs, which share the kernel and the noise.
@@ -115,9 +117,12 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
         return tf.cast(values, tf.float64)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        self.record_inputs(inputs)
+        noise_free = self.inputs_for_variance(inputs)
         joint = current_draw() is not None
-        return self.outputs_for(inputs, self.noise() if joint else Noise(), joint)
+        mean, variance, deviation = self.moments_for(noise_free, self.noise() if joint else Noise(), joint)
+        if noise_free is not inputs:
+            mean, _, _ = self.moments_for(inputs, Noise(), joint=False)
+        return self.outputs_from(mean, variance, deviation)
 
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
         stored, root, gain = read(self.rows), read64(self.root), tf.exp(read64(self.log_gain))
@@ -195,6 +200,7 @@ class ExactGP(GaussianProcessLayer, PosteriorLayer):
             padded = np.zeros(variable.shape, variable.dtype)
             padded[tuple(map(slice, np.shape(value)))] = value
             variable.assign(padded)
+        self.noise_free_posterior = True
 
     def _collect(self, batches: Iterable[Features], likelihood: Likelihood) -> list[np.ndarray]:
         """Inputs, targets and weights of the rows that have any weight, as float64."""

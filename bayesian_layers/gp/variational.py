@@ -69,7 +69,7 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         noise = self.begin_call(inputs, training)
-        return self.outputs_for(inputs, noise, joint=noise.shared_by_rows or not training)
+        return self.outputs_from(*self.moments_for(inputs, noise, joint=noise.shared_by_rows or not training))
 
     def combine(self, basis: tf.Tensor, noise: Noise, joint: bool, unexplained: Any = 0.0) -> Moments:
         """f for ψ = `basis`. `unexplained` joins the variance; in a joint draw the caller adds its noise."""

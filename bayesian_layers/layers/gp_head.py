@@ -13,15 +13,16 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._config import register, require_count, require_positive
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.layers import gp_laplace
-from bayesian_layers.layers.base import Features, PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.base import Features, VariationalLayer
 from bayesian_layers.layers.maps import Shape
+from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
 from bayesian_layers.layers.random_features import RandomFourierFeatures, require_choice
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.posteriors.base import read
 
 
 @register
-class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
+class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     """f(x) = φ(x)β + b over random Fourier features, with a Laplace posterior on β (Liu et al. 2020).
 
     Training finds the mode of β under a N(0, I) prior. `BayesianModel.fit` then makes one pass for
@@ -31,6 +32,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
     By default it is shared by all outputs, and wᵢ is the row's sample weight, divided in regression by its
     noise variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
     Outside a `BayesianModel` the layer returns f. Inputs are not normalised, which would hide a shift.
+    Above random layers, such as dropout, the precision and the variance take φ with that noise off.
 
     Args:
         units: the number of outputs.
@@ -106,12 +108,14 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
         return mean + read(self.bias) if self.use_bias else mean
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        noise_free = self.inputs_for_variance(inputs)
         noise = self.begin_call(inputs, training)
-        self.record_inputs(inputs)
         features = self.random_features.features(inputs)
         mean = self._mean(features)
         if not noise.shared_by_rows:
             return tf.cast(mean, self.compute_dtype)
+        if noise_free is not inputs:
+            features = self.random_features.features(noise_free)
         features *= tf.sqrt(self.mean_field_factor / (math.pi / 8) * tf.exp(read(self.log_tuning)))
         standard = noise.normal([self.num_features, self.units])
         if self.laplace == "multiclass":
@@ -177,6 +181,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, PosteriorLayer):
             gp_laplace.accumulate(gram, features.numpy(), weight.numpy())
         self.precision.assign(precision + gram)
         self.covariance_root.assign(gp_laplace.conditioned(root, gram))
+        self.noise_free_posterior |= not self._updating
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         return {"kernel": [self.kernel], "bias": [self.bias] if self.use_bias else []}

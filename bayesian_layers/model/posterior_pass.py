@@ -25,7 +25,6 @@ from bayesian_layers.model.compiled import Compiled
 from bayesian_layers.model.outputs import SINGLE, Outputs, output_mask
 from bayesian_layers.model.predictor import Predictor, Request
 
-PASS_SAMPLES = 4  # Draws of the layers below, where they are random.
 FINGERPRINT_ENTRIES = 1024  # Read from each tensor, evenly spaced, so that the check is cheap at any size.
 
 
@@ -134,7 +133,7 @@ class PosteriorPass:
 
         def features(element: Any) -> tuple[Any, ...]:
             batch, network = self._reader.batch(element).for_output(name), networks_of(self._network)[place]
-            draws = Draws([network], batch.x, read, PASS_SAMPLES, first=place)
+            draws = Draws([network], batch.x, read, 1, first=place, noise_free=True)
             (found,) = draws.run(batch.x, tf.constant(0, tf.int64))
             weight = batch.masked_weight(found["mask"][:, 0] if "mask" in found else None)
             return found["inputs"], batch.y, weight

@@ -1,9 +1,13 @@
 """The GP head's posterior, through `BayesianModel`."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 from scipy import special
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 
 import bayesian_layers as bl
 
@@ -38,12 +42,39 @@ def test_variance_is_the_documented_formula_after_any_number_of_epochs():
     np.testing.assert_allclose(draws.var(1), p.epistemic_variance, rtol=0.12)
 
 
-def test_the_precision_sums_all_batches_and_counts_a_row_once_however_many_its_draws():
-    layer = bl.DenseReparameterization(2, posterior=bl.posteriors.Normal(initial_scale=1e-7))
-    model, head = make(below=[layer])
+def test_above_random_layers_only_the_mean_sees_their_noise():
+    layer = bl.DenseReparameterization(2, posterior=bl.posteriors.Normal(initial_scale=0.3))
+    model, head = make(bl.likelihoods.Gaussian(1.0), 1, below=[layer, bl.MCDropout(0.6)])
     model.fit_posterior(X, batch_size=7)
     features = np.float64(head.random_features(X @ layer.kernel.numpy()))
-    np.testing.assert_allclose(head.precision, np.eye(128) + features.T @ features, atol=1e-3)
+    precision = np.eye(128) + features.T @ features
+    np.testing.assert_allclose(head.precision, precision, atol=1e-3)
+    found = model.predictive(X, samples=6, seed=7).parameters
+    variance = np.sum(features * np.linalg.solve(precision, features.T).T, 1)
+    np.testing.assert_allclose(found.latent_variance[..., 0], np.tile(variance[:, None], 6), rtol=2e-3)
+    assert np.ptp(found.centres[..., 0], axis=1).min() > 0
+
+
+def test_an_exact_gp_above_dropout_holds_each_row_once_and_has_the_variance_of_one_without():
+    options = {"kernel": bl.kernels.RBF(fixed=True), "capacity": 60, "num_features": 8}
+    network = keras.Sequential([keras.Input((2,)), bl.MCDropout(0.5), bl.gp.ExactGP(**options)])
+    model = bl.BayesianModel(network, bl.likelihoods.Gaussian(0.5), samples=8)
+    model.fit_posterior(X, X[:, 0])
+    _, deviation = (
+        GaussianProcessRegressor(RBF(2**0.5), alpha=0.25, optimizer=None).fit(X, X[:, 0]).predict(X, True)
+    )
+    found = model.predictive(X).parameters
+    np.testing.assert_allclose(found.latent_variance[..., 0], np.tile(deviation[:, None] ** 2, 8), rtol=1e-3)
+    assert np.ptp(found.centres[..., 0], axis=1).min() > 0
+
+
+def test_an_older_posterior_above_dropout_predicts_as_it_did_until_it_is_made_again(tmp_path):
+    model = keras.models.load_model(Path(__file__).parents[1] / "formats/1/mcd-gp.keras")
+    model.save(tmp_path / "again.keras")
+    again = keras.models.load_model(tmp_path / "again.keras")
+    assert np.ptp(again.predictive(X).parameters.latent_variance, axis=1).max() > 0
+    again.fit_posterior(X)
+    assert np.ptp(again.predictive(X).parameters.latent_variance, axis=1).max() == 0
 
 
 def test_classes_follow_the_mean_field_rule():
