@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers._draws.noise import NoNoise
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 
@@ -63,10 +64,10 @@ class MCDropout(Layer):
         return [size if wanted is None else wanted for size, wanted in zip(sizes, given, strict=True)]
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        if self.rate == 0 or not self.stochastic:
+        if self.rate == 0 or isinstance(noise := self.noise(shared=False), NoNoise):
             return inputs
         inputs = keras.ops.cast(inputs, self.compute_dtype)
-        noise, shape = self.noise(shared=False), self._mask_shape(inputs)
+        shape = self._mask_shape(inputs)
         kept = noise.uniform_by_position(shape[1:] if noise.shared_by_rows else shape) >= self.rate
         outputs = inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - self.rate)))
         outputs.set_shape(inputs.shape)
