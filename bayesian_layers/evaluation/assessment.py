@@ -96,6 +96,8 @@ def evaluate(
     if label_counts is not None and len(label_counts) != seen:
         raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")
     figures = bootstraps[0].figures() | ({} if label_counts is None else bootstraps[1].figures())
+    if np.isnan(figures.get("normalized_disagreement", [0])[0]):  # There is no error to divide by.
+        del figures["normalized_disagreement"]
     for inputs in () if ood is None else input_batches(model, ood, batch_size):
         if rows_in(inputs):
             outside.add(_all_scores(inputs, batch_predictive(model, inputs, scored), scores))

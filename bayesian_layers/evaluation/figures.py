@@ -41,7 +41,11 @@ def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
             "classwise_ece": metrics.ClasswiseCalibrationError(predictive.class_probabilities.shape[-1]),
         }
         if predictive.draws.shape[1] > 1:
-            found |= {"disagreement": metrics.Disagreement(), "pairwise_kl": metrics.PairwiseDivergence()}
+            found |= {
+                "disagreement": metrics.Disagreement(),
+                "normalized_disagreement": metrics.NormalizedDisagreement(),
+                "pairwise_kl": metrics.PairwiseDivergence(),
+            }
     else:
         found |= {
             "crps": metrics.ContinuousRankedProbabilityScore(),

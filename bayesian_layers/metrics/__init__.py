@@ -7,7 +7,7 @@ from bayesian_layers.metrics.calibration_error import (
     MaximumCalibrationError,
 )
 from bayesian_layers.metrics.detection import ood_detection
-from bayesian_layers.metrics.disagreement import Disagreement, PairwiseDivergence
+from bayesian_layers.metrics.disagreement import Disagreement, NormalizedDisagreement, PairwiseDivergence
 from bayesian_layers.metrics.regression import (
     ContinuousRankedProbabilityScore,
     IntervalCoverage,
@@ -28,6 +28,7 @@ __all__ = [
     "LabelCountCrossEntropy",
     "MaximumCalibrationError",
     "NegativeLogLikelihood",
+    "NormalizedDisagreement",
     "PairwiseDivergence",
     "RegressionCalibrationError",
     "RiskCoverageArea",

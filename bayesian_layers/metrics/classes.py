@@ -39,41 +39,44 @@ class ClassMetric(StreamingMetric):
         self.from_logits = from_logits
 
     def classes(self, y_true: Any, y_pred: Any) -> Classes:
-        predictive = predictive_of(y_pred)
-        if predictive is None:
-            scores = as_float(y_pred, self.dtype)
-            binary = scores.shape.rank == 1 or scores.shape[-1] == 1
-            if binary:
-                positive = scores[:, None] if scores.shape.rank == 1 else scores
-                negative = tf.zeros_like(positive) if self.from_logits else 1 - positive
-                scores = tf.stack([negative, positive], -1)
-        elif predictive.class_probabilities is None:
-            raise ValueError(
-                f"{type(self).__name__} needs class probabilities, but the model is a regression. "
-                "Use RegressionCalibrationError, ContinuousRankedProbabilityScore or NegativeLogLikelihood."
-            )
-        else:
-            scores = as_float(predictive.class_probabilities, self.dtype)
-            binary = scores.shape.rank > predictive.mean.shape.rank
-            likelihood, y_true = predictive.likelihood, as_float(y_true, tf.float32)
-            if (observed := likelihood.observed(y_true, predictive.mean.shape)) is not None:
-                y_true = _without_ignored(y_true, observed, likelihood.targets(y_true, predictive.mean.shape))
-        labels = _label_distribution(as_float(y_true, self.dtype), scores, binary)
-        if self.from_logits and predictive is None:
-            return Classes(labels, tf.nn.softmax(scores), tf.nn.log_softmax(scores))
-        scores = _checked(
-            scores,
-            tf.reduce_all(scores >= -1e-6, -1) & (tf.reduce_sum(scores, -1) <= 1 + _SLACK),
-            "Expected class probabilities, between 0 and 1 and summing to 1 at most (logits need "
-            "from_logits=True; independent labels need a last axis of 1)",
-        )
-        tiny = np.finfo(np.float32).tiny
-        return Classes(
-            labels, scores, tf.math.log(tf.where(scores < tiny, tf.cast(tiny, self.dtype), scores))
-        )
+        return read_classes(self, y_true, y_pred, from_logits=self.from_logits)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits}
+
+
+def read_classes(metric: StreamingMetric, y_true: Any, y_pred: Any, *, from_logits: bool = False) -> Classes:
+    """The labels and predictions that were given to `metric`, in any form that `ClassMetric` describes."""
+    predictive = predictive_of(y_pred)
+    if predictive is None:
+        scores = as_float(y_pred, metric.dtype)
+        binary = scores.shape.rank == 1 or scores.shape[-1] == 1
+        if binary:
+            positive = scores[:, None] if scores.shape.rank == 1 else scores
+            negative = tf.zeros_like(positive) if from_logits else 1 - positive
+            scores = tf.stack([negative, positive], -1)
+    elif predictive.class_probabilities is None:
+        raise ValueError(
+            f"{type(metric).__name__} needs class probabilities, but the model is a regression. "
+            "Use RegressionCalibrationError, ContinuousRankedProbabilityScore or NegativeLogLikelihood."
+        )
+    else:
+        scores = as_float(predictive.class_probabilities, metric.dtype)
+        binary = scores.shape.rank > predictive.mean.shape.rank
+        likelihood, y_true = predictive.likelihood, as_float(y_true, tf.float32)
+        if (observed := likelihood.observed(y_true, predictive.mean.shape)) is not None:
+            y_true = _without_ignored(y_true, observed, likelihood.targets(y_true, predictive.mean.shape))
+    labels = _label_distribution(as_float(y_true, metric.dtype), scores, binary)
+    if from_logits and predictive is None:
+        return Classes(labels, tf.nn.softmax(scores), tf.nn.log_softmax(scores))
+    scores = _checked(
+        scores,
+        tf.reduce_all(scores >= -1e-6, -1) & (tf.reduce_sum(scores, -1) <= 1 + _SLACK),
+        "Expected class probabilities, between 0 and 1 and summing to 1 at most (logits need "
+        "from_logits=True; independent labels need a last axis of 1)",
+    )
+    tiny = np.finfo(np.float32).tiny
+    return Classes(labels, scores, tf.math.log(tf.where(scores < tiny, tf.cast(tiny, metric.dtype), scores)))
 
 
 def _without_ignored(y: tf.Tensor, observed: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

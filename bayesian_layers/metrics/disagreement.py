@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers.metrics.classes import read_classes
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
 
 
@@ -38,11 +39,30 @@ class _PairwiseMetric(StreamingMetric):
 
 @register
 class Disagreement(_PairwiseMetric):
-    """The chance that two different members give a row different top labels; not divided by the error."""
+    """The chance that two different members give a row different top labels."""
 
     def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
         top = tf.one_hot(tf.argmax(probabilities, -1), probabilities.shape[-1], dtype=probabilities.dtype)
         return probabilities.shape[1] ** 2 - tf.reduce_sum(tf.square(tf.reduce_sum(top, 1)), -1)
+
+
+@register
+class NormalizedDisagreement(Disagreement):
+    """`Disagreement` divided by the error rate of the members' average; NaN until that has made a mistake.
+
+    Members that are often wrong disagree for that reason alone. The ratio allows for it.
+    """
+
+    def tally(self, y_true: Any, y_pred: Any) -> Tally:
+        disagreement = super().tally(y_true, y_pred)
+        if predictive_of(y_pred) is None:
+            y_pred = tf.reduce_mean(as_float(y_pred, self.dtype), 1)
+        _, correct = read_classes(self, y_true, y_pred).top()
+        return disagreement._replace(mass=Tally.of(1 - correct).value)
+
+    def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        errors = tf.reduce_sum(mass, -1)
+        return tf.where(errors > 0, super().summarise(mass, total), tf.constant(np.nan, errors.dtype))
 
 
 @register

@@ -68,6 +68,28 @@ def test_diversity_is_the_mean_over_ordered_pairs():
     assert float(metrics.Disagreement()(None, p[:, :1])) == 0
 
 
+def test_normalized_disagreement_divides_by_the_error_rate_of_the_average():
+    random = np.random.default_rng(0)
+    p, y, weight = random.dirichlet([1, 1, 1], (30, 4)), random.integers(3, size=30), random.random(30)
+    pairs = itertools.combinations(p.argmax(-1).T, 2)
+    differ, chosen = np.mean([a != b for a, b in pairs], 0), p.mean(1).argmax(-1)
+    metric = metrics.NormalizedDisagreement()
+    for rows in slice(7), slice(7, None):
+        metric.update_state(y[rows], p[rows], weight[rows])
+    assert float(metric.result()) == pytest.approx(weight @ differ / (weight @ (chosen != y)), rel=1e-5)
+    assert np.isnan(metrics.NormalizedDisagreement()(chosen, p))
+
+
+def test_evaluate_gives_the_normalized_disagreement_unless_there_is_no_error():
+    network = keras.Sequential([keras.Input((3,)), bl.MCDropout(0.5), keras.layers.Dense(3)])
+    model, x = bl.BayesianModel(network, "categorical", samples=4), np.random.normal(size=(40, 3))
+    chosen = np.argmax(model.predictive(x).mean, -1)
+    assert "normalized_disagreement" not in bl.evaluation.evaluate(model, x, chosen, resamples=2).test
+    found = bl.evaluation.evaluate(model, x, np.r_[(chosen[:10] + 1) % 3, chosen[10:]], resamples=50).test
+    value, low, high = found["normalized_disagreement"]
+    assert low < value < high and value == pytest.approx(4 * found["disagreement"].value)
+
+
 def test_risk_coverage_of_classes():
     metric = metrics.RiskCoverageArea()
     area = metric([0, 0, 1, 1], [[0.6, 0.4], [0.99, 0.01], [0.7, 0.3], [0.1, 0.9]])
@@ -105,7 +127,8 @@ def regression_metrics():
 
 def class_metrics():
     kinds = (metrics.Disagreement, metrics.PairwiseDivergence, metrics.RiskCoverageArea, metrics.BrierScore)
-    return [metrics.ExpectedCalibrationError(), metrics.NegativeLogLikelihood(), *(kind() for kind in kinds)]
+    kinds += (metrics.NormalizedDisagreement, metrics.ExpectedCalibrationError, metrics.NegativeLogLikelihood)
+    return [kind() for kind in kinds]
 
 
 @pytest.mark.parametrize(
