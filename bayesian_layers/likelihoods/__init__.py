@@ -2,6 +2,7 @@
 
 from bayesian_layers.likelihoods.base import Likelihood, get
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
+from bayesian_layers.likelihoods.heteroscedastic_categorical import HeteroscedasticCategorical
 from bayesian_layers.likelihoods.mixture_normal import MixtureNormal
 from bayesian_layers.likelihoods.normal import Gaussian, Heteroscedastic, MultivariateNormal
 from bayesian_layers.likelihoods.one_vs_all import OneVsAll, OneVsAllDistance, RadialScores
@@ -15,6 +16,7 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "Heteroscedastic",
+    "HeteroscedasticCategorical",
     "Likelihood",
     "LogNormal",
     "MixtureNormal",

@@ -109,7 +109,7 @@ def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
         (["--method", "rank2"], "got 'rank2'"),
         (["--model", "wrn-11-1"], "depth of 10, 16"),
         (["--extra-scores", "energy"], "got energy"),
-        (["--heteroscedastic"], "is for regression"),
+        (["--heteroscedastic", "--likelihood", "poisson"], "is a likelihood itself"),
         (["--recipe", "cifar"], "for Wide-ResNets"),
         (["--diversity", "weights"], "is for batch-ensemble"),
         (["--diversity-weight", "0.5"], "needs --diversity"),

@@ -44,8 +44,10 @@ class TrainingSetup:
         return chosen.scaled_to(self.problem.train.targets() if not chosen.is_classification else None)
 
     def _chosen_likelihood(self) -> likelihoods.Likelihood:
-        for_numbers = "heteroscedastic" if self.settings.heteroscedastic else "gaussian"
-        default = "categorical" if self.problem.task == "classification" else for_numbers
+        if self.problem.task == "classification":
+            default = "heteroscedastic-categorical" if self.settings.heteroscedastic else "categorical"
+        else:
+            default = "heteroscedastic" if self.settings.heteroscedastic else "gaussian"
         return likelihoods.get(self.settings.likelihood or default)
 
     @property
