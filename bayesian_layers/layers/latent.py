@@ -1,5 +1,6 @@
 """A Gaussian code for each row: the middle of a variational autoencoder."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import register, require_count
+from bayesian_layers._draws.context import CallContext
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_features import require_choice
@@ -15,6 +17,13 @@ from bayesian_layers.posteriors.base import read
 from bayesian_layers.priors import base as priors
 
 MIN_DEVIATION = 1e-5
+
+
+@dataclasses.dataclass
+class ImportanceWeights(CallContext):
+    """While it is active, each `LatentGaussian` that is called records log p(z) - log q(z | x), `[rows]`."""
+
+    log_weights: list[tf.Tensor] = dataclasses.field(default_factory=list)
 
 
 @register
@@ -96,9 +105,10 @@ class LatentGaussian(VariationalLayer):
             code, deviation = loc + diagonal * standard, diagonal
         else:
             code, deviation = loc + tf.reduce_sum(lower * standard[..., None, :], -1), tf.norm(lower, axis=-1)
-        kl = self._kl(code, loc, deviation, diagonal)
-        if mask is not None and len(mask.shape) == len(kl.shape):
-            kl = tf.where(tf.cast(mask, tf.bool), kl, 0.0)
+        kl = _by_row(self._kl(code, loc, deviation, diagonal), mask)
+        if recorder := ImportanceWeights.current():
+            log_posterior = tf.reduce_sum(tfd.Normal(0.0, 1.0).log_prob(standard) - tf.math.log(diagonal), -1)
+            recorder.log_weights.append(_by_row(self._log_prior(code) - log_posterior, mask))
         weight = self.kl_weight * (read(self.kl_scale.annealing) if training else 1.0)
         self.add_loss(weight * tf.reduce_sum(kl) / tf.cast(tf.maximum(shape[0], 1), tf.float32))
         return tf.cast(code, self.compute_dtype)
@@ -108,12 +118,14 @@ class LatentGaussian(VariationalLayer):
         prior = self.prior
         prior = prior.distribution if isinstance(prior, tfd.Independent) else prior
         if isinstance(prior, tfd.Normal):
-            surprise = tfd.Normal(loc, deviation).cross_entropy(prior)
+            surprise = tf.reduce_sum(tfd.Normal(loc, deviation).cross_entropy(prior), -1)
         else:
-            surprise = -prior.log_prob(code)
-        if prior.event_shape.rank == 0:
-            surprise = tf.reduce_sum(surprise, -1)
+            surprise = -self._log_prior(code)
         return surprise - tf.reduce_sum(tfd.Normal(loc, diagonal).entropy(), -1)
+
+    def _log_prior(self, code: tf.Tensor) -> tf.Tensor:
+        prior = self.prior
+        return prior.log_prob(code) if prior.event_shape.rank else tf.reduce_sum(prior.log_prob(code), -1)
 
     def kl(self) -> tf.Tensor:
         """Zero: the layer's weights are not random. The codes' KL is in `losses` after a call."""
@@ -124,3 +136,10 @@ class LatentGaussian(VariationalLayer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"prior": keras.saving.serialize_keras_object(self.given_prior)}
+
+
+def _by_row(values: tf.Tensor, mask: Any) -> tf.Tensor:
+    """Sums a value for each code over the positions of a row that are not masked."""
+    if mask is not None and len(mask.shape) == len(values.shape):
+        values = tf.where(tf.cast(mask, tf.bool), values, 0.0)
+    return tf.reduce_sum(values, list(range(1, len(values.shape))))
