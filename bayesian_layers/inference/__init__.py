@@ -4,6 +4,7 @@ from bayesian_layers.inference._collector import SampleCollector
 from bayesian_layers.inference._distill import distill
 from bayesian_layers.inference._hmc import hmc
 from bayesian_layers.inference._hyper_ensemble import hyper_ensemble
+from bayesian_layers.inference._ivon import IVON
 from bayesian_layers.inference._laplace import laplace
 from bayesian_layers.inference._refit_noise import refit_noise
 from bayesian_layers.inference._sghmc import CyclicalSGHMC
@@ -12,6 +13,7 @@ from bayesian_layers.inference._svgd import svgd
 from bayesian_layers.inference._swag import SWAG
 
 __all__ = [
+    "IVON",
     "SGLD",
     "SWAG",
     "CyclicalSGHMC",

@@ -8,6 +8,7 @@ import numpy as np
 from bayesian_layers._config import require_count
 from bayesian_layers.inference._posterior import (
     Samples,
+    as_bayesian,
     posterior_from,
     require_plain,
     with_own_statistics,
@@ -51,23 +52,12 @@ class Collector(keras.callbacks.Callback):
             self._visits, self._last_visit = self._visits + 1, done
 
     def _source(self, likelihood: Any) -> BayesianModel:
-        """The model that was trained, or a bare network with `likelihood`."""
         if self._visits < 2:
             raise ValueError(
                 f"Expected two or more visits to the weights. Received: {self._visits}. Pass the callback to "
                 f"`fit`, and train for more than burn_in + 2 · thin = {self.burn_in + 2 * self.thin} steps."
             )
-        if isinstance(self.model, BayesianModel) != (likelihood is None):
-            raise ValueError("Expected a `likelihood` for a bare network, and none for a BayesianModel.")
-        if likelihood is None:
-            return self.model
-        model = BayesianModel(self.model, likelihood)
-        if getattr(model.likelihood, "given_scale", 1) is None:
-            raise ValueError(
-                "A bare network's `fit` learns no noise. Give the one that its loss stands for, as "
-                "`bl.likelihoods.Gaussian(scale)`, or train a BayesianModel."
-            )
-        return model
+        return as_bayesian(self.model, likelihood)
 
     def _samples(self, flat: np.ndarray) -> Samples:
         variables = self._variables()

@@ -31,6 +31,21 @@ def require_plain(network: keras.Layer) -> None:
             )
 
 
+def as_bayesian(trained: keras.Model, likelihood: Any) -> BayesianModel:
+    """The model that was trained, or a bare network with `likelihood`."""
+    if isinstance(trained, BayesianModel) != (likelihood is None):
+        raise ValueError("Expected a `likelihood` for a bare network, and none for a BayesianModel.")
+    if likelihood is None:
+        return trained
+    model = BayesianModel(trained, likelihood)
+    if getattr(model.likelihood, "given_scale", 1) is None:
+        raise ValueError(
+            "A bare network's `fit` learns no noise. Give the one that its loss stands for, as "
+            "`bl.likelihoods.Gaussian(scale)`, or train a BayesianModel."
+        )
+    return model
+
+
 def training_data(model: BayesianModel, x: Any, y: Any, *, labelled: bool = True) -> Data:
     """Checked rows for a plain model, which is built on the way."""
     if not isinstance(model, BayesianModel):

@@ -68,6 +68,7 @@ RECIPES: Registry[Recipe] = Registry(
         ),
         "gaussian_processes": ("deep-gp", "gp", "nngp", "sparse-gp"),
         "gp_heads": ("mcd-gp", "sngp"),
+        "ivon": ("ivon",),
         "mcmc": ("csghmc", "hmc", "sgld", "svgd"),
         "tabm": ("tabm",),
         "temperature": ("temperature",),

@@ -1,0 +1,33 @@
+"""The network that a mean-field posterior over a stock network's weights is saved and served as."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.inference._networks import WeightSamples
+
+
+@register
+class MeanFieldNetwork(WeightSamples):
+    """Runs the network at θ = m + scales ∘ ξ, with ξ ~ N(0, I), around one stored sample m.
+
+    Args:
+        places: of the weights that have scales, in `network.weights`.
+    """
+
+    def __init__(self, network: keras.Layer, *, places: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(network, **kwargs)
+        self._places = tuple(places)
+        self.scales = [self.add_store(self.stacks[i].shape[1:], self.stacks[i].dtype) for i in places]
+
+    def run_draw(self, inputs: Any) -> tf.Tensor:
+        values, noise = self.sample(0), self.noise()
+        for place, scale in zip(self._places, self.scales, strict=True):
+            values[place] += tf.cast(noise.normal(scale.shape), scale.dtype) * scale
+        return self.run(inputs, values)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "places": list(self._places)}
