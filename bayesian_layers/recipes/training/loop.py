@@ -66,8 +66,7 @@ def fit(
     if validator:
         callbacks.insert(0, validator)
     elif plan.keep_best:
-        monitor = "val_mse" if refits_noise else "val_nll"
-        callbacks.insert(0, KeepBest(monitor, plan.patience, first_epoch=plan.first_whole_kl_epoch))
+        callbacks.insert(0, _keeper(setup, by_squared_error=refits_noise))
     watchers, first_epoch = setup.watch(stage, callbacks)
 
     stream = batches.training_batches(
@@ -98,6 +97,18 @@ def fit(
         model.compile(model.optimizer)
     if refits_noise:
         fit_held_out_noise(setup, model)
+
+
+def _keeper(setup: TrainingSetup, *, by_squared_error: bool) -> KeepBest:
+    plan = setup.plan
+
+    def ceiling(lowest: float) -> float:
+        if by_squared_error or setup.problem.task == "classification":
+            return lowest * (1 + plan.tolerance)
+        return lowest + plan.tolerance / 2  # A density's NLL has no zero. It is half the log of the error.
+
+    monitor = "val_mse" if by_squared_error else "val_nll"
+    return KeepBest(monitor, plan.patience, first_epoch=plan.first_whole_kl_epoch, ceiling=ceiling)
 
 
 def steps_per_execution(steps_per_epoch: int, most: int = _MOST_STEPS_PER_EXECUTION) -> int:

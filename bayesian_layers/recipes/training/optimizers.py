@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of, variable_key
@@ -15,6 +16,7 @@ from bayesian_layers.priors import Tied
 from bayesian_layers.recipes.training.plan import Plan
 
 _DECAY = 0.2
+_MOST_DECAY_IN_A_STEP = 0.5  # A strong decay at a high rate would otherwise overshoot zero.
 _FEWEST_TO_FUSE = 5_000_000
 
 
@@ -47,7 +49,8 @@ def make_optimizer(model: keras.Layer, plan: Plan) -> keras.Optimizer:
         return SGD(rates, momentum=plan.momentum, nesterov=True, **shared)
     if plan.averaged:
         shared |= {"use_ema": True, "ema_momentum": max(1 - 1 / (plan.averaged * plan.steps), 0.0)}
-    optimizer = AdamW(rates, weight_decay=plan.weight_decay, beta_2=plan.beta_2, **shared)
+    decay = np.minimum(plan.weight_decay, _MOST_DECAY_IN_A_STEP / plan.learning_rate, dtype=np.float32)
+    optimizer = AdamW(rates, weight_decay=decay, beta_2=plan.beta_2, **shared)
     # Decay would pull factors towards 0 and raw scales towards a standard deviation of 0.7.
     # A mean that its prior already shrinks would get a second prior.
     shrunk = {id(weight.loc) for weight in random_weights_of(model) if not isinstance(weight.prior, Tied)}

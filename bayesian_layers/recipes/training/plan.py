@@ -34,6 +34,7 @@ class Plan:
         random_signs: ensemble members' factors start at +1 or -1.
         crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
         keep_best: ends with the best epoch on the validation rows, of those at the KL's full weight.
+        tolerance: a later epoch counts as the best if its error is within this share of the lowest.
         patience: stops this many epochs after the best one; None runs them all.
         validation_samples: draws in each epoch's validation; enough to rank epochs.
         xla: whether to compile the training step; by default, for a small network with many steps.
@@ -60,6 +61,7 @@ class Plan:
     random_signs: bool = False
     crop_and_flip: bool = False
     keep_best: bool = True
+    tolerance: float = 0.0
     patience: int | None = None
     validation_samples: int = 4
     xla: bool | None = None

@@ -1,7 +1,7 @@
 """Callbacks that choose the epoch to keep, and end training early."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,19 +16,28 @@ class KeepBest(keras.callbacks.Callback):
     Args:
         patience: training stops this many epochs after that one. With None it runs to the end.
         first_epoch: earlier epochs, counted from 0, are never kept.
+        ceiling: given the lowest value so far, the value below which a later epoch is kept instead.
     """
 
-    def __init__(self, monitor: str, patience: int | None = None, *, first_epoch: int = 0) -> None:
+    def __init__(
+        self,
+        monitor: str,
+        patience: int | None = None,
+        *,
+        first_epoch: int = 0,
+        ceiling: Callable[[float], float] = lambda lowest: lowest,
+    ) -> None:
         super().__init__()
-        self._monitor, self._patience, self._first_epoch = monitor, patience or math.inf, first_epoch
+        self._monitor, self._patience = monitor, patience or math.inf
+        self._first_epoch, self._ceiling = first_epoch, ceiling
         self._lowest, self._epoch, self._weights = math.inf, 0, State()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if epoch < self._first_epoch:
             return
-        if logs[self._monitor] < self._lowest:
-            self._lowest, self._weights = float(logs[self._monitor]), snapshot(self.model.weights)
-            self._epoch = epoch
+        if (value := float(logs[self._monitor])) < self._ceiling(self._lowest):
+            self._lowest, self._epoch = min(self._lowest, value), epoch
+            self._weights = snapshot(self.model.weights)
         elif epoch - self._epoch >= self._patience:
             self.model.stop_training = True
 
