@@ -22,6 +22,13 @@ _MOST_STEPS_PER_EXECUTION = 200
 _FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many steps of a small network.
 
 
+class _ValidateWithoutXLA(keras.callbacks.Callback):
+    """Turns XLA off once the training step has been made: validation runs too seldom to repay compiling."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.model.jit_compile = False
+
+
 def fit(
     setup: TrainingSetup,
     model: BayesianModel,
@@ -56,10 +63,6 @@ def fit(
         steps_per_execution=steps_per_execution(plan.steps_per_epoch, most_steps) if groups_steps else 1,
     )
 
-    if pays_to_compile:  # Only training uses XLA: validation runs too seldom to repay compiling.
-        model.make_train_function()
-        model.jit_compile = False
-
     callbacks = list(callbacks)
     if plan.kl_annealing:
         callbacks.append(KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
@@ -68,6 +71,8 @@ def fit(
     elif plan.keep_best:
         callbacks.insert(0, _keeper(setup, by_squared_error=refits_noise))
     watchers, first_epoch = setup.watch(stage, callbacks)
+    if pays_to_compile:
+        watchers.append(_ValidateWithoutXLA())
 
     stream = batches.training_batches(
         problem.train,
