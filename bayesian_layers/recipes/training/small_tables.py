@@ -30,17 +30,22 @@ def for_small_table(plan: Plan, settings: TrainingOptions, problem: TrainingData
     Under that decay the last epoch is seldom worse than any other, and few validation rows cannot tell.
     So it is kept unless it is clearly worse, which also leaves those rows unspoilt for setting the noise.
     """
-    rows = problem.train.rows
-    if not (settings.architecture == "mlp" and problem.is_table and _FEWEST_ROWS <= rows <= _MOST_ROWS):
+    if settings.architecture != "mlp" or (need := need_for_regularization(problem)) is None:
         return plan
-    inputs, targets, *_ = next(iter(problem.train.dataset(_FITTED_ROWS, seed=0)))
-    x, y = np.asarray(problem.preprocess(inputs), np.float64), np.asarray(targets)
-    need = _need_for_classes(x, y) if problem.task == "classification" else _need_for_numbers(x, y)
-    decay = min((_WEAKEST + need * _STRONGEST) / rows, _MOST_DECAY)
+    decay = min((_WEAKEST + need * _STRONGEST) / problem.train.rows, _MOST_DECAY)
     if problem.task == "regression" and not _has_one_noise(settings):
         decay *= _OTHER_LIKELIHOODS
     decay = max(float(f"{decay:.2g}"), plan.weight_decay)  # Rounded, so that all workers agree.
     return dataclasses.replace(plan, weight_decay=decay, tolerance=problem.validation.rows**-0.5)
+
+
+def need_for_regularization(problem: TrainingData) -> float | None:
+    """From 0, for a clear and curved signal, to 1, for a noisy or a linear one. None if no small table."""
+    if not (problem.is_table and _FEWEST_ROWS <= problem.train.rows <= _MOST_ROWS):
+        return None
+    inputs, targets, *_ = next(iter(problem.train.dataset(_FITTED_ROWS, seed=0)))
+    x, y = np.asarray(problem.preprocess(inputs), np.float64), np.asarray(targets)
+    return _need_for_classes(x, y) if problem.task == "classification" else _need_for_numbers(x, y)
 
 
 def _has_one_noise(settings: TrainingOptions) -> bool:
