@@ -5,9 +5,11 @@ FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p'
 
 # Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-floors check install bench bench-tables check-estimators docs
+site_packages = $(1)/bin/python -c "import site; print(site.getsitepackages()[0])"
+
+.PHONY: demo test test-floors test-hub check install bench bench-tables check-estimators docs
 
 # Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
 demo: install
@@ -15,13 +17,17 @@ demo: install
 
 # pip and the checks use one core each, so the two environments are set up side by side.
 test:
-	$(MAKE) --no-print-directory --jobs 2 check .venv-floors/installed
+	$(MAKE) --no-print-directory --jobs 2 check .venv-floors/installed .venv-hub/installed
 	$(call pytest,.venv)
-	$(MAKE) --no-print-directory test-floors
+	$(MAKE) --no-print-directory test-floors test-hub
 
 # The core and export tests, with the oldest TensorFlow, Keras and NumPy that setup.py allows.
 test-floors: .venv-floors/installed
 	$(call pytest,.venv-floors) tests/core -m "not long"
+
+# The tests of pretrained backbones. KerasHub may need an older Keras than the rest are tested on.
+test-hub: .venv-hub/installed
+	$(call pytest,.venv-hub) tests/hub
 
 docs: install
 	$(BIN)/mkdocs build --strict
@@ -62,6 +68,13 @@ install: .venv/installed
 # After .venv, because both editable installs write the same egg-info folder.
 .venv-floors/installed: .venv-floors/pinned | .venv/installed
 	.venv-floors/bin/pip install --quiet --editable . $(FLOORS)
+	touch $@
+
+# It sees the packages of .venv, and holds only those that the extra adds or replaces.
+.venv-hub/installed: .venv/installed | .venv-floors/installed
+	$(PYTHON) -m venv .venv-hub
+	$(call site_packages,.venv) > "$$($(call site_packages,.venv-hub))/venv.pth"
+	.venv-hub/bin/pip install --quiet --editable ".[hub]"
 	touch $@
 
 .venv-peers/installed: .venv/installed

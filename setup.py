@@ -4,6 +4,8 @@ from setuptools import find_packages, setup
 
 NESTED = ("models", "experiments")
 BERT = ["huggingface_hub>=0.25", "safetensors>=0.4"]
+# KerasHub 0.32 does not import on Keras 3.16.0, and its byte-pair tokenizers fail on tokenizers 1.
+HUB = ["keras-hub>=0.32", "keras!=3.16.0", "tokenizers<1", *BERT]
 LITERT = ["ai-edge-litert>=2.4"]
 ONNX = ["tf2onnx>=1.17", "onnx>=1.24", "onnxruntime>=1.32"]
 
@@ -41,9 +43,11 @@ setup(
         "pillow>=10.1",
         "matplotlib>=3.9",
         "jinja2>=3.1",
+        "tqdm>=4.66",
     ],
     extras_require={
         "bert": BERT,
+        "hub": HUB,
         "litert": LITERT,
         "onnx": ONNX,
         "tensorboard": ["tensorboard"],

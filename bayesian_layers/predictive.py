@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
@@ -229,6 +229,7 @@ class Stage(Configurable):
     """
 
     output: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    reads_features: ClassVar[bool] = False  # `outputs_for` then gets each network's features as `inputs`.
 
     def get_config(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_config().items() if k != "output" or v is not None}

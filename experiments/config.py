@@ -8,7 +8,7 @@ from typing import Any
 
 from bayesian_layers.recipes.options import TrainingOptions
 
-EXTRA_SCORES = ("mahalanobis", "odin")
+EXTRA_SCORES = ("knn", "relative-mahalanobis", "mahalanobis", "odin")
 EXPORTS = ("litert", "onnx")
 LIKELIHOODS = (
     "gaussian",
@@ -61,7 +61,7 @@ class Settings(Reading, TrainingOptions):
     validation: Sequence[str] = ()
     test: Sequence[str] = ()
     ood: Sequence[str] = ()
-    extra_scores: Sequence[str] = EXTRA_SCORES
+    extra_scores: Sequence[str] = EXTRA_SCORES[:2]
     shift: str | None = None
     shift_rows: int = 1000
     label_counts: str | None = None
@@ -123,19 +123,26 @@ class Settings(Reading, TrainingOptions):
                 raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")
 
     @property
+    def names_backbone(self) -> bool:
+        """Whether `--pretrained` stands alone, and so puts a frozen backbone under images or text."""
+        return self.model == "mlp" and self.pretrained != Settings.pretrained
+
+    @property
     def _works_on_pixels(self) -> bool:
         return bool(self.crop_and_flip or self.augmix or self.shift)
 
     @property
     def folder(self) -> Path:
         """`--out`, or else `runs/DATA-MODEL`."""
-        return Path(self.out or Path("runs", f"{Path(self.data[0]).stem or 'data'}-{self.model}"))
+        model = Path(self.pretrained).name if self.names_backbone else self.model
+        return Path(self.out or Path("runs", f"{Path(self.data[0]).stem or 'data'}-{model}"))
 
     @property
     def reading(self) -> dict[str, Any]:
         """The keyword arguments of `load_problem`."""
         names = ("validation", "test", "ood", "task", "split_by", "seed", *vars(Reading()))
         wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
+        wants = "text" if self.names_backbone and self.text_column else wants
         wants = "image" if self._works_on_pixels else wants
         return {name: getattr(self, name) for name in names} | {"wants": wants}
 

@@ -1,5 +1,6 @@
 """Architectures that take the method as an argument and return a bare Keras network."""
 
+from bayesian_layers.models.backbone import Backbone
 from bayesian_layers.models.bert import bert, tokenizer_of
 from bayesian_layers.models.bert_checkpoint import BertConfig
 from bayesian_layers.models.bert_tokenizer import BertTokenizer
@@ -7,10 +8,12 @@ from bayesian_layers.models.convert import Conversion, convert
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 from bayesian_layers.models.lenet import lenet
 from bayesian_layers.models.mlp import mlp
+from bayesian_layers.models.pretrained import pretrained
 from bayesian_layers.models.unet import unet
 from bayesian_layers.models.wide_resnet import wide_resnet
 
 __all__ = [
+    "Backbone",
     "BertConfig",
     "BertTokenizer",
     "Conversion",
@@ -20,6 +23,7 @@ __all__ = [
     "layer_factory",
     "lenet",
     "mlp",
+    "pretrained",
     "tokenizer_of",
     "unet",
     "wide_resnet",

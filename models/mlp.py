@@ -24,7 +24,7 @@ def mlp(
         input_shape: the shape of one example, or a Keras tensor to build on.
         num_outputs: the number of logits or likelihood parameters.
         hidden_units: the width of each hidden layer.
-        dropout: the rate of training-only dropout after each hidden layer.
+        dropout: the rate of training-only dropout after each hidden layer; with none, on the inputs.
         method: a method's name or a `LayerFactory`.
         **options: the method's options, such as `ensemble_size`.
     """
@@ -34,5 +34,7 @@ def mlp(
         x = keras.layers.Flatten()(x)
     for units in hidden_units:
         x = layers.dense(units, activation="relu")(x)
+        x = layers.dropout(dropout)(x)
+    if not hidden_units:
         x = layers.dropout(dropout)(x)
     return finish(x, num_outputs, layers, "mlp")

@@ -2,7 +2,8 @@
 
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate
-from bayesian_layers.evaluation.ood import ODIN, Mahalanobis, ood_scores
+from bayesian_layers.evaluation.feature_scores import Mahalanobis, NearestNeighbors, RelativeMahalanobis
+from bayesian_layers.evaluation.ood import ODIN, ood_scores
 from bayesian_layers.evaluation.under_shift import ShiftEvaluation, evaluate_shift
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Mahalanobis",
+    "NearestNeighbors",
+    "RelativeMahalanobis",
     "ShiftEvaluation",
     "evaluate",
     "evaluate_shift",

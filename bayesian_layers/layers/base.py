@@ -73,6 +73,22 @@ class Layer(keras.layers.Layer):
         """Refreshes values derived from the weights, such as spectral norms. Called after training."""
 
 
+class FeatureLayer(Layer):
+    """A network's first layer, whose outputs stand for the rows, as a pretrained backbone's do.
+
+    Out-of-distribution scores read them. While it is frozen, its weights are no part of what a GP head's
+    posterior is checked against, so that a head is current with it and without it.
+    """
+
+    def new_input(self) -> keras.KerasTensor:
+        """A fresh `keras.Input` for what the layer takes."""
+        raise NotImplementedError
+
+    def serving_signatures(self) -> dict[str, Any]:
+        """Further signatures for a SavedModel, as `preprocessors` of `BayesianModel.export`."""
+        return {}
+
+
 class VariationalLayer(Layer):
     """A layer with a prior: it adds kl_weight · KL / N to the loss, once however often it is called.
 
@@ -172,8 +188,8 @@ class PosteriorLayer(Layer):
 class Features(NamedTuple):
     """One batch of the pass, as a `PosteriorLayer` sees it.
 
-    A network that is random below the layer gives each row once for each of a few draws, with the row's
-    weight divided among them.
+    The layers below run with their noise off. If they are an ensemble, each row comes once for each member,
+    with its weight divided among them.
     """
 
     inputs: tf.Tensor

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers.likelihoods import Likelihood
-from bayesian_layers.model.bayesian_model import BayesianModel
+from bayesian_layers.model.bayesian_model import OWN_SEED, BayesianModel
 from bayesian_layers.model.outputs import SINGLE
 
 
@@ -24,6 +26,12 @@ def reader_of(model: BayesianModel) -> Reader:
 def require_fitted(model: BayesianModel) -> None:
     """Raises for a GP posterior that is missing or stale."""
     model._require_fitted()
+
+
+def features_of(model: BayesianModel, inputs: Any, samples: int | None = None) -> list[tf.Tensor]:
+    """Each network's features of one checked batch, `[rows, width]`, averaged over the draws."""
+    model._require_fitted()
+    return model._answering("features", samples, OWN_SEED)(inputs)
 
 
 def prepare_steps(model: BayesianModel, x: Any, y: Any) -> None:

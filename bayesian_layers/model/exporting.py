@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.sampling import trial_draw
 from bayesian_layers._files import atomic_path, local_path
 from bayesian_layers._inputs.batch import unpack
@@ -20,6 +21,7 @@ from bayesian_layers._inputs.sources import Data
 from bayesian_layers.export import NotPortable, Servable
 from bayesian_layers.export.flat import Flat, flattened, warn_if_large
 from bayesian_layers.export.saved_model import require_free, write_saved_model
+from bayesian_layers.layers.base import FeatureLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.metrics import (
     ExpectedCalibrationError,
@@ -74,7 +76,7 @@ class Export:
         if self.format == SAVED_MODEL:
             require_free(path, overwrite)
             servable = self._servable(self._checked_spec(input_signature), "summary")
-            return write_saved_model(self.model, path, servable, self.preprocessors or {})
+            return write_saved_model(self.model, path, servable, self._signatures(servable.spec))
         if local_path(path).exists() and not (overwrite and local_path(path).is_file()):
             raise FileExistsError(f"'{path}' exists. Choose another path; `overwrite=True` replaces a file.")
         try:
@@ -86,6 +88,18 @@ class Export:
         with atomic_path(path) as staged:
             staged.write_bytes(content)
         return report
+
+    def _signatures(self, spec: Any) -> dict[str, Any]:
+        """Those asked for, and those of a backbone that the network's one input is made for."""
+        offered: dict[str, Any] = {}
+        for front in layers_of(self.model.network, FeatureLayer):
+            own = front.new_input()
+            if isinstance(spec, tf.TensorSpec) and (spec.shape.as_list(), spec.dtype) == (
+                [*own.shape],
+                own.dtype,
+            ):
+                offered |= front.serving_signatures()
+        return offered | dict(self.preprocessors or {})
 
     def _checked_spec(self, input_signature: Any) -> Any:
         spec = self.reader.signature.serving_specs(input_signature)

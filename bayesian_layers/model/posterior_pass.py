@@ -19,7 +19,7 @@ from bayesian_layers._inputs.batch import pieces, rows_in, take_rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import NO_ROWS, Data
 from bayesian_layers._inputs.weights import spread
-from bayesian_layers.layers.base import Features, Layer, PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.base import FeatureLayer, Features, Layer, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model.compiled import Compiled
 from bayesian_layers.model.outputs import SINGLE, Outputs, output_mask
@@ -157,6 +157,9 @@ def _hash_weights(network: keras.Layer) -> tf.Tensor:
     """Whole-number arithmetic on the weights' bits: the same on any machine, and never 0."""
     ignored = {id(v) for layer in layers_of(network, PosteriorLayer) for v in layer.posterior_weights()}
     ignored |= {id(layer.known_examples) for layer in layers_of(network, VariationalLayer)}
+    ignored |= {
+        id(v) for one in layers_of(network, FeatureLayer) if not one.trainable_weights for v in one.weights
+    }
     entries = [tf.zeros([0])]
     for variable in network.weights:
         size = math.prod(variable.shape)

@@ -18,12 +18,14 @@ from bayesian_layers._inputs.signature import Signature
 from bayesian_layers.export import Servable
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model.compiled import Compiled, SettingsWatcher
+from bayesian_layers.model.features import flat, with_features
 from bayesian_layers.model.objective import added_loss
 from bayesian_layers.model.outputs import Drawn, Outputs, output_key
 from bayesian_layers.predictive import Predictive, Stage
 
 _SEED = tf.TensorSpec([], tf.int64)
 _FLAG = "flag:"  # Marks what a layer recorded with `flag_rows`, among a draw's results.
+_FEATURES = "features"
 _STOCK_NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "LSTMCell", "GRUCell")
 
 
@@ -31,8 +33,8 @@ class Request(NamedTuple):
     """What to compute for a batch. With the inputs' specs and the layers' settings, it is a trace's key.
 
     Attributes:
-        result: `"draws"`, each output's `Drawn`; `"validation"`, that and the loss that layers added; or
-            `"summary"`, what `predict` returns.
+        result: `"draws"`, each output's `Drawn`; `"validation"`, that and the loss that layers added;
+            `"summary"`, what `predict` returns; or `"features"`, each network's mean features.
     """
 
     result: str
@@ -110,9 +112,18 @@ class Predictor:
     def _versions(self, request: Request) -> tuple[int, int]:
         return self.layer_settings.version(), request.result == "summary" and self.stage_settings.version()
 
+    def _reads_features(self, request: Request) -> bool:
+        is_wanted = request.result == "summary" and any(stage.reads_features for stage in self.stages)
+        return is_wanted or request.result == "features"
+
     def _draws(self, request: Request, like: Any) -> Draws:
+        reads_features = self._reads_features(request)
+
         def read(network: keras.Layer, returned: Any, draw: Draw) -> Tensors:
+            returned, features = returned if reads_features else (returned, None)
             found = self._outputs.read_draw(returned, draw)
+            if reads_features:
+                found[_FEATURES] = flat(features)
             for name, rows in draw.flags:
                 found[_FLAG + name] = found.get(_FLAG + name, False) | rows
             if request.result == "validation":
@@ -120,12 +131,17 @@ class Predictor:
             return found
 
         networks = networks_of(self._network)
-        draws = Draws(networks, like, read, request.samples)
-        if draws.count == 1 < request.samples and request.result != "validation":
+        draws = Draws(
+            [*map(with_features, networks)] if reads_features else networks, like, read, request.samples
+        )
+        if draws.count == 1 < request.samples and request.result in ("draws", "summary"):
             _warn_of_stock_noise(networks[0])
         return draws
 
     def _finish(self, request: Request, x: Any, found: list[Tensors]) -> Any:
+        features = [tf.reduce_mean(one[_FEATURES], 1) for one in found if _FEATURES in one]
+        if request.result == "features":
+            return features
         drawn = self._outputs.assemble(found)
         if request.result == "validation":
             return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
@@ -135,7 +151,7 @@ class Predictor:
         for name, predictive in self.predictives(drawn).items():
             own = predictive.summary()
             for stage in self._stages_of(name):
-                own |= stage.outputs_for(predictive, x)
+                own |= stage.outputs_for(predictive, features if stage.reads_features else x)
             summary |= {output_key(name, key): value for key, value in own.items()}
         for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
             flags = tf.concat([one[key] for one in found if key in one], 1)
@@ -145,7 +161,12 @@ class Predictor:
 
     def _on_one_device(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
         like, versions = self._signature.spec_for(x), self._versions(request)
-        key = (request.samples, request.result == "validation", *tf.nest.flatten(like))
+        key = (
+            request.samples,
+            request.result == "validation",
+            self._reads_features(request),
+            *tf.nest.flatten(like),
+        )
 
         def trace() -> Draws:
             if not all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(like)):

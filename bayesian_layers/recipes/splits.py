@@ -106,7 +106,7 @@ class ArraySplit(StoredSplit):
         return ArraySplit(*self.arrays(), self.weight)
 
     def take(self, rows: np.ndarray) -> ArraySplit:
-        return ArraySplit(
+        return type(self)(
             take_rows(self.x, rows), self.y[rows], None if self.weight is None else self.weight[rows]
         )
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from bayesian_layers.experiments.config import EXPORTS, LIKELIHOODS, STRATEGIES, Settings
+from bayesian_layers.experiments.config import EXPORTS, EXTRA_SCORES, LIKELIHOODS, STRATEGIES, Settings
 from bayesian_layers.experiments.reproduce import reproduction_names
 from bayesian_layers.recipes.methods import RECIPES
 
@@ -104,7 +104,8 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--extra-scores",
         type=_names,
         metavar="NAME,...",
-        help=f"scores for --ood that cost further passes (default: {','.join(Settings.extra_scores)})",
+        help=f"further scores for --ood: any of {', '.join(EXTRA_SCORES)} "
+        f"(default: {','.join(Settings.extra_scores)})",
     )
     add(
         "--shift",
@@ -142,7 +143,9 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--pretrained",
         metavar="NAME",
-        help=f"a Hugging Face name or a folder (default: {Settings.pretrained})",
+        help="a Hugging Face name, a KerasHub preset or a folder. Alone, a frozen backbone for images or "
+        f"text, such as facebook/dinov2-small. With --model bert, its weights "
+        f"(default: {Settings.pretrained})",
     )
     add("--max-length", **_COUNT, help="the most tokens that BERT reads of a text")
     add("--pooling", choices=("mean", "cls"), help=f"of BERT's tokens (default: {Settings.pooling})")

@@ -51,8 +51,17 @@ def _load_model(folder: Path) -> Any:
         ) from error
 
 
+def _without_backbone(model: Any, x: Any) -> tuple[Any, Any]:
+    """Under a frozen backbone, the head and the rows' features. So every photo is read first."""
+    from bayesian_layers.models.backbone_heads import Precomputed, backbone_of, mount
+
+    if (backbone := backbone_of(model)) is None:
+        return model, x
+    return mount(Precomputed(backbone.width), model), backbone.features(x, cache=False)
+
+
 def _columns(model: Any, batch: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
-    from bayesian_layers.model.access import reader_of
+    from bayesian_layers.model.access import features_of, reader_of
 
     names = np.array([*map(as_text, schema.class_names), ""], object)
     if schema.task == "regression":
@@ -69,7 +78,9 @@ def _columns(model: Any, batch: Any, predictive: Any, schema: Schema) -> dict[st
     inputs = next(reader_of(model).inputs(batch, len(predictive)))
     for stage in model.stages:
         stage.check_inputs(inputs)
-        for name, value in stage.outputs_for(predictive, inputs).items():
+        for name, value in stage.outputs_for(
+            predictive, features_of(model, inputs) if stage.reads_features else inputs
+        ).items():
             value = np.asarray(value)
             if value.size == len(value):
                 columns[name] = names[value] if name in _CLASS_OUTPUTS else value.reshape(-1)
@@ -131,7 +142,7 @@ def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
 def _batches(model: Any, x: Features, schema: Schema, size: int) -> Iterator[Any]:
     for start in range(0, count_rows(x), size):
         batch = take_rows(x, slice(start, start + size))
-        if schema.kind == "text":
+        if schema.kind == "text" and np.asarray(batch).dtype == object:
             from bayesian_layers.experiments.training.text_model import encode_texts
 
             batch = encode_texts(model, np.asarray(batch))
@@ -158,7 +169,7 @@ def predict(
     x = source.features(schema)
     _missing_note(x, schema, options)
     (key, keys), kept = _row_keys(source, count_rows(x)), _kept_columns(source, keep)
-    model = _load_model(Path(folder))
+    model, x = _without_backbone(_load_model(Path(folder)), x)
     for note in options.notes:
         print(note, file=sys.stderr)
 

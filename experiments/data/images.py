@@ -6,12 +6,14 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.photos import Photos
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.tabular.errors import DataError, listed
@@ -63,7 +65,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(f"{path} is not a readable image ({error}). Remove or replace it.") from error
 
 
-def _decode(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+def _decode(path: Path, height: int, width: int, channels: int, resampling: Image.Resampling) -> np.ndarray:
     """uint8 `[height, width, channels]`: upright, 8-bit, and with white behind any transparency."""
     with _opened(path) as file:
         file.draft(None, (2 * max(height, width),) * 2)  # JPEG decodes far faster at a fraction of its size.
@@ -78,9 +80,7 @@ def _decode(path: Path, height: int, width: int, channels: int) -> np.ndarray:
             image = Image.fromarray(levels.round().astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize(
-            (width, height), Image.Resampling.BILINEAR
-        )
+        image = image.convert("L" if channels == 1 else "RGB").resize((width, height), resampling)
         return np.asarray(image).reshape(height, width, channels)
 
 
@@ -136,6 +136,8 @@ class ImageSource(Source):
             with _opened(path) as image:
                 sizes.append((image.height, image.width))
                 grey &= image.mode in ("1", "L", "LA") or image.mode[0] in "IF"
+        if self.options.backbone_size:
+            return Schema("image", (*self.options.backbone_size(), 3), 255.0, for_backbone=True)
         median = np.median(sizes, axis=0)
         sides = np.maximum(1, np.round(median * min(1, DEFAULT_SIDE / median.max()))).astype(int).tolist()
         if self.options.image_size:
@@ -144,14 +146,13 @@ class ImageSource(Source):
             self.options.note(f"Images are resized to {sides[1]} x {sides[0]} pixels (see --image-size).")
         return Schema("image", (*sides, 1 if grey else 3), 255.0)
 
-    def features(self, schema: Schema) -> np.ndarray:
+    def features(self, schema: Schema) -> Any:
         shape = image_shape(schema, self.name)
-        size = len(self.files) * np.prod(shape, dtype=float)
-        fix = "Use fewer images or a smaller --image-size."
-        limits.check_size(limits.ARRAY_BYTES, size, "bytes of pixels", self.name, fix)
-        x = np.empty((len(self.files), *shape), np.uint8)
-        for row, path in enumerate(self.files):
-            x[row] = _decode(path, *shape)
+        resampling = Image.Resampling.BICUBIC if schema.for_backbone else Image.Resampling.BILINEAR
+        photos = Photos(np.array(self.files, object), shape, lambda path: _decode(path, *shape, resampling))
+        if schema.for_backbone:
+            return photos
+        x = photos.decoded(self.name)
         return x if schema.pixel_max == 255 else x * np.float32((schema.pixel_max or 255) / 255)
 
     def labels(self, schema: Schema) -> Labels:

@@ -13,6 +13,7 @@ from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.natural_shift import held_out_rows
 from bayesian_layers.experiments.data.opening import open_source
 from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.photos import Photos, PhotoSplit
 from bayesian_layers.experiments.data.problem import Problem
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels, Role, Source
@@ -64,7 +65,8 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     """Reads each source as the schema describes, and concatenates the rows."""
     if stream := _stream(sources):
         return stream.stream(schema, labelled=labelled)
-    xs, ys = [], []
+    xs: list[Any] = []
+    ys = []
     for source in sources:
         if labelled:
             labels, rows = _known_labels(source, schema)
@@ -77,7 +79,8 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     y = np.concatenate(ys)
     if not labelled and schema.task == "regression":
         y = y[:, None].astype(np.float32)
-    split = ArraySplit(join_rows(xs), y)
+    are_photos = all(isinstance(x, Photos) for x in xs)
+    split = PhotoSplit(Photos.joined(xs), y) if are_photos else ArraySplit(join_rows(xs), y)
     if len(sources) > 1:
         split.parts = tuple((source.name, len(part)) for source, part in zip(sources, ys, strict=True))
     return split
@@ -91,7 +94,7 @@ def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions
             f"{name} holds {schema.kind} data, and the model or options need {options.wants} data. "
             f"Use --model {model}, without options for images."
         )
-    if schema.kind == "text" and options.wants is None:
+    if schema.kind == "text" and options.wants is None and not options.backbone_size:
         raise DataError(f"{name} holds text. Add --model bert.")
     if not schema.columns and (options.categorical or options.ignore):
         raise DataError(f"--categorical and --ignore name a table's columns, and {name} is not a table.")
@@ -151,7 +154,7 @@ def load_problem(
     Args:
         wants: "image" or "text" if the model needs that kind of input.
         schema: That of a run to resume, in place of the one that the data suggests.
-        **reading: the fields of `Reading`.
+        **reading: further fields of `ReadOptions`.
 
     Raises:
         DataError: For anything in the data or the flags that would spoil training.

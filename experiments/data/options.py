@@ -1,6 +1,7 @@
 """The options that the file readers take."""
 
 import dataclasses
+from collections.abc import Callable
 
 from bayesian_layers.experiments.config import Reading
 from bayesian_layers.tabular.errors import DataError
@@ -16,11 +17,17 @@ _ADVICE = Advice(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions(Reading):
-    """The flags that say how files are read. Readers add their messages for the user to `notes`."""
+    """The flags that say how files are read. Readers add their messages for the user to `notes`.
+
+    Attributes:
+        backbone_size: under a pretrained backbone, gives the height and width of its images. Only a reader
+            of images calls it, since that loads the backbone.
+    """
 
     split_column: str | None = None
     task: str | None = None
     wants: str | None = None
+    backbone_size: Callable[[], tuple[int, int]] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:

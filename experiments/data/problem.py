@@ -25,6 +25,7 @@ class Problem:
         fingerprint: Changes when the content or order of any split does.
         notes: Sentences for the user on how the data was read.
         shifted: Labelled rows held out by a column, such as the latest ones, to score under natural shift.
+        calibration: Rows that choose nothing but the conformal bound.
     """
 
     name: str
@@ -39,6 +40,11 @@ class Problem:
     fingerprint: str
     notes: tuple[str, ...]
     shifted: Split | None = None
+    calibration: Split | None = None
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Split)}
 
     @property
     def kind(self) -> Kind:
@@ -95,3 +101,25 @@ class Problem:
 
             return TableEncoder(**self.statistics)(inputs)
         return keras.layers.Rescaling(**self.statistics, dtype="float32")(inputs)
+
+    # Under a frozen backbone the rows are features, and a subclass goes between them and the user's own.
+
+    @property
+    def raw(self) -> "Problem":
+        """The problem with the rows that a saved model takes."""
+        return self
+
+    def prepare(self) -> None:
+        """Does any slow work on the rows, once the flags have been checked."""
+
+    def encode(self, x: Any) -> Any:
+        """Inputs like those of `raw`, as this problem has them."""
+        return x
+
+    def for_saving(self, model: Any) -> Any:
+        """A model that was trained on this problem's rows, for those of `raw`."""
+        return model
+
+    def for_scoring(self, model: Any) -> Any:
+        """A saved model, for this problem's rows."""
+        return model

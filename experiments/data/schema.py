@@ -31,6 +31,7 @@ class Schema(Description):
     | `text` | a string |
 
     The model predicts the target less `target_origin`, which is 0 unless float32 would merge its values.
+    With `for_backbone`, image files are read as they are needed, and resized as the backbone would do it.
     """
 
     kind: Kind
@@ -40,6 +41,7 @@ class Schema(Description):
     task: Task = "classification"
     class_names: tuple[str, ...] = ()
     target_origin: float = 0.0
+    for_backbone: bool = False
 
     def identity(self) -> bytes:
         return json.dumps({name: getattr(self, name) for name in _IDENTITY}).encode()

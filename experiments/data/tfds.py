@@ -177,7 +177,9 @@ class TfdsSource(Source):
         if not self.streams:
             return dataclasses.replace(self._in_memory.describe(), target=self.y_key)
         height, width, channels = self.builder.info.features[self.x_key].shape
-        if self.options.image_size or None in (height, width):
+        if self.options.backbone_size and None in (height, width):
+            height, width = self.options.backbone_size()
+        elif not self.options.backbone_size and (self.options.image_size or None in (height, width)):
             height = width = self.options.image_size or DEFAULT_SIDE
             self.options.note(f"Images are resized to {width} x {height} pixels (see --image-size).")
         return Schema("image", (height, width, 3 if channels >= 3 else 1), 255.0, target=self.y_key)

@@ -11,6 +11,10 @@ Results = dict[str, Any]
 def title_of(key: str) -> str:
     """A score's or a corruption's name, as it is written in prose."""
     special = {"odin": "ODIN", "gp_variance": "GP variance", "dempster_shafer": "Dempster-Shafer"}
+    special |= {
+        "knn": "Nearest neighbours",
+        "relative-mahalanobis": "Relative Mahalanobis",
+    }
     return special.get(key, key.replace("_", " ").capitalize().replace("Jpeg", "JPEG"))
 
 

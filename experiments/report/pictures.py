@@ -23,7 +23,13 @@ from bayesian_layers.experiments.report.comparison import (
     title_of,
 )
 
-_SIGNED_SCORES = ("energy", "odin")  # These do not crowd towards zero.
+_SIGNED_SCORES = (
+    "energy",
+    "odin",
+    "knn",
+    "relative-mahalanobis",
+    "attached",
+)  # These do not crowd towards zero.
 
 
 class Picture(NamedTuple):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from bayesian_layers.calibration import fit_conformal
@@ -10,20 +9,12 @@ from bayesian_layers.calibration.conformal.quantile import rows_needed
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.recipes.splits import Split
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ConformalProblem(Problem):
-    """A problem with `calibration` rows, which choose nothing but the conformal bound."""
-
-    calibration: Split
-
-
-def set_aside(problem: Problem, settings: Settings, encode: Callable[[Problem], Problem]) -> Problem:
-    """`encode(problem)`, and under `--conformal` with half of the validation rows kept for the bound."""
+def set_aside(problem: Problem, settings: Settings) -> Problem:
+    """Under `--conformal`, keeps half of the validation rows for the bound."""
     if settings.conformal is None:
-        return encode(problem)
+        return problem
     _by(problem, settings)
     validation: Any = problem.validation
     if (count := validation.rows // 2) < (needed := rows_needed(settings.conformal)):
@@ -32,11 +23,8 @@ def set_aside(problem: Problem, settings: Settings, encode: Callable[[Problem], 
             f"{count}. Lower the level, or give more rows with --validation."
         )
     note = f"Of those validation rows, {count:,} are kept for the conformal bound, and choose nothing else."
-    rest, kept = (
-        encode(dataclasses.replace(problem, validation=half, notes=(*problem.notes, note)))
-        for half in validation.partition([count], settings.seed, stratify=False)
-    )
-    return ConformalProblem(**vars(rest), calibration=kept.validation)
+    rest, kept = validation.partition([count], settings.seed, stratify=False)
+    return dataclasses.replace(problem, validation=rest, calibration=kept, notes=(*problem.notes, note))
 
 
 def attach_bound(model: BayesianModel, problem: Any, settings: Settings) -> None:

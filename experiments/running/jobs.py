@@ -1,5 +1,7 @@
 """Makes a `Job` for each method, and refuses flags that do not suit the data or the method."""
 
+import dataclasses
+
 import tensorflow as tf
 
 from bayesian_layers.experiments.config import RunError, Settings
@@ -7,6 +9,7 @@ from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.running.conformal import set_aside
 from bayesian_layers.experiments.scoring import check_scoring
 from bayesian_layers.experiments.training.cifar import cifar_plan
+from bayesian_layers.experiments.training.frozen_backbone import FeatureProblem, head_plan
 from bayesian_layers.experiments.training.resumable import ResumableJob
 from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.recipes.suitability import check_job
@@ -15,11 +18,17 @@ from bayesian_layers.recipes.training.plan import default_plan
 
 def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Strategy) -> list[ResumableJob]:
     """One job for each name in `--method`, in that order."""
-    text = None
+    text, problem = None, set_aside(problem, settings)
     if settings.architecture == "bert":
         text = TextModel(settings.pretrained, max_length=settings.max_length, pooling=settings.pooling)
-    is_static = settings.strategy == "tpu"
-    problem = set_aside(problem, settings, lambda raw: text.encode(raw, static=is_static) if text else raw)
+        problem = text.encode(problem, static=settings.strategy == "tpu")
+    elif settings.names_backbone and problem.kind in ("image", "text"):
+        if settings.crop_and_flip or settings.augmix:
+            raise RunError("A frozen backbone sees each image once. Leave out --crop-and-flip and --augmix.")
+        problem = FeatureProblem.of(problem, settings)
+    elif settings.pretrained != Settings.pretrained:
+        note = "--pretrained is not used. It is for images or a --text-column, alone or with --model bert."
+        problem = dataclasses.replace(problem, notes=(*problem.notes, note))
     if settings.strategy == "tpu" and problem.has_strings:
         raise RunError("A TPU cannot read the table's categories. Use another --strategy, or --ignore them.")
     if settings.augmix and problem.task != "classification":
@@ -35,6 +44,8 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
             if settings.recipe
             else default_plan(settings, *size, problem.task)
         )
+        if isinstance(problem, FeatureProblem):
+            plan = head_plan(plan, settings)
         job = ResumableJob(
             method=method,
             problem=problem,

@@ -22,7 +22,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     sources = (*settings.data, *settings.validation, *settings.test, *settings.ood)
     # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
     problem = _load(settings) if all(map(os.path.isfile, sources)) else None
-    if settings.architecture in ("lenet", "wrn"):
+    if settings.architecture in ("lenet", "wrn") or settings.names_backbone:
         speed_up_convolutions()
     import_tensorflow_quietly()
     from bayesian_layers.experiments.devices.strategies import is_chief, make_strategy, require_agreement
@@ -44,6 +44,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
             print(*problem.notes, f"Writing to {settings.folder}", sep="\n", flush=True)
             for job in jobs:
                 damage.repair(job.folder, problem.schema)
+        problem.prepare()
         for job in jobs:
             if job.method in pending:
                 train_and_save(job)
@@ -61,14 +62,21 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
 
 def _load(settings: Settings) -> Problem:
     """Reads the data. A run that an earlier version began goes on with the columns that it chose then."""
-    problem = load_problem(settings.data, **settings.reading)
+
+    def backbone_size() -> tuple[int, int]:
+        from bayesian_layers.experiments.training.frozen_backbone import backbone_for  # Loads TensorFlow.
+
+        return backbone_for(settings, "image").size
+
+    reading = settings.reading | ({"backbone_size": backbone_size} if settings.names_backbone else {})
+    problem = load_problem(settings.data, **reading)
     before = folder.stored_fingerprint(settings.folder)
     stored = next(settings.folder.glob(f"*/{FILE_NAME}"), None)
     if stored and before not in (None, problem.fingerprint):
         with contextlib.suppress(DataError):  # It is other data, which `folder.claimed` will say.
             schema = Schema.load(stored.parent)
             if schema.columns and not schema.header:  # Only the first release stored no header.
-                return load_problem(settings.data, schema=schema, **settings.reading)
+                return load_problem(settings.data, schema=schema, **reading)
     return problem
 
 

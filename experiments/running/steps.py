@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from bayesian_layers.experiments.config import EXTRA_SCORES, Settings
+from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.conformal import attach_bound
@@ -16,8 +16,11 @@ from bayesian_layers.experiments.running.device_files import export_for_devices
 from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
 from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
+from bayesian_layers.models.backbone_heads import backbone_of, head_of
 from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.training.finishing import without_optimizer
+
+_FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # Of scores that do not say.
 
 
 def train_and_save(job: ResumableJob) -> None:
@@ -27,6 +30,7 @@ def train_and_save(job: ResumableJob) -> None:
     with training_scope(job.strategy, job.settings.strategy):
         model = without_optimizer(RECIPES.get(job.method).train(job))
     attach_bound(model, job.problem, job.settings)
+    model = job.problem.for_saving(model)
     if is_chief(job.strategy):
         job.problem.schema.save(job.folder)
         model.save(job.folder / "model.keras")
@@ -40,7 +44,9 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     """Exports and scores the saved file itself, on one device, so that each row counts exactly once."""
     settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
     shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)
-    scored, exported = scores.exists() and _covers(folder.read_json(scores), settings), serving.exists()
+    before = folder.read_json(scores).get("scored_with", _FIRST_SCORING) if scores.exists() else None
+    scoring = _still_wanted(before, settings)
+    scored, exported = before is not None and _covers(before, settings), serving.exists()
     if exports:
         export_for_devices(job)
     if scored and (exported or not exports):
@@ -55,20 +61,28 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
             job.problem,
             ood_score=RECIPES.get(job.method).ood_score,
             seed=settings.seed,
-            **settings.scoring,
+            **scoring,
         )
         if settings.conformal:
-            entry["conformal"] = coverage_figures(model, job.problem, settings.conformal_by)
+            entry["conformal"] = coverage_figures(
+                job.problem.for_scoring(model), job.problem, settings.conformal_by
+            )
         schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
         entry["training"] = {name: getattr(job.plan, name) for name in schedule}
-        if diagnostics := getattr(model.network, "diagnostics", None):  # JSON has no infinity.
+        network = (model if backbone_of(model) is None else head_of(model)).network
+        if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
             entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
-        folder.write_json(scores, entry | {"scored_with": settings.scoring})
+        folder.write_json(scores, entry | {"scored_with": scoring})
 
 
-def _covers(entry: dict[str, Any], settings: Settings) -> bool:
-    """Whether the stored scores include everything that these settings ask for."""
-    before = entry.get("scored_with", {})
+def _still_wanted(before: dict[str, Any] | None, settings: Settings) -> dict[str, Any]:
+    """The flags to score with. An extra score that the folder has is kept."""
+    names = [*(before or {}).get("extra_scores", ()), *settings.extra_scores]
+    return settings.scoring | {"extra_scores": list(dict.fromkeys(names))}
+
+
+def _covers(before: dict[str, Any], settings: Settings) -> bool:
+    """Whether scores made with the flags `before` include everything that these settings ask for."""
     asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
-    has_scores = set(settings.extra_scores) <= set(before.get("extra_scores", EXTRA_SCORES))
+    has_scores = not settings.ood or set(settings.extra_scores) <= set(before["extra_scores"])
     return has_scores and all(before.get(name) == settings.scoring[name] for name in asked)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.evaluation import evaluate, evaluate_shift
-from bayesian_layers.experiments.config import EXTRA_SCORES
+from bayesian_layers.evaluation.feature_distances import OutOfDistribution, mean_distance
+from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.data.votes import read_votes
 from bayesian_layers.experiments.scoring.curves import curves
@@ -13,21 +15,21 @@ from bayesian_layers.experiments.scoring.estimates import as_json
 from bayesian_layers.experiments.scoring.latency import latencies
 from bayesian_layers.experiments.scoring.out_of_distribution import make_scorers, ood_figures
 from bayesian_layers.experiments.scoring.shifted import check_shift, shift_figures
+from bayesian_layers.inference._networks import WeightSamples
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import features_of
 
 VALIDATION_ROWS = 3000
 
 
 def describe(problem: Problem) -> dict[str, Any]:
     """What the report says about the data."""
-    splits = {name: getattr(problem, name) for name in ("train", "validation", "test", "ood", "shifted")}
-    splits["calibration"] = getattr(problem, "calibration", None)
     return {
         "name": problem.name,
         "task": problem.task,
         "target": problem.schema.target,
         "class_names": list(problem.class_names),
-        "rows": {name: int(split.rows) for name, split in splits.items() if split is not None},
+        "rows": {name: int(split.rows) for name, split in problem.splits.items()},
         "notes": list(problem.notes),
     }
 
@@ -47,22 +49,29 @@ def score(
     ood_score: str = "confidence",
     seed: int = 0,
     batch_size: int = 256,
-    extra_scores: Sequence[str] = EXTRA_SCORES,
+    extra_scores: Sequence[str] = Settings.extra_scores,
     shift: str | None = None,
     shift_rows: int = 1000,
     label_counts: str | None = None,
 ) -> dict[str, Any]:
     """Evaluates a trained model on the problem's test, out-of-distribution and shifted rows.
 
-    `ood_score` is the method's fixed score for classes; regression uses `variance`. The others are listed
-    beside it. Each group of figures has `intervals`, their 95% bootstrap intervals.
+    `ood_score` is the method's fixed score for classes; regression uses `variance`, and a model with an
+    attached score uses that. The others are listed beside it. Each group of figures has `intervals`, their
+    95% bootstrap intervals.
     """
     ood_score = ood_score if problem.task == "classification" else "variance"
+    saved, model = model, problem.for_scoring(model)
+    attached = next((stage for stage in model.stages if isinstance(stage, OutOfDistribution)), None)
+    scorers = {} if problem.ood is None else make_scorers(model, problem, extra_scores)
+    if attached:
+        ood_score = attached.distances[0].name
+        scorers[ood_score] = lambda x: mean_distance(attached.distances, features_of(model, x))
     evaluation = evaluate(
         model,
         problem.test.dataset(batch_size),
         ood=None if problem.ood is None else problem.ood.inputs(batch_size),
-        scores={} if problem.ood is None else make_scorers(model, problem, extra_scores),
+        scores=scorers,
         label_counts=read_votes(label_counts, problem) if label_counts else None,
         seed=seed,
     )
@@ -73,14 +82,20 @@ def score(
     }
     if evaluation.ood:
         entry["ood"] = ood_figures(evaluation, ood_score, problem, seed)
+    if attached:
+        found = {"test": evaluation.test_scores, "ood": evaluation.ood_scores}
+        entry["flagged"] = {
+            k: float((v[ood_score] > attached.threshold).mean()) for k, v in found.items() if v
+        }
     if problem.shifted is not None:
         held_out = evaluate_shift(model, [("held out", 1, problem.shifted.dataset(batch_size))], seed=seed)
         entry["shift"] = {"source": "column", **as_json(held_out.mean)}
     elif shift is not None:
         entry["shift"] = shift_figures(model, problem, shift, shift_rows, seed, batch_size)
-    weights: Any = getattr(model.network, "stacks", model.trainable_weights)  # Every stored sample counts.
+    stacks = [stack for stored in layers_of(model, WeightSamples) for stack in stored.stacks]
+    weights = stacks or model.trainable_weights  # Every stored sample counts.
     return entry | {
         "parameters": sum(math.prod(weight.shape) for weight in weights),
-        "latency_ms": latencies([model], problem)[0],
+        "latency_ms": latencies([saved], problem.raw)[0],
         "curves": curves(evaluation, ood_score, model, problem),
     }

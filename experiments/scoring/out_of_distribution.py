@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers.evaluation import ODIN, Evaluation, Mahalanobis
+from bayesian_layers.evaluation import ODIN, Evaluation, Mahalanobis, NearestNeighbors, RelativeMahalanobis
 from bayesian_layers.evaluation.bootstrap import detection_estimates
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.scoring.estimates import as_json
 from bayesian_layers.model import BayesianModel
 
-FEATURE_ROWS = 5000  # For the class means and covariance of the Mahalanobis distance.
+FEATURE_ROWS = 5000  # The training rows that the scores on features are fitted to.
 
 
 def ood_figures(evaluation: Evaluation, ood_score: str, problem: Problem, seed: int) -> dict[str, Any]:
@@ -38,13 +38,18 @@ def _by_source(
 
 
 def make_scorers(model: BayesianModel, problem: Problem, names: Sequence[str]) -> dict[str, Any]:
-    """The `--extra-scores` that apply to this problem. None is used on text, where passes are costly."""
+    """The `--extra-scores` that apply to this problem. None is used under BERT, where passes are costly."""
     scores: dict[str, Any] = {}
-    if "mahalanobis" in names and problem.kind != "text":
-        with _if_possible("mahalanobis"):
-            rows = problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
-            scores["mahalanobis"] = Mahalanobis(model, rows)
-    if "odin" in names and problem.schema.pixel_max and problem.task == "classification":
+    if problem.kind == "text" and not problem.is_table:
+        return scores
+    rows = problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
+    kinds: dict[str, Any] = {"knn": NearestNeighbors, "mahalanobis": Mahalanobis}
+    kinds |= {"relative-mahalanobis": RelativeMahalanobis} if problem.task == "classification" else {}
+    for name in (name for name in names if name in kinds):
+        with _if_possible(name):
+            scores[name] = kinds[name](model, rows)
+    has_pixels = problem.schema.pixel_max and problem.raw is problem
+    if "odin" in names and has_pixels and problem.task == "classification":
         with _if_possible("odin"):
             odin = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
             odin(problem.test.arrays(2)[0])

@@ -33,18 +33,21 @@ def shift_figures(
     """The mean figures over the shifted sets, and those of each severity and each corruption."""
     sets: Iterator[ShiftedSet]
     if source in PUBLISHED:
-        clean, about = problem.test.dataset(batch_size), {}
+        clean, about = problem.raw.test.dataset(batch_size), {}
         sets = (
             ShiftedSet(kind, severity, load_split(problem, [name]).dataset(batch_size))
             for kind, severity, name in published_names(source)
         )
     else:
-        x, y = problem.test.arrays(rows)
+        x, y = problem.raw.test.arrays(rows)
         clean, about = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), {"rows": len(y)}
         if source == "rotation":
             sets = rotated_sets(x, y)
         else:
             sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
+    if problem.raw is not problem:
+        sets = (one._replace(batches=_encoded(problem, one.batches)) for one in sets)
+        clean = _encoded(problem, clean)
     found = evaluate_shift(model, sets, seed=seed)
     by_severity = evaluate_shift(model, [("none", 0, clean)], seed=seed).by_severity | found.by_severity
     return {
@@ -54,3 +57,7 @@ def shift_figures(
         "by_severity": {str(severity): as_json(figures) for severity, figures in by_severity.items()},
         "by_corruption": {name: as_json(figures) for name, figures in found.by_corruption.items()},
     }
+
+
+def _encoded(problem: Problem, batches: Any) -> Iterator[tuple[Any, Any]]:
+    return ((problem.encode(x), y) for x, y in batches)

@@ -12,6 +12,7 @@ from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
 from bayesian_layers.experiments.training.checkpoint import Checkpoint
 from bayesian_layers.experiments.training.text_model import TextModel
+from bayesian_layers.models.backbone_heads import backbone_of, head_of
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.training.progress import Progress
 
@@ -37,9 +38,10 @@ class ResumableJob(Job):
 
     def saved(self, method: str) -> bl.BayesianModel | None:
         path = self.settings.folder / method / "model.keras"
-        return (
-            keras.models.load_model(path) if self.settings.strategy == "default" and path.exists() else None
-        )
+        if self.settings.strategy != "default" or not path.exists():
+            return None
+        model = keras.models.load_model(path)
+        return model if backbone_of(model) is None else head_of(model)
 
     def tell(self, sentence: str) -> None:
         if is_chief(self.strategy):

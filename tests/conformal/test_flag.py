@@ -64,7 +64,7 @@ def test_sets_by_class(table, tmp_path, capsys):
 
 
 def test_the_calibration_rows_are_in_no_other_split(table):
-    problem = set_aside(load_problem(table), Settings(conformal=0.9), lambda raw: raw)
+    problem = set_aside(load_problem(table), Settings(conformal=0.9))
     others = np.concatenate([split.targets() for split in problem.labelled_splits])
     assert problem.calibration.rows + len(others) == 3000
     assert not np.isin(problem.calibration.targets(), others).any()
@@ -75,4 +75,4 @@ def test_the_calibration_rows_are_in_no_other_split(table):
 )
 def test_what_cannot_work_is_refused_before_training(table, flags, words):
     with pytest.raises(RunError, match=words):
-        set_aside(load_problem(table), Settings(**{"conformal": 0.9} | flags), lambda raw: raw)
+        set_aside(load_problem(table), Settings(**{"conformal": 0.9} | flags))

@@ -72,7 +72,7 @@ def test_results_are_those_of_the_saved_model(run):
     assert entry["ood"]["aupr"] == pytest.approx(
         sklearn.metrics.average_precision_score(truth, doubt), abs=1e-4
     )
-    assert {"mahalanobis", "odin", "energy"} < set(entry["ood"]["scores"])
+    assert {"knn", "relative-mahalanobis", "energy"} < set(entry["ood"]["scores"])
     clean, *shifted = (figures["accuracy"] for figures in entry["shift"]["by_severity"].values())
     assert clean == pytest.approx(np.mean(p[:60].argmax(-1) == y[:60]))
     assert 0.5 < entry["shift"]["accuracy"] == pytest.approx(np.mean(shifted))

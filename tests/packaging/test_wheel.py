@@ -53,7 +53,9 @@ def test_every_import_is_declared(wheel):
                 imported.add(node.module.split(".")[0])
     owners = importlib.metadata.packages_distributions()
     outside = imported - sys.stdlib_module_names - {"bayesian_layers"}
-    assert {name for name in outside if declared.isdisjoint(map(canonical, owners.get(name, [])))} == set()
+    assert {
+        name for name in outside if declared.isdisjoint(map(canonical, owners.get(name, [name])))
+    } == set()
 
 
 def test_the_installed_command_runs_beside_a_models_py(wheel, tmp_path):

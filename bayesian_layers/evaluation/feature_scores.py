@@ -1,0 +1,257 @@
+"""Out-of-distribution scores that measure how far a row's features are from those of the training rows."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.spatial
+
+from bayesian_layers._config import require_count
+from bayesian_layers._inputs.weights import row_weight
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.evaluation.feature_distances import (
+    Distance,
+    NeighborDistance,
+    OutOfDistribution,
+    RelativeDistance,
+    mean_distance,
+    unit_length,
+)
+from bayesian_layers.likelihoods import Gaussian
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import features_of, require_one_output
+from bayesian_layers.model.held_out import input_batches, labelled
+
+_MOST_FEATURES = 8192
+_MOST_ENTRIES = 2**23  # Of the training rows' features that are kept, for each network.
+
+
+class _FeatureScore:
+    """Reads each network's features, averaged over draws. Call it on inputs to get `[rows]` scores."""
+
+    def __init__(
+        self, model: BayesianModel, features: keras.Model | None, samples: int | None, batch_size: int | None
+    ) -> None:
+        require_one_output(model, f"`{type(self).__name__}`")
+        self._model, self._samples, self._batch_size = model, samples or model.samples, batch_size
+        self._own = (
+            None if features is None else BayesianModel(features, Gaussian(1.0), samples=self._samples)
+        )
+
+    def _features(self, inputs: Any) -> list[np.ndarray]:
+        own = self._own
+        found = (
+            features_of(self._model, inputs, self._samples) if own is None else [own.predictive(inputs).mean]
+        )
+        flat = [values.numpy().reshape(len(values), -1) for values in found]
+        if (width := max(values.shape[1] for values in flat)) > _MOST_FEATURES:
+            raise ValueError(f"Expected at most {_MOST_FEATURES} features; got {width}. Pool them first.")
+        return flat
+
+    def _labelled_features(self, x: Any, y: Any) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+        """Batches of the rows that count, with their classes. A regression is one class."""
+        for batch in labelled(self._model, x, y).batches(self._batch_size):
+            if (counted := row_weight(batch.masked_weight()).numpy() > 0).any():
+                is_classes = self._model.likelihood.is_classification
+                labels = _class_numbers(batch.y.numpy()) if is_classes else np.zeros(len(counted))
+                yield [values[counted] for values in self._features(batch.x)], labels[counted]
+
+    def _score(self, features: list[np.ndarray]) -> np.ndarray:
+        raise NotImplementedError
+
+    def __call__(self, x: Any) -> np.ndarray:
+        batches = input_batches(self._model, x, self._batch_size)
+        return np.concatenate([self._score(self._features(inputs)) for inputs in batches])
+
+
+class _AttachableScore(_FeatureScore):
+    _distances: list[Distance]
+
+    def _score(self, features: list[np.ndarray]) -> np.ndarray:
+        return mean_distance(self._distances, features).numpy()
+
+    def attach(self, x: Any, *, false_alarm_rate: float = 0.05) -> None:
+        """Adds `ood_score` and `is_ood` to the model's `predict`, and so to its file and its exports.
+
+        It costs no further pass of the network. Training removes it.
+
+        Args:
+            x: inputs like the training rows, but not among them. No foreign ones are needed.
+            false_alarm_rate: a new row like these is flagged with at most this probability.
+        """
+        require_level(false_alarm_rate=false_alarm_rate)
+        if self._own is not None:
+            raise ValueError("A score with its own `features` cannot be attached. Leave that argument out.")
+        scores, needed = self(x), rows_needed(1 - false_alarm_rate)
+        if len(scores) < needed:
+            raise ValueError(
+                f"A false-alarm rate of {false_alarm_rate:g} needs at least {needed} rows; got {len(scores)}."
+            )
+        threshold = conformal_quantile(scores, 1 - false_alarm_rate)
+        self._model.attach(OutOfDistribution(distances=self._distances, threshold=threshold))
+
+
+class NearestNeighbors(_AttachableScore):
+    """The distance to the k-th nearest training row, among features of unit length (Sun et al., 2022).
+
+    The features are a pretrained backbone's, or else the inputs of the network's last layer with weights,
+    averaged over the model's draws. A deep ensemble averages its members' distances. Call the object on
+    inputs to get `[rows]` scores, or `attach` it.
+
+    Args:
+        x: training inputs, as arrays or a data set. A random sample is kept if they have over 8 million
+            features in all.
+        k: by default one for each thousand rows kept, as in the paper.
+        features: a Keras model from the inputs to the features, for another layer or a subclassed network.
+    """
+
+    def __init__(
+        self,
+        model: BayesianModel,
+        x: Any,
+        *,
+        k: int | None = None,
+        features: keras.Model | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(model, features, None, batch_size)
+        require_count(k=k)
+        found = map(self._features, input_batches(model, x, batch_size))
+        each, labels = _sample((values, np.zeros(len(values[0]))) for values in found)
+        if (k := k or max(round(len(labels) / 1000), 1)) > len(labels):
+            raise ValueError(f"Expected `k` to be at most the {len(labels)} rows kept; got {k}.")
+        self._distances = [NeighborDistance(rows.astype(np.float16), k) for rows in each]
+
+
+class RelativeMahalanobis(_AttachableScore):
+    """The Mahalanobis distance to the nearest class, less that to all the rows (Ren et al., 2021).
+
+    Directions that do not tell classes apart cancel, so it suits foreign inputs that resemble the training
+    rows. The covariances are shrunk (Ledoit and Wolf, 2004), so there may be fewer rows than features. The
+    features and the arguments are as for `NearestNeighbors`.
+    """
+
+    def __init__(
+        self,
+        model: BayesianModel,
+        x: Any,
+        y: Any = None,
+        *,
+        features: keras.Model | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(model, features, None, batch_size)
+        if not model.likelihood.is_classification:
+            raise ValueError("RelativeMahalanobis is for classes. For regression use NearestNeighbors.")
+        each, labels = _sample(self._labelled_features(x, y))
+        self._distances = [_relative_distance(rows.astype(np.float64), labels) for rows in each]
+
+
+def _sample(batches: Iterator[tuple[list[np.ndarray], np.ndarray]]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each network's unit-length features, and the labels. Half are dropped whenever there are too many."""
+    kept: list[list[np.ndarray]] = []
+    share, random = 1.0, np.random.default_rng(0)
+
+    def some(parts: list[np.ndarray], probability: float) -> list[np.ndarray]:
+        chosen = random.random(len(parts[0])) < probability
+        return [part[chosen] for part in parts]
+
+    for features, labels in batches:
+        kept.append(some([*(unit_length(values).numpy() for values in features), labels], share))
+        while sum(parts[0].size for parts in kept) > _MOST_ENTRIES:
+            kept, share = [some(parts, 0.5) for parts in kept], share / 2
+    if not sum(len(parts[0]) for parts in kept):
+        raise ValueError("Expected some training rows; got none.")
+    *each, labels = map(np.concatenate, zip(*kept, strict=True))
+    return each, labels
+
+
+def _relative_distance(rows: np.ndarray, labels: np.ndarray) -> RelativeDistance:
+    from sklearn.covariance import ledoit_wolf  # Importing scikit-learn takes a second.
+
+    classes, places = np.unique(labels, return_inverse=True)
+    if not 1 < len(classes) < len(rows):
+        raise ValueError(f"Expected several classes, and more rows than classes; got {len(classes)} classes.")
+    mean = rows.mean(0)
+    centred = rows - mean
+    centres = np.stack([centred[places == place].mean(0) for place in range(len(classes))])
+    covariance = functools.partial(ledoit_wolf, assume_centered=True)
+    within, overall = (_whitening(covariance(part)[0]) for part in (centred - centres[places], centred))
+    return RelativeDistance(*(part.astype(np.float32) for part in (mean, within, centres @ within, overall)))
+
+
+def _whitening(covariance: np.ndarray) -> np.ndarray:
+    """W with W W' the covariance's pseudo-inverse."""
+    variances, directions = np.linalg.eigh(covariance)
+    kept = variances > 1e-10 * variances.max()
+    return directions[:, kept] / np.sqrt(variances[kept])
+
+
+class Mahalanobis(_FeatureScore):
+    """min_k (f - m_k)' S^+ (f - m_k): the squared distance to the nearest class (Lee et al., 2018).
+
+    f is a row's features, as in `NearestNeighbors`; m_k is a class's mean and S the covariance within
+    classes. A regression is one class. Call the object on inputs to get `[rows]` scores.
+
+    Args:
+        x, y: training rows, as arrays or a data set; they are read once, in flat memory.
+        features: a Keras model from the inputs to f, for another layer or a subclassed network.
+    """
+
+    def __init__(
+        self,
+        model: BayesianModel,
+        x: Any,
+        y: Any = None,
+        *,
+        features: keras.Model | None = None,
+        samples: int = 4,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(model, features, samples, batch_size)
+        moments: list[_ClassMoments] = []
+        for found, labels in self._labelled_features(x, y):
+            moments = moments or [_ClassMoments() for _ in found]
+            for each, values in zip(moments, found, strict=True):
+                each.add(values.astype(np.float64), labels)
+        if not moments:
+            raise ValueError("Expected some training rows; got none.")
+        self._fitted = [each.whitened() for each in moments]
+
+    def _score(self, features: list[np.ndarray]) -> np.ndarray:
+        distances = [
+            scipy.spatial.distance.cdist(values @ whitening, centres, "sqeuclidean").min(1)
+            for values, (whitening, centres) in zip(features, self._fitted, strict=True)
+        ]
+        return np.mean(distances, 0)
+
+
+def _class_numbers(targets: np.ndarray) -> np.ndarray:
+    flat = targets.reshape(len(targets), -1)
+    return flat[:, 0] if flat.shape[1] == 1 else flat.argmax(1)
+
+
+class _ClassMoments:
+    """Running sums, about the first row so that a large offset costs no precision."""
+
+    def __init__(self) -> None:
+        self._origin: Any = None
+        self._scatter: Any = 0.0
+        self._classes: dict[Any, Any] = {}
+
+    def add(self, values: np.ndarray, labels: np.ndarray) -> None:
+        self._origin = values[0] if self._origin is None else self._origin
+        values = values - self._origin
+        self._scatter += values.T @ values
+        for label in np.unique(labels):
+            count, total = self._classes.get(label, (0, 0.0))
+            self._classes[label] = count + np.sum(labels == label), total + values[labels == label].sum(0)
+
+    def whitened(self) -> tuple[np.ndarray, np.ndarray]:
+        """W with W W' = S^+, and the class means times W."""
+        counts, totals = (np.array(part) for part in zip(*self._classes.values(), strict=True))
+        means = totals / counts[:, None]
+        whitening = _whitening((self._scatter - means.T @ totals) / counts.sum())
+        return whitening, (means + self._origin) @ whitening

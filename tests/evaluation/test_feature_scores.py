@@ -1,0 +1,67 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.covariance import LedoitWolf
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+
+import bayesian_layers as bl
+from bayesian_layers.evaluation import feature_scores
+
+
+def network():
+    return keras.Sequential([keras.Input((64,)), keras.layers.Dense(9, "tanh"), keras.layers.Dense(10)])
+
+
+def test_the_distance_to_neighbours_is_scikit_learns_averaged_over_members(digits):
+    x, new, _, _ = digits
+    members, expected = [network(), network()], []
+    for member in members:
+        known, asked = (normalize(member.layers[0](rows)) for rows in (x, new))
+        expected.append(NearestNeighbors(n_neighbors=3).fit(known).kneighbors(asked)[0][:, -1])
+    score = bl.evaluation.NearestNeighbors(bl.BayesianModel(members, "categorical"), x, k=3)
+    np.testing.assert_allclose(score(new), np.mean(expected, 0), atol=1e-3)
+
+
+@given(st.integers(0, 99), st.integers(8, 40), st.integers(2, 30))
+def test_the_relative_distance_is_scikit_learns_even_with_fewer_rows_than_features(seed, count, width):
+    rows, new = np.split(normalize(np.random.default_rng(seed).normal(1, 1, (count + 5, width))), [count])
+    labels = np.arange(count) % 3
+    means = np.stack([rows[labels == k].mean(0) for k in range(3)])
+    within = LedoitWolf(assume_centered=True).fit(rows - means[labels])
+    expected = np.min([within.mahalanobis(new - m) for m in means], 0) - LedoitWolf().fit(rows).mahalanobis(
+        new
+    )
+    found = feature_scores._relative_distance(rows, labels)(tf.constant(new, tf.float32))
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-3)
+
+
+def test_a_large_training_set_is_sampled_evenly(monkeypatch):
+    monkeypatch.setattr(feature_scores, "_MOST_ENTRIES", 4000)
+    batches = (([np.ones((100, 4))], np.full(100, number)) for number in range(100))
+    (rows,), labels = feature_scores._sample(batches)
+    assert 400 < len(rows) <= 1000 and abs(labels.mean() - 49.5) < 4
+
+
+@pytest.mark.parametrize("kind", ["NearestNeighbors", "RelativeMahalanobis"])
+def test_an_attached_score_is_saved_and_served_and_keeps_its_false_alarm_rate(kind, digits, tmp_path):
+    x, held_out, y, _ = digits
+    model = bl.BayesianModel(bl.models.mlp([64], 10, hidden_units=[40], method="mc-dropout"), "categorical")
+    before = model.predict(held_out)
+    score = getattr(bl.evaluation, kind)(model, *(x, y)[: 1 + (kind != "NearestNeighbors")])
+    with pytest.raises(ValueError, match="at least 9 rows"):
+        score.attach(held_out[:8], false_alarm_rate=0.1)
+    score.attach(held_out[:199], false_alarm_rate=0.1)
+    after = model.predict(held_out)
+    np.testing.assert_allclose(after["mean"], before["mean"], atol=1e-6)
+    np.testing.assert_allclose(after["ood_score"], score(held_out), atol=1e-3)
+    assert after["is_ood"][:199].sum() in (19, 20)  # The row that is the threshold may round either way.
+    assert 0.03 < after["is_ood"][199:].mean() < 0.2
+
+    model.save(tmp_path / "model.keras")
+    keras.models.load_model(tmp_path / "model.keras").export(tmp_path / "1")
+    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"](inputs=held_out)
+    np.testing.assert_allclose(served["ood_score"], after["ood_score"], atol=1e-3)

@@ -1,0 +1,143 @@
+import io
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import bayesian_layers as bl
+from bayesian_layers.experiments.data.images import _decode
+from bayesian_layers.models import hub as loading
+
+
+@pytest.fixture(scope="module")
+def backbone(tiny_vit):
+    return bl.models.Backbone.load(tiny_vit)
+
+
+def test_features_are_the_class_token_of_normalised_pixels(hub, tiny_vit, backbone, pictures):
+    expected = hub.models.Backbone.from_preset(tiny_vit)(pictures[0] / 127.5 - 1)[:, 0]
+    np.testing.assert_allclose(backbone.features(pictures[0]), expected, atol=1e-5)
+    assert not backbone.trainable_weights
+
+
+def test_a_row_is_computed_once_for_each_set_of_weights(tiny_vit, pictures, monkeypatch, cache):
+    backbone, x, counts = bl.models.Backbone.load(tiny_vit), pictures[0], []
+    first, encode = bl.models.Backbone.load(tiny_vit).features(x[:20]), backbone._encode_function
+    monkeypatch.setitem(vars(backbone), "_encode_function", lambda r: counts.append(len(r)) or encode(r))
+    np.testing.assert_array_equal(backbone.features(x[24::-1])[:4:-1], first)
+    assert sum(counts) == 5
+    backbone.weights[-1].assign(backbone.weights[-1] + 1)
+    np.testing.assert_allclose(backbone.features(x[:20]), first + 1, atol=1e-5)
+    (cache / f"{backbone.digest()}.sqlite").write_bytes(b"damaged" * 99)
+    with pytest.raises(OSError, match="safe to delete"):
+        backbone.features(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda x: x / 255, "pixel_max"), (lambda x: x - 128.0, "pixel_max"), (lambda x: x[0], "height, width")],
+)
+def test_images_of_another_kind_are_refused(backbone, pictures, change, message):
+    with pytest.raises(ValueError, match=message):
+        backbone.features(change(pictures[0]))
+
+
+def plain(width):
+    return bl.models.mlp([width], 3, hidden_units=())
+
+
+@pytest.mark.parametrize("method", ["sngp", "laplace", "ensemble"])
+def test_a_head_answers_the_same_above_its_backbone_which_runs_once(
+    method, backbone, pictures, tmp_path, monkeypatch
+):
+    (x, y), features = pictures, backbone.features(pictures[0])
+    if method == "sngp":
+        head = bl.BayesianModel(bl.models.mlp([12], 3, hidden_units=(), method="sngp"), "categorical")
+        head.fit_posterior(features, y)
+    elif method == "laplace":
+        head = bl.inference.laplace(bl.BayesianModel(plain(12), "categorical"), features, y)
+    else:
+        head = bl.BayesianModel([plain(12), plain(12)], "categorical")
+    head.attach(bl.calibration.Temperature(2.0))
+    backbone.with_head(head).save(tmp_path / "model.keras")
+    model, expected = keras.models.load_model(tmp_path / "model.keras"), head.predict(features)
+    for name, values in model.predict(x).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-4)
+
+    passes = []
+
+    def counted(self, pixels):
+        same = tf.numpy_function(lambda p: passes.append(len(p)) or p, [pixels], tf.float32, stateful=False)
+        return tf.ensure_shape(same, [None, 8, 8, 3])
+
+    monkeypatch.setattr(type(backbone), "_resized", counted)
+    model.predict(x, samples=6)
+    assert passes.count(len(x)) == 1
+
+
+def test_a_head_of_another_width_is_refused(backbone):
+    with pytest.raises(ValueError, match="12 features"):
+        backbone.with_head(bl.BayesianModel(plain(5), "categorical"))
+
+
+def test_the_export_reads_files_as_the_command_does(backbone, tmp_path):
+    model = bl.BayesianModel(bl.models.pretrained(backbone, 3, method="mfvi"), "categorical", samples=2)
+    model.export(tmp_path / "1")
+    signatures = tf.saved_model.load(str(tmp_path / "1")).signatures
+    small = np.random.default_rng(0).integers(60, 200, (3, 4, 4), dtype=np.uint8)
+    photo, files = Image.fromarray(small).resize((30, 20), Image.Resampling.BILINEAR), []
+    for mode in "RGBA", "LA", "L", "P":
+        files.append(tmp_path / f"{mode}.png")
+        (photo.convert("RGB") if mode == "P" else photo).convert(mode).save(files[-1])
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112], exif.endian = orientation, "<>"[orientation % 2]
+        files.append(tmp_path / f"{orientation}.jpg")
+        photo.convert("RGB").save(files[-1], exif=exif, quality=100, subsampling=0)
+    contents = tf.constant([file.read_bytes() for file in files])
+    pixels = backbone.serving_signatures()["image_bytes"](contents)
+    np.testing.assert_allclose(pixels, [_decode(f, 8, 8, 3, Image.Resampling.BICUBIC) for f in files], atol=3)
+    served = signatures["image_bytes"](image_bytes=contents)["mean"]
+    np.testing.assert_allclose(served, model.predict(pixels)["mean"], atol=1e-5)
+    whole = tf.constant(np.asarray(Image.open(io.BytesIO(files[4].read_bytes())), "float32")[None])
+    np.testing.assert_allclose(signatures["serving_default"](image=whole)["mean"], served[4:5], atol=0.01)
+
+
+@pytest.mark.parametrize("preset", ["tiny_distilbert", "tiny_roberta"])
+def test_a_text_model_takes_strings_when_trained_saved_and_served(preset, request, tmp_path):
+    texts = np.array(["a cat", "Cafe au lait on the table", "", "Café au lait on the table"], object)
+    network = bl.models.pretrained(request.getfixturevalue(preset), 2, method="mc-dropout")
+    model = bl.BayesianModel(network, "categorical", samples=2)
+    model.compile()
+    model.fit(texts, np.array([0, 1, 0, 1]), verbose=0)
+    expected = model.predict(texts)["mean"]
+    assert np.abs(expected[0] - expected[1]).max() > 1e-4
+    assert np.allclose(expected[1], expected[3], atol=1e-6) == (preset == "tiny_distilbert")
+    model.save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(model.predict(texts[:1])["mean"], expected[:1], atol=1e-5)  # Less padding.
+    model.export(tmp_path / "1")
+    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
+    np.testing.assert_allclose(served(text=tf.constant(texts))["mean"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "side"),
+    [({"size": 224}, 224), ({"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 200}, 200)],
+)
+def test_a_transformers_checkpoint_gives_its_own_preprocessing(hub, tmp_path, sizes, side):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "dinov2"}))
+    config = sizes | {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.25] * 3}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    pixels = loading._pixels(hub, str(tmp_path))
+    assert pixels.size == (side, side)
+    np.testing.assert_allclose(255 * np.array(pixels.scale) + pixels.offset, [2, 2.4, 2.8])
+
+
+def test_without_the_network_one_line_says_where_to_put_the_files(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match=r"^Cannot load the backbone 'nobody/nothing'.* in a folder.*\.$"):
+        bl.models.Backbone.load("nobody/nothing")

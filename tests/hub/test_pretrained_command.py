@@ -1,0 +1,92 @@
+import csv
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from bayesian_layers.experiments.cli import main
+from bayesian_layers.experiments.data import images, load_problem
+
+
+def write_photos(folder, x, y):
+    for number, (pixels, label) in enumerate(zip(x, y, strict=True)):
+        (folder / f"class {label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"class {label}" / f"{number}.png")
+    return str(folder)
+
+
+def test_a_folder_of_photos_becomes_a_served_model_that_flags_foreign_ones(
+    hub, shared_data, tmp_path, capsys
+):
+    """With ResNet-18, at a third of its usual side to save time."""
+    cifar, digits = np.load(shared_data / "cifar10_train_0.npz"), np.load(shared_data / "mnist_test.npz")
+    rows = np.concatenate([np.flatnonzero(cifar["label"] == label)[:60] for label in (1, 6, 7, 8)])
+    photos = write_photos(tmp_path / "photos", cifar["image"][rows], cifar["label"][rows])
+    foreign = write_photos(tmp_path / "foreign", digits["image"][:20, ..., 0], [0] * 20)
+    flags = ["--pretrained", "timm/resnet18.a1_in1k", "--image-size", "80", "--method", "laplace"]
+    assert main(["run", "--data", photos, "--ood", foreign, *flags, "--out", str(tmp_path / "run")]) == 0
+    scores = json.loads((tmp_path / "run/laplace/scores.json").read_text())
+    assert scores["test"]["accuracy"] > 0.75 and scores["test"]["nll"] < 0.6
+    assert scores["flagged"]["ood"] > 0.8 and scores["flagged"]["test"] < 0.2
+
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "run/laplace"), foreign]) == 0
+    printed = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    serve = tf.saved_model.load(str(tmp_path / "run/laplace/serving/1")).signatures["image_bytes"]
+    served = serve(
+        image_bytes=tf.constant([(tmp_path / "foreign" / r["file"]).read_bytes() for r in printed])
+    )
+    np.testing.assert_allclose(served["ood_score"], [float(row["ood_score"]) for row in printed], rtol=0.05)
+    assert np.mean(served["is_ood"]) > 0.8
+
+
+def test_methods_share_the_features_of_grey_arrays_under_shift(tiny_vit, pictures, tmp_path, cache):
+    np.savez(tmp_path / "grey.npz", image=pictures[0][..., :1] / 255, label=pictures[1] == 0)
+    flags = ["--pretrained", tiny_vit, "--method", "deterministic,temperature", "--epochs", "2"]
+    flags += ["--shift", "rotation", "--conformal", "0.5", "--out", str(tmp_path / "run")]
+    assert main(["run", "--data", str(tmp_path / "grey.npz"), *flags]) == 0
+    plain, tempered = json.loads((tmp_path / "run/results.json").read_text())["methods"].values()
+    assert plain["shift"]["accuracy"] == tempered["shift"]["accuracy"]
+    assert plain["parameters"] == 12 * 2 + 2 and "conformal" in tempered
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_path, capsys):
+    table, words = tmp_path / "t.csv", ["aaa a aa", "zz zzz z"]
+    table.write_text(
+        "\n".join(["note,kind", *(f"{words[i % 2]} {'b' * (i % 7)},k{i % 2}" for i in range(40))])
+    )
+    run = ["run", "--data", str(table), "--text-column", "note", "--out", str(tmp_path / "run")]
+    assert main([*run, "--pretrained", tiny_vit]) == 1
+    assert "takes image data; got text" in capsys.readouterr().err
+    assert main([*run, "--pretrained", tiny_distilbert, "--method", "deterministic"]) == 0
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "run/deterministic"), str(table)]) == 0
+    printed = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert [row["prediction"] for row in printed] == ["k0", "k1"] * 20
+
+
+def test_a_folder_is_decoded_a_batch_at_a_time(pictures, tmp_path, monkeypatch):
+    decode, calls, folder = images._decode, [], write_photos(tmp_path, *pictures)
+    problem = load_problem([folder, folder], backbone_size=lambda: (1000, 1000))
+    monkeypatch.setattr(images, "_decode", lambda *a: calls.append(a) or decode(*a))
+    assert problem.train.rows == 84 and not calls
+    x, y = problem.train.arrays(2)
+    assert len(calls) == 2 and x.shape == (2, 1000, 1000, 3)
+    np.testing.assert_array_equal(x.mean((1, 2)).argmax(1), y)
+    np.testing.assert_array_equal(next(iter(problem.train.dataset(2)))[0], x)
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_without_the_extra_one_line_says_what_to_install(is_folder, pictures, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "keras_hub", None)
+    np.savez(tmp_path / "a.npz", image=pictures[0], label=pictures[1])
+    data = write_photos(tmp_path / "photos", *pictures) if is_folder else str(tmp_path / "a.npz")
+    assert main(["run", "--data", data, "--pretrained", "a/b", "--out", str(tmp_path / "run")]) == 1
+    error = capsys.readouterr().err
+    assert error.count("\n") == 1 and "pip install 'bayesian-layers[hub]'" in error
+    assert not (tmp_path / "run").exists()
