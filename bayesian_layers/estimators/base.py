@@ -26,6 +26,7 @@ from bayesian_layers.recipes.splits import ArraySplit, count_rows, take_rows
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.plan import default_plan
+from bayesian_layers.recipes.training.small_tables import for_small_table
 from bayesian_layers.tabular.description import Features
 from bayesian_layers.tabular.frames import describe_frame, read_frame
 from bayesian_layers.tabular.moments import encoder_arguments
@@ -130,6 +131,8 @@ class TableEstimator(BaseEstimator):
         names = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
         options = TrainingOptions(**{name: getattr(self, name) for name in names})
         plan = dataclasses.replace(default_plan(options, train.rows, task=self._task), patience=_PATIENCE)
+        if not recipe.holds_out_rows:  # Such a recipe chooses its own regularisation.
+            plan = for_small_table(plan, options, data)
         quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
         job = Job(
             method=self.method, problem=data, settings=options, plan=plan, seed=seed, quiet_seconds=quiet

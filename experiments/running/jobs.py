@@ -14,6 +14,7 @@ from bayesian_layers.experiments.training.resumable import ResumableJob
 from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.plan import default_plan
+from bayesian_layers.recipes.training.small_tables import for_small_table
 
 
 def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Strategy) -> list[ResumableJob]:
@@ -38,14 +39,10 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
     check_scoring(problem, shift=settings.shift, label_counts=settings.label_counts)
 
     jobs, size = [], (problem.train.rows, strategy.num_replicas_in_sync)
+    adapt = head_plan if isinstance(problem, FeatureProblem) else for_small_table
+    default = adapt(default_plan(settings, *size, problem.task), settings, problem)
     for method in settings.method:
-        plan = (
-            cifar_plan(settings, method, *size)
-            if settings.recipe
-            else default_plan(settings, *size, problem.task)
-        )
-        if isinstance(problem, FeatureProblem):
-            plan = head_plan(plan, settings)
+        plan = cifar_plan(settings, method, *size) if settings.recipe else default
         job = ResumableJob(
             method=method,
             problem=problem,

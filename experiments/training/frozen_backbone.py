@@ -36,7 +36,7 @@ def backbone_for(settings: Settings, kind: str) -> Any:
     return backbone
 
 
-def head_plan(plan: Plan, settings: Settings) -> Plan:
+def head_plan(plan: Plan, settings: Settings, problem: Problem) -> Plan:
     """A pretrained model's features need only a linear head."""
     return dataclasses.replace(plan, model_options={"hidden_units": ()})
 
