@@ -14,7 +14,7 @@ import tensorflow as tf
 from bayesian_layers._config import register, require_positive
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.calibration._attaching import attach_fitted
-from bayesian_layers.likelihoods import Bernoulli, Categorical
+from bayesian_layers.likelihoods import Bernoulli, Categorical, HeteroscedasticCategorical
 from bayesian_layers.likelihoods.base import log_mean_exp
 from bayesian_layers.likelihoods.stretched import stretched
 from bayesian_layers.model import BayesianModel
@@ -26,7 +26,7 @@ _WIDEST = 1e4  # A factor is sought between this and its inverse.
 
 def has_logits(predictive: Predictive) -> bool:
     """Whether the parameters are plain logits, not scores that carry a distance."""
-    return type(predictive.likelihood) in (Categorical, Bernoulli)
+    return type(predictive.likelihood) in (Categorical, HeteroscedasticCategorical, Bernoulli)
 
 
 @register

@@ -3,6 +3,7 @@
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate
 from bayesian_layers.evaluation.feature_scores import Mahalanobis, NearestNeighbors, RelativeMahalanobis
+from bayesian_layers.evaluation.generative import LikelihoodRatio, NegativeLogDensity, Typicality
 from bayesian_layers.evaluation.ood import ODIN, ood_scores
 from bayesian_layers.evaluation.under_shift import ShiftEvaluation, evaluate_shift
 
@@ -10,10 +11,13 @@ __all__ = [
     "ODIN",
     "Estimate",
     "Evaluation",
+    "LikelihoodRatio",
     "Mahalanobis",
     "NearestNeighbors",
+    "NegativeLogDensity",
     "RelativeMahalanobis",
     "ShiftEvaluation",
+    "Typicality",
     "evaluate",
     "evaluate_shift",
     "ood_scores",

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesian_layers._config import require_positive
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.scaling import Temperature
-from bayesian_layers.likelihoods import Categorical
+from bayesian_layers.likelihoods import Categorical, HeteroscedasticCategorical
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import require_one_output
 from bayesian_layers.model.held_out import input_batches
@@ -36,7 +36,7 @@ def ood_scores(predictive: Predictive) -> dict[str, np.ndarray]:
     else:
         found = {"variance": predictive.variance}
         found |= {"epistemic_variance": predictive.epistemic_variance} if is_random else {}
-    if type(predictive.likelihood) is Categorical:
+    if type(predictive.likelihood) in (Categorical, HeteroscedasticCategorical):
         energy = -tf.reduce_logsumexp(parameters.components, -1)
         classes = parameters.components.shape[-1]
         found |= {"energy": tf.reduce_mean(energy, 1)}

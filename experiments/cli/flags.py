@@ -135,7 +135,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
     )
     add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"for numbers: {', '.join(LIKELIHOODS)}")
-    add("--heteroscedastic", action="store_true", help="in regression, predict each row's own noise")
+    add("--heteroscedastic", action="store_true", help="predict the noise of each row's target or label")
     add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")
     add("--split-batch", action="store_true", help="members that share kernels each train on their own rows")
     add("--diversity", choices=("weights", "functions"), help="push members that share kernels apart")

@@ -199,6 +199,13 @@ FURTHER = [
         percent,
     ),
     Column(
+        "test",
+        "normalized_disagreement",
+        "Disagreement / error",
+        "The disagreement divided by the error rate, since weak members disagree anyway.",
+        None,
+    ),
+    Column(
         "test", "pairwise_kl", "Pairwise KL", "The mean divergence between two draws' probabilities.", None
     ),
     Column(

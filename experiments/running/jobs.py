@@ -34,8 +34,6 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
         raise RunError("A TPU cannot read the table's categories. Use another --strategy, or --ignore them.")
     if settings.augmix and problem.task != "classification":
         raise RunError("--augmix compares class probabilities; got a regression task. Leave it out.")
-    if settings.heteroscedastic and problem.task != "regression":
-        raise RunError("--heteroscedastic is for regression; got a classification task. Leave it out.")
     check_scoring(problem, shift=settings.shift, label_counts=settings.label_counts)
 
     jobs, size = [], (problem.train.rows, strategy.num_replicas_in_sync)

@@ -59,6 +59,16 @@ def test_without_noise_it_is_the_categorical_one_even_for_huge_logits_and_under_
     np.testing.assert_allclose(ours.parameters.draws, expected, atol=1e-4)
 
 
+def test_a_temperature_reaches_the_confidence_and_the_energy_is_that_of_the_logits():
+    outputs = np.random.default_rng(0).normal(size=(4, 1, 24))
+    predictive = predictive_of(Noisy(), outputs)
+    tempered = bl.calibration.Temperature(2.0).adjust(predictive)
+    expected = special.softmax(np.log(predictive.mean) / 2, -1)
+    np.testing.assert_allclose(tempered.confidence, expected.max(-1), 1e-5)
+    energy = bl.evaluation.ood_scores(predictive)["energy"]
+    np.testing.assert_allclose(energy, -special.logsumexp(outputs[:, 0, :3], -1), atol=1e-5)
+
+
 def test_a_saved_model_answers_the_same_in_any_batch(tmp_path):
     likelihood = Noisy(rank=2, temperature=1.5, noise_samples=8, ignore_class=-1)
     network = keras.Sequential([keras.Input((None, 2)), bl.DenseRank1(likelihood.units(3), ensemble_size=2)])

@@ -1,5 +1,6 @@
 """`--likelihood` reaches the model, and a choice that cannot work is refused before any training."""
 
+import dataclasses
 import json
 
 import keras
@@ -9,6 +10,8 @@ from scipy import stats
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import main
+from bayesian_layers.experiments.running.jobs import make_jobs
+from bayesian_layers.recipes.methods import RECIPES
 
 
 @pytest.fixture
@@ -44,3 +47,16 @@ def test_a_likelihood_that_cannot_work_is_refused_at_once(flags, message, counts
     assert main([*counts, *flags.split()]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_heteroscedastic_classes_learn_how_noisy_each_label_is(make_job, tmp_path):
+    x, chance = np.linspace(-1, 1, 600), np.random.default_rng(0).random(600)
+    rows = np.c_[x, chance < np.where(x < 0, 0.02, 0.7)]
+    np.savetxt(table := str(tmp_path / "noisy.csv"), rows, "%g", ",", header="x,y", comments="")
+    given = make_job("deterministic", data=[table], heteroscedastic=True, epochs=6)
+    (job,) = make_jobs(
+        dataclasses.replace(given.settings, method=["deterministic"]), given.problem, given.strategy
+    )
+    model = RECIPES.get(job.method).train(job)
+    assert isinstance(model.likelihood, bl.likelihoods.HeteroscedasticCategorical)
+    np.testing.assert_allclose(model.predictive([[-0.6], [0.6]]).mean[:, 1], [0.02, 0.7], atol=0.1)
