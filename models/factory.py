@@ -33,6 +33,12 @@ class LayerFactory:
         """`conv` of rank 2."""
         return self.conv(2, filters, kernel_size, **kwargs)
 
+    def normalized_conv2d(
+        self, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any
+    ) -> keras.Layer:
+        """`conv2d` for outputs that are then batch-normalised, so that the kernel's size has no effect."""
+        return self.conv2d(filters, kernel_size, **kwargs)
+
     def layer(self, kind: type[keras.Layer], *args: Any, **kwargs: Any) -> keras.Layer:
         """A hidden layer in place of a stock one of another `kind`, such as `keras.layers.Conv2DTranspose`.
 

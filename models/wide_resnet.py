@@ -67,7 +67,7 @@ def build_wide_resnet(
         )
 
     def conv(x: keras.KerasTensor, filters: int, size: int = 3, strides: int = 1) -> keras.KerasTensor:
-        return method.conv2d(
+        return method.normalized_conv2d(
             filters, size, strides=strides, padding="same", use_bias=False, kernel_initializer="he_normal"
         )(x)
 

@@ -57,6 +57,7 @@ class RandomWeight(Configurable):
         """
         weight = copy.copy(self)
         weight.name, weight.shape, weight.prior = name, shape, copy.copy(prior)
+        weight.spread = spread
         weight.loc = layer.add_weight(name=name, shape=shape, autocast=False, **location_options)
         weight.variables = [weight.loc]
         weight.build(layer, spread)
@@ -93,6 +94,7 @@ class RandomWeight(Configurable):
         self.name: str
         self.shape: tuple[int, ...]
         self.prior: Prior
+        self.spread: float
         self.loc: keras.Variable
         self.variables: list[keras.Variable]
 

@@ -10,6 +10,8 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._config import require_positive
 from bayesian_layers.priors.base import Prior, _LocationScale, named
 
+_SPREADS_IN_A_TIED_SCALE = 3
+
 
 class _FromMoments(Prior):
     def build(self, layer: keras.Layer, weight: Any) -> None:
@@ -35,15 +37,23 @@ class EmpiricalBayes(_FromMoments):
 @named("tied")
 @dataclasses.dataclass(eq=False)
 class Tied(_FromMoments):
-    """N(the posterior's mean, scale²), so that the KL acts on the posterior's spread alone."""
+    """N(the posterior's mean, scale²), so that the KL acts on the posterior's spread alone.
 
-    scale: float = 0.1
+    Args:
+        scale: with None it suits the layer's size: 0.3 / sqrt(fan-in) for a kernel.
+    """
+
+    scale: float | None = 0.1
 
     def __post_init__(self) -> None:
         require_positive(scale=self.scale)
 
+    def build(self, layer: keras.Layer, weight: Any) -> None:
+        super().build(layer, weight)
+        self._suitable_scale = _SPREADS_IN_A_TIED_SCALE * weight.spread
+
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
-        return tfd.Normal(posterior.mean(), float(self.scale))
+        return tfd.Normal(posterior.mean(), float(self.scale or self._suitable_scale))
 
 
 @named("previous")

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 import keras
 
-from bayesian_layers import layers
+from bayesian_layers import layers, priors
 from bayesian_layers.layers.cells import RandomCell
 from bayesian_layers.layers.maps import MAPS
 from bayesian_layers.models.factory import LayerFactory, register
+from bayesian_layers.posteriors.base import get as get_posterior
 
 _OF_A_RANDOM_BIAS = ("bias_posterior", "bias_prior")
 
@@ -55,9 +56,21 @@ class _Swapped(LayerFactory):
 
 @register("mfvi")
 class MeanFieldFactory(_Swapped):
-    """Mean-field variational inference with Flipout (Wen et al., 2018)."""
+    """Mean-field variational inference with Flipout (Wen et al., 2018).
+
+    Under batch normalisation only the ratio of a kernel's noise to its mean matters, and a prior about zero
+    raises that ratio until the network underfits. So the prior of such a kernel is tied to its mean.
+    """
 
     family = "Flipout"
+
+    def normalized_conv2d(
+        self, filters: int, kernel_size: int | tuple[int, ...], **kwargs: Any
+    ) -> keras.Layer:
+        options = self._options() | kwargs
+        if get_posterior(options.get("posterior", "normal")).has_moments:
+            options.setdefault("prior", priors.Tied(scale=None))
+        return self.conv2d(filters, kernel_size, **options)
 
 
 @register("batch-ensemble")

@@ -163,6 +163,29 @@ def test_a_tied_prior_acts_on_the_scales_alone():
     assert not np.any(tape.gradient(kl, layer.kernel))
 
 
+def test_a_tied_prior_without_a_scale_follows_each_layers_fan_in(tmp_path):
+    prior = bl.priors.Tied(None)
+    layers = [bl.Conv1DFlipout(8, 2, prior=prior), bl.DenseFlipout(3, prior=prior)]
+    keras.Sequential([keras.Input((4, 50)), *layers]).save(tmp_path / "model.keras")
+    scales = [float(layer.prior.scale) for layer in keras.models.load_model(tmp_path / "model.keras").layers]
+    assert scales == pytest.approx([0.3 / np.sqrt(2 * 50), 0.3 / np.sqrt(8)])
+
+
+@pytest.mark.parametrize(
+    ("options", "of_convolutions"),
+    [
+        ({}, bl.priors.Tied),
+        ({"prior": "cauchy"}, bl.priors.Cauchy),
+        ({"posterior": "cauchy"}, bl.priors.Normal),
+    ],
+)
+def test_mfvi_ties_the_priors_under_batch_normalisation_where_it_may(options, of_convolutions):
+    network = bl.models.wide_resnet((4, 4, 1), 2, depth=10, width=1, method="mfvi", layer_options=options)
+    *convolutions, head = (layer.given_prior for layer in network.layers if hasattr(layer, "given_prior"))
+    assert {type(prior) for prior in convolutions} == {of_convolutions}
+    assert not isinstance(head, bl.priors.Tied)
+
+
 @pytest.mark.parametrize("posterior", ["normal", "cauchy", *RICH])
 def test_a_previous_posterior_starts_as_given_and_becomes_a_frozen_copy(posterior):
     layer, point = layer_with(posterior, bl.priors.Previous(0.5, 2.0)), np.full((2, 2), 0.7, "float32")
