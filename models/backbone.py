@@ -14,9 +14,10 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register, require_count, require_positive
 from bayesian_layers._inputs.signature import to_array
-from bayesian_layers.layers.base import FeatureLayer
+from bayesian_layers.layers.base import FeatureLayer, Layer
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.models import encoded_images, hub
 from bayesian_layers.models.backbone_heads import mount
@@ -78,6 +79,24 @@ class Backbone(FeatureLayer):
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> keras.KerasTensor:
         return keras.KerasTensor((inputs.shape[0], self.width), "float32")
 
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self.trainable_weights or layers_of(self.encoder, Layer):  # It is fine-tuned, or was converted.
+            return self._encode(inputs, training)
+        return self._frozen(inputs)
+
+    def _encode(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _frozen(self) -> Any:
+        """The whole encoder as one operation, traced once: a model's graphs are then small."""
+
+        def encode(inputs: tf.Tensor) -> tf.Tensor:
+            with keras.StatelessScope():  # The trace must read the variables, not a caller's values for them.
+                return self._encode(inputs, False)
+
+        return tf.function(encode, reduce_retracing=True, autograph=False)
+
     def features(self, x: Any, *, cache: bool = True, verbose: bool = True) -> np.ndarray:
         """`[rows, width]` for an array of images, a list of texts or of images, or a data set of batches.
 
@@ -88,7 +107,7 @@ class Backbone(FeatureLayer):
         """
 
         def compute(rows: np.ndarray) -> np.ndarray:
-            return self._encode_function(rows).numpy()
+            return self._frozen(tf.constant(rows)).numpy()
 
         found, seconds = [], 0.2 if sys.stderr.isatty() else 30
         bar = tqdm(
@@ -122,10 +141,6 @@ class Backbone(FeatureLayer):
 
     def _checked(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
-
-    @functools.cached_property
-    def _encode_function(self) -> Any:
-        return tf.function(lambda x: self(x, training=False), reduce_retracing=True, autograph=False)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -164,7 +179,7 @@ class ImageBackbone(Backbone):
         options = {"size": self.size, "scale": self.scale, "offset": self.offset, "name": self.name}
         return ImageBackbone(self.encoder, **options, pixel_max=pixel_max, channels=channels)
 
-    def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
         pixels = self._resized(tf.cast(images, tf.float32) * (255 / self.pixel_max))
         pixels = pixels * tf.constant(list(self.scale)) + tf.constant(list(self.offset))
         inputs = keras.tree.pack_sequence_as(self.encoder.input, [pixels])
@@ -224,7 +239,7 @@ class TextBackbone(Backbone):
     def new_input(self) -> keras.KerasTensor:
         return keras.Input((), dtype="string", name="text")
 
-    def call(self, texts: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def _encode(self, texts: tf.Tensor, training: bool | None) -> tf.Tensor:
         tokens = self._tokenize(texts)
         outputs = tf.cast(_tokens_or_map(self.encoder(tokens, training=training)), tf.float32)
         mask = tf.cast(tokens["padding_mask"], tf.float32)[..., None]

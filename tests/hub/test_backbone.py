@@ -25,8 +25,8 @@ def test_features_are_the_class_token_of_normalised_pixels(hub, tiny_vit, backbo
 
 def test_a_row_is_computed_once_for_each_set_of_weights(tiny_vit, pictures, monkeypatch, cache):
     backbone, x, counts = bl.models.Backbone.load(tiny_vit), pictures[0], []
-    first, encode = bl.models.Backbone.load(tiny_vit).features(x[:20]), backbone._encode_function
-    monkeypatch.setitem(vars(backbone), "_encode_function", lambda r: counts.append(len(r)) or encode(r))
+    first, encode = bl.models.Backbone.load(tiny_vit).features(x[:20]), backbone._frozen
+    monkeypatch.setitem(vars(backbone), "_frozen", lambda r: counts.append(len(r)) or encode(r))
     np.testing.assert_array_equal(backbone.features(x[24::-1])[:4:-1], first)
     assert sum(counts) == 5
     backbone.weights[-1].assign(backbone.weights[-1] + 1)
@@ -67,13 +67,13 @@ def test_a_head_answers_the_same_above_its_backbone_which_runs_once(
     for name, values in model.predict(x).items():
         np.testing.assert_allclose(values, expected[name], atol=1e-4)
 
-    passes = []
+    passes, encode = [], model.network.layers[1]._frozen
 
-    def counted(self, pixels):
+    def counted(pixels):
         same = tf.numpy_function(lambda p: passes.append(len(p)) or p, [pixels], tf.float32, stateful=False)
-        return tf.ensure_shape(same, [None, 8, 8, 3])
+        return encode(tf.ensure_shape(same, [None, 8, 8, 3]))
 
-    monkeypatch.setattr(type(backbone), "_resized", counted)
+    monkeypatch.setitem(vars(model.network.layers[1]), "_frozen", counted)
     model.predict(x, samples=6)
     assert passes.count(len(x)) == 1
 
