@@ -1,6 +1,5 @@
 """Out-of-distribution scores that measure how far a row's features are from those of the training rows."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -129,8 +128,8 @@ class RelativeMahalanobis(_AttachableScore):
     """The Mahalanobis distance to the nearest class, less that to all the rows (Ren et al., 2021).
 
     Directions that do not tell classes apart cancel, so it suits foreign inputs that resemble the training
-    rows. The covariances are shrunk (Ledoit and Wolf, 2004), so there may be fewer rows than features. The
-    features and the arguments are as for `NearestNeighbors`.
+    rows. The covariance within classes is shrunk (Ledoit and Wolf, 2004), so there may be fewer rows than
+    features. The features and the arguments are as for `NearestNeighbors`.
     """
 
     def __init__(
@@ -177,8 +176,10 @@ def _relative_distance(rows: np.ndarray, labels: np.ndarray) -> RelativeDistance
     mean = rows.mean(0)
     centred = rows - mean
     centres = np.stack([centred[places == place].mean(0) for place in range(len(classes))])
-    covariance = functools.partial(ledoit_wolf, assume_centered=True)
-    within, overall = (_whitening(covariance(part)[0]) for part in (centred - centres[places], centred))
+    own = centres[places]
+    shrunk = ledoit_wolf(centred - own, assume_centered=True)[0]
+    # Shrunk separately, the two would not cancel in the directions that all classes share.
+    within, overall = _whitening(shrunk), _whitening(shrunk + own.T @ own / len(rows))
     return RelativeDistance(*(part.astype(np.float32) for part in (mean, within, centres @ within, overall)))
 
 

@@ -4,7 +4,9 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import mahalanobis
 from sklearn.covariance import LedoitWolf
+from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
@@ -32,11 +34,21 @@ def test_the_relative_distance_is_scikit_learns_even_with_fewer_rows_than_featur
     labels = np.arange(count) % 3
     means = np.stack([rows[labels == k].mean(0) for k in range(3)])
     within = LedoitWolf(assume_centered=True).fit(rows - means[labels])
-    expected = np.min([within.mahalanobis(new - m) for m in means], 0) - LedoitWolf().fit(rows).mahalanobis(
-        new
-    )
+    overall = np.linalg.inv(within.covariance_ + np.cov(means[labels].T, bias=True))
+    to_all = [mahalanobis(row, rows.mean(0), overall) ** 2 for row in new]
+    expected = np.min([within.mahalanobis(new - mean) for mean in means], 0) - to_all
     found = feature_scores._relative_distance(rows, labels)(tf.constant(new, tf.float32))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("count", [100, 2000])
+def test_the_relative_distance_finds_a_new_class_among_many_idle_features(count):
+    random = np.random.default_rng(0)
+    labels, spread = np.arange(count + 600) % 6, np.geomspace(1, 0.1, 200)
+    rows = normalize(random.normal(0, 0.6 * spread, (6, 200))[labels] + random.normal(0, spread, (len(labels), 200)))
+    known = np.flatnonzero(labels[:count] < 5)
+    scores = feature_scores._relative_distance(rows[known], labels[known])(tf.constant(rows[count:], "float32"))
+    assert roc_auc_score(labels[count:] == 5, scores) > 0.9
 
 
 def test_a_large_training_set_is_sampled_evenly(monkeypatch):
