@@ -24,7 +24,6 @@ from bayesian_layers.models.backbone_heads import mount
 from bayesian_layers.models.feature_cache import cached
 
 ROWS_AT_ONCE = 16
-_WITH_CLASS_TOKEN = ("ViT", "DeiT", "DINO")
 
 
 class Backbone(FeatureLayer):
@@ -67,9 +66,13 @@ class Backbone(FeatureLayer):
         require_count(image_size=image_size, max_length=max_length)
         require_positive(pixel_max=pixel_max)
         encoder, preprocessing = hub.load_parts(name, image_size, max_length)
-        if isinstance(preprocessing, hub.Pixels):
-            return ImageBackbone(encoder, **preprocessing._asdict(), pixel_max=pixel_max, name="backbone")
-        return TextBackbone(encoder, preprocessor=preprocessing, name="backbone")
+        if not isinstance(preprocessing, hub.Pixels):
+            return TextBackbone(encoder, preprocessor=preprocessing, name="backbone")
+        options = preprocessing._asdict() | {
+            "class_token": hub.has_class_token(encoder),
+            "pixel_max": pixel_max,
+        }
+        return ImageBackbone(encoder, **options, name="backbone")
 
     @property
     def width(self) -> int:
@@ -164,12 +167,13 @@ class ImageBackbone(Backbone):
         scale: Any,
         offset: Any,
         pixel_max: float,
+        class_token: bool,
         channels: int = 3,
         **kwargs: Any,
     ) -> None:
         super().__init__(encoder, **kwargs)
         self.set_options(size=tuple(size), scale=tuple(scale), offset=tuple(offset))
-        self.set_options(pixel_max=float(pixel_max), channels=channels)
+        self.set_options(pixel_max=float(pixel_max), class_token=class_token, channels=channels)
 
     def new_input(self) -> keras.KerasTensor:
         return keras.Input((None, None, self.channels), name="image")
@@ -177,15 +181,16 @@ class ImageBackbone(Backbone):
     def for_pixels(self, pixel_max: float, channels: int) -> "ImageBackbone":
         """The same encoder, for images of another range or in grey."""
         options = {"size": self.size, "scale": self.scale, "offset": self.offset, "name": self.name}
-        return ImageBackbone(self.encoder, **options, pixel_max=pixel_max, channels=channels)
+        return ImageBackbone(
+            self.encoder, **options, class_token=self.class_token, pixel_max=pixel_max, channels=channels
+        )
 
     def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
         pixels = self._resized(tf.cast(images, tf.float32) * (255 / self.pixel_max))
         pixels = pixels * tf.constant(list(self.scale)) + tf.constant(list(self.offset))
         inputs = keras.tree.pack_sequence_as(self.encoder.input, [pixels])
         outputs = tf.cast(_tokens_or_map(self.encoder(inputs, training=training)), tf.float32)
-        has_token = type(self.encoder).__name__.startswith(_WITH_CLASS_TOKEN)
-        if has_token and getattr(self.encoder, "use_class_token", True):
+        if self.class_token:
             return outputs[:, 0]
         return tf.reduce_mean(outputs, range(1, len(outputs.shape) - 1))
 

@@ -47,6 +47,12 @@ def load_parts(name: str | os.PathLike[str], image_size: int | None, max_length:
         ) from error
 
 
+def has_class_token(encoder: Any) -> bool:
+    """Whether the first of an image model's tokens stands for the whole image."""
+    is_transformer = type(encoder).__name__.startswith(("ViT", "DeiT", "DINO"))
+    return is_transformer and getattr(encoder, "use_class_token", True)
+
+
 def _preset(name: str) -> str:
     """What KerasHub calls it. A name with a slash is Hugging Face's, unless such a folder exists."""
     if (folder := Path(name).expanduser()).exists():

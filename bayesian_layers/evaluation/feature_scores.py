@@ -102,7 +102,7 @@ class NearestNeighbors(_AttachableScore):
     Args:
         x: training inputs, as arrays or a data set. A random sample is kept if they have over 8 million
             features in all.
-        k: by default one for each thousand rows kept, as in the paper.
+        k: by default one for each thousand rows kept, as in the paper, and at least 3.
         features: a Keras model from the inputs to the features, for another layer or a subclassed network.
     """
 
@@ -119,7 +119,7 @@ class NearestNeighbors(_AttachableScore):
         require_count(k=k)
         found = map(self._features, input_batches(model, x, batch_size))
         each, labels = _sample((values, np.zeros(len(values[0]))) for values in found)
-        if (k := k or max(round(len(labels) / 1000), 1)) > len(labels):
+        if (k := k or max(round(len(labels) / 1000), min(len(labels), 3))) > len(labels):
             raise ValueError(f"Expected `k` to be at most the {len(labels)} rows kept; got {k}.")
         self._distances = [NeighborDistance(rows.astype(np.float16), k) for rows in each]
 

@@ -21,11 +21,13 @@ class ShiftEvaluation:
     """Means over sets of `accuracy`, `nll` and `ece`; for regression, of `rmse`, `nll` and `coverage_90`.
 
     Over the 15 corruptions and 5 severities, those of `mean` are the cA, cNLL and cECE of the literature.
+    A small set's ECE is high by chance alone, so `pooled` has the figures of all the sets' rows together.
     """
 
     mean: Figures
     by_severity: dict[int, Figures]
     by_corruption: dict[str, Figures]
+    pooled: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def evaluate_shift(
@@ -43,19 +45,24 @@ def evaluate_shift(
     """
     name = output_name(model, output)
     require_count(resamples=resamples)
-    found = []
+    found, pool = [], None
     for corruption, severity, batches in sets:
         bootstrap = None
         for batch, predictive in predicted(model, labelled(model, batches, None), None, name):
             bootstrap = bootstrap or Bootstrap(headline_metrics(predictive), resamples=resamples, seed=seed)
             bootstrap.update(batch.y, predictive, batch.weight)
+            pool = pool or Bootstrap(headline_metrics(predictive), resamples=1, seed=seed)
+            pool.update(batch.y, predictive, batch.weight)
         assert bootstrap is not None  # The reader refuses a set with no rows.
         found.append((corruption, severity, bootstrap.figures()))
-    if not found:
+    if pool is None:
         raise ValueError("Expected some shifted sets; got none. `corrupted_sets` can be read only once.")
 
     corruptions, severities, figures = zip(*found, strict=True)
-    return ShiftEvaluation(_mean(figures), _means_by(severities, figures), _means_by(corruptions, figures))
+    pooled = {figure: Estimate.of(values).value for figure, values in pool.figures().items()}
+    return ShiftEvaluation(
+        _mean(figures), _means_by(severities, figures), _means_by(corruptions, figures), pooled
+    )
 
 
 def _mean(group: Sequence[dict[str, np.ndarray]]) -> Figures:

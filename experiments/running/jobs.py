@@ -8,6 +8,7 @@ from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.running.conformal import set_aside
 from bayesian_layers.experiments.scoring import check_scoring
+from bayesian_layers.experiments.training.adapted_backbone import AdaptedBackbone
 from bayesian_layers.experiments.training.cifar import cifar_plan
 from bayesian_layers.experiments.training.frozen_backbone import FeatureProblem, head_plan
 from bayesian_layers.experiments.training.resumable import ResumableJob
@@ -15,6 +16,8 @@ from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.plan import default_plan
 from bayesian_layers.recipes.training.small_tables import for_small_table
+
+_FINE_TUNES = "lora-ensemble"
 
 
 def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Strategy) -> list[ResumableJob]:
@@ -24,8 +27,11 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
         text = TextModel(settings.pretrained, max_length=settings.max_length, pooling=settings.pooling)
         problem = text.encode(problem, static=settings.strategy == "tpu")
     elif settings.names_backbone and problem.kind in ("image", "text"):
-        if settings.crop_and_flip or settings.augmix:
-            raise RunError("A frozen backbone sees each image once. Leave out --crop-and-flip and --augmix.")
+        if (settings.crop_and_flip or settings.augmix) and set(settings.method) != {_FINE_TUNES}:
+            raise RunError(
+                "A frozen backbone sees each image once. Leave out --crop-and-flip and --augmix, or use "
+                f"--method {_FINE_TUNES}."
+            )
         problem = FeatureProblem.of(problem, settings)
     elif settings.pretrained != Settings.pretrained:
         note = "--pretrained is not used. It is for images or a --text-column, alone or with --model bert."
@@ -37,8 +43,10 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
     check_scoring(problem, shift=settings.shift, label_counts=settings.label_counts)
 
     jobs, size = [], (problem.train.rows, strategy.num_replicas_in_sync)
-    adapt = head_plan if isinstance(problem, FeatureProblem) else for_small_table
-    default = adapt(default_plan(settings, *size, problem.task), settings, problem)
+    if isinstance(problem, FeatureProblem):
+        default = head_plan(settings, *size)
+    else:
+        default = for_small_table(default_plan(settings, *size, problem.task), settings, problem)
     for method in settings.method:
         plan = cifar_plan(settings, method, *size) if settings.recipe else default
         job = ResumableJob(
@@ -50,6 +58,8 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
             strategy=strategy,
             text=text,
         )
+        if method == _FINE_TUNES and isinstance(problem, FeatureProblem):
+            job = dataclasses.replace(job, **AdaptedBackbone(problem).job_fields(settings, size[1]))
         check_job(job)
         jobs.append(job)
     return jobs

@@ -54,6 +54,7 @@ def shift_figures(
         "source": source,
         **about,
         **as_json(found.mean),
+        "pooled": found.pooled,
         "by_severity": {str(severity): as_json(figures) for severity, figures in by_severity.items()},
         "by_corruption": {name: as_json(figures) for name, figures in found.by_corruption.items()},
     }

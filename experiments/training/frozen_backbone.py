@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from typing import Any
 
 import keras
@@ -15,9 +16,19 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.backbone import Backbone, ImageBackbone
 from bayesian_layers.models.backbone_heads import Precomputed, mount
 from bayesian_layers.recipes.splits import ArraySplit, Split
-from bayesian_layers.recipes.training.plan import Plan
+from bayesian_layers.recipes.training.plan import Plan, fit_to_rows
 
 _FALSE_ALARM_RATE = 0.05
+_HEAD = Plan(
+    epochs=10,
+    batch_size=64,
+    learning_rate=0.02,
+    validation_samples=8,
+    xla=False,
+    model_options={"hidden_units": ()},
+)
+_FEWEST_STEPS, _DECAY = 600, 30.0
+_LENGTH = 5.0  # Of a typical row of features. Under a prior of N(0, 1), logits are then of about this size.
 
 
 @functools.lru_cache(1)
@@ -36,9 +47,13 @@ def backbone_for(settings: Settings, kind: str) -> Any:
     return backbone
 
 
-def head_plan(plan: Plan, settings: Settings, problem: Problem) -> Plan:
-    """A pretrained model's features need only a linear head."""
-    return dataclasses.replace(plan, model_options={"hidden_units": ()})
+def head_plan(settings: Settings, rows: int, replicas: int) -> Plan:
+    """A pretrained model's features need only a linear head. Like a prior, its decay falls with the rows."""
+    plan = fit_to_rows(_HEAD, settings, rows, replicas)
+    passes = 1 if settings.epochs else math.ceil(_FEWEST_STEPS / plan.steps)
+    return dataclasses.replace(
+        plan, steps_per_epoch=passes * plan.steps_per_epoch, weight_decay=_DECAY / rows
+    )
 
 
 class FeatureSplit(ArraySplit):
@@ -78,9 +93,7 @@ class FeatureProblem(Problem):
             backbone = backbone.for_pixels(schema.pixel_max, schema.shape[-1])
         fields = vars(problem) | {name: FeatureSplit(one, backbone) for name, one in problem.splits.items()}
         fields["fingerprint"] = hashlib.sha256((problem.fingerprint + backbone.digest()).encode()).hexdigest()
-        note = (
-            f"The methods train on the {backbone.width} features of {settings.pretrained}, which is frozen."
-        )
+        note = f"Each head reads the {backbone.width} features of {settings.pretrained}."
         fields |= {"statistics": {}, "notes": (*problem.notes, note)}
         return cls(**fields, backbone=backbone, source=problem)
 
@@ -109,17 +122,19 @@ class FeatureProblem(Problem):
     def preprocess(self, inputs: Any) -> Any:
         """Centres the features and scales them all alike, which keeps the distances between rows."""
         features = np.asarray(self.train.arrays()[0], np.float64)
-        scale = 1 / (float(np.sqrt(features.var(0).mean())) or 1.0)
+        scale = _LENGTH / (math.sqrt(features.var(0).sum()) or 1.0)
         return keras.layers.Rescaling(scale, (-scale * features.mean(0)).tolist(), dtype="float32")(inputs)
 
     def for_scoring(self, model: BayesianModel) -> BayesianModel:
         return mount(Precomputed(self.backbone.width), model)
 
     def for_saving(self, model: BayesianModel) -> BayesianModel:
-        """Also attaches the score that flags foreign rows."""
-        model = self.for_scoring(model)
-        rate = max(_FALSE_ALARM_RATE, 1 / (self.validation.rows + 1))
-        NearestNeighbors(model, self.train.arrays()[0]).attach(
-            self.validation.arrays()[0], false_alarm_rate=rate
-        )
-        return mount(self.backbone, model)
+        return mount(self.backbone, flag_foreign_rows(self.for_scoring(model), self))
+
+
+def flag_foreign_rows(model: BayesianModel, problem: Problem) -> BayesianModel:
+    """Attaches the distance to the training rows, with a threshold from the validation rows."""
+    rate = max(_FALSE_ALARM_RATE, 1 / (problem.validation.rows + 1))
+    score = NearestNeighbors(model, problem.train.inputs(64))
+    score.attach(problem.validation.inputs(64), false_alarm_rate=rate)
+    return model

@@ -10,6 +10,7 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
+from bayesian_layers.experiments.training.adapted_backbone import AdaptedBackbone
 from bayesian_layers.experiments.training.checkpoint import Checkpoint
 from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.backbone_heads import backbone_of, head_of
@@ -25,7 +26,7 @@ class ResumableJob(Job):
 
     problem: Problem
     settings: Settings
-    text: TextModel | None = None
+    text: TextModel | AdaptedBackbone | None = None
 
     @property
     def folder(self) -> Path:

@@ -45,9 +45,13 @@ def test_the_relative_distance_is_scikit_learns_even_with_fewer_rows_than_featur
 def test_the_relative_distance_finds_a_new_class_among_many_idle_features(count):
     random = np.random.default_rng(0)
     labels, spread = np.arange(count + 600) % 6, np.geomspace(1, 0.1, 200)
-    rows = normalize(random.normal(0, 0.6 * spread, (6, 200))[labels] + random.normal(0, spread, (len(labels), 200)))
+    rows = normalize(
+        random.normal(0, 0.6 * spread, (6, 200))[labels] + random.normal(0, spread, (len(labels), 200))
+    )
     known = np.flatnonzero(labels[:count] < 5)
-    scores = feature_scores._relative_distance(rows[known], labels[known])(tf.constant(rows[count:], "float32"))
+    scores = feature_scores._relative_distance(rows[known], labels[known])(
+        tf.constant(rows[count:], "float32")
+    )
     assert roc_auc_score(labels[count:] == 5, scores) > 0.9
 
 
