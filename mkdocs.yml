@@ -5,7 +5,7 @@ nav:
   - index.md
   - choosing.md
   - concepts.md
-  - Guides: [tables.md, outputs.md, segmentation.md, guarantees.md]
+  - Guides: [tables.md, outputs.md, photos.md, segmentation.md, guarantees.md]
   - The command: [command.md, data.md]
   - Building: [layers.md, model.md, convert.md, bert.md, distributed.md, device-check.md]
   - Methods: [variational.md, gaussian-processes.md, sampling.md]
