@@ -13,7 +13,16 @@ import numpy as np
 
 from bayesian_layers.models.bert_tokenizer import BertTokenizer
 
-_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+_INDEX = "model.safetensors.index.json"
+_FILES = [
+    *("config.json", "model.safetensors", _INDEX, "model-*-of-*.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "vocab.txt"),
+]
+# Hugging Face's names for BERT's own tokenizer, less any `Fast`; and for whatever tokenizer.json describes.
+_BERT_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MobileBertTokenizer")
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+_SPECIAL = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")}
+_CASED_SHARE = 0.01  # A vocabulary is cased if more of its words than this have a capital.
 _ACTIVATIONS = ("gelu", "relu", "silu")
 
 
@@ -80,20 +89,33 @@ def read_config(folder: Path, max_length: int | None = None) -> BertConfig:
     sizes = {
         field.name: fields[field.name] for field in dataclasses.fields(BertConfig) if field.name in fields
     }
-    _existing(folder / "model.safetensors")
+    weight_files(folder)
     if max_length is None:
         max_length = min(BertTokenizer.max_length, sizes.get("max_position_embeddings", 512))
-    return BertConfig(tokenizer=_read_tokenizer(folder, max_length), **sizes)
+    return BertConfig(tokenizer=_read_tokenizer(folder, fields.get("tokenizer_class"), max_length), **sizes)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """`model.safetensors`, or the shards that its index names."""
+    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+        return [_existing(folder / "model.safetensors")]
+    places = _read_json(folder / _INDEX).get("weight_map")
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise ValueError(
+            f"Expected a weight_map in {folder / _INDEX} that names files beside it; got {names}."
+        )
+    return [_existing(folder / name) for name in names]
 
 
 def read_weights(folder: Path) -> dict[str, np.ndarray]:
     """Arrays by name, without a task model's `bert.` prefix and with `gamma` and `beta` in today's names."""
-    path = _existing(folder / "model.safetensors")
-    safetensors = _optional("safetensors")
-    try:
-        arrays = _optional("safetensors.numpy").load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"Cannot read {path} ({error}). Download or save it again.") from error
+    safetensors, arrays = _optional("safetensors"), {}
+    for path in weight_files(folder):
+        try:
+            arrays |= _optional("safetensors.numpy").load_file(path)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"Cannot read {path} ({error}). Download or save it again.") from error
 
     def rename(name: str) -> str:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix("bert.")))
@@ -101,45 +123,87 @@ def read_weights(folder: Path) -> dict[str, np.ndarray]:
     return {rename(name): array for name, array in arrays.items()}
 
 
-def _read_tokenizer(folder: Path, max_length: int) -> BertTokenizer:
-    if (folder / "tokenizer.json").exists():
-        vocabulary = _wordpiece_vocabulary(folder / "tokenizer.json")
+def _read_tokenizer(folder: Path, kind: str | None, max_length: int) -> BertTokenizer:
+    """Options come from tokenizer_config.json, else from tokenizer.json; case, else from the vocabulary."""
+    described, given, added = (
+        _read_json(folder / name) if (folder / name).exists() else {}
+        for name in ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
+    )
+    options = _without_nulls(given)
+    kind = options.get("tokenizer_class", kind) or "BertTokenizer"
+    is_generic = bool(described) and kind.removesuffix("Fast") in _GENERIC_CLASSES
+    if not is_generic and kind.removesuffix("Fast") not in _BERT_CLASSES:
+        raise _other_tokenizer(f"BertTokenizer as the tokenizer_class in {folder}; got {kind}")
+    if described:
+        vocabulary = _wordpiece_vocabulary(described, folder / "tokenizer.json")
     else:
         vocabulary = _existing(folder / "vocab.txt").read_text(encoding="utf-8").removesuffix("\n")
-    path = folder / "tokenizer_config.json"
-    options = {key: v for key, v in _read_json(path).items() if v is not None} if path.exists() else {}
-    lowercase = options.get("do_lower_case", True)
+    _require_plain_options(options, folder / "tokenizer_config.json")
+    entries = [*described.get("added_tokens", ()), *options.get("added_tokens_decoder", {}).values()]
+    entries += [*added, *options.get("additional_special_tokens", ())]
+    if words := [word for word in map(_content, entries) if word not in _SPECIAL.values()]:
+        raise _other_tokenizer(f"a tokenizer without added words in {folder}; it has {words[0]!r}")
+
+    normalizer = _without_nulls(described.get("normalizer", {}))
+    options = {} if is_generic else options  # Such a tokenizer is all in tokenizer.json.
+    lowercase = options.get("do_lower_case", normalizer.get("lowercase", not _is_cased(vocabulary)))
     return BertTokenizer(
         vocabulary=vocabulary,
         lowercase=lowercase,
-        strip_accents=options.get("strip_accents", lowercase),
-        split_ideographs=options.get("tokenize_chinese_chars", True),
+        strip_accents=options.get("strip_accents", normalizer.get("strip_accents", lowercase)),
+        split_ideographs=options.get("tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)),
         max_length=max_length,
     )
 
 
-def _wordpiece_vocabulary(path: Path) -> str:
-    tokenizer = _read_json(path)
-    model = tokenizer["model"]
+def _wordpiece_vocabulary(tokenizer: dict[str, Any], path: Path) -> str:
+    model = tokenizer.get("model", {})
     if model.get("continuing_subword_prefix") != "##":
-        raise ValueError(
-            f"Expected a WordPiece tokenizer in {path}; got {model.get('type', 'another kind')}. "
-            "Choose a model with BERT's own tokenizer."
-        )
-    if added := [token["content"] for token in tokenizer.get("added_tokens", ()) if not token["special"]]:
-        raise ValueError(
-            f"Expected a tokenizer without added words in {path}; it has {len(added)}, such as {added[0]!r}. "
-            "Choose a model with BERT's own tokenizer."
-        )
+        raise _other_tokenizer(f"a WordPiece tokenizer in {path}; got {model.get('type', 'another kind')}")
+    expected = [
+        ("normalizer", "type", "BertNormalizer"),
+        ("normalizer", "clean_text", True),
+        ("pre_tokenizer", "type", "BertPreTokenizer"),
+        ("model", "unk_token", "[UNK]"),
+        ("model", "max_input_chars_per_word", 100),
+    ]
+    for part, key, value in expected:
+        step = tokenizer.get(part, {})
+        if (found := None if step is None else step.get(key, value)) != value:
+            raise _other_tokenizer(f"{value} as the {part}'s {key} in {path}; got {found}")
     tokens = {number: token for token, number in model["vocab"].items()}
     return "\n".join(tokens.get(number, "") for number in range(max(tokens) + 1))
+
+
+def _require_plain_options(options: dict[str, Any], path: Path) -> None:
+    for key, value in (_SPECIAL | {"do_basic_tokenize": True, "never_split": []}).items():
+        if (found := _content(options.get(key, value))) != value:
+            raise _other_tokenizer(f"{key}={value!r} in {path}; got {found!r}")
+
+
+def _is_cased(vocabulary: str) -> bool:
+    words = [token for token in vocabulary.split("\n") if token.removeprefix("##").isalpha()]
+    return sum(word != word.lower() for word in words) > _CASED_SHARE * len(words)
+
+
+def _content(token: Any) -> Any:
+    """A token is saved as its text, or as a dict of that and its options."""
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _other_tokenizer(expected: str) -> ValueError:
+    return ValueError(f"Expected {expected}. Choose a model with BERT's own tokenizer.")
 
 
 def _existing(path: Path) -> Path:
     if not path.is_file():
         raise ValueError(
             f"Expected {path.name} in {path.parent}; it is not there. A checkpoint needs config.json, "
-            "model.safetensors and vocab.txt or tokenizer.json, as `save_pretrained` writes them."
+            "model.safetensors or its shards, and vocab.txt or tokenizer.json."
         )
     return path
 

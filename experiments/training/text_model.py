@@ -13,7 +13,7 @@ import tensorflow as tf
 from bayesian_layers.experiments.data import Problem, Split
 from bayesian_layers.experiments.data.tokens import TokenProblem, TokenSplit
 from bayesian_layers.models.bert import bert, tokenizer_of
-from bayesian_layers.models.bert_checkpoint import locate, read_config
+from bayesian_layers.models.bert_checkpoint import locate, read_config, weight_files
 from bayesian_layers.models.factory import LayerFactory
 
 
@@ -55,8 +55,10 @@ class TextModel:
 
     def _fingerprint(self, of_data: str) -> str:
         """A hash of the data, the weights and the tokenizer. A run resumes only if it is unchanged."""
-        with (self._folder / "model.safetensors").open("rb") as weights:
-            digest = hashlib.file_digest(weights, "sha256")
+        digest = hashlib.sha256()
+        for path in weight_files(self._folder):
+            with path.open("rb") as weights:
+                hashlib.file_digest(weights, lambda: digest)
         digest.update(repr((of_data, dataclasses.astuple(self._tokenizer))).encode())
         return digest.hexdigest()
 

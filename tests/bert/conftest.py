@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def download():
     pytest.importorskip("huggingface_hub")
     pytest.importorskip("safetensors")
 
+    @functools.cache
     def folder(name="google/bert_uncased_L-2_H-128_A-2"):
         try:
             return locate(name)

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 import tensorflow as tf
@@ -63,3 +64,53 @@ def test_bad_arguments_are_explained(toy):
         BertTokenizer(vocabulary="[PAD]\n[UNK]")
     with pytest.raises(ValueError, match="at least 3"):
         dataclasses.replace(toy.tokenizer, max_length=2)
+
+
+CASED = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "cafe", "Café"]
+WORDPIECE = {"continuing_subword_prefix": "##", "vocab": {token: n for n, token in enumerate(CASED)}}
+
+
+def described(**normalizer):
+    return {"model": WORDPIECE, "normalizer": {"type": "BertNormalizer", "strip_accents": None, **normalizer}}
+
+
+def tokenizer_in(folder, files):
+    (folder / "model.safetensors").touch()
+    (folder / "vocab.txt").write_text("\n".join(CASED), encoding="utf-8")
+    for name, content in ({"config": {}} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return read_config(folder).tokenizer
+
+
+@pytest.mark.parametrize(
+    ("files", "token"),
+    [
+        ({}, "Café"),
+        ({"tokenizer_config": {"do_lower_case": True}, "added_tokens": {"[SEP]": 3}}, "cafe"),
+        ({"tokenizer": described(lowercase=False)}, "Café"),
+        ({"tokenizer": described(lowercase=True)}, "cafe"),
+        ({"tokenizer": described(lowercase=True, strip_accents=False)}, "[UNK]"),
+        ({"tokenizer": described(lowercase=True), "tokenizer_config": {"do_lower_case": False}}, "Café"),
+    ],
+)
+def test_case_and_accents_follow_whichever_file_tells(files, token, tmp_path):
+    assert unpadded(tokenizer_in(tmp_path, files)(["Café"])) == [[2, CASED.index(token), 3]]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"tokenizer_config": {"tokenizer_class": "BertJapaneseTokenizer"}}, "got BertJapaneseTokenizer"),
+        ({"config": {"tokenizer_class": "BertJapaneseTokenizer"}}, "got BertJapaneseTokenizer"),
+        ({"added_tokens": {"covid": 6}}, "added words.*'covid'"),
+        ({"tokenizer_config": {"added_tokens_decoder": {"6": {"content": "[E1]"}}}}, "added words.*E1"),
+        ({"tokenizer_config": {"do_basic_tokenize": False}}, "do_basic_tokenize"),
+        ({"tokenizer_config": {"never_split": ["e-mail"]}}, "never_split"),
+        ({"tokenizer_config": {"unk_token": {"content": "<unk>"}}}, "got '<unk>'"),
+        ({"tokenizer": described(type="NFKC")}, "normalizer's type.*got NFKC"),
+        ({"tokenizer": described() | {"pre_tokenizer": None}}, "pre_tokenizer's type"),
+    ],
+)
+def test_another_tokenizer_is_refused(files, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        tokenizer_in(tmp_path, files)
