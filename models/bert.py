@@ -12,7 +12,8 @@ from bayesian_layers.models._ends import finish
 from bayesian_layers.models.bert_checkpoint import BertConfig, locate, read_config, read_weights
 from bayesian_layers.models.bert_layers import BertAttention, BertEmbeddings, BertPooling
 from bayesian_layers.models.bert_tokenizer import BertTokenizer
-from bayesian_layers.models.convert_weights import copy_trained_weights, unwrapped
+from bayesian_layers.models.convert_weights import copy_trained_weights, train_only_updates, unwrapped
+from bayesian_layers.models.factories.standard import LoRAFactory
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 
 
@@ -41,7 +42,7 @@ def bert(
             the first token through the checkpoint's own pooler, as in the paper.
         max_length: the most tokens of a text that the tokenizer keeps; 128 by default.
         factor_spread: ensemble members' factors start at N(1, factor_spread^2), so each member starts
-            near the pretrained network.
+            near the pretrained network. LoRA updates start at this share of their kernel's size.
         **options: the method's options, such as `ensemble_size`.
     """
     layers = layer_factory(method, **options)
@@ -63,7 +64,10 @@ def bert(
     hidden = keras.layers.Identity(name="hidden_states")(hidden)
     pooled = graph.pooler(BertPooling(pooling=pooling, name="pooling")([hidden, real]), pooling)
     features = keras.layers.LayerNormalization(epsilon=1e-5, name="head_norm")(pooled)
-    return finish(graph.dropout(features), num_classes, layers, "bert")
+    network = finish(graph.dropout(features), num_classes, layers, "bert")
+    if isinstance(layers, LoRAFactory):
+        train_only_updates(network)
+    return network
 
 
 def tokenizer_of(model: keras.Model) -> BertTokenizer:

@@ -6,17 +6,13 @@ from typing import Any
 import keras
 
 from bayesian_layers._compat.private import output_source
+from bayesian_layers.models.convert_block import ConvertedBlock
+from bayesian_layers.models.convert_parts import has_graph
 
+Open = Callable[[keras.Operation, int | None], list[keras.Operation]]
 Replace = Callable[[keras.Layer], list[keras.Layer]]
 # Layers whose replacements take the same further arguments: masks, initial states, keys and values.
 _OF_SEVERAL_ARGUMENTS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.MultiHeadAttention)
-
-
-def has_graph(layer: Any) -> bool:
-    """Whether `layer` is a Sequential or functional model, whose wiring can be read."""
-    return isinstance(layer, keras.Sequential) or (
-        isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
-    )
 
 
 def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Operation]]:
@@ -28,27 +24,30 @@ def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Ope
             yield prefix + step.name, step
 
 
-def routes(model: keras.Model) -> list[tuple[str, list[keras.Operation]]]:
-    """Each output's name, and in order the steps that it depends on."""
+def routes(model: keras.Model, opened: Open) -> list[tuple[str, list[keras.Operation]]]:
+    """Each output's name, and in order the steps that it depends on.
+
+    `opened(step, place)` gives what stands for a step; `place` says which of its outputs ends the route.
+    """
     is_keyed = not isinstance(model, keras.Sequential) and isinstance(model.output, Mapping)
     outputs = model.output if is_keyed else {}
     named = [(key, tensor) for key, part in outputs.items() for tensor in keras.tree.flatten(part)]
     return [
-        (name, _steps_to(tensor))
+        (name, _steps_to(tensor, opened))
         for name, tensor in named or [(output_source(tensor)[0].name, tensor) for tensor in model.outputs]
     ]
 
 
-def _steps_to(tensor: keras.KerasTensor) -> list[keras.Operation]:
+def _steps_to(tensor: keras.KerasTensor, opened: Open) -> list[keras.Operation]:
     last, place = output_source(tensor)
     found: list[keras.Operation] = []
     for step in keras.Function(keras.utils.get_source_inputs(tensor), tensor).operations:
         if step is last and has_graph(step) and getattr(step, "outputs", None):
-            found += _steps_to(step.outputs[place])
+            found += _steps_to(step.outputs[place], opened)
         elif has_graph(step):
-            found += [inner for _, inner in steps(step)]
+            found += [part for _, inner in steps(step) for part in opened(inner, None)]
         elif not isinstance(step, keras.layers.InputLayer):
-            found.append(step)
+            found += opened(step, place if step is last else None)
     return found
 
 
@@ -69,6 +68,8 @@ def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
 
     def call(step: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         links = chain(step)
+        if isinstance(links[0], ConvertedBlock) and not isinstance(step, ConvertedBlock):
+            return links[0].call_as_block(*args, **kwargs)
         is_alike = has_graph(step) or type(links[0]) is type(step) or isinstance(step, _OF_SEVERAL_ARGUMENTS)
         if len(links) == 1 and is_alike:
             return links[0](*args, **kwargs)

@@ -1,6 +1,8 @@
 """Chooses the replacement for each layer of a trained model that is being converted."""
 
-from collections.abc import Iterable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -9,39 +11,35 @@ import numpy as np
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers.layers import MCDropout
 from bayesian_layers.layers.cells import RandomCell
-from bayesian_layers.layers.linear import arguments_of
+from bayesian_layers.layers.dropout_cells import DropoutCell
 from bayesian_layers.layers.maps import MAPS
 from bayesian_layers.models.convert_ends import ELEMENTWISE, End, ends_of
-from bayesian_layers.models.convert_graph import steps
-from bayesian_layers.models.convert_weights import adopt_weights, norm_upper_bound, unwrapped
-from bayesian_layers.models.factory import LayerFactory, layer_factory
+from bayesian_layers.models.convert_forms import (
+    CONVERTIBLE,
+    LINEAR,
+    RANKS,
+    RECURRENT,
+    SPATIAL_DROPOUTS,
+    dropout_left_on,
+    method_form,
+)
+from bayesian_layers.models.convert_graph import rebuild
+from bayesian_layers.models.convert_parts import (
+    children,
+    copy_state,
+    has_graph,
+    is_block,
+    is_ours,
+    unbuilt_copy,
+)
+from bayesian_layers.models.convert_survey import Survey
+from bayesian_layers.models.convert_trial import NotReached
+from bayesian_layers.models.convert_weights import adopt_weights, own_weights, unwrapped
+from bayesian_layers.models.factories.standard import LoRAFactory
+from bayesian_layers.models.factory import LayerFactory
 
-_RANKS = {keras.layers.Conv1D: 1, keras.layers.Conv2D: 2, keras.layers.Conv3D: 3}
-_LINEAR = (keras.layers.Dense, *_RANKS)
-_SPATIAL_DROPOUTS = (
-    keras.layers.SpatialDropout1D,
-    keras.layers.SpatialDropout2D,
-    keras.layers.SpatialDropout3D,
-)
-_CELLS = (keras.layers.LSTMCell, keras.layers.GRUCell)
-_RECURRENT = (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
-_RNN_OPTIONS = (
-    "return_sequences",
-    "return_state",
-    "go_backwards",
-    "unroll",
-    "zero_output_for_mask",
-    "name",
-    "activity_regularizer",
-)
-_CONVERTIBLE = (
-    *MAPS,
-    keras.layers.SeparableConv1D,
-    keras.layers.SeparableConv2D,
-    keras.layers.MultiHeadAttention,
-    keras.layers.Bidirectional,
-    *_RECURRENT,
-)
+_TRAINING_ONLY = "the dropout inside it acts in training only"
+_DROPOUTS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout)
 # Their configs do not rebuild them (a function, a fitted vocabulary), and training does not change them.
 _SHARED = (
     keras.layers.Lambda,
@@ -51,29 +49,44 @@ _SHARED = (
 )
 
 
-def _has_dropout_inside(layer: keras.Layer) -> bool:
-    """In a custom block, in attention or in a recurrent cell, where no `MCDropout` can take its place."""
-    cells = [cell for kind in (*_CELLS, keras.layers.SimpleRNNCell) for cell in layers_of(layer, kind)]
-    rates = [part.rate for part in layers_of(layer, keras.layers.Dropout) if part is not layer]
-    return any(rates) or any(cell.dropout or cell.recurrent_dropout for cell in cells)
+def _has_dropout(layer: keras.Layer) -> bool:
+    """Whether any stock dropout acts in it: a layer, or an option of attention or of a recurrent cell."""
+    parts = [part for part in layers_of(layer, keras.Layer) if not isinstance(part, DropoutCell)]
+    rates = [part.rate for part in parts if isinstance(part, _DROPOUTS)]
+    rates += [getattr(part, name, 0) for part in parts for name in ("dropout", "recurrent_dropout")]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _no_form(layer: keras.Layer) -> str:
     return f"the method has no form of {type(layer).__name__}"
 
 
-def _copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
-    try:
-        return type(layer).from_config(layer.get_config() | changes)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"Expected layer {layer.name!r} to be rebuilt from its config, as saving it also needs; give "
-            f"{type(layer).__name__} a get_config that returns its arguments."
-        ) from error
+@dataclasses.dataclass
+class Changes:
+    """What has been decided: the notes by path, and the `(old, new)` layers whose weights must move."""
+
+    changed: dict[str, str] = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    converted: bool = False
+    copies: list[tuple[keras.Layer, keras.Layer]] = dataclasses.field(default_factory=list)
+    adoptions: list[tuple[keras.Layer, keras.Layer]] = dataclasses.field(default_factory=list)
+
+    def add(self, other: "Changes") -> None:
+        self.changed |= other.changed
+        self.skipped |= other.skipped
+        self.converted |= other.converted
+        self.adoptions += other.adoptions
+
+    def copy_weights(self, factor_spread: float) -> None:
+        """Fills the new layers, once they are built."""
+        for old, new in self.copies:
+            copy_state(old, new)
+        for old, new in self.adoptions:
+            adopt_weights(old, new, factor_spread=factor_spread)
 
 
 class Converter:
-    """Decides each layer's replacement, notes what it did, and afterwards moves the weights over."""
+    """Decides each layer's replacement, and notes it in `changes`."""
 
     def __init__(
         self,
@@ -82,118 +95,147 @@ class Converter:
         names: Iterable[str] | None,
         logits: bool | Iterable[str],
     ) -> None:
-        self.changed: dict[str, str] = {}
-        self.skipped: dict[str, str] = {}
-        self.converted = False
-        self._factory = factory
-        self._copies: list[tuple[keras.Layer, keras.Layer]] = []
-        self._adoptions: list[tuple[keras.Layer, keras.Layer]] = []
-        self._steps = list(steps(model))
-        self._paths = {id(step): path for path, step in self._steps}
-        self._named = None if names is None else self._resolve([names] if isinstance(names, str) else names)
+        self.changes = Changes()
+        self._model, self._factory, self._survey = model, factory, Survey(model)
+        names = [names] if isinstance(names, str) else names
+        self._named = None if names is None else self._survey.named(names)
 
         # What the method changes is read off the layers that it makes.
         hidden, head = factory.dense(1), factory.head(1)
         self._swaps_hidden = type(hidden) is not keras.layers.Dense
         self._swaps_head = type(head) is not type(unwrapped(hidden))
         self._drops = isinstance(factory.dropout(), MCDropout)
+        self._adapts = isinstance(factory, LoRAFactory)
 
-        ends = ends_of(model, logits)
-        self._squashes = {id(end.squash) for end in ends}
-        self._heads = {id(end.head) for end in ends}
-        for end in ends if self._swaps_head else ():
+        self._ends = ends_of(model, logits, self._survey)
+        self._squashes = {id(end.squash) for end in self._ends}
+        self._heads = {id(_last_map(end) if self._adapts else end.head) for end in self._ends}
+        for end in self._ends if self._swaps_head else ():
             if type(end.head) is not keras.layers.Dense:
                 raise ValueError(
                     f"Expected {model.name!r} to end in a Dense layer, for the method's head to replace; "
                     f"its output {end.name!r} ends in {type(end.head).__name__}. Add pooling and a Dense "
                     "layer first."
                 )
-        self._after_dropout = self._places_for_dropout(ends) if self._drops else set()
+        self._after_dropout = self._places_for_dropout() if self._drops else set()
 
-    def _resolve(self, names: Iterable[str]) -> set[int]:
-        chosen = set()
-        for name in names:
-            found = {id(step) for path, step in self._steps if f"/{name}/" in f"/{path}/"}
-            if not found:
-                known = ", ".join(path for path, step in self._steps if isinstance(step, _LINEAR))
-                raise ValueError(
-                    f"Expected names of the model's layers, such as {known[-200:]}; got {name!r}."
-                )
-            chosen |= found
-        return chosen
+    def network(self) -> keras.Model:
+        """The model with its layers replaced. Their weights are yet to be copied."""
+        if has_graph(self._model):
+            network = rebuild(self._model, self.replace)
+        else:
+            self._converted(self._model)  # It has no form, but weights of its own are listed.
+            network = self._entered(self._model) or self._survey.trial(self._model).copy
+        for end in self._ends:
+            if end.squashed_in_code:
+                self._skip(end.head, "its own code turns the logits into probabilities; remove that step")
+        return network
 
-    def _places_for_dropout(self, ends: list[End]) -> set[int]:
-        order = [step for _, step in self._steps]
-        linear = [step for step in order if isinstance(step, _LINEAR)]
-        if self._named is not None:
-            return {id(step) for step in linear} & self._named
+    def _places_for_dropout(self) -> set[int]:
         places = []
-        for end in ends:
-            if not any(isinstance(s, keras.layers.Dropout) and not self._obstacle(s) for s in end.route):
-                own = [step for step in end.route if isinstance(step, _LINEAR)]
+        if self._named is not None:
+            places = [
+                one for one in self._survey.layers if isinstance(one, LINEAR) and id(one) in self._named
+            ]
+        for end in self._ends if self._named is None else ():
+            if not any(map(self._has_dropout_to_leave_on, end.route)):
+                own = [step for step in end.route if isinstance(step, LINEAR)]
                 places += [step for step in own[1:] if isinstance(step, keras.layers.Dense)] + own[-1:]
-        return {id(step) for step in places}
+        return {id(step) for step in places if not self._survey.obstacle(step)}
 
-    def _obstacle(self, layer: keras.Layer) -> str | None:
-        """The reason why a layer cannot be converted, or None if it can."""
-        if type(layer) in (keras.layers.Dropout, *_SPATIAL_DROPOUTS):
+    def _has_dropout_to_leave_on(self, step: keras.Operation) -> bool:
+        kinds = (keras.layers.Dropout, keras.layers.Bidirectional, *RECURRENT)
+        return isinstance(step, kinds) and _has_dropout(step) and not self._dropout_obstacle(step)
+
+    def _dropout_obstacle(self, layer: keras.Layer) -> str | None:
+        """The reason why a layer's dropout cannot be left on, or None if it can."""
+        if type(layer) in (keras.layers.Dropout, *SPATIAL_DROPOUTS):
             if set((layer.noise_shape or ())[1:]) == {1}:
                 return "it drops whole branches (stochastic depth)"
-            return None if layer.rate else "its rate is 0"
-        if type(layer) not in _CONVERTIBLE:
+            return self._survey.obstacle(layer) if layer.rate else "its rate is 0"
+        if isinstance(layer, _DROPOUTS):
+            return _no_form(layer)
+        return _TRAINING_ONLY if dropout_left_on(layer) is None else self._survey.obstacle(layer)
+
+    def _kernel_obstacle(self, layer: keras.Layer) -> str | None:
+        """The reason why a layer with kernels cannot be converted, or None if it can."""
+        if type(layer) not in CONVERTIBLE:
             return _no_form(layer)
         if any(
             getattr(p, "lora_enabled", False) or p.quantization_mode for p in layers_of(layer, keras.Layer)
         ):
             return "it is quantized or has LoRA"
-        if not layer.trainable and self._named is None:
+        if not layer.trainable and self._named is None and not self._adapts:
             return "it is frozen"
-        return None
+        return self._survey.obstacle(layer)
 
     def replace(self, layer: keras.Layer) -> list[keras.Layer]:
-        """The layers that take the place of `layer`, in order."""
-        changes = {"activation": "linear"} if id(layer) in self._squashes else {}
-        links = [self._converted(layer, changes) or self._copied(layer, changes)]
-        if changes:
-            self._note(layer, "now gives logits")
-        if id(layer) in self._after_dropout:
-            by_channel = isinstance(layer, tuple(_RANKS))
-            layout = {"data_format": layer.data_format} if by_channel else {}
-            links.insert(
-                0, self._factory.dropout(by_channel=by_channel, name=f"{layer.name}_dropout", **layout)
-            )
-            self._note(layer, f"MCDropout({links[0].rate}) in front", converted=True)
-        return links
+        """The layers that take the place of a step of a graph, in order."""
+        new = self._converted(layer) or (self._entered(layer) if is_block(layer) else None)
+        if not is_block(layer):
+            self._note_training_noise(layer)
+        return self._after_any_dropout(layer, new or self._copied(layer))
 
-    def _converted(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer | None:
-        """The method's form of `layer`, or None if it is to be copied."""
+    def _after_any_dropout(self, layer: keras.Layer, new: keras.Layer) -> list[keras.Layer]:
+        if id(layer) in self._squashes:
+            self._note(layer, "now gives logits")
+        if id(layer) not in self._after_dropout:
+            return [new]
+        by_channel = isinstance(layer, tuple(RANKS))
+        layout = {"data_format": layer.data_format} if by_channel else {}
+        dropout = self._factory.dropout(by_channel=by_channel, name=f"{layer.name}_dropout", **layout)
+        self._note(layer, f"MCDropout({dropout.rate}) in front", converted=True)
+        return [dropout, new]
+
+    def _is_chosen(self, layer: keras.Layer) -> bool:
+        return self._named is None or id(layer) in self._named or (self._adapts and id(layer) in self._heads)
+
+    def _converted(self, layer: keras.Layer) -> keras.Layer | None:
+        """The method's form of `layer`, or None if it is to be copied or entered."""
         if id(layer) in self._heads and self._swaps_head:
-            return self._new_head(layer, changes)
-        is_dropout = isinstance(layer, keras.layers.Dropout)
-        has_kernel = any(len(weight.shape) > 1 for weight in layer.weights)
-        wanted = self._drops if is_dropout else self._swaps_hidden and has_kernel
-        if self._named is not None and id(layer) not in self._named:
+            return self._new_head(layer)
+        if not self._is_chosen(layer):
             return None
-        path = self._paths[id(layer)]
-        if self._drops and _has_dropout_inside(layer):
-            self.skipped[path] = "the dropout inside it acts in training only"
-        if not wanted:
-            return None
-        if obstacle := self._obstacle(layer):
-            self.skipped.setdefault(path, obstacle)
-            return None
-        new = self._new_dropout(layer) if is_dropout else self._new_form(layer, changes)
-        if new is None:
-            self.skipped.setdefault(path, _no_form(layer))
-            return None
-        if not is_dropout:
-            self._adoptions.append((layer, new))
-        cells = "".join(f" of {type(cell).__name__}" for cell in layers_of(new, RandomCell)[:1])
-        self._note(layer, f"{type(layer).__name__} -> {type(new).__name__}{cells}", converted=True)
+        new = self._with_new_kernels(layer) if self._swaps_hidden else None
+        if self._drops and new is not None and _has_dropout(layer):
+            self._skip(layer, _TRAINING_ONLY)
+        elif self._drops and new is None and not is_block(layer):
+            new = self._with_dropout_on(layer)
+        if new is not None:
+            cells = [*layers_of(new, RandomCell), *layers_of(new, DropoutCell)]
+            cell = f" of {type(cells[0]).__name__}" if cells else ""
+            self._note(layer, f"{type(layer).__name__} -> {type(new).__name__}{cell}", converted=True)
         return new
 
-    def _new_head(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer:
-        if not changes and layer.activation is not keras.activations.linear:
+    def _with_new_kernels(self, layer: keras.Layer) -> keras.Layer | None:
+        is_whole = not is_block(layer) or type(layer) in CONVERTIBLE
+        if not any(len(weight.shape) > 1 for weight in (layer.weights if is_whole else own_weights(layer))):
+            return None
+        options = self._as_logits(layer) | (
+            {"rank": None} if self._adapts and id(layer) in self._heads else {}
+        )
+        obstacle = self._kernel_obstacle(layer)
+        if obstacle is None and (new := method_form(layer, self._factory, **options)) is not None:
+            self.changes.adoptions.append((layer, new))
+            return new
+        if not is_block(layer):
+            self._skip(layer, obstacle or _no_form(layer))
+        elif not is_whole:
+            self._skip(layer, f"{_no_form(layer)}'s own weights")
+        return None
+
+    def _with_dropout_on(self, layer: keras.Layer) -> keras.Layer | None:
+        is_step = isinstance(layer, keras.layers.Dropout) and not self._survey.is_in_block(layer)
+        if not is_step and not _has_dropout(layer):
+            return None
+        if obstacle := self._dropout_obstacle(layer):
+            self.changes.skipped[self._survey.path(layer)] = obstacle
+            return None
+        self.changes.copies.append((layer, new := dropout_left_on(layer)))
+        return new
+
+    def _new_head(self, layer: keras.Layer) -> keras.Layer:
+        if id(layer) not in self._squashes and layer.activation is not keras.activations.linear:
             raise ValueError(
                 f"Expected a last layer with no activation, or a softmax or sigmoid to remove; "
                 f"{layer.name!r} has {layer.get_config()['activation']}. Move it into a layer of its own."
@@ -202,64 +244,113 @@ class Converter:
         self._note(layer, f"Dense -> {type(new).__name__}, untrained", converted=True)
         return new
 
-    def _new_dropout(self, layer: keras.Layer) -> keras.Layer:
-        shape = (
-            {"by_channel": True, "data_format": getattr(layer, "data_format", "channels_last")}
-            if isinstance(layer, _SPATIAL_DROPOUTS)
-            else {"noise_shape": layer.noise_shape}
-        )
-        return MCDropout(layer.rate, seed=layer.seed, name=layer.name, dtype=layer.dtype_policy, **shape)
+    def _as_logits(self, layer: keras.Layer) -> dict[str, Any]:
+        return {"activation": "linear"} if id(layer) in self._squashes else {}
 
-    def _new_form(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer | None:
-        """The method's form of a layer with kernels, not yet built; None if it has none."""
-        if type(layer) is keras.layers.Bidirectional:
-            forward, backward = (
-                self._new_recurrent(one) for one in (layer.forward_layer, layer.backward_layer)
-            )
-            if forward is None or backward is None:
-                return None
-            options = {"backward_layer": backward, "name": layer.name, "dtype": layer.dtype_policy}
-            return keras.layers.Bidirectional(forward, layer.merge_mode, **options)
-        if type(layer) in _RECURRENT:
-            return self._new_recurrent(layer)
-        factory, kind = self._factory, type(layer)
-        if (bound := getattr(factory, "spectral_bound", None)) and kind in MAPS:
-            factory = layer_factory(
-                factory, spectral_bound=max(bound, norm_upper_bound(np.asarray(layer.kernel)))
-            )
-        arguments: dict[str, Any] = arguments_of(layer) | {"trainable": True, **changes}
-        if kind in _LINEAR:
-            new = factory.conv(_RANKS[kind], **arguments) if kind in _RANKS else factory.dense(**arguments)
-        elif type(new := factory.layer(kind, **arguments)) is kind:
-            return None
-        new.name = layer.name
+    def _copied(self, layer: keras.Layer) -> keras.Layer:
+        if id(layer) in self._squashes and isinstance(layer, ELEMENTWISE):
+            return keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy.name)
+        has_vocabulary = any(hasattr(part, "save_assets") for part in layers_of(layer, keras.Layer))
+        if isinstance(layer, _SHARED) or (has_vocabulary and not layer.weights):
+            return layer
+        self.changes.copies.append((layer, new := unbuilt_copy(layer, **self._as_logits(layer))))
         return new
 
-    def _new_recurrent(self, layer: keras.Layer) -> keras.Layer | None:
-        if type(layer) not in _RECURRENT or (kind := type(layer.cell)) not in _CELLS:
+    def _entered(self, block: keras.Layer) -> keras.Layer | None:
+        """A copy of `block` with layers exchanged in it, or None if there are none or that fails."""
+        converted = None
+        with self._apart() as inside:
+            pairs = list(self._exchanges(block, set()))
+        try:
+            # Keras does not save which layers of a block are frozen, and a `ConvertedBlock` does.
+            if pairs or (self._adapts and block.weights):
+                inside.copy_weights(0.0)
+                converted = self._survey.trial(block).exchanged(pairs, self._restorers())
+        except NotReached as error:
+            has_head = any(id(part) in self._heads for part in layers_of(block, keras.Layer))
+            if block is self._model or (has_head and self._swaps_head):
+                raise
+            self.changes.skipped |= inside.skipped | dict.fromkeys(inside.changed, str(error))
             return None
-        cell = self._factory.layer(kind, **arguments_of(layer.cell) | {"trainable": True})
-        options = {name: getattr(layer, name) for name in _RNN_OPTIONS}
-        return None if type(cell) is kind else keras.layers.RNN(cell, dtype=layer.dtype_policy, **options)
+        self.changes.add(inside)
+        if not inside.skipped:
+            self._note_training_noise(block)
+        return converted
 
-    def _copied(self, layer: keras.Layer, changes: dict[str, str]) -> keras.Layer:
-        if changes and isinstance(layer, ELEMENTWISE):
-            return keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy.name)
-        if isinstance(layer, _SHARED):
-            return layer
-        self._copies.append((layer, _copy(layer, **changes)))
-        return self._copies[-1][1]
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[Changes]:
+        """Collects changes that may yet be given up."""
+        before, self.changes = self.changes, Changes()
+        try:
+            yield self.changes
+        finally:
+            self.changes = before
+
+    def _exchanges(self, holder: keras.Layer, seen: set[int]) -> Iterator[tuple[keras.Layer, keras.Layer]]:
+        """Each layer in a block that changes, with its built replacement."""
+        for _, layer in children(holder):
+            if id(layer) in seen:
+                continue
+            seen.add(id(layer))
+            if has_graph(layer):
+                yield from self._rebuilt(layer)
+            elif (new := self._converted(layer)) or id(layer) in self._squashes | self._after_dropout:
+                yield layer, _built_like(layer, self._after_any_dropout(layer, new or self._copied(layer)))
+            elif is_block(layer):
+                yield from self._exchanges(layer, seen)
+
+    def _rebuilt(self, model: keras.Model) -> Iterator[tuple[keras.Layer, keras.Layer]]:
+        if not getattr(model, "outputs", None):
+            if any(_has_dropout(layer) if self._drops else layer.weights for layer in model.layers):
+                self._skip(model, "its inputs are not known")
+            return
+        with self._apart() as inside:
+            new = rebuild(model, self.replace)
+        self.changes.add(inside)
+        if inside.changed:
+            self.changes.copies += inside.copies
+            yield model, new
+
+    def _restorers(self) -> dict[int, Callable[[Any], Any] | None]:
+        """For the layers at the ends, what turns their new outputs back into the old ones."""
+        if self._swaps_head:
+            return {id(step): None for end in self._ends for step in end.route[end.route.index(end.head) :]}
+        squashes = [end.squash for end in self._ends if end.squash is not None]
+        return {id(layer): getattr(layer, "activation", layer.call) for layer in squashes}
+
+    def _note_training_noise(self, layer: keras.Layer) -> None:
+        """Lists a custom layer that calls `keras.random.dropout`, say, from its own code."""
+        is_custom = not is_ours(layer) and not type(layer).__module__.startswith("keras.")
+        is_noted = self._survey.path(layer) in self.changes.skipped
+        if self._drops and is_custom and self._is_chosen(layer) and not is_noted:
+            try:
+                if self._survey.trial(layer).has_training_noise():
+                    self._skip(layer, "the noise in its own code acts in training only")
+            except NotReached as error:
+                self._skip(layer, f"any dropout in its own code stays off: {error}")
+
+    def _skip(self, layer: keras.Layer, reason: str) -> None:
+        self.changes.skipped.setdefault(self._survey.path(layer), reason)
 
     def _note(self, layer: keras.Layer, note: str, *, converted: bool = False) -> None:
-        path = self._paths[id(layer)]
-        self.changed[path] = f"{self.changed[path]}; {note}" if path in self.changed else note
-        self.converted |= converted
+        path, changed = self._survey.path(layer), self.changes.changed
+        changed[path] = f"{changed[path]}; {note}" if path in changed else note
+        self.changes.converted |= converted
 
-    def copy_weights(self, factor_spread: float) -> None:
-        """Fills the new layers, once they are built."""
-        for old, new in self._copies:
-            new.set_weights(old.get_weights())
-            if isinstance(new, keras.layers.Normalization) and new.weights:
-                new.finalize_state()
-        for old, new in self._adoptions:
-            adopt_weights(old, new, factor_spread=factor_spread)
+
+def _last_map(end: End) -> keras.Layer | None:
+    """The last layer with weights on the way to an output, if it is a linear one."""
+    last = next((s for s in reversed(end.route) if isinstance(s, keras.Layer) and own_weights(s)), None)
+    return last if type(last) in MAPS else None
+
+
+def _built_like(old: keras.Layer, links: list[keras.Layer]) -> keras.Layer:
+    """One layer that runs `links` in turn, built for the inputs of `old`."""
+    config = old.get_build_config()
+    if len(links) == 1:
+        links[0].build_from_config(config)
+        return links[0]
+    shape, free = config["input_shape"], np.full(len(config["input_shape"]), None)
+    channels = 1 if getattr(old, "data_format", None) == "channels_first" else -1
+    free[channels] = shape[channels]
+    return keras.Sequential([keras.Input(tuple(free[1:]), dtype=old.compute_dtype), *links], name=old.name)

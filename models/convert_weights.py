@@ -7,12 +7,27 @@ import numpy as np
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers.layers import SpectralNormalization
+from bayesian_layers.layers.lora import LoRAEnsemble
 from bayesian_layers.layers.rank1 import Factored, PointFactored
 
 
 def unwrapped(layer: keras.Layer) -> keras.Layer:
     """The linear layer itself, without any spectral normalisation around it."""
     return layer.layer if isinstance(layer, SpectralNormalization) else layer
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights of `layer` that belong to no layer in it."""
+    inner = {id(weight) for part in layers_of(layer, keras.Layer)[1:] for weight in part.weights}
+    return [weight for weight in layer.weights if id(weight) not in inner]
+
+
+def train_only_updates(network: keras.Model) -> None:
+    """Freezes every weight in `network` that is not a LoRA layer's."""
+    for layer in layers_of(network, keras.Layer):  # Holders come first, and pass their setting down.
+        trains = isinstance(layer, LoRAEnsemble) or not own_weights(layer)
+        if layer.weights and layer.trainable != trains:
+            layer.trainable = trains
 
 
 def copy_trained_weights(
@@ -22,7 +37,8 @@ def copy_trained_weights(
 
     Factors start at N(1, factor_spread^2). BatchEnsemble members that were also equal in their parameters
     would get equal gradients for ever, so member k's input factor is multiplied by a c_k between 1/2 and
-    2 and its output factor divided by it, which changes the gradients and not the function.
+    2 and its output factor divided by it, which changes the gradients and not the function. A LoRA
+    member's update starts at `factor_spread` times the size of the kernel.
     """
     if not factor_spread >= 0:
         raise ValueError(f"Expected factor_spread to be zero or more; got {factor_spread!r}.")
@@ -32,6 +48,8 @@ def copy_trained_weights(
         layer.bias.assign(np.broadcast_to(bias, layer.bias.shape))
     if isinstance(layer, Factored):
         _start_factors(layer, layer.factors, layer.input_channels, factor_spread)
+    elif isinstance(layer, LoRAEnsemble):
+        layer.start_updates(factor_spread * float(np.sqrt(np.mean(np.square(kernel, dtype=np.float32)))))
 
 
 def _start_factors(layer: Factored, factors: keras.Variable, inputs: int, spread: float) -> None:

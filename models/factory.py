@@ -71,6 +71,7 @@ FACTORIES: Registry[type[LayerFactory]] = Registry(
         "standard": (
             "batch-ensemble",
             "deterministic",
+            "lora-ensemble",
             "mc-dropout",
             "mcd-gp",
             "mfvi",

@@ -31,6 +31,13 @@ from bayesian_layers.layers.gru import (
 )
 from bayesian_layers.layers.latent import LatentGaussian
 from bayesian_layers.layers.local_reparameterization import DenseLocalReparameterization
+from bayesian_layers.layers.lora import (
+    Conv1DLoRAEnsemble,
+    Conv2DLoRAEnsemble,
+    Conv3DLoRAEnsemble,
+    DenseLoRAEnsemble,
+    EinsumDenseLoRAEnsemble,
+)
 from bayesian_layers.layers.lstm import (
     LSTMCellBatchEnsemble,
     LSTMCellFlipout,
@@ -87,6 +94,7 @@ from bayesian_layers.layers.spectral import SpectralNormalization
 __all__ = [
     "Conv1DBatchEnsemble",
     "Conv1DFlipout",
+    "Conv1DLoRAEnsemble",
     "Conv1DRank1",
     "Conv1DReparameterization",
     "Conv1DTransposeBatchEnsemble",
@@ -95,6 +103,7 @@ __all__ = [
     "Conv1DTransposeReparameterization",
     "Conv2DBatchEnsemble",
     "Conv2DFlipout",
+    "Conv2DLoRAEnsemble",
     "Conv2DRank1",
     "Conv2DReparameterization",
     "Conv2DTransposeBatchEnsemble",
@@ -103,6 +112,7 @@ __all__ = [
     "Conv2DTransposeReparameterization",
     "Conv3DBatchEnsemble",
     "Conv3DFlipout",
+    "Conv3DLoRAEnsemble",
     "Conv3DRank1",
     "Conv3DReparameterization",
     "Conv3DTransposeBatchEnsemble",
@@ -112,6 +122,7 @@ __all__ = [
     "DeepEnsemble",
     "DenseBatchEnsemble",
     "DenseFlipout",
+    "DenseLoRAEnsemble",
     "DenseLocalReparameterization",
     "DenseRank1",
     "DenseReparameterization",
@@ -125,6 +136,7 @@ __all__ = [
     "DepthwiseConv2DReparameterization",
     "EinsumDenseBatchEnsemble",
     "EinsumDenseFlipout",
+    "EinsumDenseLoRAEnsemble",
     "EinsumDenseRank1",
     "EinsumDenseReparameterization",
     "EmbeddingReparameterization",

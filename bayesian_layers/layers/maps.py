@@ -59,6 +59,15 @@ class LinearMap:
     def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
+    def matrix_shape(self, channels: int) -> tuple[int, int]:
+        """The kernel's shape as a matrix, whose rank `apply_product` limits."""
+        *leading, last = self.kernel_shape(channels)
+        return math.prod(leading), last
+
+    def apply_product(self, inputs: tf.Tensor, left: tf.Tensor, right: tf.Tensor, channels: int) -> tf.Tensor:
+        """The map under the kernel whose matrix is `left @ right`. A map may spare itself that product."""
+        return self.apply(inputs, tf.reshape(left @ right, self.kernel_shape(channels)))
+
     def probe_shape(self, input_shape: Shape) -> tuple[int, ...]:
         """The shape of an input on which the map has its full operator norm; a free size counts as 32.
 
@@ -108,6 +117,9 @@ class DenseMap(LinearMap):
     def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return keras.ops.matmul(inputs, kernel)
 
+    def apply_product(self, inputs: tf.Tensor, left: tf.Tensor, right: tf.Tensor, channels: int) -> tf.Tensor:
+        return inputs @ left @ right
+
     def probe_shape(self, input_shape: Shape) -> tuple[int, ...]:
         return (1, self.input_channels(input_shape))
 
@@ -136,6 +148,11 @@ class ConvMap(LinearMap):
         return on_any_rows(lambda rows: self._convolve(rows, kernel, *options), inputs)
 
     _convolve = staticmethod(keras.ops.conv)
+
+    def apply_product(self, inputs: tf.Tensor, left: tf.Tensor, right: tf.Tensor, channels: int) -> tf.Tensor:
+        if self.groups(channels) > 1 or type(self) is not ConvMap or self.channel_axis != -1:
+            return super().apply_product(inputs, left, right, channels)
+        return self.apply(inputs, tf.reshape(left, [*self.stock.kernel_size, channels, -1])) @ right
 
 
 class DepthwiseMap(ConvMap):
@@ -248,6 +265,20 @@ class EinsumMap(LinearMap):
 
     def apply(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.einsum(self.stock.equation, inputs, kernel)
+
+    def matrix_shape(self, channels: int) -> tuple[int, int]:
+        columns = self.output_channels(channels)
+        return math.prod(self.kernel_shape(channels)) // columns, columns
+
+    def apply_product(self, inputs: tf.Tensor, left: tf.Tensor, right: tf.Tensor, channels: int) -> tf.Tensor:
+        summed = "".join(axis for axis in self._kernel if axis not in self._outputs)
+        made = "".join(axis for axis in self._kernel if axis in self._outputs)
+        rank = next(letter for letter in string.ascii_letters if letter not in self._inputs + self._kernel)
+        between = "".join(axis for axis in self._outputs if axis in self._inputs) + rank
+        left = tf.reshape(left, [*self._kept(summed, summed), -1])
+        right = tf.reshape(right, [-1, *self._kept(made, made)])
+        narrow = tf.einsum(f"{self._inputs},{summed}{rank}->{between}", inputs, left)
+        return tf.einsum(f"{between},{rank}{made}->{self._outputs}", narrow, right)
 
     def by_channel(
         self, operation: Callable[..., tf.Tensor], tensor: tf.Tensor, values: tf.Tensor

@@ -1,4 +1,4 @@
-"""The layers of the plain network, dropout, mean-field VI, BatchEnsemble, rank-1 and SNGP."""
+"""The layers of the plain network, dropout, mean-field VI, BatchEnsemble, rank-1, LoRA ensembles and SNGP."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -98,6 +98,24 @@ class Rank1CauchyFactory(Rank1Factory):
 
     def _options(self) -> dict[str, Any]:
         return {"posterior": "cauchy", **super()._options()}
+
+
+@register("lora-ensemble")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoRAFactory(BatchEnsembleFactory):
+    """Members that share frozen kernels, and own low-rank updates and a head (Halbheer et al., 2024).
+
+    It is for networks that are then given trained kernels, as by `bert` and `convert`.
+    """
+
+    family = "LoRAEnsemble"
+    rank: int = 8
+
+    def _options(self) -> dict[str, Any]:
+        return {"rank": self.rank, **super()._options()}
+
+    def head(self, units: int, **kwargs: Any) -> keras.Layer:
+        return self.dense(units, rank=None, kernel_initializer="zeros", spread=1.0, **kwargs)
 
 
 @register("sngp")

@@ -47,6 +47,13 @@ def test_padding_changes_no_draw(method, toy, request):
     np.testing.assert_allclose(model.predictive(ids[:1, :3]).draws, expected[:1], atol=1e-5)
 
 
+def test_a_lora_ensemble_trains_only_updates_and_heads_that_start_apart(toy):
+    network = bert(toy, 2, method="lora-ensemble", ensemble_size=2)
+    assert [weight.name for weight in network.trainable_weights] == ["down", "up"] * 7 + ["bias", "up"]
+    first, second = network(toy.tokenizer(["a good film"] * 2))
+    assert np.abs(first - second).max() > 0.1
+
+
 def test_a_repeated_token_moves_by_one_adam_step(toy):
     network = bert(toy, 2)
     table = network.get_layer("embeddings").word_table

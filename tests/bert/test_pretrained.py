@@ -39,6 +39,7 @@ def test_hidden_states_and_pooler_match_pytorch(name, reference, download):
         ("sngp", {"spectral_bound": 0.95}),
         ("mcd-gp", {"dropout_rate": 0.0}),
         ("batch-ensemble", {"factor_spread": 0}),
+        ("lora-ensemble", {"factor_spread": 0}),
         (
             "rank1",
             {"factor_spread": 0, "layer_options": {"posterior": bl.posteriors.Normal(initial_scale=1e-9)}},
@@ -60,12 +61,27 @@ def rewrite_weights(folder, change):
     save_file(change(read_weights(folder)), folder / "model.safetensors")
 
 
-def test_old_weight_names_load(folder, reference):
+def test_old_weight_names_load_from_shards(folder, reference):
+    from safetensors.numpy import save_file
+
     def old(name):
         return name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
 
-    rewrite_weights(folder, lambda weights: {old(name): array for name, array in weights.items()})
+    weights = {old(name): array for name, array in read_weights(folder).items()}
+    (folder / "model.safetensors").unlink()
+    places = {name: f"model-0000{1 + place % 2}-of-00002.safetensors" for place, name in enumerate(weights)}
+    for shard in set(places.values()):
+        save_file({name: array for name, array in weights.items() if places[name] == shard}, folder / shard)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places}))
     assert_states_match(bert(folder, 3), reference, TINY)
+
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(ValueError, match="Expected model-00002-of-00002"):
+        bert(folder, 3)
+    index.write_text(json.dumps({"weight_map": {"a": "../model.safetensors"}}))
+    with pytest.raises(ValueError, match="files beside it"):
+        bert(folder, 3)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,13 @@ def draws(conversion, x):
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("batch-ensemble", {}), ("rank1", QUIET), ("mfvi", QUIET), ("mc-dropout", {"dropout_rate": 0.0})],
+    [
+        ("batch-ensemble", {}),
+        ("lora-ensemble", {}),
+        ("rank1", QUIET),
+        ("mfvi", QUIET),
+        ("mc-dropout", {"dropout_rate": 0.0}),
+    ],
 )
 def test_without_noise_every_draw_is_the_trained_model(method, options, trained):
     conversion = convert(trained, method, **options)
@@ -165,7 +171,7 @@ def test_what_cannot_be_converted_is_explained(trained):
     sequence = keras.Input((5, 2))
     recurrent = layers.SimpleRNN(2, name="rnn")(sequence)
     for model, method, options, message in [
-        (Subclassed(), "rank1", {}, "Sequential or functional"),
+        (Subclassed(), "rank1", {}, "Sequential or functional.*holds layers"),
         (keras.Sequential([layers.Dense(1)]), "rank1", {}, "built model"),
         (keras.Model(sequence, recurrent), "rank1", {}, "rnn: the method has no form of SimpleRNN"),
         (keras.Model(sequence, recurrent), "sngp", {}, "end in a Dense layer"),

@@ -56,20 +56,43 @@ def test_each_kind_of_layer_keeps_its_function(method, options, of_every_kind):
 
 
 def test_what_a_method_cannot_reach_is_listed(of_every_kind):
-    class Block(keras.Layer):
-        def __init__(self, **kwargs):
-            super().__init__(**kwargs)
-            self.dropout = layers.Dropout(0.5)
-
-        def call(self, x):
-            return self.dropout(x)
-
-    assert set(convert(of_every_kind, "mc-dropout").skipped) == {"attention", "gru"}
-    custom = keras.Sequential([keras.Input((4,)), Block(name="block"), layers.Dense(2)])
-    assert convert(custom, "mc-dropout").skipped == {"block": "the dropout inside it acts in training only"}
     bounded = convert(of_every_kind, "sngp")
     assert set(bounded.changed) == {"transposed", "head"}
     assert bounded.skipped["separable"] == "the method has no form of SeparableConv1D"
+
+
+def test_dropout_in_attention_and_a_gru_is_left_on_and_is_all_that_changes(of_every_kind):
+    conversion = convert(of_every_kind, "mc-dropout")
+    assert [path.split("/")[0] for path in conversion.changed] == ["attention", "gru"]
+    assert not conversion.skipped
+    bl.set_stochastic(conversion.network, False)
+    np.testing.assert_allclose(conversion.network(IDS), of_every_kind(IDS), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [layers.SimpleRNN, layers.GRU, layers.LSTM])
+def test_a_recurrent_layer_drops_as_it_did_in_training(kind):
+    """Over many copies of one row, against the stock layer in training mode."""
+    recurrent = kind(2, dropout=0.3, recurrent_dropout=0.4, unroll=True, name="recurrent")
+    trained = with_random_weights(keras.Sequential([keras.Input((3, 4)), recurrent]))
+    rows = np.tile(X[None, :3], (20_000, 1, 1))
+    found, expected = convert(trained, "mc-dropout").network(rows), trained(rows, training=True)
+    np.testing.assert_allclose(np.mean(found, 0), np.mean(expected, 0), atol=0.015)
+    np.testing.assert_allclose(np.cov(found, rowvar=False), np.cov(expected, rowvar=False), atol=0.01)
+    np.testing.assert_allclose(np.std(found, 0), np.std(expected, 0), rtol=0.04)
+
+
+def test_attention_and_recurrent_masks_ignore_padding_and_survive_saving(tmp_path):
+    ids = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(5, 4, mask_zero=True)(ids)
+    x = layers.MultiHeadAttention(2, 3, dropout=0.3)(query=x, value=x)
+    cells = [layers.SimpleRNNCell(3, dropout=0.3), layers.LSTMCell(2, recurrent_dropout=0.3)]
+    trained = with_random_weights(keras.Model(ids, layers.RNN(cells)(x)))
+    model = bl.BayesianModel(convert(trained, "mc-dropout").network, bl.likelihoods.Gaussian(1.0), samples=4)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    draws = model.predictive(IDS).draws.numpy()[1:2]
+    assert draws.std(1).min() > 1e-4
+    np.testing.assert_allclose(loaded.predictive(IDS[1:2, :2]).draws, draws, atol=1e-5)
 
 
 def two_heads(form):

@@ -41,6 +41,10 @@ def members():
     return {"ensemble_size": 3, "factor_initializer": keras.initializers.RandomNormal(1.0, 0.2)}
 
 
+def low_rank():
+    return {"ensemble_size": 3, "rank": 2, "spread": 0.5, **stock()}
+
+
 def depthwise():
     options = {name.replace("kernel", "depthwise"): value for name, value in conv().items()}
     return {"depth_multiplier": 2, **options}
@@ -134,6 +138,7 @@ DISTINCT = {
         SEQUENCE,
     ),
     "MultiHeadAttentionFlipout": (lambda: attention("Flipout", {"prior": tfd.Normal(0.1, 2.0)}), SEQUENCE),
+    "Conv2DLoRAEnsemble": (lambda: bl.Conv2DLoRAEnsemble(4, 3, strides=2, **low_rank()), IMAGE),
     "LatentGaussian": (
         lambda: bl.LatentGaussian(2, covariance="full", prior=tfd.Normal(0.1, 2.0), kl_weight=0.5, seed=3),
         SEQUENCE,
@@ -187,6 +192,15 @@ CASES = {
     for operation, shape in SHAPES.items()
     for family in ("Reparameterization", "Flipout", "BatchEnsemble", "Rank1")
 } | DISTINCT
+CASES |= {
+    "DenseLoRAEnsemble": (lambda: bl.DenseLoRAEnsemble(4, rank=None, ensemble_size=3, **stock()), SEQUENCE),
+    "EinsumDenseLoRAEnsemble": (
+        lambda: bl.EinsumDenseLoRAEnsemble("abc,cde->abde", (None, 2, 3), bias_axes="d", **low_rank()),
+        SEQUENCE,
+    ),
+    "Conv1DLoRAEnsemble": (lambda: bl.Conv1DLoRAEnsemble(3, 2, padding="causal", **low_rank()), SEQUENCE),
+    "Conv3DLoRAEnsemble": (lambda: bl.Conv3DLoRAEnsemble(3, 2, **low_rank()), VOLUME),
+}
 
 # Tracing is slow, so tests that compile take each linear map, perturbation, posterior and prior once.
 RECOMBINED = {

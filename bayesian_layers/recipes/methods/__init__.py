@@ -69,6 +69,7 @@ RECIPES: Registry[Recipe] = Registry(
         "gaussian_processes": ("deep-gp", "gp", "nngp", "sparse-gp"),
         "gp_heads": ("mcd-gp", "sngp"),
         "ivon": ("ivon",),
+        "lora": ("lora-ensemble",),
         "mcmc": ("csghmc", "hmc", "sgld", "svgd"),
         "tabm": ("tabm",),
         "temperature": ("temperature",),
