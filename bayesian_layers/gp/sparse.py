@@ -61,7 +61,10 @@ class SparseGP(VariationalGP):
         self.build_weights(self.num_inducing)
 
     def adapt(self, x: Any) -> None:
-        """Puts Z at the k-means centres of `x`, `[rows, width]`: a sample of this layer's own inputs."""
+        """Puts Z at the k-means centres of `x`, `[rows, width]`: a sample of this layer's own inputs.
+
+        Distances are measured in the kernel's present length scales.
+        """
         from sklearn.cluster import KMeans
 
         x = np.asarray(x, np.float64)
@@ -72,28 +75,33 @@ class SparseGP(VariationalGP):
         self.covariance.bind(x.shape[1])
         points, distinct = self.inducing_points.numpy(), np.unique(x, axis=0)
         if len(distinct) > self.num_inducing:
-            distinct = KMeans(self.num_inducing, random_state=0).fit(x).cluster_centers_
+            scale = self.covariance.length_scale.numpy()
+            distinct = KMeans(self.num_inducing, random_state=0).fit(x / scale).cluster_centers_ * scale
         points = x.mean(0) + x.std(0) * points  # For those that too few rows leave over.
         points[: len(distinct)] = distinct
         self.inducing_points.assign(points)
 
-    def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
-        points = read(self.inducing_points)
-        gram = self.covariance.matrix(points)
+    def inducing_root(self) -> tf.Tensor:
+        """L, in float64."""
+        gram = self.covariance.matrix(read(self.inducing_points))
         jitter = JITTER * tf.reduce_mean(tf.linalg.diag_part(gram))
-        lower = tf.linalg.cholesky(gram + jitter * tf.eye(self.num_inducing, dtype=tf.float64))
+        return tf.linalg.cholesky(gram + jitter * tf.eye(self.num_inducing, dtype=tf.float64))
 
-        def whitened(columns: tf.Tensor) -> tf.Tensor:
-            return tf.linalg.triangular_solve(lower, tf.cast(columns, tf.float64))
+    def project(self, rows: tf.Tensor, lower: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """ψ, `[rows, M]`, and the variance that Z leaves unexplained, `[rows, 1]`, for L = `lower`."""
+        cross = self.covariance.matrix(rows, read(self.inducing_points))
+        basis = tf.transpose(tf.linalg.triangular_solve(lower, tf.transpose(cross)))
+        return basis, tf.cast(tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(basis)), tf.float32)
 
-        basis = tf.transpose(whitened(tf.transpose(self.covariance.matrix(rows, points))))
-        unexplained = tf.cast(
-            tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(basis)), tf.float32
-        )
+    def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
+        lower = self.inducing_root()
+        basis, unexplained = self.project(rows, lower)
         mean, variance, deviation = self.combine(tf.cast(basis, tf.float32), noise, joint, unexplained)
         if joint:  # A prior function, less what its values at Z say about it.
-            here, there = (self.random_features.features(x) for x in (rows, points))
-            loadings = tf.cast(tf.cast(here, tf.float64) - basis @ whitened(there), tf.float32)
+            here, there = (
+                tf.cast(self.random_features.features(x), tf.float64) for x in (rows, read(self.inducing_points))
+            )
+            loadings = tf.cast(here - basis @ tf.linalg.triangular_solve(lower, there), tf.float32)
             loadings = with_variance(loadings, squares(loadings), unexplained)
             deviation += loadings @ noise.normal([self.num_features, self.units])
         return mean, variance, deviation

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -52,6 +53,12 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
             return scale
         lower = tf.linalg.band_part(read(self.raw_lower), -1, 0) / scale.shape[0] ** 0.25
         return tf.linalg.set_diag(lower, scale[:, 0])
+
+    def set_posterior(self, loc: np.ndarray, root: np.ndarray) -> None:
+        """Sets a full posterior from its mean and the lower triangular root of its covariance."""
+        self.loc.assign(loc)
+        self.raw_scale.assign(np.log(np.diag(root) / self.initial_scale)[:, None])
+        self.raw_lower.assign(np.tril(root, -1) * len(root) ** 0.25)
 
     @property
     def posterior(self) -> tfd.Distribution:
