@@ -13,13 +13,16 @@ TUNING_ROWS = 1000
 
 
 def fit_regression(
-    layer: SparseGP, sample: evidence.Observations, batches: Iterable[evidence.Observations], noise: float | None
+    layer: SparseGP,
+    sample: evidence.Observations,
+    batches: Iterable[evidence.Observations],
+    noise: float | None,
 ) -> float:
-    """Sets the kernel, the inducing points and the posterior, and returns the noise: `noise`, or the best.
+    """Sets the kernel, the inducing points and the posterior. Returns `noise`, or else the best noise.
 
     The kernel and the noise maximise the exact marginal likelihood of part of the `sample`, and the points
     are at its k-means centres. The posterior then takes one pass over `batches`. In it, the variance that the
-    points leave unexplained at a row counts as noise there (Snelson and Ghahramani 2006). The prior mean is 0.
+    points leave unexplained at a row counts as noise there (Snelson and Ghahramani 2006).
     """
     noise = evidence.maximise(layer.covariance, sample.at_most(TUNING_ROWS), noise)
     layer.adapt(sample.x)

@@ -91,7 +91,9 @@ class SparseGP(VariationalGP):
         """ψ, `[rows, M]`, and the variance that Z leaves unexplained, `[rows, 1]`, for L = `lower`."""
         cross = self.covariance.matrix(rows, read(self.inducing_points))
         basis = tf.transpose(tf.linalg.triangular_solve(lower, tf.transpose(cross)))
-        return basis, tf.cast(tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(basis)), tf.float32)
+        return basis, tf.cast(
+            tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(basis)), tf.float32
+        )
 
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
         lower = self.inducing_root()
@@ -99,7 +101,8 @@ class SparseGP(VariationalGP):
         mean, variance, deviation = self.combine(tf.cast(basis, tf.float32), noise, joint, unexplained)
         if joint:  # A prior function, less what its values at Z say about it.
             here, there = (
-                tf.cast(self.random_features.features(x), tf.float64) for x in (rows, read(self.inducing_points))
+                tf.cast(self.random_features.features(x), tf.float64)
+                for x in (rows, read(self.inducing_points))
             )
             loadings = tf.cast(here - basis @ tf.linalg.triangular_solve(lower, there), tf.float32)
             loadings = with_variance(loadings, squares(loadings), unexplained)

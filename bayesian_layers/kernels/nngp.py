@@ -58,15 +58,20 @@ class NNGP(Kernel):
             return arc_cosine(cross, own1, own2, 1) / 2
         return 2 / math.pi * tf.asin(2 * cross * tf.math.rsqrt(1 + 2 * own1) * tf.math.rsqrt(1 + 2 * own2))
 
-    def _propagate(self, cross: tf.Tensor, own1: tf.Tensor, own2: tf.Tensor) -> tf.Tensor:
-        moments = [cross, own1, own2]
+    def _covariances(self, cross: tf.Tensor, own1: tf.Tensor, own2: tf.Tensor) -> list[list[tf.Tensor]]:
+        """For each layer up to the output: K(x, x'), K(x, x) and K(x', x')."""
+
+        def affine(*moments: tf.Tensor) -> list[tf.Tensor]:
+            return [self.bias_variance + self.weight_variance * value for value in moments]
+
+        layers = [affine(cross, own1, own2)]
         for _ in range(self.depth):
-            cross, own1, own2 = (self.bias_variance + self.weight_variance * value for value in moments)
-            moments = [
-                self._expectation(cross, own1, own2),
-                *(self._expectation(k, k, k) for k in (own1, own2)),
-            ]
-        return self.bias_variance + self.weight_variance * moments[0]
+            own = (self._expectation(k, k, k) for k in layers[-1][1:])
+            layers.append(affine(self._expectation(*layers[-1]), *own))
+        return layers
+
+    def _propagate(self, cross: tf.Tensor, own1: tf.Tensor, own2: tf.Tensor) -> tf.Tensor:
+        return self._covariances(cross, own1, own2)[-1][0]
 
     def unit_matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         own1, own2 = (tf.reduce_sum(tf.square(x), -1) for x in (x1, x2))
@@ -85,14 +90,24 @@ class NNGP(Kernel):
         biases = generator.normal(size=(self.depth, count))
         return {**super().spectrum(generator, count, orthogonal), **hidden, "biases": biases}
 
-    def unit_features(self, projected: tf.Tensor, weights: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    def _preactivations(self, projected: tf.Tensor, weights: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
+        """Of each hidden layer of the finite network."""
         count, gain, offset = projected.shape[-1], self.weight_variance**0.5, self.bias_variance**0.5
-        for layer in range(self.depth):
-            hidden = _ACTIVATIONS[self.activation](gain * projected + offset * weights["biases"][layer])
-            if layer + 1 < self.depth:
-                projected = keras.ops.matmul(hidden, weights[f"hidden_{layer + 1}"]) / count**0.5
-        last_bias = offset * tf.ones_like(hidden[..., :1])
-        return tf.concat([last_bias, gain / (count - 1) ** 0.5 * hidden[..., 1:]], -1)
+        layers = [gain * projected + offset * weights["biases"][0]]
+        for layer in range(1, self.depth):
+            hidden = _ACTIVATIONS[self.activation](layers[-1])
+            projected = keras.ops.matmul(hidden, weights[f"hidden_{layer}"]) / count**0.5
+            layers.append(gain * projected + offset * weights["biases"][layer])
+        return layers
+
+    def _last_features(self, preactivations: tf.Tensor) -> tf.Tensor:
+        hidden = _ACTIVATIONS[self.activation](preactivations)
+        last_bias = self.bias_variance**0.5 * tf.ones_like(hidden[..., :1])
+        gain = self.weight_variance**0.5 / (hidden.shape[-1] - 1) ** 0.5
+        return tf.concat([last_bias, gain * hidden[..., 1:]], -1)
+
+    def unit_features(self, projected: tf.Tensor, weights: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return self._last_features(self._preactivations(projected, weights)[-1])
 
     def get_config(self) -> dict[str, Any]:
         names = ("depth", "activation", "weight_variance", "bias_variance")

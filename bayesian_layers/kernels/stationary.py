@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow_probability import math as tfp_math
 
 from bayesian_layers._config import register_as
+from bayesian_layers.kernels._cosine import cosine
 from bayesian_layers.kernels.base import NAMES, Kernel
 
 _MATERN = {
@@ -37,7 +38,7 @@ class _Stationary(Kernel):
         return {**frequencies, "phases": generator.uniform(0, 2 * np.pi, count)}
 
     def unit_features(self, projected: tf.Tensor, weights: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        return (2 / projected.shape[-1]) ** 0.5 * tf.cos(projected + weights["phases"])
+        return (2 / projected.shape[-1]) ** 0.5 * cosine(projected + weights["phases"])
 
 
 @register_as("kernels")

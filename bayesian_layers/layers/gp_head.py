@@ -162,6 +162,11 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     def fit_posterior(self, batches: Iterable[Features], likelihood: Likelihood) -> None:
         if self.laplace != "gaussian" and not likelihood.is_classification:
             raise ValueError(f"Expected laplace='gaussian' for regression. Received: {self.laplace!r}")
+        if self.laplace == "multiclass" and likelihood.units(2) != 2:
+            raise ValueError(
+                f"Expected one output for each class under laplace='multiclass', but "
+                f"{type(likelihood).__name__} takes more. Use laplace='gaussian'."
+            )
         precision, root = np.eye(self.num_features), None
         if self._updating:
             precision, root = self.precision.numpy(), self.covariance_root.numpy().astype(np.float64)

@@ -17,8 +17,13 @@ KINDS = {
     "rbf": kernels.RBF,
     **{f"matern-{nu}": lambda nu=nu, **k: kernels.Matern(nu, **k) for nu in (0.5, 1.5, 2.5)},
     **{f"arc-cosine-{n}": lambda n=n, **k: kernels.ArcCosine(n, **k) for n in (0, 1, 2)},
+    "brownian": kernels.Brownian,
 }
-NETWORKS = {f"nngp-{a}": lambda a=a, **k: kernels.NNGP(2, activation=a, **k) for a in ("relu", "erf")}
+NETWORKS = {
+    f"{kind.__name__}-{a}": lambda kind=kind, a=a: kind(2, activation=a)
+    for kind in (kernels.NNGP, kernels.NTK)
+    for a in ("relu", "erf")
+}
 EVERY = KINDS | NETWORKS
 
 
@@ -68,6 +73,57 @@ def test_nngp_is_the_covariance_of_wide_random_networks(activation):
     kernel = kernels.NNGP(3, activation=activation, weight_variance=1.6, bias_variance=0.3)
     np.testing.assert_allclose(kernel.matrix(X), outputs @ outputs.T / outputs.shape[1], rtol=0.05, atol=0.02)
     assert feature_error(kernel, 1500, orthogonal=False) < 0.1
+
+
+@pytest.mark.parametrize("activation", ["relu", "erf"])
+def test_ntk_is_the_inner_product_of_wide_networks_gradients(activation):
+    generator, function = np.random.default_rng(1), {"relu": tf.nn.relu, "erf": tf.math.erf}[activation]
+    found = np.zeros((12, 12))
+    for _ in range(20):
+        inputs, outputs = [tf.constant(X)], []
+        with tf.GradientTape() as tape:
+            tape.watch(inputs[0])
+            for width in (500, 500, 1):
+                inputs[-1] *= (1.6 / inputs[-1].shape[1]) ** 0.5
+                weights, bias = (
+                    generator.normal(size=(inputs[-1].shape[1], width)),
+                    generator.normal(size=width),
+                )
+                outputs.append(inputs[-1] @ weights + 0.3**0.5 * bias)
+                inputs.append(function(outputs[-1]))
+        # A row's gradient in a kernel is the outer product of its input and its gradient in the output.
+        for below, slope in zip(inputs, tape.gradient(outputs[-1], outputs), strict=False):
+            found += (np.inner(below, below) + 0.3) * np.inner(slope, slope) / 20
+    kernel = kernels.NTK(2, activation=activation, weight_variance=1.6, bias_variance=0.3)
+    np.testing.assert_allclose(kernel.matrix(X), found, rtol=0.06, atol=0.05)
+    features = [bl.RandomFourierFeatures(500, kernel=kernel, seed=seed)(X).numpy() for seed in range(12)]
+    average = np.mean([one @ one.T for one in features], 0)
+    assert np.linalg.norm(average - found) < 0.1 * np.linalg.norm(found)
+
+
+def test_brownian_motion_is_the_earlier_time_and_interpolates_as_a_bridge():
+    times = np.array([[0.0], [0.5], [2.0], [7.0]])
+    kernel = kernels.Brownian(fixed=True)
+    np.testing.assert_allclose(kernel.matrix(times), np.minimum(times, times.T), atol=1e-7)
+    np.testing.assert_allclose(kernel.matrix(times, -times), 0, atol=1e-7)
+    model = gp.regression([[1.0], [3.0]], [2.0, 6.0], noise=1e-3, kernel=kernel, mean="zero", num_features=8)
+    found = model.predictive(np.array([[1.5], [8.0]]), samples=2)
+    np.testing.assert_allclose(found.mean[:, 0], [3, 6], rtol=1e-4)
+    np.testing.assert_allclose(found.epistemic_variance[:, 0], [0.5 * 1.5 / 2, 5], rtol=1e-4)
+
+
+def test_features_and_their_gradients_are_the_same_under_xla():
+    layer, x = bl.RandomFourierFeatures(200, length_scale=0.3, seed=0), tf.constant(X, tf.float32)
+
+    def both(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            features = layer(x)
+        return features, tape.gradient(features, x)
+
+    expected, found = both(x), tf.function(both, jit_compile=True, autograph=False)(x)
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-6)
+    np.testing.assert_allclose(found[1], expected[1], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -6,6 +6,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
 import bayesian_layers as bl
+from bayesian_layers.gp import closed_form, evidence
 
 _generator = np.random.default_rng(0)
 X = _generator.uniform(-2, 2, (40, 1)).astype("float32")
@@ -34,6 +35,19 @@ def test_a_trained_sparse_gp_reaches_the_exact_posterior():
         np.sqrt(found.epistemic_variance[:, 0]), np.sqrt(np.diag(covariance)), rtol=0.25
     )
     np.testing.assert_allclose(np.cov(found.draws[..., 0]), covariance, atol=0.2)
+
+
+def test_the_closed_form_is_the_exact_posterior_of_weighted_rows_in_batches():
+    layer = bl.gp.SparseGP(1, num_inducing=16, kernel=bl.kernels.RBF(length_scale=0.8, fixed=True))
+    layer.build((None, 1))
+    parts = np.float64(X), np.float64(Y), np.linspace(0.5, 2, 40), np.zeros((40, 1))
+    batches = [evidence.Observations(*(part[rows] for part in parts)) for rows in (slice(25), slice(25, 40))]
+    closed_form.fit_regression(layer, evidence.Observations(*parts), batches, 0.2)
+    exact = GaussianProcessRegressor(RBF(0.8), alpha=0.04 / parts[2], optimizer=None).fit(X, Y)
+    mean, deviation = exact.predict(NEW, return_std=True)
+    found, variance, _ = layer.draw(tf.constant(NEW), layer.noise(), joint=False)
+    np.testing.assert_allclose(found[:, 0], mean, atol=0.01)
+    np.testing.assert_allclose(np.sqrt(variance[:, 0]), deviation, rtol=0.01)
 
 
 @pytest.mark.parametrize("posterior", ["full", "diagonal"])
