@@ -183,7 +183,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
                 targets - solution.alpha / precision,
                 np.maximum(1 / precision - row_noise[:, None] ** 2, 0),
             )
-            log_gain = _best_log_gain(*left_out, y, weight, likelihood)
+            log_gain = best_log_gain(*left_out, y, weight, likelihood)
         elif isinstance(likelihood, Gaussian) and likelihood.given_scale is None:
             likelihood.fit_noise(tf.ones(self.units) * (noise * likelihood.target_scale) ** 2)
         found: tuple[Any, ...] = (
@@ -224,7 +224,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
 
-def _best_log_gain(
+def best_log_gain(
     mean: np.ndarray, variance: np.ndarray, y: np.ndarray, weight: np.ndarray, likelihood: Likelihood
 ) -> float:
     """Of the factor from f to logits, given leave-one-out moments (Rasmussen and Williams 2006, 6.5)."""

@@ -50,6 +50,19 @@ def test_the_closed_form_is_the_exact_posterior_of_weighted_rows_in_batches():
     np.testing.assert_allclose(np.sqrt(variance[:, 0]), deviation, rtol=0.01)
 
 
+def test_with_a_point_for_each_row_the_closed_form_classifies_as_the_exact_gp():
+    labels = np.int32(Y[:, 0] > 0)
+    exact = bl.gp.classification(X, labels, kernel="matern32", mean="zero", num_features=8)
+    layer = bl.gp.SparseGP(2, num_inducing=40, kernel="matern32", num_features=8)
+    layer.build((None, 1))
+    rows = evidence.Observations(np.float64(X), np.eye(2)[labels] - 0.5, np.ones(40), np.zeros((40, 1)))
+    noise = closed_form.fit_regression(layer, rows, [rows], None)
+    closed_form.scale_to_logits(layer, rows, noise, exact.likelihood)
+    np.testing.assert_allclose(
+        layer.draw(tf.constant(NEW), layer.noise(), joint=False)[0], exact.network(NEW), rtol=0.03, atol=0.03
+    )
+
+
 @pytest.mark.parametrize("posterior", ["full", "diagonal"])
 def test_kl_and_training_noise_follow_the_posterior(posterior):
     layer = bl.gp.DeepGPLayer(2, num_features=6, posterior=posterior, num_examples=10)
