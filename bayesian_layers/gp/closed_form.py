@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers.gp import evidence
+from bayesian_layers.gp.evidence import Observations, maximise
 from bayesian_layers.gp.exact import best_log_gain
 from bayesian_layers.gp.sparse import SparseGP
 from bayesian_layers.layers import gp_laplace
@@ -16,8 +16,8 @@ TUNING_ROWS = 1000
 
 def fit_regression(
     layer: SparseGP,
-    sample: evidence.Observations,
-    batches: Iterable[evidence.Observations],
+    sample: Observations,
+    batches: Iterable[Observations],
     noise: float | None,
 ) -> float:
     """Sets the kernel, the inducing points and the posterior. Returns `noise`, or else the best noise.
@@ -26,7 +26,27 @@ def fit_regression(
     are at its k-means centres. The posterior then takes one pass over `batches`. In it, the variance that the
     points leave unexplained at a row counts as noise there (Snelson and Ghahramani 2006).
     """
-    noise = evidence.maximise(layer.covariance, sample.at_most(TUNING_ROWS), noise)
+    return _solve(layer, sample, batches, noise)[0]
+
+
+def fit_classes(
+    layer: SparseGP, sample: Observations, batches: Iterable[Observations], likelihood: Likelihood
+) -> None:
+    """`fit_regression` on centred class indicators, scaled into logits by leave-one-out likelihood."""
+    noise, loc, root = _solve(layer, sample, batches, None)
+    basis, unexplained, precision = _projected(layer, layer.inducing_root(), sample, noise)
+    variance = np.sum((basis @ root) ** 2, 1, keepdims=True)
+    kept = np.maximum(1 - precision * variance, 1e-12)  # One less each row's leverage.
+    left_out = sample.y - (sample.y - basis @ loc) / kept, variance / kept + unexplained
+    log_gain = best_log_gain(*left_out, sample.y + 1 / layer.units, sample.weight, likelihood)
+    layer.covariance.rescale(np.ones(sample.x.shape[1]), np.exp(log_gain))
+
+
+def _solve(
+    layer: SparseGP, sample: Observations, batches: Iterable[Observations], noise: float | None
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """Fits the layer. Returns the noise, and in float64 the posterior's mean and its covariance's root."""
+    noise = maximise(layer.covariance, sample.at_most(TUNING_ROWS), noise)
     layer.adapt(sample.x)
     lower = layer.inducing_root()
     gram, pull = np.zeros(lower.shape), np.zeros(layer.loc.shape)
@@ -36,24 +56,13 @@ def fit_regression(
         pull += basis.T @ (precision * batch.y)
     # Factorising in reverse order makes the covariance's root lower triangular, as the layer keeps it.
     root = gp_laplace.conditioned(None, gram[::-1, ::-1])[::-1, ::-1]
-    layer.set_posterior(root @ (root.T @ pull), root)
-    return noise
-
-
-def scale_to_logits(
-    layer: SparseGP, sample: evidence.Observations, noise: float, likelihood: Likelihood
-) -> None:
-    """Multiplies a regression on centred class indicators by the factor that is best, leaving one row out."""
-    basis, unexplained, precision = _projected(layer, layer.inducing_root(), sample, noise)
-    mean, variance, _ = layer.combine(tf.constant(basis, tf.float32), layer.noise(), joint=False)
-    kept = np.maximum(1 - precision * np.float64(variance), 1e-6)  # One less each row's leverage.
-    left_out = sample.y - (sample.y - mean.numpy()) / kept, variance.numpy() / kept + unexplained
-    log_gain = best_log_gain(*left_out, sample.y + 1 / layer.units, sample.weight, likelihood)
-    layer.covariance.rescale(np.ones(sample.x.shape[1]), np.exp(log_gain))
+    loc = root @ (root.T @ pull)
+    layer.set_posterior(loc, root)
+    return noise, loc, root
 
 
 def _projected(
-    layer: SparseGP, lower: tf.Tensor, rows: evidence.Observations, noise: float
+    layer: SparseGP, lower: tf.Tensor, rows: Observations, noise: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """ψ, the unexplained variance, and the precision of each row's target."""
     basis, unexplained = (part.numpy() for part in layer.project(tf.constant(rows.x), lower))

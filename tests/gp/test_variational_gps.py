@@ -56,8 +56,7 @@ def test_with_a_point_for_each_row_the_closed_form_classifies_as_the_exact_gp():
     layer = bl.gp.SparseGP(2, num_inducing=40, kernel="matern32", num_features=8)
     layer.build((None, 1))
     rows = evidence.Observations(np.float64(X), np.eye(2)[labels] - 0.5, np.ones(40), np.zeros((40, 1)))
-    noise = closed_form.fit_regression(layer, rows, [rows], None)
-    closed_form.scale_to_logits(layer, rows, noise, exact.likelihood)
+    closed_form.fit_classes(layer, rows, [rows], exact.likelihood)
     np.testing.assert_allclose(
         layer.draw(tf.constant(NEW), layer.noise(), joint=False)[0], exact.network(NEW), rtol=0.03, atol=0.03
     )

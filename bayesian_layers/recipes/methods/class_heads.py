@@ -43,4 +43,7 @@ def distinction_maximisation(job: Job) -> BayesianModel:
 
 @register("ova-dm", tasks=_CLASSES)
 def one_vs_all_distance(job: Job) -> BayesianModel:
+    """Its scores are sharp only if the centres lie far apart, which a slow head and weight decay prevent."""
+    if job.settings.architecture == "mlp":
+        job = job.with_plan(head_rate=10.0, weight_decay=job.plan.weight_decay / 10)
     return job.fit(job.wrap(job.network("ova-dm"), "one-vs-all-distance"))

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from bayesian_layers import gp, kernels
-from bayesian_layers.gp.closed_form import fit_regression, scale_to_logits
+from bayesian_layers.gp.closed_form import fit_classes, fit_regression
 from bayesian_layers.gp.evidence import Observations
 from bayesian_layers.gp.exact import require_small
 from bayesian_layers.layers.base import set_num_examples
@@ -20,6 +20,7 @@ from bayesian_layers.recipes.training.small_tables import need_for_regularizatio
 
 _CLUSTERED_ROWS, _SOLVED_ROWS = 5000, 2048
 _POINTS_PER_ROOT, _MOST_POINTS = 16, 1024  # Inducing points grow as the square root of the rows.
+_MOST_SCALES = 32
 _CLEAR_CLASSES = 0.2  # Below this need for regularisation, classes hardly overlap.
 _DEEP_STEPS, _DEEP_BATCH, _DEEP_EPOCHS, _FEWEST_PASSES = 1500, 128, 10, 4  # The passes are of one epoch.
 _LEAST_KL_WEIGHT, _LOGIT_AMPLITUDE = 0.1, 3.0
@@ -50,10 +51,22 @@ def _exact(job: Job, kernel: kernels.Kernel) -> BayesianModel:
     return model
 
 
+def _has_clear_classes(job: Job) -> bool:
+    """Whether a kernel with one length scale already tells the classes of a small table apart."""
+    need = need_for_regularization(job.problem) if job.problem.task == "classification" else None
+    return need is not None and need < _CLEAR_CLASSES
+
+
+def _matern(job: Job) -> kernels.Kernel:
+    """With a length scale for each input, unless there are many and one will do: they would overfit."""
+    _, features = job.features()
+    return kernels.Matern(per_input=features.shape[1] <= _MOST_SCALES or not _has_clear_classes(job))
+
+
 @register("gp", **_EXACT)
 def exact(job: Job) -> BayesianModel:
-    """A Matérn kernel on the preprocessed inputs, with a length scale for each."""
-    return _exact(job, kernels.Matern())
+    """A Matérn kernel on the preprocessed inputs."""
+    return _exact(job, _matern(job))
 
 
 @register("nngp", **_EXACT)
@@ -76,10 +89,8 @@ def sparse(job: Job) -> BayesianModel:
     settings = job.settings
     if settings.epochs or settings.learning_rate or settings.kl_weight != 1 or settings.augmix:
         return _trained_sparse(job)
-    if job.problem.task == "regression":
-        return _solved_sparse(job)
-    need = need_for_regularization(job.problem)
-    return _solved_sparse(job) if need is not None and need < _CLEAR_CLASSES else _trained_sparse(job)
+    is_solved = job.problem.task == "regression" or _has_clear_classes(job)
+    return _solved_sparse(job) if is_solved else _trained_sparse(job)
 
 
 def _trained_sparse(job: Job) -> BayesianModel:
@@ -94,7 +105,7 @@ def _trained_sparse(job: Job) -> BayesianModel:
 def _solved_sparse(job: Job) -> BayesianModel:
     train, units, (inputs, features) = job.problem.train, job.problem.num_outputs, job.features()
     points = min(train.rows, round(_POINTS_PER_ROOT * train.rows**0.5), _MOST_POINTS)
-    layer = gp.SparseGP(units, num_inducing=points, kernel=kernels.Matern(), name="head")
+    layer = gp.SparseGP(units, num_inducing=points, kernel=_matern(job), name="head")
     model, encode = job.wrap(keras.Model(inputs, layer(features))), keras.Model(inputs, features)
     likelihood = model.likelihood
     set_num_examples(model, train.rows)
@@ -111,7 +122,7 @@ def _solved_sparse(job: Job) -> BayesianModel:
     sample = observations(*next(iter(train.dataset(_CLUSTERED_ROWS, seed=job.seed))))
     batches = (observations(*batch) for batch in train.dataset(_SOLVED_ROWS))
     if likelihood.is_classification:
-        scale_to_logits(layer, sample, fit_regression(layer, sample, batches, None), likelihood)
+        fit_classes(layer, sample, batches, likelihood)
     elif likelihood.given_scale is None:
         noise = fit_regression(layer, sample, batches, None) * likelihood.target_scale
         likelihood.fit_noise(np.ones(units) * noise**2)
@@ -155,5 +166,6 @@ def _small_table_options(job: Job, need: float) -> dict[str, Any]:
     weight = max(round(need, 1), _LEAST_KL_WEIGHT)
     if weight < 1:
         job.tell(f"The deep GP's KL has a weight of {weight:g}, which keeps its hidden layer in use.")
-    amplitude = _LOGIT_AMPLITUDE if job.problem.task == "classification" else 1.0
-    return {"kl_weight": weight, "initial_scale": 0.1, "kernel": kernels.Matern(amplitude=amplitude)}
+    is_regression = job.problem.task == "regression"
+    kernel = kernels.Matern() if is_regression else kernels.RBF(amplitude=_LOGIT_AMPLITUDE, per_input=False)
+    return {"kl_weight": weight, "initial_scale": 0.1, "kernel": kernel}
