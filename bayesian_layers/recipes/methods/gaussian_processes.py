@@ -22,7 +22,7 @@ _CLUSTERED_ROWS, _SOLVED_ROWS = 5000, 2048
 _POINTS_PER_ROOT, _MOST_POINTS = 16, 1024  # Inducing points grow as the square root of the rows.
 _MOST_SCALES = 32
 _CLEAR_CLASSES = 0.2  # Below this need for regularisation, classes hardly overlap.
-_DEEP_STEPS, _DEEP_BATCH, _DEEP_EPOCHS, _FEWEST_PASSES = 1500, 128, 10, 4  # The passes are of one epoch.
+_FEW_ROWS, _DEEP_STEPS, _DEEP_BATCH, _DEEP_EPOCHS = 3000, 1500, 128, 10
 _LEAST_KL_WEIGHT, _LOGIT_AMPLITUDE = 0.1, 3.0
 _RATE_MULTIPLIER = (
     4  # Multiplies the learning rate: weights with an N(0, 1) prior are larger than a network's.
@@ -136,7 +136,8 @@ def deep(job: Job) -> BayesianModel:
     """Two GP layers on the inputs, or in place of a convolutional network's head."""
     options: dict[str, Any] = {}
     if job.settings.architecture == "mlp":
-        if (need := need_for_regularization(job.problem)) is not None:
+        is_small = job.problem.train.rows <= _FEW_ROWS
+        if is_small and (need := need_for_regularization(job.problem)) is not None:
             job, options = _for_few_rows(job), _small_table_options(job, need)
         (inputs, features), job = job.features(), _faster(job)
     else:
@@ -152,7 +153,7 @@ def _for_few_rows(job: Job) -> Job:
         return job
     plan = dataclasses.replace(job.plan, batch_size=_DEEP_BATCH, epochs=_DEEP_EPOCHS)
     plan = fit_to_rows(plan, job.settings, job.problem.train.rows, job.strategy.num_replicas_in_sync)
-    passes = max(math.ceil(_DEEP_STEPS / plan.steps), _FEWEST_PASSES)
+    passes = math.ceil(_DEEP_STEPS / plan.steps)
     return dataclasses.replace(
         job, plan=dataclasses.replace(plan, steps_per_epoch=passes * plan.steps_per_epoch)
     )
