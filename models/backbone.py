@@ -44,7 +44,8 @@ class Backbone(FeatureLayer):
     def __init__(self, encoder: keras.Model, **kwargs: Any) -> None:
         super().__init__(**{"trainable": False, **kwargs, "autocast": False})
         self.set_options(encoder=encoder)
-        self.trainable = self.trainable  # Keras passes it on only to the layers that are there.
+        if not self.trainable:
+            encoder.trainable = False
         self.built = True
 
     @staticmethod
@@ -132,6 +133,11 @@ class Backbone(FeatureLayer):
         """
         return mount(self, head)
 
+    def changed(self, **changes: Any) -> Self:
+        """A backbone of the same options but for these. It shares the weights."""
+        options = {name: getattr(self, name) for name in (*self._option_names, "name", "trainable")}
+        return type(self)(**options | changes)
+
     def digest(self) -> str:
         """A hash of all that the features depend on, besides the inputs."""
         digest = hashlib.sha256(json.dumps(_without_names(self._identity()), sort_keys=True).encode())
@@ -177,13 +183,6 @@ class ImageBackbone(Backbone):
 
     def new_input(self) -> keras.KerasTensor:
         return keras.Input((None, None, self.channels), name="image")
-
-    def for_pixels(self, pixel_max: float, channels: int) -> "ImageBackbone":
-        """The same encoder, for images of another range or in grey."""
-        options = {"size": self.size, "scale": self.scale, "offset": self.offset, "name": self.name}
-        return ImageBackbone(
-            self.encoder, **options, class_token=self.class_token, pixel_max=pixel_max, channels=channels
-        )
 
     def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
         pixels = self._resized(tf.cast(images, tf.float32) * (255 / self.pixel_max))

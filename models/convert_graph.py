@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from bayesian_layers._compat.private import output_source
+from bayesian_layers.models.backbone import Backbone
 from bayesian_layers.models.convert_block import ConvertedBlock
 from bayesian_layers.models.convert_parts import has_graph
 
@@ -20,6 +21,8 @@ def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Ope
     for step in model.layers if isinstance(model, keras.Sequential) else model.operations:
         if has_graph(step):
             yield from steps(step, f"{prefix}{step.name}/")
+        elif isinstance(step, Backbone):
+            yield from steps(step.encoder, f"{prefix}{step.name}/")
         elif not isinstance(step, keras.layers.InputLayer):
             yield prefix + step.name, step
 
@@ -62,6 +65,8 @@ def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
         if id(step) not in chains:
             if has_graph(step):
                 chains[id(step)] = [copy(step)]
+            elif isinstance(step, Backbone):
+                chains[id(step)] = [step.changed(encoder=copy(step.encoder), trainable=True)]
             else:
                 chains[id(step)] = replace(step) if isinstance(step, keras.Layer) else [step]
         return chains[id(step)]

@@ -7,7 +7,9 @@ from typing import Any
 import keras
 
 from bayesian_layers.models.backbone import Backbone
-from bayesian_layers.models.factory import LayerFactory
+from bayesian_layers.models.convert import convert
+from bayesian_layers.models.factories.standard import LoRAFactory
+from bayesian_layers.models.factory import LayerFactory, layer_factory
 from bayesian_layers.models.mlp import mlp
 
 
@@ -28,8 +30,11 @@ def pretrained(
         backbone: a KerasHub preset, a Hugging Face name, a folder, or a `Backbone`. It needs the extra `hub`.
         num_outputs: the number of logits or likelihood parameters.
         hidden_units: the width of each hidden layer of the head; by default it is linear.
-        method: a method's name or a `LayerFactory`.
+        method: a method's name or a `LayerFactory`. `"lora-ensemble"` also adapts the backbone.
         **options: the method's options, such as `ensemble_size`.
     """
     front = backbone if isinstance(backbone, Backbone) else Backbone.load(backbone)
-    return mlp(front(front.new_input()), num_outputs, hidden_units=hidden_units, method=method, **options)
+    features, layers = front(front.new_input()), layer_factory(method, **options)
+    if isinstance(layers, LoRAFactory):
+        return convert(mlp(features, num_outputs, hidden_units=hidden_units), layers).network
+    return mlp(features, num_outputs, hidden_units=hidden_units, method=layers)

@@ -15,6 +15,7 @@ from bayesian_layers.experiments.data import DataError, Schema
 from bayesian_layers.experiments.data.images import ImageSource
 from bayesian_layers.experiments.data.opening import open_source
 from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.photos import Photos
 from bayesian_layers.experiments.data.source import Source
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.experiments.running.damage import model_damage
@@ -140,9 +141,13 @@ def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
 
 
 def _batches(model: Any, x: Features, schema: Schema, size: int) -> Iterator[Any]:
+    from bayesian_layers.model.access import reader_of
+
     for start in range(0, count_rows(x), size):
         batch = take_rows(x, slice(start, start + size))
-        if schema.kind == "text" and np.asarray(batch).dtype == object:
+        if isinstance(batch, Photos):
+            batch = np.asarray(batch)
+        elif schema.kind == "text" and reader_of(model).signature.spec.dtype.is_integer:
             from bayesian_layers.experiments.training.text_model import encode_texts
 
             batch = encode_texts(model, np.asarray(batch))

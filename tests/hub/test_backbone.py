@@ -78,6 +78,24 @@ def test_a_head_answers_the_same_above_its_backbone_which_runs_once(
     assert passes.count(len(x)) == 1
 
 
+@pytest.mark.parametrize("preset", ["tiny_vit", "tiny_distilbert"])
+def test_lora_members_adapt_the_backbone_and_leave_its_weights(preset, pictures, request, tmp_path):
+    x, y = pictures if preset == "tiny_vit" else (np.array(["a cat", "a dog"] * 4, object), np.arange(8) % 2)
+    backbone = bl.models.Backbone.load(request.getfixturevalue(preset))
+    network = bl.models.pretrained(backbone, 3, method="lora-ensemble", ensemble_size=2, rank=2)
+    adapted, before = network.get_layer("backbone"), backbone.digest()
+    np.testing.assert_allclose(adapted(tf.constant(x)), backbone.features(x), atol=1e-4)
+    assert {weight.name for weight in adapted.trainable_weights} == {"down", "up"}
+    model = bl.BayesianModel(network, "categorical")
+    model.compile(keras.optimizers.Adam(0.05), jit_compile=False)
+    model.fit(x, y, epochs=3, verbose=0)
+    assert np.abs(adapted(tf.constant(x)) - backbone.features(x)).max() > 0.05 and backbone.digest() == before
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded.predict(x)["mean"], model.predict(x)["mean"], atol=1e-5)
+    assert len(loaded.trainable_weights) == len(model.trainable_weights)
+
+
 def test_a_head_of_another_width_is_refused(backbone):
     with pytest.raises(ValueError, match="12 features"):
         backbone.with_head(bl.BayesianModel(plain(5), "categorical"))

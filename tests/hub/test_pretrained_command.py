@@ -58,6 +58,18 @@ def test_methods_share_the_features_of_grey_arrays_under_shift(tiny_vit, picture
     assert len(list(cache.iterdir())) == 1
 
 
+def test_lora_trains_on_streamed_photos_from_a_linear_probe(tiny_vit, pictures, tmp_path, capsys):
+    photos, out = write_photos(tmp_path / "photos", *pictures), tmp_path / "run"
+    flags = ["--pretrained", tiny_vit, "--method", "lora-ensemble", "--ensemble-size", "2", "--crop-and-flip"]
+    assert main(["run", "--data", photos, *flags, "--epochs", "1", "--out", str(out)]) == 0
+    capsys.readouterr()
+    assert main(["predict", str(out / "lora-ensemble"), photos]) == 0
+    printed = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert np.mean([row["file"].startswith(row["prediction"]) for row in printed]) > 0.8
+    assert "is_ood" in printed[0]
+    assert "image_bytes" in tf.saved_model.load(str(out / "lora-ensemble/serving/1")).signatures
+
+
 def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_path, capsys):
     table, words = tmp_path / "t.csv", ["aaa a aa", "zz zzz z"]
     table.write_text(

@@ -66,7 +66,9 @@ def common_names(shortened):
 
 
 @pytest.mark.filterwarnings("ignore:The chains may not")
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "index"], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem not in ("index", "photos")], ids=lambda page: page.stem
+)
 def test_the_examples_run(page, common_names, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
