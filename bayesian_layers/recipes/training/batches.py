@@ -58,6 +58,13 @@ def sharded(batches: tf.data.Dataset) -> tf.data.Dataset:
     return batches.with_options(options)
 
 
+def without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """For rows in memory: there is nothing to optimise, and trying to would delay the start of each pass."""
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = options.autotune.enabled = False
+    return batches.with_options(options)
+
+
 def crop_and_flip(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     """Shifts each of `[rows, height, width, channels]` by up to two pixels each way, and mirrors half."""
     rows, height, width, _ = images.shape

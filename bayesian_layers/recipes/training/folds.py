@@ -21,30 +21,30 @@ class MemberRows(Split):
     """
 
     def __init__(self, source: ArraySplit, places: np.ndarray, drawn: int) -> None:
-        self._source, self._places, self._drawn = source, tf.constant(places, tf.int32), drawn
+        self.source, self.places, self._drawn = source, tf.constant(places, tf.int32), drawn
         self.rows = len(places) * drawn
 
     def dataset(
         self, batch_size: int | None = None, *, seed: int | tf.Tensor | None = None
     ) -> tf.data.Dataset:
-        members, own = self._places.shape
+        members, own = self.places.shape
         size, order = (batch_size or members) // members, tf.range(-(-self._drawn // own) * own) % own
         if seed is not None:
             order = tf.random.experimental.stateless_shuffle(order, tf.stack([tf.cast(seed, tf.int64), 0]))
 
         @tf.autograph.experimental.do_not_convert
         def batch(start: tf.Tensor) -> Any:
-            return self._source.gather(
-                tf.reshape(tf.gather(self._places, order[start : start + size], axis=1), [-1])
+            return self.source.gather(
+                tf.reshape(tf.gather(self.places, order[start : start + size], axis=1), [-1])
             )
 
         return tf.data.Dataset.range(0, self._drawn, size).map(batch)
 
     def arrays(self, limit: int | None = None) -> tuple[Any, np.ndarray]:
-        return self._source.arrays(limit)
+        return self.source.arrays(limit)
 
     def targets(self) -> np.ndarray:
-        return self._source.targets()
+        return self.source.targets()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from bayesian_layers import shift
 from bayesian_layers._compat.private import layers_of
@@ -12,21 +13,16 @@ from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.layers.base import VariationalLayer, set_num_examples
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.recipes.training import batches
+from bayesian_layers.recipes.splits import ArraySplit
+from bayesian_layers.recipes.training import batches, rounds
 from bayesian_layers.recipes.training.finishing import fit_held_out_noise, posterior_rows
+from bayesian_layers.recipes.training.folds import MemberRows
 from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
 from bayesian_layers.recipes.training.stopping import KeepBest
 
 _MOST_STEPS_PER_EXECUTION = 200
 _FEWEST_STEPS_FOR_XLA = 1000  # On a CPU, compiling takes as long as this many steps of a small network.
-
-
-class _ValidateWithoutXLA(keras.callbacks.Callback):
-    """Turns XLA off once the training step has been made: validation runs too seldom to repay compiling."""
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self.model.jit_compile = False
 
 
 def fit(
@@ -50,7 +46,9 @@ def fit(
     pays_to_compile = is_small and plan.steps >= _FEWEST_STEPS_FOR_XLA if plan.xla is None else plan.xla
     # Batch callbacks run once per execution, so a callback that samples every `thin` steps needs short ones.
     most_steps = min([_MOST_STEPS_PER_EXECUTION, *(getattr(c, "thin", 0) // 4 or 1 for c in callbacks)])
-    groups_steps = on_tpu or pays_to_compile
+    if in_rounds := pays_to_compile and not problem.has_strings:
+        most_steps = min(most_steps, rounds.MOST_ROWS // plan.batch_size or 1)
+    steps = steps_per_execution(plan.steps_per_epoch, most_steps) if on_tpu or pays_to_compile else 1
     set_num_examples(model, problem.train.rows)
     for layer in layers_of(model, VariationalLayer):
         layer.kl_weight *= setup.settings.kl_weight
@@ -59,8 +57,8 @@ def fit(
         penalties=penalties,
         split_batch=setup.settings.split_batch,
         metrics=[keras.metrics.MeanSquaredError("mse")] if refits_noise else None,
-        jit_compile=False if problem.has_strings else pays_to_compile or "auto",
-        steps_per_execution=steps_per_execution(plan.steps_per_epoch, most_steps) if groups_steps else 1,
+        jit_compile=False if problem.has_strings or in_rounds else "auto",
+        steps_per_execution=steps,
     )
 
     callbacks = list(callbacks)
@@ -71,16 +69,10 @@ def fit(
     elif plan.keep_best:
         callbacks.insert(0, _keeper(setup, by_squared_error=refits_noise))
     watchers, first_epoch = setup.watch(stage, callbacks)
-    if pays_to_compile:
-        watchers.append(_ValidateWithoutXLA())
+    if in_rounds:
+        watchers.append(rounds.TrainInRounds())
 
-    stream = batches.training_batches(
-        problem.train,
-        plan,
-        seed=setup.seed,
-        first_epoch=first_epoch,
-        augmix_pixel_max=setup.pixel_max if setup.settings.augmix else None,
-    )
+    stream = _stream(setup, first_epoch, steps if in_rounds else None)
     validation = (
         None if validator else ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True)
     )
@@ -102,6 +94,18 @@ def fit(
         model.compile(model.optimizer)
     if refits_noise:
         fit_held_out_noise(setup, model)
+
+
+def _stream(setup: TrainingSetup, first_epoch: int, round_steps: int | None) -> tf.data.Dataset:
+    """The training batches; with `round_steps`, that many of them in each element."""
+    plan, train, mixes = setup.plan, setup.problem.train, setup.settings.augmix
+    start = {"seed": setup.seed, "first_epoch": first_epoch}
+    if round_steps and isinstance(train, ArraySplit | MemberRows) and not (plan.crop_and_flip or mixes):
+        return rounds.rounds_in_memory(train, plan, round_steps, **start)
+    stream = batches.training_batches(
+        train, plan, augmix_pixel_max=setup.pixel_max if mixes else None, **start
+    )
+    return stream.rebatch(round_steps * plan.batch_size, drop_remainder=True) if round_steps else stream
 
 
 def _keeper(setup: TrainingSetup, *, by_squared_error: bool) -> KeepBest:

@@ -93,4 +93,4 @@ def ordered_batches(
     if static:
         padded_rows = math.ceil(split.rows / size) * size
         dataset = batches.filled(dataset, size, padded_rows / split.rows if keep_mean else 1)
-    return batches.sharded(dataset)
+    return batches.sharded(batches.without_tuning(dataset) if setup.problem.is_table else dataset)

@@ -21,6 +21,7 @@ _FEWEST_ROWS, _MOST_ROWS, _FITTED_ROWS = 20, 20_000, 1000
 _LANDMARKS, _KERNEL_GAMMAS, _RIDGES = 200, (0.25, 2.0), np.logspace(-5, 3, 17)
 _WEAKEST, _STRONGEST = 80.0, 3800.0  # The decay times the rows.
 _MOST_DECAY = 13.0  # Adam holds weights below 1 / decay, and smaller ones cannot even fit a plane.
+_MOST_EPOCHS = 10
 _OTHER_LIKELIHOODS = 0.25  # Their networks also learn the noise's shape, which the ridges do not see.
 
 
@@ -36,7 +37,13 @@ def for_small_table(plan: Plan, settings: TrainingOptions, problem: TrainingData
     if problem.task == "regression" and not _has_one_noise(settings):
         decay *= _OTHER_LIKELIHOODS
     decay = max(float(f"{decay:.2g}"), plan.weight_decay)  # Rounded, so that all workers agree.
-    return dataclasses.replace(plan, weight_decay=decay, tolerance=problem.validation.rows**-0.5)
+    plan = dataclasses.replace(plan, weight_decay=decay, tolerance=problem.validation.rows**-0.5)
+    if settings.epochs or plan.epochs <= _MOST_EPOCHS:
+        return plan
+    # Validating costs as much as an epoch here. A regression that is nearly linear needs half the steps.
+    is_simple = problem.task == "regression" and need > 0.5
+    steps_per_epoch = plan.steps_per_epoch * (1 if is_simple else 2)
+    return dataclasses.replace(plan, epochs=math.ceil(plan.epochs / 2), steps_per_epoch=steps_per_epoch)
 
 
 def need_for_regularization(problem: TrainingData) -> float | None:
