@@ -7,15 +7,22 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
+from sklearn.linear_model import BayesianRidge
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import ArraySplit
 from bayesian_layers.experiments.training.cifar import cifar_plan
 from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.recipes.data import TableData
 from bayesian_layers.recipes.training import batches
+from bayesian_layers.recipes.training.folds import MemberRows
+from bayesian_layers.recipes.training.input_noise import noise_scales, with_noise
 from bayesian_layers.recipes.training.optimizers import Schedule, l2_penalties, make_optimizer
 from bayesian_layers.recipes.training.plan import Plan, default_plan
+from bayesian_layers.recipes.training.rounds import TrainInRounds, rounds_in_memory
+from bayesian_layers.recipes.training.small_tables import need_for_regularization
 from bayesian_layers.recipes.training.stopping import KeepBest
 
 CIFAR = Settings(model="wrn-28-10", recipe="cifar")
@@ -182,3 +189,90 @@ def test_regression_noise_is_the_validation_error_of_a_plain_network(make_job, t
     assert math.sqrt(mean_square) < 30
     np.testing.assert_allclose(predicted["variance"], mean_square, rtol=1e-3)
     assert mean_square == pytest.approx(min(model.history.history["val_mse"]), rel=1e-3)
+
+
+def table(x, y):
+    x, task = np.float32(x), "classification" if y.dtype.kind == "i" else "regression"
+    rows = ArraySplit(x, np.int32(y) if task == "classification" else np.float32(y)[:, None])
+    statistics = {"mean": x.mean(0), "scale": x.std(0) + 1e-9, "vocabularies": []}
+    outputs = len(set(y)) if task == "classification" else 1
+    return TableData(train=rows, validation=rows, task=task, num_outputs=outputs, statistics=statistics)
+
+
+def test_a_table_needs_regularising_unless_its_signal_is_clear_and_curved():
+    x, noise = np.split(np.random.default_rng(0).normal(size=(120, 3)), [2], 1)
+    line, noise = x[:, 0], noise[:, 0]
+    for y in 1000 + 50 * (line + 0.3 * noise), noise, 1 * (noise > 0), np.zeros(120):
+        assert need_for_regularization(table(x, y)) > 0.8
+    for y in line**2 + 0.1 * noise, np.digitize(line, [-0.7, 0, 0.7]):
+        assert need_for_regularization(table(x, y)) < 0.25
+    assert need_for_regularization(table(x[:10], noise[:10])) is None
+
+
+def test_a_network_on_a_small_noisy_table_is_as_good_as_bayesian_ridge():
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=(2350, 10)))
+    y = x @ random.normal(size=10) / 3 + 0.5 * random.normal(size=len(x))
+    network = bl.estimators.BayesianRegressor("deterministic", random_state=0).fit(x[:350], y[:350])
+    ours, ridge = (
+        -stats.norm.logpdf(y[350:], *fitted.predict(x[350:], return_std=True)).mean()
+        for fitted in (network, BayesianRidge().fit(x[:350], y[:350]))
+    )
+    assert ours < ridge + 0.1
+
+
+def test_input_noise_follows_each_columns_units_and_vanishes_where_classes_overlap():
+    random, labels = np.random.default_rng(0), np.arange(200) % 2
+    x = (random.normal(size=(200, 3)) + 8 * labels[:, None]) * [1, 100, 0]
+    problem = table(x, labels)
+    problem.train.x[0, 0] = np.nan
+    small, large, constant = scales = noise_scales(problem)
+    assert 0.2 < small < 8 / 4 and large == pytest.approx(100 * small, rel=0.1) and constant == 0
+    assert max(noise_scales(table(x, random.permutation(labels)))[:1], default=0) < 0.01 * small
+    assert noise_scales(table(x, x[:, 0])) == ()
+
+    zeros = tf.data.Dataset.from_tensors((tf.zeros([2000, 3]), 0)).repeat(2)
+    first, second = (noise for noise, _ in with_noise(zeros, scales, seed=1, first=0))
+    np.testing.assert_allclose(np.std(first - second, 0), np.multiply(scales, 2**0.5), rtol=0.05)
+    np.testing.assert_array_equal(next(iter(with_noise(zeros, scales, seed=1, first=1)))[0], second)
+
+
+def test_a_later_epoch_is_kept_unless_it_is_clearly_worse_than_the_best():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    keeper = KeepBest("val_mse", ceiling=lambda lowest: 1.1 * lowest)
+    keeper.set_model(model)
+    for epoch, value in enumerate([2, 1, 1.3, 1.08, 1.15]):
+        model.weights[1].assign([epoch])
+        keeper.on_epoch_end(epoch, {"val_mse": value})
+    keeper.on_train_end()
+    assert model.weights[1].numpy() == [3]
+
+
+def test_rounds_give_each_member_all_its_own_rows_in_each_pass_and_restart_at_any_epoch():
+    plan = Plan(epochs=2, steps_per_epoch=4, batch_size=10, learning_rate=1)
+    split = MemberRows(NUMBERS, np.arange(20).reshape(2, 10), 20)
+
+    def rows(count, **options):
+        return np.stack([y for _, y in rounds_in_memory(split, plan, 2, seed=1, **options).take(count)])
+
+    whole = rows(4)
+    passes = whole.reshape(4, 2, 2, 5).swapaxes(1, 2).reshape(4, 20)  # From [pass, step, member, row].
+    np.testing.assert_array_equal(np.sort(passes.reshape(4, 2, 10)), np.tile(split.places, (4, 1, 1)))
+    assert len({tuple(one) for one in passes}) == 4
+    np.testing.assert_array_equal(rows(2, first_epoch=1), whole[2:])
+
+
+def test_a_round_is_its_steps_one_after_another():
+    x, y = np.split(np.random.default_rng(0).normal(size=(24, 3)).astype("float32"), [2], 1)
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), dense]), bl.likelihoods.Gaussian(1.0))
+    model.compile(keras.optimizers.SGD(0.3), steps_per_execution=3)
+    stream = tf.data.Dataset.from_tensor_slices((x, y)).batch(12, drop_remainder=True).repeat()
+    bl.set_num_examples(model, 24)
+    history = model.fit(stream, steps_per_epoch=6, callbacks=[TrainInRounds()], verbose=0).history
+    kernel, losses = np.zeros((2, 1)), []
+    for inputs, targets in zip(np.split(x, 6), np.split(y, 6), strict=True):
+        losses.append(-stats.norm.logpdf(targets, inputs @ kernel).mean())
+        kernel -= 0.3 * inputs.T @ (inputs @ kernel - targets) / 4
+    np.testing.assert_allclose(dense.kernel.numpy(), kernel, rtol=1e-4)
+    assert history["loss"] == pytest.approx([np.mean(losses)], rel=1e-4)

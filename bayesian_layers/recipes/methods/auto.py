@@ -18,6 +18,7 @@ from bayesian_layers.recipes.coded_table import CodedTable, require_table
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 from bayesian_layers.recipes.training.folds import Folds, KeepBestOfEachGroup
+from bayesian_layers.recipes.training.input_noise import noise_scales
 from bayesian_layers.recipes.training.out_of_fold import OutOfFold, fit_noise_shape, fit_stage
 from bayesian_layers.tabular.gates import GatedDenseMembers
 
@@ -161,9 +162,10 @@ def _network(job: Job, table: CodedTable, size: Size, candidates: Sequence[Candi
     head = DenseMembers(job.width, dropout=dropout, name="head", **options((2 / x.shape[1]) ** 0.5, 0.1, 0.0))
     network = keras.Model(start.codes, head(x), name="members")
     if job.problem.task == "classification":  # Or the first steps would go on learning how rare a class is.
-        counts = 1 + np.bincount(table.train.y, table.train.weight, job.width)
+        counts = 1 + np.bincount(table.train.y, table.train.weight, job.problem.num_outputs)
         kernel, bias = head.get_weights()
-        head.set_weights([kernel, bias + (np.log(counts) - np.log(counts).mean()) / head.bias_gain])
+        bias[:, : len(counts)] += (np.log(counts) - np.log(counts).mean()) / head.bias_gain
+        head.set_weights([kernel, bias])
     return network
 
 
@@ -185,6 +187,7 @@ def _train(
         beta_2=0.97,
         averaged=1 / 30,
         weight_decay=decays.astype(np.float32)[:, None, None],
+        input_noise=noise_scales(job.problem),
         xla=epochs * steps_per_epoch >= _FEWEST_STEPS_FOR_XLA,
     )
     likelihood = job.likelihood()

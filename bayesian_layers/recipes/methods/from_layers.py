@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from bayesian_layers import models, variational
+from bayesian_layers import models, priors, variational
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 from bayesian_layers.recipes.training.finishing import posterior_rows
+from bayesian_layers.recipes.training.input_noise import noise_scales
+from bayesian_layers.recipes.training.small_tables import is_small_table
 
 _DIVERSITY = {"weights": variational.WeightDiversity, "functions": variational.FunctionDiversity}
+_TIED_SCALE = 0.07
 _WITHOUT_DROPOUT = {"mc-dropout": "deterministic", "mcd-gp": "sngp"}
 
 
@@ -31,15 +34,33 @@ def _dropout_left_on(job: Job, trained: BayesianModel) -> BayesianModel:
 
 register("deterministic", any_likelihood=True)(from_layers)
 register("mc-dropout", any_likelihood=True)(from_layers)
-register("batch-ensemble", any_likelihood=True)(from_layers)
-register("rank1", any_likelihood=True)(from_layers)
+
+
+@register("batch-ensemble", any_likelihood=True)
+@register("rank1", any_likelihood=True)
+def shared_kernels(job: Job) -> BayesianModel:
+    return from_layers(job.with_plan(input_noise=noise_scales(job.problem)))
+
+
+def _annealed(job: Job) -> Job:
+    """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
+    return job if job.settings.recipe else job.with_plan(kl_annealing=0.8)
+
+
+@register("rank1-cauchy", any_likelihood=True)
+def rank1_cauchy(job: Job) -> BayesianModel:
+    return shared_kernels(_annealed(job))
 
 
 @register("mfvi", any_likelihood=True)
-@register("rank1-cauchy", any_likelihood=True)
-def annealed(job: Job) -> BayesianModel:
-    """Anneals the KL term. At full weight from the start, its noise stops units from learning."""
-    return from_layers(job if job.settings.recipe else job.with_plan(kl_annealing=0.8))
+def mean_field(job: Job) -> BayesianModel:
+    """On a small table the prior is centred on the means, which the table's weight decay holds instead.
+
+    The weights far outnumber the rows there, and a prior centred on zero turns most of them into noise.
+    """
+    if job.settings.architecture == "mlp" and is_small_table(job.problem):
+        job = job.with_plan(method_options={"layer_options": {"prior": priors.Tied(_TIED_SCALE)}})
+    return from_layers(_annealed(job))
 
 
 @register("ensemble", any_likelihood=True)
@@ -50,7 +71,7 @@ def ensemble(job: Job) -> BayesianModel:
     """
     settings = job.settings
     if job.problem.is_table and settings.architecture == "mlp" and settings.strategy == "default":
-        random = np.random.default_rng(job.seed)
+        job, random = job.with_plan(input_noise=noise_scales(job.problem)), np.random.default_rng(job.seed)
         places = np.stack([random.permutation(job.problem.train.rows) for _ in range(settings.ensemble_size)])
         return job.by_member(places).fit(job.wrap(job.network("ensemble")))
     others = [job.member(index) for index in range(1, job.settings.ensemble_size)]

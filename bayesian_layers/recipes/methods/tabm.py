@@ -10,6 +10,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.coded_table import CodedTable, require_table
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
+from bayesian_layers.recipes.training.input_noise import noise_scales
 
 _BINS, _UNITS, _DROPOUT = 24, 128, 0.1
 _FEWEST_STEPS_FOR_XLA = 250
@@ -21,7 +22,10 @@ def tabm(job: Job) -> BayesianModel:
 
     Only the first layer's factors start apart.
     """
-    table, members = CodedTable(job.problem, _BINS), job.settings.ensemble_size
+    # Each bin is one more way to fit the noise, so a table that needs a strong decay gets few.
+    bins = max(int(_BINS / max(2 * job.plan.weight_decay, 1)), 1)
+    table, members = CodedTable(job.problem, bins), job.settings.ensemble_size
+    job = job.with_plan(input_noise=noise_scales(job.problem))
     job = job.with_plan(clip_norm=1.0, patience=6, xla=job.plan.steps >= _FEWEST_STEPS_FOR_XLA)
     job.reseed()
     start = table.start(members)

@@ -17,6 +17,7 @@ from bayesian_layers.recipes.splits import ArraySplit
 from bayesian_layers.recipes.training import batches, rounds
 from bayesian_layers.recipes.training.finishing import fit_held_out_noise, posterior_rows
 from bayesian_layers.recipes.training.folds import MemberRows
+from bayesian_layers.recipes.training.input_noise import with_noise
 from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.recipes.training.setup import TrainingSetup, ordered_batches
 from bayesian_layers.recipes.training.stopping import KeepBest
@@ -73,6 +74,9 @@ def fit(
         watchers.append(rounds.TrainInRounds())
 
     stream = _stream(setup, first_epoch, steps if in_rounds else None)
+    if plan.input_noise:
+        first = first_epoch * plan.steps_per_epoch // (steps if in_rounds else 1)
+        stream = with_noise(stream, plan.input_noise, seed=setup.seed, first=first)
     validation = (
         None if validator else ordered_batches(setup, problem.validation, static=on_tpu, keep_mean=True)
     )

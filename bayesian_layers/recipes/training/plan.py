@@ -33,6 +33,7 @@ class Plan:
         kl_annealing: the KL's weight rises linearly from 0 over this time.
         random_signs: ensemble members' factors start at +1 or -1.
         crop_and_flip: pads images by two pixels a side, crops them back at random, and mirrors half.
+        input_noise: the standard deviation of the noise that is added to each column in training.
         keep_best: ends with the best epoch on the validation rows, of those at the KL's full weight.
         tolerance: a later epoch counts as the best if its error is within this share of the lowest.
         patience: stops this many epochs after the best one; None runs them all.
@@ -60,6 +61,7 @@ class Plan:
     kl_annealing: float = 0.0
     random_signs: bool = False
     crop_and_flip: bool = False
+    input_noise: tuple[float, ...] = ()
     keep_best: bool = True
     tolerance: float = 0.0
     patience: int | None = None

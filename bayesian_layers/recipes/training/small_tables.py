@@ -22,6 +22,7 @@ _LANDMARKS, _KERNEL_GAMMAS, _RIDGES = 200, (0.25, 2.0), np.logspace(-5, 3, 17)
 _WEAKEST, _STRONGEST = 80.0, 3800.0  # The decay times the rows.
 _MOST_DECAY = 13.0  # Adam holds weights below 1 / decay, and smaller ones cannot even fit a plane.
 _MOST_EPOCHS = 10
+_DECAY_AT_FULL_RATE = 0.3
 _OTHER_LIKELIHOODS = 0.25  # Their networks also learn the noise's shape, which the ridges do not see.
 
 
@@ -38,6 +39,8 @@ def for_small_table(plan: Plan, settings: TrainingOptions, problem: TrainingData
         decay *= _OTHER_LIKELIHOODS
     decay = max(float(f"{decay:.2g}"), plan.weight_decay)  # Rounded, so that all workers agree.
     plan = dataclasses.replace(plan, weight_decay=decay, tolerance=problem.validation.rows**-0.5)
+    # The factors of BatchEnsemble and rank-1 are not decayed, and would grow to make up for the kernels.
+    plan = dataclasses.replace(plan, fast_rate=min(plan.fast_rate, _DECAY_AT_FULL_RATE / decay))
     if settings.epochs or plan.epochs <= _MOST_EPOCHS:
         return plan
     # Validating costs as much as an epoch here. A regression that is nearly linear needs half the steps.
@@ -48,11 +51,15 @@ def for_small_table(plan: Plan, settings: TrainingOptions, problem: TrainingData
 
 def need_for_regularization(problem: TrainingData) -> float | None:
     """From 0, for a clear and curved signal, to 1, for a noisy or a linear one. None if no small table."""
-    if not (problem.is_table and _FEWEST_ROWS <= problem.train.rows <= _MOST_ROWS):
+    if not is_small_table(problem):
         return None
     inputs, targets, *_ = next(iter(problem.train.dataset(_FITTED_ROWS, seed=0)))
     x, y = np.asarray(problem.preprocess(inputs), np.float64), np.asarray(targets)
     return _need_for_classes(x, y) if problem.task == "classification" else _need_for_numbers(x, y)
+
+
+def is_small_table(problem: TrainingData) -> bool:
+    return problem.is_table and _FEWEST_ROWS <= problem.train.rows <= _MOST_ROWS
 
 
 def _has_one_noise(settings: TrainingOptions) -> bool:
