@@ -6,15 +6,19 @@ like = "cifar10"                 # optional: another file, whose entries this on
 columns = {NLL = "test.nll"}     # a path into a method's scores; `#0` picks the first entry of a group
 settings = {model = "lenet"}     # flags of `run`
 full = {model = "wrn-28-10"}     # those that replace them under --full; `false` gives the default
+splits = 5                       # optional: so many runs of each row, with the seeds 0, 1, ...
+figures_only = true              # optional: keeps test and validation figures, and no models
 
 [rows.rank1]                     # `method` is the row's name unless given
 settings = {}                    # also `small = {}`, not used under --full, and `splits = 5`
 
 [sets.mnist]                     # one table each
 sources.data = {files = ["a.npz"], tfds = "mnist"}   # also test, ood, label_counts; a list for several
+                                 # or {sklearn = "diabetes"}, which comes with scikit-learn
 full_sources = {}                # those that replace them under --full
 test_rows = "splits.json"        # for a table with published splits
-methods = {gp = "sparse-gp"}     # rows that take another method here
+without = ["gp"]                 # rows that are left out here; also `settings`, and fewer `splits`
+train_share = 0.5                # with `figures_only`: trains on this share of the training rows
 published.rank1 = {NLL = 0.128}
 ```
 """
@@ -26,10 +30,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.reproduce import FOLDER
 
+RIDGE = "bayesian-ridge"  # A row that is scikit-learn's, for comparison. It needs `figures_only`.
 _SYSTEM_FOLDERS = (Path("/usr/share/datasets/fashion-mnist"),)  # Of Debian's dataset-fashion-mnist.
 
 
@@ -50,29 +57,36 @@ class Experiment:
 
     def splits(self, data_set: str, row: str | None = None) -> range:
         """The numbers of the splits that a row runs on; without a row, all of them."""
-        if "test_rows" not in self.protocol["sets"][data_set]:
-            return range(1)
-        most = self.protocol["splits"]
-        return range(most if row is None or self.full else self.protocol["rows"][row].get("splits", most))
+        most = self.protocol["sets"][data_set].get("splits", self.protocol.get("splits", 1))
+        if row is None or self.full:
+            return range(most)
+        return range(min(most, self.protocol["rows"][row].get("splits", most)))
+
+    def rows(self, data_set: str) -> list[str]:
+        without = self.protocol["sets"][data_set].get("without", ())
+        return [row for row in self.protocol["rows"] if row not in without]
 
     def folder(self, data_set: str, row: str, split: int) -> Path:
         """Where a row's method is trained. Rows of the same settings share a run, and so a plain network."""
         rows = self.protocol["rows"]
         first = next(other for other in rows if self._own_settings(other) == self._own_settings(row))
         run = self._split_folder(data_set, split) / (first if self._own_settings(row) else "shared")
-        return run / self._method(data_set, row)
+        return run / self._method(row)
 
     def settings(self, data_set: str, row: str, split: int) -> Settings:
         """Finds the data, and for a published split writes its two tables."""
         flags = self.protocol["settings"] | (self.protocol.get("full", {}) if self.full else {})
-        flags |= self._own_settings(row) | self.sources(data_set)
-        if name := self.protocol["sets"][data_set].get("test_rows"):
-            flags |= self._write_split(Path(flags["data"][0]), name, data_set, split) | {"seed": split}
+        entry = self.protocol["sets"][data_set]
+        flags |= entry.get("settings", {}) | self._own_settings(row) | self.sources(data_set)
+        if "splits" in self.protocol:
+            flags["seed"] = split
+        if name := entry.get("test_rows"):
+            flags |= self._write_split(Path(flags["data"][0]), name, data_set, split)
         flags = {flag: value for flag, value in flags.items() if value is not False} | {
             "strategy": self.strategy
         }
         out = self.folder(data_set, row, split).parent
-        return Settings(**flags, method=(self._method(data_set, row),), out=str(out))
+        return Settings(**flags, method=(self._method(row),), out=str(out))
 
     def sources(self, data_set: str) -> dict[str, Any]:
         """The flags that name data. Files in the folders come before TFDS."""
@@ -90,10 +104,24 @@ class Experiment:
         paths = [self._find(name) for name in source.get("files", ())]
         if paths and all(paths):
             yield from map(str, paths)
+        elif "sklearn" in source:
+            yield self._bundled(source["sklearn"])
         elif "tfds" in source:
             yield source["tfds"]
         elif not source.get("optional"):
             raise self._missing(source["files"])
+
+    def _bundled(self, name: str) -> str:
+        """What `--data` takes for one of scikit-learn's own data sets."""
+        if name == "digits":
+            return name
+        from sklearn import datasets  # Slow to import.
+
+        found, path = getattr(datasets, f"load_{name}")(), self.out / f"{name}.csv"
+        with atomic_path(path) as scratch:
+            rows, header = np.column_stack([found.data, found.target]), [*found.feature_names, "target"]
+            np.savetxt(scratch, rows, "%.8g", ",", header=",".join(header), comments="")
+        return str(path)
 
     def _find(self, name: str) -> Path | None:
         return next((f / name for f in (*self.folders, *_SYSTEM_FOLDERS) if (f / name).exists()), None)
@@ -105,9 +133,8 @@ class Experiment:
             "it with --data; docs/results.md says where the files come from."
         )
 
-    def _method(self, data_set: str, row: str) -> str:
-        own = self.protocol["sets"][data_set].get("methods", {})
-        return own.get(row, self.protocol["rows"][row].get("method", row))
+    def _method(self, row: str) -> str:
+        return self.protocol["rows"][row].get("method", row)
 
     def _own_settings(self, row: str) -> dict[str, Any]:
         entry = self.protocol["rows"][row]

@@ -1,11 +1,14 @@
 """Runs an experiment's unfinished rows, and prints its tables."""
 
 import dataclasses
+import functools
+import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from bayesian_layers.experiments.config import RunError, require_local_folder
+from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
 from bayesian_layers.experiments.running.folder import read_json, write_json
@@ -30,16 +33,22 @@ def reproduce(
     known = [*protocol["rows"], *protocol["sets"]]
     if unknown := [part for part in only if part not in known]:
         raise RunError(f"Expected --only to list some of {', '.join(known)}; got {', '.join(unknown)}.")
+    if protocol.get("figures_only") and strategy != "default":
+        raise RunError(
+            f"{name} trains small networks on one device; got --strategy {strategy}. Leave it out."
+        )
     experiment = Experiment(protocol, folders, full, strategy, Path(out or f"runs/{name}{'-full' * full}"))
     rows, sets = ([p for p in protocol[kind] if p in only] or [*protocol[kind]] for kind in ("rows", "sets"))
     for data_set in sets:
         experiment.sources(data_set)  # A missing file is reported before anything trains.
 
+    for split, data_set, row in itertools.product(range(protocol.get("splits", 1)), sets, rows):
+        if row in experiment.rows(data_set) and split in experiment.splits(data_set, row):
+            _run_once(experiment, data_set, row, split)
     for data_set in sets:
-        for row in rows:
-            _run_row(experiment, data_set, row, experiment.splits(data_set, row))
         if (chosen := chosen_row(experiment, data_set)) and chosen in rows:
-            _run_row(experiment, data_set, chosen, experiment.splits(data_set))
+            for split in experiment.splits(data_set)[len(experiment.splits(data_set, chosen)) :]:
+                _run_once(experiment, data_set, chosen, split)
         if "latency_ms" in protocol["columns"].values() and not only:
             from bayesian_layers.experiments.running.results import retime  # Loads TensorFlow.
 
@@ -50,16 +59,22 @@ def reproduce(
     print(f"\n{tables(summary)}\n\nFigures: {path}", flush=True)
 
 
-def _run_row(experiment: Experiment, data_set: str, row: str, splits: range) -> None:
-    for split in splits:
-        folder, start = experiment.folder(data_set, row, split), time.process_time()
-        settings, is_new = experiment.settings(data_set, row, split), not (folder / "scores.json").exists()
-        print(
-            f"\n{data_set}: {row}" + f", split {split + 1} of {len(splits)}" * (len(splits) > 1), flush=True
-        )
-        try:
-            run(settings, scores_only=True)
-        finally:
-            if is_new and folder.exists():
-                before = read_json(folder / SECONDS) if (folder / SECONDS).exists() else 0
-                write_json(folder / SECONDS, before + time.process_time() - start)
+def _run_once(experiment: Experiment, data_set: str, row: str, split: int) -> None:
+    folder, settings = experiment.folder(data_set, row, split), experiment.settings(data_set, row, split)
+    print(
+        f"\n{data_set}: {row}" + f", split {split + 1}" * (len(experiment.splits(data_set)) > 1), flush=True
+    )
+    work = functools.partial(run, scores_only=True)
+    if experiment.protocol.get("figures_only"):
+        import_tensorflow_quietly()
+        from bayesian_layers.experiments.reproduce.figures_only import run_for_figures
+
+        share = experiment.protocol["sets"][data_set].get("train_share", 1.0)
+        work = functools.partial(run_for_figures, train_share=share)
+    is_new, start = not (folder / "scores.json").exists(), time.process_time()
+    try:
+        work(settings)
+    finally:
+        if is_new and folder.exists():
+            before = read_json(folder / SECONDS) if (folder / SECONDS).exists() else 0
+            write_json(folder / SECONDS, before + time.process_time() - start)

@@ -7,6 +7,7 @@ from bayesian_layers.experiments.reproduce.protocol import Experiment
 from bayesian_layers.experiments.running.folder import read_json
 
 SECONDS = "cpu_seconds.json"
+_SECONDS_A_RUN = "CPU s"  # A table with this column leaves out the total of minutes.
 
 
 def _scores(experiment: Experiment, data_set: str, row: str) -> list[dict[str, Any]]:
@@ -25,7 +26,7 @@ def chosen_row(experiment: Experiment, data_set: str) -> str | None:
     """The row with the lowest validation NLL over the splits that all rows share; None until all have run."""
     if not experiment.protocol.get("chooses"):
         return None
-    scores = {row: _scores(experiment, data_set, row) for row in experiment.protocol["rows"]}
+    scores = {row: _scores(experiment, data_set, row) for row in experiment.rows(data_set)}
     shared = min(len(experiment.splits(data_set, row)) for row in scores)
     if any(len(found) < shared for found in scores.values()):
         return None
@@ -53,7 +54,7 @@ def summarise(experiment: Experiment) -> dict[str, Any]:
     protocol, sets = experiment.protocol, {}
     for data_set, entry in protocol["sets"].items():
         rows = {}
-        for row in protocol["rows"]:
+        for row in experiment.rows(data_set):
             if scores := _scores(experiment, data_set, row):
                 values = {
                     name: [_value(s, path) for s in scores] for name, path in protocol["columns"].items()
@@ -75,13 +76,13 @@ def _written(column: str, value: float) -> str:
         return f"{100 * value:.1f}%"
     if column == "Parameters":
         return f"{value / 1e6:.1f}M" if value >= 1e6 else f"{value / 1e3:.0f}k"
-    return f"{value:.1f}" if "ms" in column else f"{value:.3f}"
+    return f"{value:.1f}" if "ms" in column or column == _SECONDS_A_RUN else f"{value:.3f}"
 
 
 def _cell(column: str, row: dict[str, Any]) -> str:
     figure, published = row["figures"].get(column), row["published"].get(column)
     text = "-" if figure is None else _written(column, figure["mean"])
-    if figure and "standard_error" in figure:
+    if figure and "standard_error" in figure and column != _SECONDS_A_RUN:
         text += f" ± {_written(column, figure['standard_error'])}"
     return text if published is None else f"{text} ({_written(column, published)})"
 
@@ -91,10 +92,12 @@ def table(summary: dict[str, Any], data_set: str) -> str:
     rows, chosen = summary["sets"][data_set]["rows"], summary["sets"][data_set]["chosen"]
     columns = [name for name in summary["columns"] if any(name in row["figures"] for row in rows.values())]
     counts = ["Splits"] * any(row["runs"] > 1 for row in rows.values())
-    lines = [["Method", *columns, *counts, "CPU min"]]
+    totals = ["CPU min"] * (_SECONDS_A_RUN not in columns)
+    lines = [["Method", *columns, *counts, *totals]]
     for name, row in rows.items():
         cells = [*(_cell(column, row) for column in columns), *(str(row["runs"]) for _ in counts)]
-        lines.append([name + ", chosen" * (name == chosen), *cells, f"{row['cpu_minutes']:.1f}"])
+        cells += [f"{row['cpu_minutes']:.1f}" for _ in totals]
+        lines.append([name + ", chosen" * (name == chosen), *cells])
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

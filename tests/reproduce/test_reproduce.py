@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from sklearn.linear_model import BayesianRidge
+from sklearn.metrics import root_mean_squared_error
 
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.data import DataError, load_problem
@@ -62,8 +64,30 @@ def test_the_row_chosen_on_validation_rows_runs_on_every_split_and_a_rerun_train
     assert (tables / "out/yacht/split1/test.csv").read_text().splitlines() == [header, *rows[10:20]]
     assert (tables / "out/yacht/split1/data.csv").read_text().splitlines() == [header, *rows[:10], *rows[20:]]
     assert main(arguments) == 0
-    assert capsys.readouterr().out.count("is already trained") == 4
+    assert capsys.readouterr().out.count("is already trained") == 3
     assert json.loads((tables / "out/uci.json").read_text())["sets"]["yacht"] == found
+
+
+def test_every_method_has_a_row_on_each_task_that_it_does():
+    experiment = Experiment(read_protocol("methods"), [], False, "default", Path("out"))
+    for data_set, entry in experiment.protocol["sets"].items():
+        task = entry.get("settings", {}).get("task", "classification")
+        expected = {name for name in RECIPES.names() if task in RECIPES.get(name).tasks}
+        assert set(experiment.rows(data_set)) - {"bayesian-ridge"} == expected - {"lora-ensemble"}
+
+
+def test_each_seed_is_a_split_and_a_share_of_its_training_rows_is_trained_on(shrunk, tmp_path):
+    half = read_protocol("methods")["sets"]["diabetes"] | {"train_share": 0.5, "splits": 2}
+    shrunk("methods", rows={"bayesian-ridge": {}}, sets={"half": half})
+    assert main(["reproduce", "methods", "--out", str(tmp_path)]) == 0
+    found = json.loads((tmp_path / "methods.json").read_text())["sets"]["half"]["rows"]["bayesian-ridge"]
+    errors = []
+    for seed in 0, 1:
+        problem = load_problem(tmp_path / "diabetes.csv", task="regression", seed=seed)
+        (x, y), (test_x, test_y) = problem.train.arrays(310 // 2), problem.test.arrays()
+        errors.append(root_mean_squared_error(test_y, BayesianRidge().fit(x, y[:, 0]).predict(test_x)))
+    expected = {"mean": np.mean(errors), "standard_error": abs(errors[0] - errors[1]) / 2}
+    assert found["figures"]["RMSE"] == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +96,7 @@ def test_the_row_chosen_on_validation_rows_runs_on_every_split_and_a_rerun_train
         ([], "needs uci/concrete.csv"),
         (["--data", "absent"], "a folder of data files; got 'absent'"),
         (["--only", "boston"], "got boston"),
+        (["--strategy", "mirrored"], "on one device"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(arguments, message, tmp_path, capsys):
@@ -81,7 +106,7 @@ def test_what_cannot_work_is_refused_before_training(arguments, message, tmp_pat
 
 
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("name", sorted(set(reproduction_names()) - {"uci"}))
+@pytest.mark.parametrize("name", sorted(set(reproduction_names()) - {"methods", "uci"}))
 def test_every_row_has_valid_settings_and_every_published_figure_a_place(name, full):
     protocol = read_protocol(name)
     experiment = Experiment(protocol, [], full, "default", Path("out"))
