@@ -103,7 +103,7 @@ class Methods:
             "deterministic": self.mode,
             "ensemble": ensemble,
             "hyper-ensemble": lambda: inference.hyper_ensemble(
-                self.mode, {"decay": (0.01, 3)}, *self.validation, trials=5, seed=self.seed
+                self.mode, {"decay": (0.01, 3)}, *self.validation, trials=5, restarts=0, seed=self.seed
             ),
             "mc-dropout": lambda: self.fit(self.model("mc-dropout", decay=1)),
             "batch-ensemble": lambda: self.fit(self.model("batch-ensemble", decay=1)),

@@ -6,6 +6,7 @@ from bayesian_layers.inference._hmc import hmc
 from bayesian_layers.inference._hyper_ensemble import hyper_ensemble
 from bayesian_layers.inference._ivon import IVON
 from bayesian_layers.inference._laplace import laplace
+from bayesian_layers.inference._mile import mile
 from bayesian_layers.inference._refit_noise import refit_noise
 from bayesian_layers.inference._sghmc import CyclicalSGHMC
 from bayesian_layers.inference._sgld import SGLD
@@ -22,6 +23,7 @@ __all__ = [
     "hmc",
     "hyper_ensemble",
     "laplace",
+    "mile",
     "refit_noise",
     "svgd",
 ]

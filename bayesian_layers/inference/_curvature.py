@@ -14,11 +14,10 @@ import tensorflow as tf
 
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.weights import row_weight, spread
+from bayesian_layers.inference._fisher import fisher_roots
 from bayesian_layers.inference._linear_calls import CONVOLUTIONS, LinearCall, run_and_find
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.outputs import checked_output, output_mask
-
-FISHER_SAMPLES = 8
 
 
 class Block(NamedTuple):
@@ -40,13 +39,13 @@ def curvature(
     *,
     kronecker: bool,
 ) -> list[Block]:
-    """Each layer's exact diagonal, or E[a aᵀ] ⊗ Σ g gᵀ (Martens and Grosse 2015; Grosse and Martens 2016).
+    """Each layer's diagonal, or E[a aᵀ] ⊗ Σ g gᵀ (Martens and Grosse 2015; Grosse and Martens 2016).
 
     a is the layer's input at one position, and g the gradient there along a square root of Λ.
     """
 
     @tf.function(reduce_retracing=True, autograph=False)
-    def sums(element: Any) -> list[list[tf.Tensor]]:
+    def sums(element: Any, number: tf.Tensor) -> list[list[tf.Tensor]]:
         batch = reader.batch(element)
         returned, calls = run_and_find(network, layers, batch.x)
         outputs, by_position = (
@@ -58,7 +57,7 @@ def curvature(
         ends = [call.product for call in calls]
         gradients = [
             tf.gradients(outputs, ends, root, unconnected_gradients="zero")
-            for root in _fisher_roots(likelihood, outputs, shares)
+            for root in fisher_roots(likelihood, outputs, shares, tf.stack([number, 0]))
         ]
         found = []
         for layer in layers:  # A shared layer's calls count as further positions.
@@ -74,47 +73,15 @@ def curvature(
         return tf.nest.map_structure(lambda part: tf.cast(part, tf.float64), found)
 
     totals = None
-    for batch in batches:
-        totals = sums(batch) if totals is None else tf.nest.map_structure(tf.add, totals, sums(batch))
+    for number, batch in enumerate(batches):
+        found = sums(batch, tf.constant(number))
+        totals = found if totals is None else tf.nest.map_structure(tf.add, totals, found)
     return [_kronecker_block(*total) if kronecker else Block(total[0].numpy()) for total in totals or ()]
 
 
 def _kronecker_block(inputs: tf.Tensor, gradients: tf.Tensor, positions: tf.Tensor) -> Block:
     (left, left_basis), (right, right_basis) = np.linalg.eigh(inputs / positions), np.linalg.eigh(gradients)
     return Block(np.outer(left.clip(0), right.clip(0)), (left_basis, right_basis))
-
-
-def _fisher_roots(likelihood: Likelihood, outputs: tf.Tensor, weight: tf.Tensor) -> list[tf.Tensor]:
-    """Tensors r in the shape of `outputs`, with Σ r rᵀ = Λ for each row: the Hessian of a KL at its zero."""
-    width = math.prod(outputs.shape[1:])
-    flat = tf.reshape(outputs, [-1, width])
-    here = likelihood.distribution(likelihood.parameters(outputs))
-    try:
-        here.kl_divergence(here)
-    except NotImplementedError:
-        return _sampled_roots(likelihood, outputs, weight)
-    with tf.GradientTape() as outer:
-        outer.watch(flat)
-        with tf.GradientTape() as inner:
-            inner.watch(flat)
-            moved = likelihood.distribution(likelihood.parameters(tf.reshape(flat, [-1, *outputs.shape[1:]])))
-            divergence = here.kl_divergence(moved)
-            divergence *= spread(weight, len(divergence.shape))
-        slope = inner.gradient(divergence, flat)
-    values, vectors = tf.linalg.eigh(tf.cast(outer.batch_jacobian(slope, flat), tf.float64))
-    roots = tf.cast(vectors * tf.sqrt(tf.maximum(values, 0))[:, None], tf.float32)
-    return [tf.reshape(root, tf.shape(outputs)) for root in tf.unstack(roots, width, axis=2)]
-
-
-def _sampled_roots(likelihood: Likelihood, outputs: tf.Tensor, weight: tf.Tensor) -> list[tf.Tensor]:
-    """The same on average, where the KL has no formula: the scores of targets drawn from the model itself."""
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(outputs)
-        distribution = likelihood.distribution(likelihood.parameters(outputs))
-        drawn = tf.stop_gradient(distribution.sample(FISHER_SAMPLES, seed=[0, 0]))
-        log_probs = tf.unstack(distribution.log_prob(drawn), FISHER_SAMPLES)
-        terms = [one * tf.sqrt(spread(weight, len(one.shape)) / FISHER_SAMPLES) for one in log_probs]
-    return [tape.gradient(term, outputs) for term in terms]
 
 
 def _by_position(values: tf.Tensor) -> tf.Tensor:

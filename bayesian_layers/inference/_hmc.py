@@ -13,6 +13,7 @@ from bayesian_layers._inputs.batch import join, rows_in
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._diagnostics import convergence, faults
 from bayesian_layers.inference._posterior import posterior_from, training_data
+from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel
 
 MONITORED_ROWS = 64
@@ -31,7 +32,9 @@ def hmc(
     leapfrog_steps: int | None = None,
     max_tree_depth: int = 8,
     target_acceptance: float = 0.8,
+    temperature: float = 1.0,
     prior_scale: float | None = None,
+    prior_gain: float | None = None,
     jitter: float = 0.5,
     monitor: Any = None,
     batch_size: int = 2048,
@@ -47,8 +50,11 @@ def hmc(
         warmup: iterations that are thrown away, while dual averaging tunes each chain's step size.
         draws, thin: each chain keeps `draws` samples, `thin` iterations apart.
         leapfrog_steps: a trajectory's length. By default NUTS chooses it, up to 2 ** `max_tree_depth`.
-        prior_scale: of the Normal prior on every weight; by default sqrt(2 / fan-in) for kernels, else 1.
-        jitter: chains start at the model's weights, plus noise of this many default prior scales.
+        temperature: 1 samples the posterior, and less a sharper one.
+        prior_scale: of the Normal prior on every weight; by default `prior_gain` · sqrt(2 / fan-in) for
+            kernels, else 1.
+        prior_gain: by default 3 for classes, and 1 for numbers.
+        jitter: chains start at the model's weights, plus noise of this many prior scales at a gain of 1.
         monitor: inputs at whose predictions convergence is judged; by default, some training rows.
         batch_size: rows in the network at once. It bounds the memory and does not change the posterior.
     """
@@ -68,11 +74,11 @@ def hmc(
         monitor = join(
             [b[0] for b in training_data(model, monitor, None, labelled=False).elements(batch_size)]
         )
-    density = Density(model, int(rows_in(rows)), prior_scale)
+    density = Density(model, int(rows_in(rows)), WeightPrior(prior_scale, prior_gain), temperature)
 
     log_prob, step_size = (
         _over_all_rows(density, rows, batch_size),
-        tf.fill([chains, 1], 0.1 / density.rows**0.5),
+        tf.fill([chains, 1], 0.1 * (temperature / density.rows) ** 0.5),
     )
     if leapfrog_steps:
         kernel = mcmc.HamiltonianMonteCarlo(log_prob, step_size, leapfrog_steps)
@@ -109,19 +115,11 @@ def hmc(
 
 
 def _over_all_rows(density: Density, rows: Any, batch_size: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """The log density of each chain. Its gradient is summed batch by batch, so no activations pile up."""
+    """The log density of each chain, with the gradient that was found beside it."""
 
     @tf.custom_gradient
     def log_prob(positions: tf.Tensor) -> Any:
-        def add_batch(start: tf.Tensor, value: tf.Tensor, gradient: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            batch = tf.nest.map_structure(lambda part: part[start : start + batch_size], rows)
-            more, slope = density.share(positions, batch)
-            return start + batch_size, value + more, gradient + slope
-
-        zeros = (0, tf.zeros_like(positions[:, 0]), tf.zeros_like(positions))
-        _, value, gradient = tf.while_loop(
-            lambda start, *_: start < density.rows, add_batch, zeros, parallel_iterations=1
-        )
+        value, gradient = density.total(positions, rows, batch_size)
 
         def backward(upstream: tf.Tensor, variables: Any = ()) -> Any:
             result = upstream[:, None] * gradient

@@ -22,6 +22,7 @@ def hyper_ensemble(
     *,
     trials: int = 12,
     ensemble_size: int = 4,
+    restarts: int = 1,
     seed: int = 0,
 ) -> BayesianModel:
     """Trains models with random hyperparameters, and joins those that together predict best.
@@ -32,14 +33,21 @@ def hyper_ensemble(
         space: a tuple `(low, high)` is searched log-uniformly, and a list is chosen from.
         x, y: validation rows, on which no model was trained.
         ensemble_size: the most members. There are fewer, but at least two, if more raise the NLL.
+        restarts: how often each chosen setting is trained again, before the members are chosen anew among
+            all models. This stratification lets members differ in their starts too, so `train` must not fix
+            its seed.
     """
     require_count(trials=trials, ensemble_size=ensemble_size)
     if not 2 <= ensemble_size <= trials:
         raise ValueError(f"Expected 2 <= ensemble_size <= trials. Received: {ensemble_size=}, {trials=}")
-    generator = np.random.default_rng(seed)
-    models, log_probs, data = [], [], None
-    for _ in range(trials):
-        model = train(**{name: _draw(name, values, generator) for name, values in space.items()})
+    if restarts != 0:
+        require_count(restarts=restarts)
+    models: list[BayesianModel] = []
+    log_probs, data = [], None
+
+    def add(setting: Mapping[str, Any]) -> None:
+        nonlocal data
+        model = train(**setting)
         if not isinstance(model, BayesianModel):
             raise ValueError(f"Expected `train` to return a BayesianModel. Received: {model!r}")
         require_one_output(model, "an ensemble of hyperparameters")
@@ -49,6 +57,13 @@ def hyper_ensemble(
         data = data or labelled(model, x, y).rereadable(math.inf)
         pairs = predicted(model, data)
         log_probs.append(np.concatenate([p.log_prob(b.y, sample_weight=b.weight) for b, p in pairs]))
+
+    generator = np.random.default_rng(seed)
+    settings = [{name: _draw(name, one, generator) for name, one in space.items()} for _ in range(trials)]
+    for setting in settings:
+        add(setting)
+    for index in select_greedily(np.stack(log_probs), ensemble_size) * restarts:
+        add(settings[index])
     chosen = [models[index] for index in select_greedily(np.stack(log_probs), ensemble_size)]
     with scope_of(chosen[0]):
         networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)

@@ -13,7 +13,7 @@ from bayesian_layers._compat.private import computed_once, is_under_xla, variabl
 from bayesian_layers._config import register, require_count, require_positive
 from bayesian_layers.inference._mean_field import MeanFieldNetwork
 from bayesian_layers.inference._posterior import as_bayesian, posterior_from, require_plain, with_own_noise
-from bayesian_layers.inference._prior import check_prior_scale, prior_precision
+from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel
 
 _SIGNS_OF_BYTE = np.array(list(itertools.product([-1, 1], repeat=8)), np.float32)
@@ -36,7 +36,8 @@ class IVON(keras.optimizers.Optimizer):
         learning_rate: a number or a schedule, like that of SGD. A schedule that falls to 0 works best.
         num_examples: N, the number of training rows.
         temperature: T. Below 1 the posterior is narrower.
-        prior_scale: of the Normal prior on every weight. None gives the samplers' scale for regression.
+        prior_scale: of the Normal prior on every weight; by default 1. It takes the place of weight decay.
+        prior_gain: in place of that, the prior of `SGLD`, which scales with each kernel's fan-in.
         initial_curvature: h₀. A larger one starts with less noise.
         beta_2: by default 1 - 1 / (N + t) at step t, so the memory grows with the data and with the run.
         clip_radius: no mean moves by more than this times the rate in a step.
@@ -49,7 +50,8 @@ class IVON(keras.optimizers.Optimizer):
         *,
         num_examples: int,
         temperature: float = 1.0,
-        prior_scale: float | None = 1.0,
+        prior_scale: float | None = None,
+        prior_gain: float | None = None,
         initial_curvature: float = 0.5,
         beta_1: float = 0.9,
         beta_2: float | None = None,
@@ -62,18 +64,19 @@ class IVON(keras.optimizers.Optimizer):
         require_positive(
             temperature=temperature, initial_curvature=initial_curvature, clip_radius=clip_radius
         )
-        check_prior_scale(prior_scale)
+        is_default = prior_scale is None and prior_gain is None
+        self._prior = WeightPrior(1.0 if is_default else prior_scale, prior_gain)
         if not (0 <= beta_1 < 1 and 0 <= (beta_2 or 0) <= 1):
             raise ValueError(f"Expected 0 <= beta_1 < 1 and 0 <= beta_2 <= 1. Received: {beta_1=}, {beta_2=}")
         self.num_examples, self.temperature, self.prior_scale = int(num_examples), temperature, prior_scale
         self.initial_curvature, self.beta_1, self.beta_2 = initial_curvature, beta_1, beta_2
-        self.clip_radius, self.seed = clip_radius, seed
+        self.prior_gain, self.clip_radius, self.seed = prior_gain, clip_radius, seed
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
         super().build(variables)
-        self._decays = tuple(prior_precision(v, self.prior_scale) / self.num_examples for v in variables)
+        self._decays = tuple(one / self.num_examples for one in self._prior.precisions(variables))
         self._momenta = [self.add_variable_from_reference(v, "momentum") for v in variables]
         self._offsets = [self.add_variable_from_reference(v, "offset") for v in variables]
         self._precisions = [  # h + δ
@@ -153,6 +156,6 @@ class IVON(keras.optimizers.Optimizer):
         return posterior
 
     def get_config(self) -> dict[str, Any]:
-        names = ("num_examples", "temperature", "prior_scale", "initial_curvature")
+        names = ("num_examples", "temperature", "prior_scale", "prior_gain", "initial_curvature")
         names += ("beta_1", "beta_2", "clip_radius", "seed")
         return super().get_config() | {name: getattr(self, name) for name in names}

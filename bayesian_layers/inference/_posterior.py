@@ -13,6 +13,7 @@ from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
 from bayesian_layers.layers import DeepEnsemble, MCDropout
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import reader_of, require_one_output
@@ -58,6 +59,23 @@ def training_data(model: BayesianModel, x: Any, y: Any, *, labelled: bool = True
     if data.may_be_endless():
         raise ValueError("Expected arrays or a finite `tf.data.Dataset`, which can be read more than once.")
     return data
+
+
+def members_of(model: BayesianModel) -> tuple[BayesianModel, list[keras.Layer]]:
+    """A model of a deep ensemble's first network, and all its networks. Any other model is its own member."""
+    networks = list(networks_of(getattr(model, "network", model)))
+    if len(networks) == 1:
+        return model, networks
+    first = networks[0]
+    for other in networks:
+        if not other.built or [w.shape for w in other.weights] != [w.shape for w in first.weights]:
+            raise ValueError("Expected an ensemble of trained networks that all have one architecture.")
+        if not all(map(np.array_equal, first.non_trainable_weights, other.non_trainable_weights)):
+            raise ValueError(
+                "Expected members that differ only in trainable weights. Received ones whose frozen weights "
+                "or batch-normalisation statistics differ. Pass one trained network."
+            )
+    return model_like(model, first, model.likelihood), networks
 
 
 def learned_noise(model: BayesianModel) -> keras.Variable | None:

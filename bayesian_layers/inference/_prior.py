@@ -1,23 +1,72 @@
 """The prior that the samplers share: independent, zero-mean Normal."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 import keras
 
+from bayesian_layers._config import require_positive
 
-def check_prior_scale(prior_scale: float | None) -> None:
-    if prior_scale is not None and not prior_scale > 0:
-        raise ValueError(
-            f"Expected `prior_scale` to be positive, infinite or None. Received: {prior_scale!r}"
-        )
+GAIN_FOR_LOGITS = 3.0  # Confident classes need outputs far above 1, which standardised targets do not.
+_NOISE = "raw_noise"  # An optimizer is told nothing about its variables but their names and shapes.
 
 
-def natural_scale(variable: keras.Variable) -> float:
+def is_noise(variable: keras.Variable) -> bool:
+    """Whether it is a Gaussian likelihood's learned noise."""
+    return variable.name == _NOISE
+
+
+def fan_in(variable: keras.Variable, depthwise: bool | None = None) -> int | None:
+    """How many inputs each output of a kernel sums. None for a vector, or a table of embeddings.
+
+    Args:
+        depthwise: whether it is a depthwise convolution's. Where the layer is unknown, it is told by its
+            name, or by having a window and one output for each channel.
+    """
+    shape = variable.shape
+    if len(shape) < 2 or variable.name in ("bias", "embeddings"):
+        return None
+    if variable.path.endswith(("query/kernel", "key/kernel", "value/kernel")):  # [inputs, heads, size]
+        return shape[0]
+    window = math.prod(shape[:-2])
+    if depthwise is None:
+        is_named = "depthwise" in variable.path and variable.name != "pointwise_kernel"
+        depthwise = len(shape) > 2 and (is_named or (shape[-1] == 1 and window > 1))
+    return window if depthwise else window * shape[-2]
+
+
+def natural_scale(inputs: int | None) -> float:
     """sqrt(2 / fan-in) for a kernel, which keeps a ReLU network's outputs of order 1; otherwise 1."""
-    return math.sqrt(2 / math.prod(variable.shape[:-1])) if len(variable.shape) > 1 else 1.0
+    return math.sqrt(2 / inputs) if inputs else 1.0
 
 
-def prior_precision(variable: keras.Variable, prior_scale: float | None) -> float:
-    """1 / scale². The logarithm of a Gaussian likelihood's noise is N(0, 5²) at any `prior_scale`."""
-    is_noise = variable.name == "raw_noise"  # An optimizer is told nothing else about its variables.
-    return (natural_scale(variable) if prior_scale is None or is_noise else prior_scale) ** -2
+@dataclasses.dataclass(frozen=True)
+class WeightPrior:
+    """One `scale` for every weight; or without it, the natural scales, times `gain` for kernels."""
+
+    scale: float | None = None
+    gain: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and not self.scale > 0:
+            raise ValueError(
+                f"Expected `prior_scale` to be positive, infinite or None. Received: {self.scale!r}"
+            )
+        require_positive(prior_gain=self.gain)
+        if self.scale is not None and self.gain is not None:
+            raise ValueError(
+                f"Expected `prior_scale` or `prior_gain`. Received both: {self.scale}, {self.gain}"
+            )
+
+    def precision(self, variable: keras.Variable, inputs: int | None, *, for_logits: bool) -> float:
+        """1 / scale². The logarithm of a Gaussian likelihood's noise is N(0, 5²) under any prior."""
+        if self.scale is not None and not is_noise(variable):
+            return self.scale**-2
+        gain = self.gain or (GAIN_FOR_LOGITS if for_logits else 1.0)
+        return (gain * natural_scale(inputs)) ** -2 if inputs else 1.0
+
+    def precisions(self, variables: Sequence[keras.Variable]) -> list[float]:
+        """For an optimizer, which knows a regression only by its learned noise."""
+        for_logits = not any(map(is_noise, variables))
+        return [self.precision(variable, fan_in(variable), for_logits=for_logits) for variable in variables]

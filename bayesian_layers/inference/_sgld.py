@@ -1,14 +1,14 @@
 """Stochastic-gradient Langevin dynamics (Welling and Teh 2011)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from bayesian_layers._compat.private import variable_index
+from bayesian_layers._compat.private import is_under_xla, variable_index
 from bayesian_layers._config import register, require_count
-from bayesian_layers.inference._prior import check_prior_scale, prior_precision
+from bayesian_layers.inference._prior import WeightPrior
 
 MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly depends on the position.
 
@@ -25,7 +25,9 @@ class SGLD(keras.optimizers.Optimizer):
         learning_rate: a number or a schedule.
         num_examples: N, the number of training rows.
         temperature: T. 1 samples the posterior, and less a sharper one.
-        prior_scale: of the Normal prior on every weight; by default sqrt(2 / fan-in) for kernels, else 1.
+        prior_scale: of the Normal prior on every weight; by default `prior_gain` · sqrt(2 / fan-in) for
+            kernels, else 1.
+        prior_gain: by default 1 if a Gaussian likelihood's noise is learned, and else 3, which suits classes.
         precondition: h is the learning rate over the running root mean square of a tensor's gradient
             (one number a tensor, after Wenzel et al. 2020), so rates are like Adam's. If off, h is the rate.
         seed: of ξ, which is the same on all replicas. Give each chain its own.
@@ -38,22 +40,23 @@ class SGLD(keras.optimizers.Optimizer):
         num_examples: int,
         temperature: float = 1.0,
         prior_scale: float | None = None,
+        prior_gain: float | None = None,
         precondition: bool = True,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         require_count(num_examples=num_examples)
-        check_prior_scale(prior_scale)
+        self._prior = WeightPrior(prior_scale, prior_gain)
         if not 0 <= temperature < float("inf"):
             raise ValueError(f"Expected a `temperature` of zero or more. Received: {temperature!r}")
         self.num_examples, self.temperature, self.prior_scale = num_examples, temperature, prior_scale
-        self.precondition, self.seed = precondition, seed
+        self.prior_gain, self.precondition, self.seed = prior_gain, precondition, seed
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
             super().build(variables)
-            self._precisions = tuple(prior_precision(variable, self.prior_scale) for variable in variables)
+            self._precisions = tuple(self._prior.precisions(variables))
             self._mean_squares = [
                 self.add_variable((), name=f"mean_square_{i}") for i in range(len(variables))
             ]
@@ -73,7 +76,8 @@ class SGLD(keras.optimizers.Optimizer):
             unbiased = square / (1 - MEMORY ** tf.cast(step + 1, square.dtype))
             rate /= tf.sqrt(unbiased) + 1 / self.num_examples
         seed = tf.stack([tf.constant((self.seed << 20) + index, tf.int64), step])
-        noise = tf.random.stateless_normal(variable.shape, seed, dtype=variable.dtype)
+        generator = "threefry" if is_under_xla() else "auto_select"  # XLA's default takes six times as long.
+        noise = tf.random.stateless_normal(variable.shape, seed, dtype=variable.dtype, alg=generator)
         temperature = self.temperature * tf.cast(self.is_sampling(step), variable.dtype)
         kick = tf.sqrt(2 * temperature / self.num_examples * rate) * noise
         self.assign_add(variable, self.displacement(index, step, rate * gradient, kick))
@@ -83,5 +87,11 @@ class SGLD(keras.optimizers.Optimizer):
         return kick - drift
 
     def get_config(self) -> dict[str, Any]:
-        names = ("num_examples", "temperature", "prior_scale", "precondition", "seed")
+        names = ("num_examples", "temperature", "prior_scale", "prior_gain", "precondition", "seed")
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        """A chain that was saved without a gain goes on under the gain of 1 that it had."""
+        older = {"prior_gain": 1.0} if config.get("prior_scale") is None else {}
+        return super().from_config(older | config, custom_objects)

@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._inputs.batch import rows_in
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._posterior import posterior_from, training_data
+from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel
 
 
@@ -22,6 +24,7 @@ def svgd(
     steps: int = 2000,
     learning_rate: float = 0.03,
     prior_scale: float | None = None,
+    prior_gain: float | None = None,
     jitter: float = 0.5,
     batch_size: int = 64,
     seed: int = 0,
@@ -33,15 +36,30 @@ def svgd(
 
     Args:
         x, y: the training rows, as arrays or a finite data set, which keeps its own batches and order.
-        learning_rate: Adam's, in units of each weight's default prior scale. It falls to 0 along a cosine.
-        prior_scale, jitter: as in `hmc`.
+        learning_rate: Adam's, in units of each weight's prior scale at a gain of 1. It falls along a cosine.
+        prior_scale, prior_gain, jitter: as in `hmc`.
         seed: fixes the start. `keras.utils.set_random_seed` fixes the order of the rows, as in `fit`.
     """
     require_count(particles=particles, steps=steps, batch_size=batch_size)
     require_positive(learning_rate=learning_rate, jitter=jitter)
     data = training_data(model, x, y)
-    density = Density(model, data.count(), prior_scale)
-    positions = keras.Variable(density.starts(particles, jitter, seed))
+    density = Density(model, data.count(), WeightPrior(prior_scale, prior_gain))
+    starts = density.starts(particles, jitter, seed)
+    return posterior_from(
+        model, density.samples(move_particles(density, data, starts, steps, learning_rate, batch_size))
+    )
+
+
+def move_particles(
+    density: Density,
+    data: Data,
+    starts: tf.Tensor,
+    steps: int,
+    learning_rate: float = 0.03,
+    batch_size: int = 64,
+) -> tf.Tensor:
+    """Where Adam takes `starts`, `[particles, size]`, along the Stein direction."""
+    positions = keras.Variable(starts)
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(learning_rate, steps))
     optimizer.build([positions])
 
@@ -53,7 +71,7 @@ def svgd(
 
     for batch in data.dataset(batch_size, shuffle=True).repeat().take(steps):
         step(batch)
-    return posterior_from(model, density.samples(tf.convert_to_tensor(positions)))
+    return tf.convert_to_tensor(positions)
 
 
 def stein_direction(positions: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:

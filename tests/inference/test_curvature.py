@@ -9,6 +9,7 @@ from scipy import special
 import bayesian_layers as bl
 from bayesian_layers import inference
 from bayesian_layers.inference._curvature import curvature
+from bayesian_layers.inference._fisher import fisher_roots
 from bayesian_layers.inference._linear_calls import linear_layers
 from bayesian_layers.model.access import reader_of
 
@@ -97,3 +98,14 @@ def test_draws_are_those_of_the_linearised_network(network):
     logits = np.asarray(posterior.predictive(2 * X, samples=3000).parameters.draws)
     np.testing.assert_allclose(logits.mean(1), outputs, atol=1e-4)
     np.testing.assert_allclose(logits.var(1), (jacobian**2 / precision).sum(-1), rtol=0.12)
+
+
+@pytest.mark.parametrize("name", ["categorical", "bernoulli"])
+def test_many_outputs_share_few_roots_whose_mean_square_is_the_fisher_information(name):
+    logits = np.random.default_rng(0).normal(size=100).astype("float32")
+    outputs, weight = tf.tile(logits[None], [2000, 1]), tf.fill([2000], 2.0)
+    roots = tf.function(lambda o: fisher_roots(bl.likelihoods.get(name), o, weight, [0, 0]))(outputs)
+    assert len(roots) == 32
+    exact, stacked = 2 * fisher(name, logits[None])[0], np.concatenate(roots)
+    scales = np.sqrt(np.outer(np.diag(exact), np.diag(exact)))
+    np.testing.assert_allclose(stacked.T @ stacked / 2000 / scales, exact / scales, atol=0.1)

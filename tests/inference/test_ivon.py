@@ -14,7 +14,12 @@ LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 def stock_network():
     keras.utils.set_random_seed(0)
     layers = keras.layers
-    body = [layers.Embedding(6, 2), layers.Flatten(), layers.Dense(4, trainable=False), layers.Dense(3)]
+    body = [
+        layers.Embedding(6, 2),
+        layers.Flatten(),
+        layers.Dense(3, use_bias=False),
+        layers.Dense(3, trainable=False),
+    ]
     return keras.Sequential([keras.Input((3,), dtype="int32"), *body])
 
 
@@ -54,9 +59,9 @@ def test_steps_follow_the_papers_equations():
 
 
 def test_xla_two_replicas_and_a_resumed_run_all_end_in_one_posterior(two_replicas, tmp_path):
-    def draws(network):
-        posterior = network.optimizer.posterior(network, likelihood="categorical")
-        return posterior.predictive(TOKENS, samples=2).parameters.draws
+    def moments(network):
+        stored = network.optimizer.posterior(network, likelihood="categorical").network
+        return np.concatenate([np.ravel(part) for part in (*stored.stacks, *stored.scales)])
 
     def compiled(**options):
         network = stock_network()
@@ -64,16 +69,16 @@ def test_xla_two_replicas_and_a_resumed_run_all_end_in_one_posterior(two_replica
         return network
 
     saving = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
-    expected = draws(fit(compiled(), callbacks=[saving]))
-    assert np.ptp(expected, axis=1).min() > 0
-    np.testing.assert_allclose(draws(keras.models.load_model(tmp_path / "2.keras")), expected, atol=1e-5)
+    expected = moments(fit(compiled(), callbacks=[saving]))
+    assert np.ptp(expected[-18:]) > 1e-3  # The last kernel's deviations have moved apart.
+    np.testing.assert_allclose(moments(keras.models.load_model(tmp_path / "2.keras")), expected, atol=1e-5)
     np.testing.assert_allclose(
-        draws(fit(keras.models.load_model(tmp_path / "1.keras"), 1)), expected, atol=1e-5
+        moments(fit(keras.models.load_model(tmp_path / "1.keras"), 1)), expected, atol=1e-5
     )
-    np.testing.assert_allclose(draws(fit(compiled(jit_compile=True))), expected, atol=1e-4)
+    np.testing.assert_allclose(moments(fit(compiled(jit_compile=True))), expected, atol=1e-4)
     with two_replicas.scope():
         network = compiled()
-    np.testing.assert_allclose(draws(fit(network)), expected, atol=1e-4)
+    np.testing.assert_allclose(moments(fit(network)), expected, atol=1e-4)
     for weight in network.trainable_weights:
         np.testing.assert_array_equal(*two_replicas.experimental_local_results(weight.value))
 
@@ -85,7 +90,7 @@ def test_under_mixed_precision_the_posterior_without_noise_is_the_trained_networ
     with pytest.raises(ValueError, match="this optimizer has trained"):
         optimizer.posterior(model)
     posterior = optimizer.posterior(fit(model))
-    assert len(posterior.network.scales) == 3  # The frozen layer has none.
+    assert len(posterior.network.scales) == 2  # The frozen layer has none.
     bl.set_stochastic(posterior, False)
     np.testing.assert_allclose(posterior.predictive(TOKENS).mean, model.predictive(TOKENS).mean, atol=1e-3)
     with pytest.raises(ValueError, match="this optimizer has trained"):

@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
 
 
-@pytest.mark.parametrize("method", ["hmc", "sgld", "csghmc", "svgd", "swag", "laplace", "ivon"])
+@pytest.mark.parametrize("method", ["hmc", "sgld", "csghmc", "svgd", "swag", "laplace", "ivon", "mile"])
 def test_a_short_run_beats_the_mean_in_the_targets_units(method, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 2))

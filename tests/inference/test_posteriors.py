@@ -54,7 +54,7 @@ def search(**options):
 POSTERIORS = {
     "svgd": lambda: inference.svgd(regression(Subclassed()), X, Y, particles=3, steps=2),
     "laplace": lambda: inference.laplace(regression(), X, Y, layers="all"),
-    "hyper-ensemble": lambda: search(trials=2, ensemble_size=2),
+    "hyper-ensemble": lambda: search(trials=2, ensemble_size=2, restarts=0),
 }
 
 
@@ -178,6 +178,22 @@ def test_greedy_selection_prefers_a_complement_to_the_runner_up():
     assert select_greedily(np.log(probabilities), 5) == [0, 2, 1]
 
 
+def test_chosen_settings_are_trained_again_and_a_luckier_start_replaces_the_first():
+    noises = []
+
+    def train(noise):
+        """Its error is 30 among the trials, and 0 when it is trained again."""
+        noises.append(noise)
+        model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]), "gaussian")
+        model.network.set_weights([np.array([[10.0], [0.0]]), np.array([80.0 if len(noises) <= 3 else 50.0])])
+        model.likelihood.fit_noise([noise**2])
+        return model
+
+    posterior = inference.hyper_ensemble(train, {"noise": (1, 20)}, X, Y, trials=3, ensemble_size=2)
+    assert noises[3:] == sorted(noises[:3], reverse=True)[:2]  # A wide noise best explains that error.
+    np.testing.assert_allclose(posterior.predictive(X).mean[:, 0], 50 + 10 * X[:, 0], rtol=1e-5)
+
+
 def test_diagnostics_of_an_autoregression():
     chains = signal.lfilter([1], [1, -0.8], RNG.normal(size=(5000, 4, 1)), axis=0)
     found = convergence(chains)
@@ -197,6 +213,8 @@ def test_diagnostics_of_an_autoregression():
         (lambda: inference.hmc(regression(), tf.data.Dataset.from_tensors((X, Y)).repeat()), "finite `tf"),
         (lambda: inference.svgd(regression(models.mlp((2,), 1, method="mc-dropout")), X, Y), "plain network"),
         (lambda: inference.svgd(regression(), X, Y, prior_scale=0), "prior_scale"),
+        (lambda: inference.svgd(regression(), X, Y, prior_scale=1, prior_gain=1), "Received both"),
+        (lambda: inference.IVON(num_examples=24, beta_2=2.0), "beta_2"),
         (lambda: inference.laplace(regression(), X, Y, layers="first"), "'last' or 'all'"),
         (lambda: inference.laplace(regression(), X), "Expected targets"),
         (lambda: inference.SGLD(num_examples=24, temperature=-1), "temperature"),

@@ -70,7 +70,7 @@ RECIPES: Registry[Recipe] = Registry(
         "gp_heads": ("mcd-gp", "sngp"),
         "ivon": ("ivon",),
         "lora": ("lora-ensemble",),
-        "mcmc": ("csghmc", "hmc", "sgld", "svgd"),
+        "mcmc": ("csghmc", "hmc", "mile", "sgld", "svgd"),
         "tabm": ("tabm",),
         "temperature": ("temperature",),
     },

@@ -1,17 +1,17 @@
 """Posteriors made from plain trained networks."""
 
+import dataclasses
 import itertools
-
-import keras
 
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.methods import register
 from bayesian_layers.recipes.methods.mcmc import statistics_inputs
+from bayesian_layers.recipes.training.optimizers import make_optimizer
 
 _SWAG_VISITS = 20
-_TRIALS = 6
+_TRIALS = 4
 
 
 @register("laplace", any_likelihood=True)
@@ -29,17 +29,18 @@ def swag(job: Job) -> BayesianModel:
     plan = job.plan
     epochs = -(-plan.epochs // 2)
     callback = inference.SWAG(thin=max(epochs * plan.steps_per_epoch // _SWAG_VISITS, 1))
-    if plan.momentum is None:
-        optimizer = keras.optimizers.Adam(plan.learning_rate / 5)
-    else:
-        optimizer = keras.optimizers.SGD(plan.learning_rate / 10, plan.momentum)
+    rate = plan.learning_rate / (5 if plan.momentum is None else 10)
+    # The plan's optimiser keeps its weight decay. Its one milestone is never reached.
+    optimizer = make_optimizer(
+        model, dataclasses.replace(plan, learning_rate=rate, warmup=0, milestones=(3.0,))
+    )
     job.fit(model, optimizer, [callback], epochs=max(epochs, -(-2 // plan.steps_per_epoch)), keep_best=False)
     return job.with_held_out_noise(callback.posterior(statistics_inputs(job), seed=job.seed))
 
 
 @register("hyper-ensemble", any_likelihood=True)
 def hyper_ensemble(job: Job) -> BayesianModel:
-    """Random learning rates and regularisation around the plan's, then greedy selection."""
+    """Random learning rates and regularisation around the plan's, with greedy selection and restarts."""
     plan, numbers = job.plan, itertools.count()
 
     def train(rate: float, decay: float) -> BayesianModel:
@@ -47,5 +48,5 @@ def hyper_ensemble(job: Job) -> BayesianModel:
         member = job.member(next(numbers), learning_rate=rate * plan.learning_rate, **changes)
         return member.fit(member.wrap(member.network()))
 
-    space = {"rate": (1 / 3, 3.0), "decay": (0.1, 30.0)}
+    space = {"rate": (1 / 3, 3.0), "decay": (1 / 4, 4.0) if job.problem.is_table else (0.1, 30.0)}
     return inference.hyper_ensemble(train, space, job.dataset("validation"), trials=_TRIALS, seed=job.seed)

@@ -17,7 +17,7 @@ from bayesian_layers.recipes.training.stopping import State, assign, snapshot
 # The peak rate and the optimizer's options. Logits must grow large, and standardised targets need not.
 _SETTINGS: dict[str, tuple[float, dict[str, Any]]] = {
     "classification": (0.4, {"temperature": 0.5}),
-    "regression": (0.06, {"temperature": 0.1, "prior_scale": None}),
+    "regression": (0.06, {"temperature": 0.1, "prior_gain": 1.0}),
 }
 
 
@@ -52,7 +52,9 @@ class _KeepBestPosterior(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         posterior = self._optimizer.posterior(self.model)
-        self._scored = self._scored or posterior
+        if self._scored is None:
+            self._scored = posterior
+            posterior.samples = min(posterior.samples, self._job.plan.validation_samples)
         self._scored.set_weights(posterior.get_weights())
         logs["val_loss"] = held_out(
             self._scored, labelled(self._scored, self._job.dataset("validation"), None)
