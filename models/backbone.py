@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._draws.noise import current_draw
 from bayesian_layers._inputs.signature import to_array
 from bayesian_layers.layers.base import FeatureLayer, Layer
 from bayesian_layers.model import BayesianModel
@@ -86,7 +87,10 @@ class Backbone(FeatureLayer):
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self.trainable_weights or layers_of(self.encoder, Layer):  # It is fine-tuned, or was converted.
             return self._encode(inputs, training)
-        return self._frozen(inputs)
+        known, key = draw.constants if (draw := current_draw()) else {}, (id(self), inputs.ref())
+        if key not in known:
+            known[key] = self._frozen(inputs)
+        return known[key]
 
     def _encode(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
         raise NotImplementedError

@@ -183,6 +183,7 @@ class Draw(CallContext):
         noisy: whether any layer has asked for noise so far.
         layer_inputs: the inputs that layers have recorded so far, by the layer's `id`.
         noise_free_inputs: what each GP head's calls received in a noise-free draw, by the layer's `id`.
+        constants: the outputs of frozen backbones, which a draw shares with its noise-free twin.
         gaussians: the outputs that layers have recorded so far.
         flags: the names and values that `flag_rows` has recorded so far.
     """
@@ -195,6 +196,7 @@ class Draw(CallContext):
     noisy: bool = False
     layer_inputs: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
     noise_free_inputs: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
+    constants: dict[Hashable, tf.Tensor] = dataclasses.field(default_factory=dict)
     gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
     flags: list[tuple[str, tf.Tensor]] = dataclasses.field(default_factory=list)
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)

@@ -50,7 +50,9 @@ def _noise_free_inputs(network: keras.Layer, x: Any, draw: Draw) -> dict[int, li
     heads = [layer for layer in layers if getattr(layer, "noise_free_posterior", False)]
     if not heads or not any(hasattr(layer, "seed_generator") for layer in layers if layer not in heads):
         return {}
-    with Draw(draw.seed, draw.index, draw.network, noise_free=True).active() as centre:
+    with Draw(
+        draw.seed, draw.index, draw.network, noise_free=True, constants=draw.constants
+    ).active() as centre:
         network(x, training=False)
     return centre.noise_free_inputs
 

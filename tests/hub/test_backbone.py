@@ -49,13 +49,13 @@ def plain(width):
     return bl.models.mlp([width], 3, hidden_units=())
 
 
-@pytest.mark.parametrize("method", ["sngp", "laplace", "ensemble"])
+@pytest.mark.parametrize("method", ["mcd-gp", "laplace", "ensemble"])
 def test_a_head_answers_the_same_above_its_backbone_which_runs_once(
     method, backbone, pictures, tmp_path, monkeypatch
 ):
     (x, y), features = pictures, backbone.features(pictures[0])
-    if method == "sngp":
-        head = bl.BayesianModel(bl.models.mlp([12], 3, hidden_units=(), method="sngp"), "categorical")
+    if method == "mcd-gp":
+        head = bl.BayesianModel(bl.models.mlp([12], 3, hidden_units=(), method="mcd-gp"), "categorical")
         head.fit_posterior(features, y)
     elif method == "laplace":
         head = bl.inference.laplace(bl.BayesianModel(plain(12), "categorical"), features, y)
