@@ -28,18 +28,30 @@ _SCORED = ("test", "validation")
 _PLAIN = "deterministic"
 
 
-def run_for_figures(settings: Settings, train_share: float = 1.0) -> None:
+def run_for_figures(
+    settings: Settings, train_share: float = 1.0, labels_per_class: int | None = None
+) -> None:
     """Writes the method's `scores.json`, unless it is there. Keeps the plain network, to start from."""
     (method,) = settings.method
     problem = load_problem(settings.data, **settings.reading)
     kept = np.arange(round(train_share * problem.train.rows))  # The rows are in a random order.
     problem = dataclasses.replace(problem, train=problem.train.in_memory().take(kept))
+    if labels_per_class:
+        problem = _with_few_labels(problem, labels_per_class)
     with folder.claimed(settings, problem.fingerprint):
         if (path := settings.folder / method / "scores.json").exists():
             print(f"{method}  is already trained", flush=True)
             return
         folder.write_json(path, _ridge(problem) if method == RIDGE else _network(settings, problem))
         shutil.rmtree(path.parent / CHECKPOINTS, ignore_errors=True)
+
+
+def _with_few_labels(problem: Problem, count: int) -> Problem:
+    """So many training rows of each class are all the labels that there are, for validation too."""
+    pool = problem.train.in_memory()
+    rows = np.stack([np.flatnonzero(pool.y == label)[:count] for label in range(problem.num_outputs)], 1)
+    validation, train = (pool.take(part.ravel()) for part in np.split(rows, [count // 5]))
+    return dataclasses.replace(problem, train=train, validation=validation)
 
 
 def _network(settings: Settings, problem: Problem) -> dict[str, Any]:
@@ -49,7 +61,18 @@ def _network(settings: Settings, problem: Problem) -> dict[str, Any]:
     model = RECIPES.get(job.method).train(job)
     if job.method == _PLAIN:
         without_optimizer(model).save(job.folder / "model.keras")
-    found = {name: evaluate(model, *getattr(problem, name).arrays(), resamples=1).test for name in _SCORED}
+    splits, score = job.problem.splits, RECIPES.get(job.method).ood_score
+    test = evaluate(
+        model,
+        *splits["test"].arrays(),
+        ood=splits["ood"].arrays()[0] if "ood" in splits else None,
+        resamples=1,
+    )
+    found = {
+        "test": test.test,
+        "validation": evaluate(model, *splits["validation"].arrays(), resamples=1).test,
+    }
+    found |= {"ood": test.ood[score]} if test.ood else {}
     return {name: {key: figure.value for key, figure in figures.items()} for name, figures in found.items()}
 
 

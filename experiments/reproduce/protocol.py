@@ -15,10 +15,12 @@ settings = {}                    # also `small = {}`, not used under --full, and
 [sets.mnist]                     # one table each
 sources.data = {files = ["a.npz"], tfds = "mnist"}   # also test, ood, label_counts; a list for several
                                  # or {sklearn = "diabetes"}, which comes with scikit-learn
+                                 # `rows = 1000` reads only the start of an .npz
 full_sources = {}                # those that replace them under --full
 test_rows = "splits.json"        # for a table with published splits
 without = ["gp"]                 # rows that are left out here; also `settings`, and fewer `splits`
 train_share = 0.5                # with `figures_only`: trains on this share of the training rows
+labels_per_class = 30            # with `figures_only`: the labels in all, a fifth of them to validate on
 published.rank1 = {NLL = 0.128}
 ```
 """
@@ -103,13 +105,21 @@ class Experiment:
     def _resolve(self, source: dict[str, Any]) -> Iterator[str]:
         paths = [self._find(name) for name in source.get("files", ())]
         if paths and all(paths):
-            yield from map(str, paths)
+            yield from (
+                self._start_of(path, source["rows"]) if "rows" in source else str(path) for path in paths
+            )
         elif "sklearn" in source:
             yield self._bundled(source["sklearn"])
         elif "tfds" in source:
             yield source["tfds"]
         elif not source.get("optional"):
             raise self._missing(source["files"])
+
+    def _start_of(self, path: Any, rows: int) -> str:
+        if not (part := self.out / f"{path.stem}_first_{rows}.npz").exists():
+            with np.load(path) as arrays, atomic_path(part) as scratch:
+                np.savez(scratch, image=arrays["image"][:rows], label=arrays["label"][:rows])
+        return str(part)
 
     def _bundled(self, name: str) -> str:
         """What `--data` takes for one of scikit-learn's own data sets."""

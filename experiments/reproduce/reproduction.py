@@ -69,8 +69,9 @@ def _run_once(experiment: Experiment, data_set: str, row: str, split: int) -> No
         import_tensorflow_quietly()
         from bayesian_layers.experiments.reproduce.figures_only import run_for_figures
 
-        share = experiment.protocol["sets"][data_set].get("train_share", 1.0)
-        work = functools.partial(run_for_figures, train_share=share)
+        entry = experiment.protocol["sets"][data_set]
+        fewer = {name: entry[name] for name in ("train_share", "labels_per_class") if name in entry}
+        work = functools.partial(run_for_figures, **fewer)
     is_new, start = not (folder / "scores.json").exists(), time.process_time()
     try:
         work(settings)

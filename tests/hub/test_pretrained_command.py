@@ -10,6 +10,8 @@ from PIL import Image
 
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.data import images, load_problem
+from bayesian_layers.experiments.reproduce import figures_only, reproduction
+from bayesian_layers.experiments.reproduce.protocol import read_protocol
 
 
 def write_photos(folder, x, y):
@@ -105,3 +107,25 @@ def test_without_the_extra_one_line_says_what_to_install(is_folder, pictures, tm
     error = capsys.readouterr().err
     assert error.count("\n") == 1 and "pip install 'bayesian-layers[hub]'" in error
     assert not (tmp_path / "run").exists()
+
+
+def test_the_experiment_with_few_labels_validates_within_them(tiny_vit, pictures, tmp_path, monkeypatch):
+    protocol = read_protocol("few-labels") | {"splits": 1, "settings": {"pretrained": tiny_vit, "epochs": 1}}
+    for source in protocol["sets"]["10-a-class"]["sources"].values():
+        np.savez(tmp_path / source["files"][0], image=pictures[0], label=pictures[1])
+        source["rows"] = 50
+    jobs, make_jobs = [], figures_only.make_jobs
+    monkeypatch.setattr(reproduction, "read_protocol", lambda name: protocol)
+    monkeypatch.setattr(figures_only, "make_jobs", lambda *a: jobs.extend(make_jobs(*a)) or jobs)
+    reproduction.reproduce(
+        "few-labels", data=[tmp_path], only=["10-a-class", "gp"], out=str(tmp_path / "out")
+    )
+    problem = jobs[0].problem
+    assert [np.bincount(s.targets()).tolist() for s in (problem.train, problem.validation)] == [
+        [8] * 3,
+        [2] * 3,
+    ]
+    summary = json.loads((tmp_path / "out/few-labels.json").read_text())
+    assert problem.test.rows == 50 and summary["sets"]["10-a-class"]["rows"]["gp"]["figures"]["AUROC"] == {
+        "mean": 0.5
+    }

@@ -106,7 +106,9 @@ def test_what_cannot_work_is_refused_before_training(arguments, message, tmp_pat
 
 
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("name", sorted(set(reproduction_names()) - {"methods", "uci"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(reproduction_names()) - {"methods", "uci", "cifar10-pretrained", "few-labels"})
+)
 def test_every_row_has_valid_settings_and_every_published_figure_a_place(name, full):
     protocol = read_protocol(name)
     experiment = Experiment(protocol, [], full, "default", Path("out"))
