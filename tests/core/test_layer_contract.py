@@ -80,6 +80,7 @@ def assert_all_weights_train(model, names, **options):
     y = np.ones(model(x).shape, "float32")
     before = [weight.numpy() for weight in model.trainable_weights]
     model.compile(keras.optimizers.SGD(0.5), "mse", **options)
+    model.optimizer.build(model.trainable_variables)  # Or Keras would trace the step twice.
     model.fit(x, y, batch_size=4, verbose=0)
     after = model.trainable_weights
     assert [w.path for w, old in zip(after, before, strict=True) if np.array_equal(w.numpy(), old)] == []

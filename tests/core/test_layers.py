@@ -47,6 +47,9 @@ def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(
         return keras.ops.sum(keras.ops.sparse_categorical_crossentropy(labels, logits, from_logits=True), 1)
 
     networks.compile(keras.optimizers.Adam(0.01), summed_over_networks)
+    # Keras traces its step again for an optimizer that is not built, and again for a shorter last batch.
+    networks.optimizer.build(networks.trainable_variables)
+    x, y = x[: 22 * 64], y[: 22 * 64]
     networks.fit(x, np.repeat(y[:, None], len(outputs), 1), batch_size=64, epochs=5, verbose=0)
     accuracies = np.mean(np.argmax(networks(x_test), -1) == y_test[:, None], axis=0)
     assert {name: value for name, value in zip(outputs, accuracies, strict=True) if not value > 0.9} == {}

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import bayesian_layers as bl
@@ -45,8 +46,11 @@ def shortened():
     fit, hmc = bl.BayesianModel.fit, bl.inference.hmc
 
     @functools.wraps(fit)
-    def short_fit(self, *args, epochs=1, **options):
-        return fit(self, *args, **options | {"epochs": min(epochs, 2), "verbose": 0})
+    def short_fit(self, x, *args, epochs=1, **options):
+        if isinstance(x, np.ndarray) and "validation_split" not in options:
+            # Keras would trace its step again for a shorter last batch.
+            options.setdefault("batch_size", next(size for size in range(32, 0, -1) if len(x) % size == 0))
+        return fit(self, x, *args, **options | {"epochs": min(epochs, 2), "verbose": 0})
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bl.BayesianModel, "fit", short_fit)

@@ -134,15 +134,15 @@ def class_metrics():
 @pytest.mark.parametrize(
     ("likelihood", "chosen", "shape", "setting"),
     [
-        ("heteroscedastic", regression_metrics, (37,), "reloaded under xla"),
+        ("heteroscedastic", regression_metrics, (38,), "reloaded under xla"),
         ("heteroscedastic", regression_metrics, (37,), "two replicas"),
         ("categorical", class_metrics, (37,), "two replicas"),
-        ("bernoulli", class_metrics, (37, 2), "reloaded under xla"),
+        ("bernoulli", class_metrics, (38, 2), "reloaded under xla"),
     ],
 )
 def test_inside_a_bayesian_model(likelihood, chosen, shape, setting, two_replicas, tmp_path):
     random, replicas = np.random.default_rng(0), setting == "two replicas"
-    x, y = random.normal(size=(37, 3)), random.integers(2, size=shape)
+    x, y = random.normal(size=(shape[0], 3)), random.integers(2, size=shape)
     with (two_replicas if replicas else tf.distribute.get_strategy()).scope():
         network = keras.Sequential([keras.Input((3,)), bl.MCDropout(0.3), keras.layers.Dense(2)])
         model = bl.BayesianModel(network, likelihood, samples=4)
