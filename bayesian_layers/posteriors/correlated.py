@@ -30,7 +30,7 @@ class _Correlated(LocationScale):
         """z, `[n]`."""
         raise NotImplementedError
 
-    def spread(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def excess_and_log_det(self) -> tuple[tf.Tensor, tf.Tensor]:
         """diag(C) - 1, `[n]`, and log det C."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class _Correlated(LocationScale):
         prior = self.prior.distribution(self.distribution())
         if not isinstance(prior, tfd.Normal):
             return super().kl(noise)
-        scale, (excess, log_det) = self.scale(), self.spread()
+        scale, (excess, log_det) = self.scale(), self.excess_and_log_det()
         each = tfd.Normal(read(self.loc), scale).kl_divergence(prior)
         each += tf.square(scale / prior.scale) * tf.reshape(excess, self.shape) / 2
         return tf.reduce_sum(each) - log_det / 2
@@ -75,7 +75,7 @@ class LowRank(_Correlated):
     def draw(self, noise: Noise) -> tf.Tensor:
         return noise.normal([self.size]) + tf.linalg.matvec(read(self.directions), noise.normal([self.rank]))
 
-    def spread(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def excess_and_log_det(self) -> tuple[tf.Tensor, tf.Tensor]:
         directions = read(self.directions)
         gram = tf.eye(self.rank) + tf.matmul(directions, directions, transpose_a=True)
         return tf.reduce_sum(tf.square(directions), 1), tf.linalg.logdet(gram)
@@ -104,5 +104,5 @@ class FullCovariance(_Correlated):
         standard = noise.normal([self.size])
         return standard + tf.linalg.matvec(self._below_diagonal(), standard)
 
-    def spread(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def excess_and_log_det(self) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.reduce_sum(tf.square(self._below_diagonal()), 1), tf.zeros([])
