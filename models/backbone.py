@@ -137,7 +137,7 @@ class Backbone(FeatureLayer):
         """
         return mount(self, head)
 
-    def changed(self, **changes: Any) -> Self:
+    def with_options(self, **changes: Any) -> Self:
         """A backbone of the same options but for these. It shares the weights."""
         options = {name: getattr(self, name) for name in (*self._option_names, "name", "trainable")}
         return type(self)(**options | changes)

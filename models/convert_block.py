@@ -11,7 +11,7 @@ import keras
 
 from bayesian_layers._compat.sublayers import exchange
 from bayesian_layers._config import register
-from bayesian_layers.models.convert_parts import parts_of
+from bayesian_layers.models.convert_parts import config_of, parts_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Blueprint:
     def of(cls, block: keras.Layer) -> Self:
         saved = keras.saving.serialize_keras_object(block)
         saved = {key: value for key, value in saved.items() if key not in ("build_config", "compile_config")}
+        saved["config"] = {key: saved["config"][key] for key in config_of(block)}
         builds = {address: config for address, part in parts_of(block) if (config := part.get_build_config())}
         # Through JSON, so that a block which could not be loaded fails now.
         return cls(*json.loads(json.dumps([saved, keras.saving.serialize_keras_object(builds)])))

@@ -66,7 +66,7 @@ def rebuild(model: keras.Model, replace: Replace) -> keras.Model:
             if has_graph(step):
                 chains[id(step)] = [copy(step)]
             elif isinstance(step, Backbone):
-                chains[id(step)] = [step.changed(encoder=copy(step.encoder), trainable=True)]
+                chains[id(step)] = [step.with_options(encoder=copy(step.encoder), trainable=True)]
             else:
                 chains[id(step)] = replace(step) if isinstance(step, keras.Layer) else [step]
         return chains[id(step)]

@@ -1,5 +1,6 @@
 """What a layer is made of, and how to make it again with the same state."""
 
+import inspect
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -56,6 +57,24 @@ def classes_in(layer: keras.Layer) -> keras.utils.CustomObjectScope:
     return keras.utils.CustomObjectScope({keras.saving.get_registered_name(kind): kind for kind in own})
 
 
+def config_of(layer: keras.Layer) -> dict[str, Any]:
+    """The layer's config, less any entries that Keras says its constructor does not take.
+
+    The blocks of KerasHub's ViT list sizes that they derive. They are only ever saved as part of a backbone.
+    """
+    config = layer.get_config()
+    named = {name for kind in type(layer).__mro__ for name in inspect.signature(kind.__init__).parameters}
+    if has_graph(layer) or set(config) <= named:
+        return config
+    try:
+        with classes_in(layer):
+            type(layer).from_config(dict(config))
+    except (TypeError, ValueError) as error:
+        if "Unrecognized keyword arguments" in str(error):
+            return {name: value for name, value in config.items() if name in named}
+    return config
+
+
 def unbuilt_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
     """A layer of the same config. Layers that the config holds are copied too, so nothing is shared."""
 
@@ -68,7 +87,7 @@ def unbuilt_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
 
     try:
         with classes_in(layer):
-            return type(layer).from_config(unshared(layer.get_config()) | changes)
+            return type(layer).from_config(unshared(config_of(layer)) | changes)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"Expected layer {layer.name!r} to be rebuilt from its config, as saving it also needs; give "

@@ -25,12 +25,12 @@ class Job(TrainingSetup):
     """One method on one problem.
 
     Attributes:
-        text: the pretrained checkpoint, under `--model bert`.
+        pretrained: the model that is fine-tuned, if any: BERT, or a backbone under `lora-ensemble`.
         notes: what the recipe has told the user.
         members: for a job made by `member`, which member it is, outermost first.
     """
 
-    text: Pretrained | None = None
+    pretrained: Pretrained | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     members: tuple[int, ...] = ()
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
@@ -97,8 +97,8 @@ class Job(TrainingSetup):
         if hasattr(layers, "ensemble_size") and isinstance(method, str) and "ensemble_size" not in options:
             layers = models.layer_factory(layers, ensemble_size=self.settings.ensemble_size)
         outputs = outputs or self.width
-        if self.text:
-            return self.text.network(outputs, layers)
+        if self.pretrained:
+            return self.pretrained.network(outputs, layers)
         architecture, *sizes = self.settings.model.split("-")
         builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": build_wide_resnet}[architecture]
         shape = dict(zip(("width", "depth"), map(int, reversed(sizes)), strict=False))

@@ -56,7 +56,7 @@ def make_jobs(settings: Settings, problem: Problem, strategy: tf.distribute.Stra
             plan=plan,
             seed=settings.seed,
             strategy=strategy,
-            text=text,
+            pretrained=text,
         )
         if method == _FINE_TUNES and isinstance(problem, FeatureProblem):
             job = dataclasses.replace(job, **AdaptedBackbone(problem).job_fields(settings, size[1]))

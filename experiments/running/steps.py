@@ -53,7 +53,7 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
         return
     model = keras.models.load_model(job.folder / "model.keras")
     if exports and not exported:
-        model.export(serving, preprocessors=job.text.preprocessors if job.text else None)
+        model.export(serving, preprocessors=job.pretrained.preprocessors if job.pretrained else None)
     if not scored:
         print(f"{job.method}  scoring", flush=True)
         entry = score(

@@ -26,7 +26,7 @@ class ResumableJob(Job):
 
     problem: Problem
     settings: Settings
-    text: TextModel | AdaptedBackbone | None = None
+    pretrained: TextModel | AdaptedBackbone | None = None
 
     @property
     def folder(self) -> Path:

@@ -27,6 +27,12 @@ def dinov2():
     return images, backbone, backbone({"images": keras.layers.Rescaling(1 / 255)(images)})[:, 0], IMAGES
 
 
+def vit():
+    images = keras.Input((16, 16, 3), name="x")
+    backbone = keras_hub.models.ViTBackbone((16, 16, 3), (8, 8), 1, 2, 8, 16, name="backbone")
+    return images, backbone, backbone(keras.layers.Rescaling(1 / 255)(images))[:, 0], IMAGES
+
+
 def distilbert():
     ids = keras.Input((None,), dtype="int32", name="x")
     backbone = keras_hub.models.DistilBertBackbone(5, 1, 2, 8, 16, max_sequence_length=8, name="backbone")
@@ -40,7 +46,7 @@ def classifier(make):
     return keras.Model(inputs, keras.layers.Dense(3, name="head")(features)), x
 
 
-@pytest.mark.parametrize(("make", "maps"), [(resnet, 3), (dinov2, 7), (distilbert, 6)])
+@pytest.mark.parametrize(("make", "maps"), [(resnet, 3), (dinov2, 7), (vit, 7), (distilbert, 6)])
 def test_a_lora_ensemble_starts_as_the_backbone_trains_reloads_and_exports(make, maps, tmp_path):
     trained, x = classifier(make)
     conversion = bl.models.convert(trained, "lora-ensemble", ensemble_size=2, rank=2)

@@ -17,7 +17,7 @@ _CLASSES = ("classification",)
 def duq(job: Job) -> BayesianModel:
     """DUQ, with its gradient penalty taken on the preprocessed inputs. Token ids get no penalty."""
     network = job.network("duq")
-    if job.text:
+    if job.pretrained:
         return job.fit(job.wrap(network, "duq"), penalties=[distance.DUQTraining(0.0)])
     first = next(
         layer for layer in network.layers if isinstance(layer, TableEncoder | keras.layers.Rescaling)

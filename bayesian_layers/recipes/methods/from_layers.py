@@ -17,7 +17,7 @@ _WITHOUT_DROPOUT = {"mc-dropout": "deterministic", "mcd-gp": "sngp"}
 
 def from_layers(job: Job) -> BayesianModel:
     """Trains the architecture with the layers of the factory that has the method's name."""
-    if job.text and job.method in _WITHOUT_DROPOUT:
+    if job.pretrained and job.method in _WITHOUT_DROPOUT:
         return _dropout_left_on(job, job.plain(_WITHOUT_DROPOUT[job.method]))
     kind, weight = job.settings.diversity, job.settings.diversity_weight
     penalties = [_DIVERSITY[kind](weight or _DIVERSITY[kind].weight)] if kind else []

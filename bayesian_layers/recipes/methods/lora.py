@@ -13,7 +13,7 @@ _SPREAD = 1.5  # Members that start at a trained network have little left to lea
 @register("lora-ensemble", any_likelihood=True)
 def lora_ensemble(job: Job) -> BayesianModel:
     """Members that adapt a frozen network: the pretrained one, or else a plain one trained on this data."""
-    if job.text:
+    if job.pretrained:
         job = job.with_plan(learning_rate=job.settings.learning_rate or _RATE, head_rate=1.0)
         members = job.settings.ensemble_size
         return job.fit(job.wrap(job.network("lora-ensemble", rank=_RANK, ensemble_size=members)))
