@@ -1,6 +1,5 @@
 """Runs an experiment's unfinished rows, and prints its tables."""
 
-import dataclasses
 import functools
 import itertools
 import time
@@ -49,12 +48,16 @@ def reproduce(
         if (chosen := chosen_row(experiment, data_set)) and chosen in rows:
             for split in experiment.splits(data_set)[len(experiment.splits(data_set, chosen)) :]:
                 _run_once(experiment, data_set, chosen, split)
-        if "latency_ms" in protocol["columns"].values() and not only:
+        if "latency_ms" in protocol["columns"].values():
             from bayesian_layers.experiments.running.results import retime  # Loads TensorFlow.
 
-            each = [experiment.settings(data_set, row, 0) for row in rows]
-            retime(dataclasses.replace(each[0], method=[settings.method[0] for settings in each]))
-    summary, path = summarise(experiment), experiment.out / f"{name}.json"
+            scored = [
+                row
+                for row in experiment.rows(data_set)
+                if (experiment.folder(data_set, row, 0) / "scores.json").exists()
+            ]
+            retime(*(experiment.settings(data_set, row, 0) for row in scored))
+    summary, path = summarise(experiment, name), experiment.out / f"{name}.json"
     write_json(path, summary)
     print(f"\n{tables(summary)}\n\nFigures: {path}", flush=True)
 

@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from bayesian_layers.experiments.provenance import describe_machine
 from bayesian_layers.experiments.reproduce.protocol import Experiment
 from bayesian_layers.experiments.running.folder import read_json
 
@@ -49,7 +50,7 @@ def _figure(values: list[Any]) -> dict[str, float]:
     return mean | {"standard_error": float(f"{statistics.stdev(values) / len(values) ** 0.5:.3g}")}
 
 
-def summarise(experiment: Experiment) -> dict[str, Any]:
+def summarise(experiment: Experiment, name: str) -> dict[str, Any]:
     """Plain JSON, from which `tables` works."""
     protocol, sets = experiment.protocol, {}
     for data_set, entry in protocol["sets"].items():
@@ -57,18 +58,38 @@ def summarise(experiment: Experiment) -> dict[str, Any]:
         for row in experiment.rows(data_set):
             if scores := _scores(experiment, data_set, row):
                 values = {
-                    name: [_value(s, path) for s in scores] for name, path in protocol["columns"].items()
+                    column: [_value(s, path) for s in scores] for column, path in protocol["columns"].items()
                 }
                 rows[row] = {
                     "runs": len(scores),
                     "cpu_minutes": round(sum(s["cpu_seconds"] for s in scores) / 60, 1),
-                    "figures": {name: _figure(each) for name, each in values.items() if None not in each},
+                    "figures": {key: _figure(each) for key, each in values.items() if None not in each},
                     "published": entry.get("published", {}).get(row, {}),
                 }
         if rows:
             sets[data_set] = {"chosen": chosen_row(experiment, data_set), "rows": rows}
     about = {"format": 1, "title": protocol["title"], "full": experiment.full}
+    about |= {"command": _command(experiment, name, sets), "machine": describe_machine()}
     return about | {"columns": list(protocol["columns"]), "sets": sets}
+
+
+def _command(experiment: Experiment, name: str, sets: dict[str, Any]) -> str:
+    """The one command that makes these rows, however many it took."""
+    made = {"rows": {row for entry in sets.values() for row in entry["rows"]}, "sets": set(sets)}
+    only = [
+        part
+        for kind, parts in made.items()
+        if parts != set(experiment.protocol[kind])
+        for part in experiment.protocol[kind]
+        if part in parts
+    ]
+    flags = ["--full"] * experiment.full + ["--only", ",".join(only)] * bool(only)
+    flags += ["--strategy", experiment.strategy] * (experiment.strategy != "default")
+    return " ".join(["bayesian-layers reproduce", name, "--data FOLDER", *flags])
+
+
+def caption(summary: dict[str, Any]) -> str:
+    return f"`{summary['command']}`, on {summary['machine']}."
 
 
 def _written(column: str, value: float) -> str:
@@ -105,6 +126,5 @@ def table(summary: dict[str, Any], data_set: str) -> str:
 
 def tables(summary: dict[str, Any]) -> str:
     parts = [f"{name}\n\n{table(summary, name)}" for name in summary["sets"]]
-    return "\n\n".join(
-        [summary["title"], *parts, "Published figures are in brackets; ± is a standard error."]
-    )
+    key = "Published figures are in brackets; ± is a standard error."
+    return "\n\n".join([summary["title"], *parts, f"{key}\n{caption(summary)}"])

@@ -32,11 +32,12 @@ def report(settings: Settings, results: dict[str, Any]) -> None:
     print(f"\n{comparison_table(results)}\n\nReport: {settings.folder / 'report.html'}", flush=True)
 
 
-def retime(settings: Settings) -> None:
-    """Measures the trained methods' latencies again, side by side, so that they can be compared."""
-    jobs = make_jobs(settings, load_problem(settings.data, **settings.reading), tf.distribute.get_strategy())
+def retime(*runs: Settings) -> None:
+    """Measures latencies again, side by side, so that they can be compared. The runs are on the same data."""
+    problem, strategy = load_problem(runs[0].data, **runs[0].reading), tf.distribute.get_strategy()
+    jobs = [job for settings in runs for job in make_jobs(settings, problem, strategy)]
     models = [keras.models.load_model(job.folder / "model.keras") for job in jobs]
     for job, latency in zip(jobs, latencies(models, jobs[0].problem, rows=50), strict=True):
         scores = job.folder / "scores.json"
         folder.write_json(scores, folder.read_json(scores) | {"latency_ms": latency})
-    write_results(settings, jobs[0].problem)
+        write_results(job.settings, job.problem)

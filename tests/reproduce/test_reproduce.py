@@ -51,7 +51,10 @@ def test_the_row_chosen_on_validation_rows_runs_on_every_split_and_a_rerun_train
     shrunk("uci", splits=2, settings={"epochs": 1}, rows={"mc-dropout": {"splits": 1}, "gp": {"splits": 1}})
     arguments = ["reproduce", "uci", "--data", str(tables), "--only", "yacht", "--out", str(tables / "out")]
     assert main(arguments) == 0
-    found = json.loads((tables / "out/uci.json").read_text())["sets"]["yacht"]
+    summary = json.loads((tables / "out/uci.json").read_text())
+    found = summary["sets"]["yacht"]
+    assert summary["command"] == "bayesian-layers reproduce uci --data FOLDER --only yacht"
+    assert f"Keras {keras.__version__}" in summary["machine"]
     assert (found["chosen"], found["rows"]["gp"]["runs"], found["rows"]["mc-dropout"]["runs"]) == ("gp", 2, 1)
     each = [
         json.loads(path.read_text())["test"]["nll"] for path in tables.glob("out/yacht/*/*/gp/scores.json")
