@@ -66,16 +66,17 @@ class Predictive:
 
     def __getitem__(self, rows: Any) -> "Predictive":
         numbers = tf.range(len(self)).numpy()[rows].reshape(-1)
-        mask = None if self.mask is None else tf.gather(self.mask, numbers)
-        return self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)), mask=mask)
+        chosen = self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)))
+        chosen.mask = None if self.mask is None else tf.gather(self.mask, numbers)
+        return chosen
 
-    def with_parameters(self, parameters: Parameters, *, mask: Any = ...) -> "Predictive":
-        """A predictive of the same kind over other parameters, and by default with the same mask."""
+    def with_parameters(self, parameters: Parameters) -> "Predictive":
+        """A predictive with the same likelihood and mask, over other parameters."""
         other = copy.copy(self)
         for name in list(vars(other)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(other, name)
-        other.parameters, other.mask = parameters, self.mask if mask is ... else mask
+        other.parameters = parameters
         return other
 
     @cached_property

@@ -1,11 +1,8 @@
 """Recalibration after training. Each `fit_...` attaches a stage that is saved and exported with the model."""
 
 from bayesian_layers.calibration.conformal import (
-    AdaptiveConformal,
     ConformalIntervals,
-    ConformalRegions,
     ConformalSets,
-    MissRate,
     fit_conformal,
     fit_miss_rate,
     update_conformal,
@@ -18,11 +15,8 @@ from bayesian_layers.calibration.scaling import (
 )
 
 __all__ = [
-    "AdaptiveConformal",
     "ConformalIntervals",
-    "ConformalRegions",
     "ConformalSets",
-    "MissRate",
     "Temperature",
     "VarianceScale",
     "fit_conformal",

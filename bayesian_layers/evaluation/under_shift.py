@@ -27,7 +27,7 @@ class ShiftEvaluation:
     mean: Figures
     by_severity: dict[int, Figures]
     by_corruption: dict[str, Figures]
-    pooled: dict[str, float] = dataclasses.field(default_factory=dict)
+    pooled: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
 
 
 def evaluate_shift(
@@ -61,7 +61,7 @@ def evaluate_shift(
     corruptions, severities, figures = zip(*found, strict=True)
     pooled = {figure: Estimate.of(values).value for figure, values in pool.figures().items()}
     return ShiftEvaluation(
-        _mean(figures), _means_by(severities, figures), _means_by(corruptions, figures), pooled
+        _mean(figures), _means_by(severities, figures), _means_by(corruptions, figures), pooled=pooled
     )
 
 

@@ -83,7 +83,9 @@ def held_out(model: BayesianModel, data: Data, batch_size: int | None = None, na
     parameters, targets, weight = join(parts)
     if not len(weight):
         raise ValueError("Expected some targets that are not masked, and have a weight above zero.")
-    return HeldOut(predictive.with_parameters(parameters, mask=None), targets, weight)
+    whole = predictive.with_parameters(parameters)
+    whole.mask = None  # It is part of the weights now.
+    return HeldOut(whole, targets, weight)
 
 
 def _by_position(batch: Batch, predictive: Predictive) -> tuple[Parameters, tf.Tensor, tf.Tensor]:

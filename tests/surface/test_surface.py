@@ -1,15 +1,22 @@
-"""What has been published stays. `public.txt` may gain lines, and may never lose one."""
+"""What has been released stays. `public.txt` pins today's surface, and `0.1.0.txt` is never edited."""
 
 from pathlib import Path
 
 from tests.surface.listing import listing
 
-PINNED = Path(__file__).with_name("public.txt").read_text(encoding="utf-8").splitlines()
+
+def pinned(name):
+    return set(Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines())
 
 
 def test_nothing_public_has_gone_moved_or_become_required():
-    assert sorted(set(PINNED) - set(listing())) == []
+    assert sorted(pinned("public.txt") - set(listing())) == []
 
 
 def test_nothing_has_become_public_unnoticed():
-    assert sorted(set(listing()) - set(PINNED)) == [], "If these are meant for good, add them to public.txt."
+    unnoticed = sorted(set(listing()) - pinned("public.txt"))
+    assert unnoticed == [], "If these are meant for good, add them to public.txt."
+
+
+def test_writing_the_list_again_has_lost_no_line_of_the_first_release():
+    assert sorted(pinned("0.1.0.txt") - pinned("public.txt")) == []

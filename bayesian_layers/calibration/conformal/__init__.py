@@ -2,17 +2,14 @@
 bound on that score, and a quantile of their scores is the bound.
 """
 
-from bayesian_layers.calibration.conformal.drift import AdaptiveConformal, update_conformal
-from bayesian_layers.calibration.conformal.regions import ConformalIntervals, ConformalRegions, ConformalSets
-from bayesian_layers.calibration.conformal.risk import MissRate, fit_miss_rate
+from bayesian_layers.calibration.conformal.drift import update_conformal
+from bayesian_layers.calibration.conformal.regions import ConformalIntervals, ConformalSets
+from bayesian_layers.calibration.conformal.risk import fit_miss_rate
 from bayesian_layers.calibration.conformal.split import fit_conformal
 
 __all__ = [
-    "AdaptiveConformal",
     "ConformalIntervals",
-    "ConformalRegions",
     "ConformalSets",
-    "MissRate",
     "fit_conformal",
     "fit_miss_rate",
     "update_conformal",
