@@ -57,17 +57,3 @@ def resolve(identifier: Any, base: type[T], names: Mapping[str, Any], argument: 
             f"Received: {identifier!r}"
         )
     return identifier
-
-
-def require_positive(**values: Any) -> None:
-    """Raises unless every value is a finite number above zero, or None."""
-    for name, value in values.items():
-        if value is not None and not 0 < value < float("inf"):
-            raise ValueError(f"Expected `{name}` to be a positive number. Received: {value!r}")
-
-
-def require_count(**values: Any) -> None:
-    """Raises unless every value is a whole number above zero, or None."""
-    for name, value in values.items():
-        if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
-            raise ValueError(f"Expected `{name}` to be a positive integer. Received: {value!r}")

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_count
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 

@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers._inputs.signature import to_array
 from bayesian_layers.layers.base import FeatureLayer, Layer

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.models._ends import Source, finish, start_with_images
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 

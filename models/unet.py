@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.models._ends import Source, finish, start_with_images
 from bayesian_layers.models.factory import LayerFactory, layer_factory
 

@@ -64,7 +64,7 @@ def rows_in(x: Any) -> tf.Tensor:
     return tf.shape(tf.nest.flatten(x)[0])[0]
 
 
-def take_rows(parts: Any, rows: slice) -> Any:
+def slice_rows(parts: Any, rows: slice) -> Any:
     """The same rows of every array in a structure."""
     return tf.nest.map_structure(lambda part: None if part is None else part[rows], parts)
 
@@ -87,7 +87,7 @@ def pieces(parts: Any, rows: int) -> Iterator[Any]:
     count = len(tf.nest.flatten(parts)[0])
     if count <= rows:
         return iter([parts])
-    return (take_rows(parts, slice(start, start + rows)) for start in range(0, count, rows))
+    return (slice_rows(parts, slice(start, start + rows)) for start in range(0, count, rows))
 
 
 class JoinedArrays:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._inputs.batch import Batch, rows_in, take_rows, unpack
+from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows, unpack
 from bayesian_layers._inputs.signature import Signature, to_array
 from bayesian_layers._inputs.sources import NO_ROWS, Arrays, Data, Element, Stream, is_stream
 from bayesian_layers._inputs.weights import as_weight
@@ -78,7 +78,7 @@ class Reader:
             raise ValueError(
                 f"Expected `validation_split` to leave rows on both sides. Received: {fraction} of {rows}"
             )
-        return take_rows(arrays, slice(cut)), take_rows(arrays, slice(cut, None))
+        return slice_rows(arrays, slice(cut)), slice_rows(arrays, slice(cut, None))
 
     def batch(self, element: Any) -> Batch:
         """A data set's element as a `Batch`. It makes no checks of values, so a compiled step can call it."""
@@ -106,7 +106,7 @@ class Reader:
 
         given = {"y": y, "sample_weight": weight}
         y, weight = (column(self._targets.arranged(values, what), what) for what, values in given.items())
-        first = self.signature.tensors(take_rows(x, slice(1)))
+        first = self.signature.tensors(slice_rows(x, slice(1)))
         pairs = zip(tf.nest.flatten(x), tf.nest.flatten(first), strict=True)
         _warn_if_rounded([*(array for array, like in pairs if like.dtype.is_floating), *tf.nest.flatten(y)])
         return x, y, weight

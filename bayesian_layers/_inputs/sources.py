@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._compat.private import dataset_of
-from bayesian_layers._inputs.batch import Batch, rows_in, take_rows
+from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows
 
 BATCH_SIZE = 256  # For inference, where the answer does not depend on it.
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
@@ -32,7 +32,7 @@ def is_stream(x: Any) -> bool:
     return isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
 
 
-def count_rows(dataset: tf.data.Dataset) -> int:
+def count_by_reading(dataset: tf.data.Dataset) -> int:
     """Reads a batched data set to its end."""
     return int(dataset.reduce(np.int64(0), lambda n, batch: n + tf.cast(rows_in(batch), tf.int64)))
 
@@ -117,7 +117,7 @@ class Arrays(Data):
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         size = batch_size or BATCH_SIZE
         for start in range(0, max(self.count(), 1), size):
-            yield self._check(take_rows(self._arrays, slice(start, start + size)))
+            yield self._check(slice_rows(self._arrays, slice(start, start + size)))
 
     def dataset(self, batch_size: int, *, shuffle: bool = False) -> tf.data.Dataset:
         return self._gathered(batch_size, lambda element: element, orders=int(shuffle))
@@ -177,7 +177,7 @@ class Stream(Data):
 
     def count(self) -> int:
         with as_value_errors():
-            return count_rows(self._checked)
+            return count_by_reading(self._checked)
 
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         return map(self._check, self._source)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_positive
+from bayesian_layers._arguments import require_positive
+from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.likelihoods import Bernoulli, Categorical, HeteroscedasticCategorical
@@ -174,15 +176,24 @@ def _with_some_doubt(rows: HeldOut) -> tf.Tensor:
     return targets * (1 - doubt) + (1 - targets) * doubt / (classes - 1)
 
 
-def _best(make: Callable[[float], Any], rows: HeldOut) -> Any:
-    def nll(log_value: float) -> float:
-        return rows.nll(make(math.exp(log_value)).adjust(rows.predictive))
+def lowest_nll_factor(
+    make: Callable[[float], Stage], rows: HeldOut, log_bounds: tuple[float, float], tolerance: float
+) -> float:
+    """The factor whose stage, `make(factor)`, gives the rows the lowest NLL. It searches the logarithm."""
+    nll = functools.partial(_nll, make, rows)
+    return math.exp(scipy.optimize.minimize_scalar(nll, bounds=log_bounds, options={"xatol": tolerance}).x)
 
+
+def _nll(make: Callable[[float], Stage], rows: HeldOut, log_factor: float) -> float:
+    return rows.nll(make(math.exp(log_factor)).adjust(rows.predictive))
+
+
+def _best(make: Callable[[float], Any], rows: HeldOut) -> Any:
     # A mixture's NLL is flat towards both ends, so a coarse grid brackets the minimum first.
     grid = np.linspace(-math.log(_WIDEST), math.log(_WIDEST), 19)
-    nearest = int(np.argmin([nll(point) for point in grid]))
+    nearest = int(np.argmin([_nll(make, rows, point) for point in grid]))
     bounds = grid[max(nearest - 1, 0)], grid[min(nearest + 1, len(grid) - 1)]
-    return make(math.exp(scipy.optimize.minimize_scalar(nll, bounds=bounds, options={"xatol": 1e-4}).x))
+    return make(lowest_nll_factor(make, rows, bounds, 1e-4))
 
 
 @contextlib.contextmanager

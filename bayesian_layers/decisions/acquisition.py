@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import stats
 
-from bayesian_layers.decisions._reading import require_predictive
+from bayesian_layers.decisions._summaries import require_predictive
 from bayesian_layers.predictive import Predictive
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-from bayesian_layers._config import require_count
-from bayesian_layers.decisions._reading import class_draws
+from bayesian_layers._arguments import require_count
+from bayesian_layers.decisions._summaries import class_draws
 from bayesian_layers.predictive import Predictive
 
 _SHORTLIST_BYTES = 2**26

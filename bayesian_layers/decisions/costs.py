@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers.decisions._reading import class_draws, class_probabilities
+from bayesian_layers.decisions._summaries import class_draws, class_probabilities
 from bayesian_layers.predictive import Predictive, Stage
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from bayesian_layers import gp
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.decisions.acquisition import (
     expected_improvement,
     thompson_sample,

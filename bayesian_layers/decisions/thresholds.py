@@ -8,8 +8,10 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from bayesian_layers._arguments import require_level
 from bayesian_layers._config import register
-from bayesian_layers.decisions._reading import class_probabilities, require_predictive, uncertainty
+from bayesian_layers.calibration.conformal.quantile import false_alarm_threshold
+from bayesian_layers.decisions._summaries import class_probabilities, require_predictive, uncertainty
 from bayesian_layers.predictive import Predictive, Threshold
 
 TESTED_THRESHOLDS = 20
@@ -160,16 +162,9 @@ class OpenSet(_UncertaintyThreshold):
         probability at most `false_alarm_rate` (the conformal bound of Vovk et al. 2005).
         """
         class_probabilities(predictive, "OpenSet")
-        if not 0 < false_alarm_rate < 1:
-            raise ValueError(f"Expected `false_alarm_rate` between 0 and 1. Received: {false_alarm_rate!r}")
-        scores = np.sort(_validation_scores(predictive, score))
-        above = math.floor((len(scores) + 1) * false_alarm_rate + 1e-9)
-        if above < 1:
-            raise ValueError(
-                f"A false-alarm rate of {false_alarm_rate:g} needs at least "
-                f"{math.ceil(1 / false_alarm_rate - 1e-9) - 1} validation rows. Received: {len(scores)}"
-            )
-        return cls(threshold=scores[-min(above, len(scores))], score=score)
+        require_level(false_alarm_rate=false_alarm_rate)
+        scores = _validation_scores(predictive, score)
+        return cls(threshold=false_alarm_threshold(scores, false_alarm_rate), score=score)
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         known = self._passes(predictive)

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import Configurable, register, require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._config import Configurable, register
 from bayesian_layers._draws.context import CallContext
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer

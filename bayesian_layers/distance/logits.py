@@ -5,7 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.posteriors.base import read

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers.estimators.rows import training_rows
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive

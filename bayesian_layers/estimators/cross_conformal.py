@@ -8,8 +8,9 @@ from sklearn.model_selection import KFold
 from sklearn.utils import _safe_indexing, check_array, check_consistent_length, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from bayesian_layers._arguments import require_level
 from bayesian_layers.calibration.conformal.nonconformity import within_support
-from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
 from bayesian_layers.estimators.regressor import BayesianRegressor
 from bayesian_layers.likelihoods.support import Support
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values

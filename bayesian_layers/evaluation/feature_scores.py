@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import scipy.spatial
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count, require_level
 from bayesian_layers._inputs.weights import row_weight
-from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.calibration.conformal.quantile import false_alarm_threshold
 from bayesian_layers.evaluation.feature_distances import (
     Distance,
     NeighborDistance,
@@ -83,12 +83,7 @@ class _AttachableScore(_FeatureScore):
         require_level(false_alarm_rate=false_alarm_rate)
         if self._own is not None:
             raise ValueError("A score with its own `features` cannot be attached. Leave that argument out.")
-        scores, needed = self(x), rows_needed(1 - false_alarm_rate)
-        if len(scores) < needed:
-            raise ValueError(
-                f"A false-alarm rate of {false_alarm_rate:g} needs at least {needed} rows; got {len(scores)}."
-            )
-        threshold = conformal_quantile(scores, 1 - false_alarm_rate)
+        threshold = false_alarm_threshold(self(x), false_alarm_rate)
         self._model.attach(OutOfDistribution(distances=self._distances, threshold=threshold))
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_count
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.layers.latent import ImportanceWeights, LatentGaussian
 from bayesian_layers.likelihoods import Gaussian, Likelihood

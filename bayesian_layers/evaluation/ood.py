@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.scaling import Temperature
 from bayesian_layers.likelihoods import Categorical, HeteroscedasticCategorical

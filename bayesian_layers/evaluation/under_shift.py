@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
 from bayesian_layers.evaluation.figures import headline_metrics
 from bayesian_layers.model import BayesianModel

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.kernels import Kernel
 from bayesian_layers.layers.base import Layer

@@ -7,13 +7,13 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers import posteriors, priors
+from bayesian_layers._arguments import require_choice
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import Moments
 from bayesian_layers.gp.variational import VariationalGP
 from bayesian_layers.kernels import base as kernels
 from bayesian_layers.layers.maps import Shape
-from bayesian_layers.layers.random_features import require_choice
 from bayesian_layers.posteriors.base import read
 
 

@@ -9,12 +9,13 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
-from bayesian_layers.layers.base import Features
+from bayesian_layers.layers.base import PosteriorBatch
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
 from bayesian_layers.likelihoods import Gaussian, Likelihood
@@ -156,7 +157,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         for variable in self.posterior_weights():
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 
-    def fit_posterior(self, batches: Iterable[Features], likelihood: Likelihood) -> None:
+    def fit_posterior(self, batches: Iterable[PosteriorBatch], likelihood: Likelihood) -> None:
         if not isinstance(likelihood, Gaussian) and not likelihood.is_classification:
             raise ValueError(
                 f"Expected a Gaussian likelihood, or one for classes, for an exact GP. Received: "
@@ -202,7 +203,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
             variable.assign(padded)
         self.noise_free_posterior = True
 
-    def _collect(self, batches: Iterable[Features], likelihood: Likelihood) -> list[np.ndarray]:
+    def _collect(self, batches: Iterable[PosteriorBatch], likelihood: Likelihood) -> list[np.ndarray]:
         """Inputs, targets and weights of the rows that have any weight, as float64."""
         parts, count = [], 0
         for inputs, y, weight in batches:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.gp.base import squares, with_variance
 from bayesian_layers.gp.exact import ExactGP
 from bayesian_layers.layers.random_features import RandomFourierFeatures

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_positive
 from bayesian_layers._inputs.batch import join
 from bayesian_layers.layers.base import PosteriorLayer
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess

@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import Moments, squares, with_variance
 from bayesian_layers.gp.variational import VariationalGP

@@ -7,11 +7,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_choice, require_positive
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import SMALLEST_VARIANCE, GaussianProcessLayer, Moments, squares
 from bayesian_layers.layers.base import VariationalLayer
-from bayesian_layers.layers.random_features import require_choice
 from bayesian_layers.posteriors.base import read
 
 

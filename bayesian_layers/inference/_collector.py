@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers.inference._batch_statistics import with_own_statistics
 from bayesian_layers.inference._posterior import (
     Samples,
     as_bayesian,
     posterior_from,
     require_plain,
-    with_own_statistics,
 )
 from bayesian_layers.inference._sgld import SGLD
 from bayesian_layers.model import BayesianModel

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_positive
 from bayesian_layers.inference._posterior import Samples, learned_noise
 from bayesian_layers.inference._prior import WeightPrior, fan_in, natural_scale
 from bayesian_layers.model import BayesianModel

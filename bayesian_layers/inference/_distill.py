@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 from scipy import special, stats
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._checks import as_value_errors
-from bayesian_layers._config import require_count, require_positive
-from bayesian_layers._inputs.batch import join, rows_in, take_rows
+from bayesian_layers._inputs.batch import join, rows_in, slice_rows
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.inference._perturbation import perturbed
@@ -88,7 +88,7 @@ def distill(
     added = perturbed(rows, count, noise, random)
     rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), rows, added)
     lessons = _lessons(teacher, rows, seed)
-    student = _new_student(teacher, network, take_rows(rows, slice(2)), lessons)
+    student = _new_student(teacher, network, slice_rows(rows, slice(2)), lessons)
     orders = [random.permutation(_count(rows)) for _ in range(epochs)]
     _train(student, rows, lessons, orders, batch_size, learning_rate)
     theirs, own = _lessons(teacher, unseen, seed), _lessons(student, unseen, seed)

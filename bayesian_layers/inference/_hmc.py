@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import mcmc
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import join, rows_in
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._diagnostics import convergence, faults

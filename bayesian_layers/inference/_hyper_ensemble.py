@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.replicas import scope_of
-from bayesian_layers._config import require_count
 from bayesian_layers.inference._posterior import model_like, with_own_noise
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import require_one_output

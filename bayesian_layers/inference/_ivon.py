@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import computed_once, is_under_xla, variable_index
-from bayesian_layers._config import register, require_count, require_positive
-from bayesian_layers.inference._mean_field import MeanFieldNetwork
+from bayesian_layers._config import register
+from bayesian_layers.inference._mean_field_network import MeanFieldNetwork
 from bayesian_layers.inference._posterior import as_bayesian, posterior_from, require_plain, with_own_noise
 from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel

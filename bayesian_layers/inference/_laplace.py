@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._checks import as_value_errors
-from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._draws.sampling import doubled
-from bayesian_layers._inputs.batch import take_rows, unpack
+from bayesian_layers._inputs.batch import slice_rows, unpack
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.inference._curvature import curvature
 from bayesian_layers.inference._linear_calls import linear_layers
@@ -57,7 +57,7 @@ def laplace(
     require_positive(prior_precision=prior_precision)
     require_count(batch_size=batch_size)
     data = training_data(model, x, y)
-    chosen = linear_layers(model.network, doubled(take_rows(data.first[0], slice(1))))[
+    chosen = linear_layers(model.network, doubled(slice_rows(data.first[0], slice(1))))[
         -1 if layers == "last" else 0 :
     ]
     if not chosen:

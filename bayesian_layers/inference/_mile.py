@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import join
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._posterior import members_of, posterior_from, training_data

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import keras
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 
 GAIN_FOR_LOGITS = 3.0  # Confident classes need outputs far above 1, which standardised targets do not.
 _NOISE = "raw_noise"  # An optimizer is told nothing about its variables but their names and shapes.

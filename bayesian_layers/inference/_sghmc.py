@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.inference._sgld import SGLD
 
 

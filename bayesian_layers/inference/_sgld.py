@@ -6,8 +6,9 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.private import is_under_xla, variable_index
-from bayesian_layers._config import register, require_count
+from bayesian_layers._config import register
 from bayesian_layers.inference._prior import WeightPrior
 
 MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly depends on the position.

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._density import Density

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers.inference._batch_statistics import batch_norms, with_own_statistics
 from bayesian_layers.inference._collector import Collector
-from bayesian_layers.inference._posterior import batch_norms, posterior_from, with_own_statistics
+from bayesian_layers.inference._posterior import posterior_from
 from bayesian_layers.model import BayesianModel
 
 

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_positive, resolve
+from bayesian_layers._arguments import require_positive
+from bayesian_layers._config import resolve
 
 NAMES: dict[str, Callable[[], "Kernel"]] = {}
 

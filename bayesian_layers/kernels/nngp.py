@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register_as, require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._config import register_as
 from bayesian_layers.kernels.arc_cosine import arc_cosine
 from bayesian_layers.kernels.base import NAMES, Kernel, standard_normal
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_count
 from bayesian_layers._draws.noise import FreshNoise, GaussianOutput, Noise, NoNoise, current_draw
 from bayesian_layers.layers.kl_scale import KLScale
 from bayesian_layers.layers.row_counter import RowCounter
@@ -180,12 +180,12 @@ class PosteriorLayer(Layer):
         """Leaves the layer returning its mean, with no variance."""
         raise NotImplementedError
 
-    def fit_posterior(self, batches: Iterable["Features"], likelihood: Likelihood) -> None:
+    def fit_posterior(self, batches: Iterable["PosteriorBatch"], likelihood: Likelihood) -> None:
         """Makes the posterior. `batches` are eager, cover all replicas, and can be read again."""
         raise NotImplementedError
 
 
-class Features(NamedTuple):
+class PosteriorBatch(NamedTuple):
     """One batch of the pass, as a `PosteriorLayer` sees it.
 
     The layers below run with their noise off. If they are an ensemble, each row comes once for each member,

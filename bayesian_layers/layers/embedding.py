@@ -6,8 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._checks import require
-from bayesian_layers._config import register, require_count
+from bayesian_layers._config import register
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 from bayesian_layers.posteriors import base as posteriors

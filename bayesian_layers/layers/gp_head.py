@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._arguments import require_choice, require_count, require_positive
+from bayesian_layers._config import register
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.layers import gp_laplace
-from bayesian_layers.layers.base import Features, VariationalLayer
+from bayesian_layers.layers.base import PosteriorBatch, VariationalLayer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
-from bayesian_layers.layers.random_features import RandomFourierFeatures, require_choice
+from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.posteriors.base import read
 
@@ -159,7 +160,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         finally:
             self._updating = False
 
-    def fit_posterior(self, batches: Iterable[Features], likelihood: Likelihood) -> None:
+    def fit_posterior(self, batches: Iterable[PosteriorBatch], likelihood: Likelihood) -> None:
         if self.laplace != "gaussian" and not likelihood.is_classification:
             raise ValueError(f"Expected laplace='gaussian' for regression. Received: {self.laplace!r}")
         if self.laplace == "multiclass" and likelihood.units(2) != 2:
@@ -181,7 +182,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         gram = np.zeros(self.precision.shape)
         for batch in batches:
             features = self.random_features.features(batch.inputs)
-            weight = gp_laplace.curvature(self.laplace, self._mean(features), likelihood)
+            weight = gp_laplace.row_curvature(self.laplace, self._mean(features), likelihood)
             weight *= spread(batch.weight, len(weight.shape))
             gp_laplace.accumulate(gram, features.numpy(), weight.numpy())
         self.precision.assign(precision + gram)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from bayesian_layers.likelihoods import Likelihood
 
 
-def curvature(kind: str, outputs: tf.Tensor, likelihood: Likelihood) -> tf.Tensor:
+def row_curvature(kind: str, outputs: tf.Tensor, likelihood: Likelihood) -> tf.Tensor:
     """What each row adds to the precision for each unit of φᵀφ: `[..., 1]`, or `[..., classes]`."""
     if kind == "gaussian":
         return likelihood.observation_precision(outputs)[..., None]

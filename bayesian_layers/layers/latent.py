@@ -8,11 +8,11 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_choice, require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.context import CallContext
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.maps import Shape
-from bayesian_layers.layers.random_features import require_choice
 from bayesian_layers.posteriors.base import read
 from bayesian_layers.priors import base as priors
 

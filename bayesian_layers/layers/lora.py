@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.empty import on_any_rows
 from bayesian_layers.layers.base import member_of_rows

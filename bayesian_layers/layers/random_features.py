@@ -6,17 +6,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.kernels import RBF
 from bayesian_layers.kernels import base as kernels
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.posteriors.base import read
-
-
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"Expected `{name}` to be one of {choices}. Received: {value!r}")
 
 
 def starting_at(value: np.ndarray) -> dict[str, Any]:

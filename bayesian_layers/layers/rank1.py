@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers import posteriors, priors
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.base import member_of_rows
 from bayesian_layers.layers.linear import LinearLayer

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._compat.private import dataset_of, running_method
-from bayesian_layers._inputs.sources import count_rows
+from bayesian_layers._inputs.sources import count_by_reading
 from bayesian_layers.layers.kl_scale import KLScale
 
 _METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
@@ -111,7 +111,7 @@ def _rows_of(x: Any, steps: int | None) -> int:
         return 0
     dataset = dataset_of(x) if isinstance(x, keras.utils.PyDataset) else x
     if isinstance(dataset, tf.data.Dataset) and dataset.cardinality() > 0:
-        return count_rows(dataset)
+        return count_by_reading(dataset)
     warnings.warn(
         "The KL is divided by the number of training examples, which cannot be counted in data that may be "
         f"endless; the rows of `steps_per_epoch` batches stand in for it. {_FIX}",

@@ -5,7 +5,8 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers._inputs.empty import on_any_rows
 from bayesian_layers.layers.base import Layer

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from bayesian_layers._config import require_count, require_positive
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers.likelihoods.base import named
 from bayesian_layers.likelihoods.classification import Categorical
 

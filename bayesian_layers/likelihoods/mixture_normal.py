@@ -7,7 +7,7 @@ import tensorflow as tf
 from scipy import special
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.likelihoods.base import named
 from bayesian_layers.likelihoods.numeric import RealValued, positive
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers.likelihoods.base import named
 from bayesian_layers.likelihoods.numeric import MIN_SCALE, RealValued, positive
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.support import Support

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.metrics.classes import ClassMetric
 from bayesian_layers.metrics.ranking import RANK_CELLS, rank_cell
 from bayesian_layers.metrics.streaming import Tally

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers.metrics.crps import crps
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
 from bayesian_layers.predictive import Predictive

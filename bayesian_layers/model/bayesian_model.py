@@ -12,13 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._compat.private import LossPart, TrainerBase, layers_of
 from bayesian_layers._compat.replicas import ShareStatistics, scope_of, spans_workers
-from bayesian_layers._config import register, require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.sampling import ensemble_size_of, trial_draw
 from bayesian_layers._files import atomic_path
-from bayesian_layers._inputs.batch import JoinedArrays, join, pick, pieces, rows_in, take_rows, unpack
+from bayesian_layers._inputs.batch import JoinedArrays, join, pick, pieces, rows_in, slice_rows, unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import Signature, zero_row
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data, is_stream
@@ -99,7 +100,7 @@ class BayesianModel(TrainerBase):
         if self._outputs.shapes:
             return
         has_rows = tf.nest.flatten(x)[0].shape[:1] not in ([0], [None])
-        row = take_rows(x, slice(1)) if has_rows else tf.nest.map_structure(zero_row, x)
+        row = slice_rows(x, slice(1)) if has_rows else tf.nest.map_structure(zero_row, x)
         with scope_of(self):
             self._outputs.build(networks_of(self.network), row)
         self.network.built = True
@@ -406,7 +407,7 @@ class BayesianModel(TrainerBase):
         self._drop_stale_steps()
         if self._steps_are_built:
             return
-        batch = self._reader.batch(take_rows(element, slice(1)))
+        batch = self._reader.batch(slice_rows(element, slice(1)))
         with scope_of(self):
             if self.optimizer is not None and not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import added_losses
 from bayesian_layers._compat.replicas import among_replicas
 from bayesian_layers._draws.sampling import ensemble_size_of
-from bayesian_layers._inputs.batch import Batch, join, pick, take_rows
+from bayesian_layers._inputs.batch import Batch, join, pick, slice_rows
 from bayesian_layers._inputs.empty import at_least_one_row
 from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.layers.base import KLRegularizer
@@ -158,7 +158,7 @@ class Objective:
         logs = self._fit_to_data(batch, self._predictives(drawn), rows, training=True)
         logs["loss"] += _mean(added) + _total(penalties)
         seen = (batch._replace(x=None, extras=None), drawn)
-        return take_rows(seen, slice(rows)) if among_replicas() else seen, logs
+        return slice_rows(seen, slice(rows)) if among_replicas() else seen, logs
 
     def _select(self, name: str, returned: Any) -> Any:
         return self._outputs.by_name(returned)[name]

@@ -15,11 +15,11 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.replicas import on_replicas
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.sampling import Draws, trial_draw
-from bayesian_layers._inputs.batch import pieces, rows_in, take_rows
+from bayesian_layers._inputs.batch import pieces, rows_in, slice_rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import NO_ROWS, Data
 from bayesian_layers._inputs.weights import spread
-from bayesian_layers.layers.base import FeatureLayer, Features, Layer, PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.base import FeatureLayer, Layer, PosteriorBatch, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model.compiled import Compiled
 from bayesian_layers.model.outputs import SINGLE, Outputs, output_mask
@@ -83,7 +83,9 @@ class PosteriorPass:
             name = self._output_of(place, layer, data.first[0])
             run = self._once(id(layer), functools.partial(self._features, place, layer, name))
             layer.fingerprint.assign(0)
-            layer.fit_posterior(_Rows(run, data.dataset(batch_size), limit), self._outputs.likelihoods[name])
+            layer.fit_posterior(
+                _PosteriorBatches(run, data.dataset(batch_size), limit), self._outputs.likelihoods[name]
+            )
         for place, layer in self.layers:
             layer.fingerprint.assign(self._fingerprints(place)[0])
 
@@ -119,7 +121,7 @@ class PosteriorPass:
         """The name of the output whose likelihood the layer's posterior rests on."""
         if SINGLE in self._outputs.likelihoods:
             return SINGLE
-        returned, draw = trial_draw(networks_of(self._network)[place], take_rows(x, slice(1)))
+        returned, draw = trial_draw(networks_of(self._network)[place], slice_rows(x, slice(1)))
         for name, output in self._outputs.by_name(returned).items():
             if (gaussian := draw.gaussian_of(output)) and gaussian.layer is layer:
                 return name
@@ -171,21 +173,21 @@ def _hash_weights(network: keras.Layer) -> tf.Tensor:
 
 
 @dataclasses.dataclass
-class _Rows:
-    """A layer's `Features`, batch by batch. It can be read again."""
+class _PosteriorBatches:
+    """A layer's `PosteriorBatch`, batch by batch. It can be read again."""
 
     run: Callable[..., Iterator[Any]]
     dataset: tf.data.Dataset
     limit: int | None
 
-    def __iter__(self) -> Iterator[Features]:
+    def __iter__(self) -> Iterator[PosteriorBatch]:
         left, inputs = self.limit, None
         with as_value_errors():
             for batch in self.run(self.dataset):
-                inputs, y, weight = take_rows(batch, slice(left))
+                inputs, y, weight = slice_rows(batch, slice(left))
                 draws, flat = inputs.shape[1], tf.reshape(inputs, [-1, *inputs.shape[2:]])
                 y = None if y is None else tf.repeat(y, draws, 0)
-                yield Features(
+                yield PosteriorBatch(
                     flat, y, tf.repeat(_by_position(weight, len(flat.shape) - 1) / draws, draws, 0)
                 )
                 if left is not None and (left := left - inputs.shape[0]) <= 0:

@@ -13,7 +13,7 @@ from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_c
 from bayesian_layers._draws.hoisting import Runner, Tensors
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.sampling import Draws, Prepared, doubled, trial_draw
-from bayesian_layers._inputs.batch import rows_in, take_rows
+from bayesian_layers._inputs.batch import rows_in, slice_rows
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers.export import Servable
 from bayesian_layers.layers.deep_ensemble import networks_of
@@ -70,7 +70,7 @@ class Predictor:
             stage.check_inputs(x)
         strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
         if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
-            return take_rows(self._on_one_device(request, doubled(x), seed), slice(1))
+            return slice_rows(self._on_one_device(request, doubled(x), seed), slice(1))
         stays_here = request.result == "validation" or is_recording()
         if strategy is None or stays_here or shape[0] < strategy.num_replicas_in_sync:
             return self._on_one_device(request, x, seed)
@@ -171,7 +171,7 @@ class Predictor:
         def trace() -> Draws:
             if not all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(like)):
                 # Keras cannot check a size that the trace leaves free, so it sees the real one first.
-                trial_draw(networks_of(self._network)[0], take_rows(x, slice(1)))
+                trial_draw(networks_of(self._network)[0], slice_rows(x, slice(1)))
             return self._draws(request, like)
 
         draws = self._compiled.get(("draws", key), versions[0], trace)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers.plots._axes import CONTRAST, GUIDE, MODEL, legend, prepared, vectors
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_count
+from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.posteriors.base import family, read
 from bayesian_layers.posteriors.location_scale import LocationScale

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers.posteriors.base import RandomWeight, read
 
 MIN_SCALE = 1e-8  # Keeps log(scale) and its gradient finite where the softplus underflows.

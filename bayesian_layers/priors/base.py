@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import Configurable, naming, register_as, require_positive, resolve
+from bayesian_layers._arguments import require_positive
+from bayesian_layers._config import Configurable, naming, register_as, resolve
 
 NAMES: dict[str, Any] = {}
 named = naming("priors", NAMES)

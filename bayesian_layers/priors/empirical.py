@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers.priors.base import Prior, _LocationScale, named
 
 _SPREADS_IN_A_TIED_SCALE = 3

@@ -5,7 +5,7 @@ import dataclasses
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers.priors.base import Prior, named
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_positive
 from bayesian_layers.shift._corruption_types import TYPES
 
 CORRUPTIONS = tuple(TYPES)

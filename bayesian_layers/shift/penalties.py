@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesian_layers._config import Configurable, register, require_positive
+from bayesian_layers._arguments import require_positive
+from bayesian_layers._config import Configurable, register
 from bayesian_layers._inputs.batch import rows_in, unpack
 from bayesian_layers.model.objective import Step
 from bayesian_layers.shift.augmentation import VIEWS

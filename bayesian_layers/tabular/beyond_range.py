@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers.layers.members import MemberLayer
+from bayesian_layers.layers.member_layers import MemberLayer
 
 _MARGIN = 0.25  # Of a column's range. New rows often fall this far outside it, and are left alone.
 _FARTHEST = 100.0

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesian_layers.tabular.cells import Cells
+from bayesian_layers.tabular.column_text import Cells
 from bayesian_layers.tabular.date_text import DateText, days, iso_dates, seconds
 from bayesian_layers.tabular.number_text import NumberText, plain_numbers
 from bayesian_layers.tabular.table import Table

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesian_layers.tabular.cells import Cells, matches, with_nulls
+from bayesian_layers.tabular.column_text import Cells, matches, with_nulls
 
 _TIME = r"(?:[T ,]+\d{1,2}:\d\d.*)?"
 _YEAR_FIRST = r"(\d{4})[-/.](\d{1,2})[-/.](\d{1,2})"

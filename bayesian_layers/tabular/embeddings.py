@@ -11,7 +11,7 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import flag_rows
 from bayesian_layers.layers.base import Layer
-from bayesian_layers.layers.members import MemberLayer
+from bayesian_layers.layers.member_layers import MemberLayer
 from bayesian_layers.tabular.binning import SOFT_LIMIT
 
 _LARGEST = 1e4  # Of a scaled value, so that its square is finite.

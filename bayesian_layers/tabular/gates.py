@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 
 
 @register

@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesian_layers.tabular.cells import matches
 from bayesian_layers.tabular.column import Column
+from bayesian_layers.tabular.column_text import matches
 from bayesian_layers.tabular.errors import listed
 from bayesian_layers.tabular.reading import TableReader
 

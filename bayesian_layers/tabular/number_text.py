@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesian_layers.tabular.cells import Cells, matches, with_nulls
+from bayesian_layers.tabular.column_text import Cells, matches, with_nulls
 
 
 def _number(point: str, thousands: str) -> str:

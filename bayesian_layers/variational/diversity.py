@@ -4,8 +4,9 @@ import dataclasses
 
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import Configurable, register, require_positive
+from bayesian_layers._config import Configurable, register
 from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers.layers.rank1 import Rank1

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import require_count, require_positive
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._inputs.batch import join
 from bayesian_layers.layers.deep_ensemble import networks_of

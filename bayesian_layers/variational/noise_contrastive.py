@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._config import Configurable, register, require_count, require_positive
+from bayesian_layers._config import Configurable, register
 from bayesian_layers._draws.noise import FreshNoise
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.dropout import MCDropout

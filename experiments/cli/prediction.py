@@ -14,8 +14,8 @@ import numpy as np
 from bayesian_layers.experiments.data import DataError, Schema
 from bayesian_layers.experiments.data.images import ImageSource
 from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.photos import Photos
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.source import Source
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.experiments.running.damage import model_damage

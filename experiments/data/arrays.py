@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.tabular.errors import DataError, listed

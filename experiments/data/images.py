@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from bayesian_layers.experiments.data import limits
-from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.photos import Photos
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.tabular.errors import DataError, listed

@@ -12,9 +12,9 @@ import numpy as np
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.natural_shift import held_out_rows
 from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.options import ReadOptions
 from bayesian_layers.experiments.data.photos import Photos, PhotoSplit
 from bayesian_layers.experiments.data.problem import Problem
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema, Task
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.experiments.data.statistics import learn_statistics
@@ -200,7 +200,6 @@ def load_problem(
     digest = hashlib.sha256(schema.identity())
     for name, split in splits.items():
         digest.update(name.encode() + split.digest())
-    y = train.arrays()[1].astype(np.float64) if schema.task == "regression" else np.zeros(1)
     statistics = learn_statistics(schema, train, options)
     return Problem(
         name=" + ".join(Path(source.name).name for source in sources),
@@ -211,8 +210,6 @@ def load_problem(
         ood=splits.get("ood"),
         shifted=splits.get("shifted"),
         statistics=statistics,
-        target_mean=float(y.mean()),
-        target_scale=float(y.std()) or 1.0,
         fingerprint=digest.hexdigest(),
         notes=(*_summary(schema, splits, task is None), *options.notes),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.source import Source
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.tabular.errors import DataError, listed

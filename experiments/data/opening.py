@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bayesian_layers.experiments.data import arrays, delimited, images, table_file
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.source import Role, Source
 from bayesian_layers.experiments.data.tables import TableSource
 from bayesian_layers.tabular.errors import DataError

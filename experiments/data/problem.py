@@ -21,7 +21,6 @@ class Problem:
         name: The sources, for titles.
         schema: Saved beside each model, by `schema.save(folder)`.
         statistics: Arguments of the preprocessing layer, from the training rows alone.
-        target_mean, target_scale: Of the training targets, for a regression likelihood.
         fingerprint: Changes when the content or order of any split does.
         notes: Sentences for the user on how the data was read.
         shifted: Labelled rows held out by a column, such as the latest ones, to score under natural shift.
@@ -35,8 +34,6 @@ class Problem:
     test: Split
     ood: Split | None
     statistics: dict[str, Any]
-    target_mean: float
-    target_scale: float
     fingerprint: str
     notes: tuple[str, ...]
     shifted: Split | None = None

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.recipes.splits import Features
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.recipes.splits import Split
 from bayesian_layers.tabular.moments import encoder_arguments, moments

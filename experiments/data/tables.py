@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Source, label_name
-from bayesian_layers.tabular.cells import UNKNOWN, matches
+from bayesian_layers.tabular.column_text import UNKNOWN, matches
 from bayesian_layers.tabular.description import (
     Features,
     column_values,

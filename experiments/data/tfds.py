@@ -16,7 +16,7 @@ import tensorflow_datasets as tfds
 from bayesian_layers.experiments.data import limits
 from bayesian_layers.experiments.data.arrays import ArraySource
 from bayesian_layers.experiments.data.images import DEFAULT_SIDE, image_shape
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.experiments.data.schema import Schema
 from bayesian_layers.experiments.data.source import Labels, Role, Source
 from bayesian_layers.experiments.data.table_file import from_stored

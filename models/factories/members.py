@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.models.factory import LayerFactory, register
 
 

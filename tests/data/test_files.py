@@ -7,7 +7,7 @@ import pytest
 
 from bayesian_layers.experiments.data import DataError, Schema, delimited, limits, load_problem
 from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 
 ROWS = 60
 NOISE = np.random.default_rng(0).normal(size=ROWS).round(2) + 0.0  # Without -0.0, which Excel does not keep.

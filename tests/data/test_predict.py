@@ -75,9 +75,7 @@ def test_regression_in_the_targets_units(table, tmp_path, capsys):
     table = table.dropna()[["size"]].assign(price=lambda frame: frame["size"] * 1000)
     table.to_csv(tmp_path / "train.csv", index=False)
     problem = load_problem(tmp_path / "train.csv")
-    likelihood = bl.likelihoods.Gaussian(
-        0.1, target_mean=problem.target_mean, target_scale=problem.target_scale
-    )
+    likelihood = bl.likelihoods.Gaussian(0.1).scaled_to(problem.train.arrays()[1])
     model = save_model(problem, tmp_path, likelihood)
     (tmp_path / "new.csv").write_text("size\n2.5\n")
     predict(tmp_path, tmp_path / "new.csv")
@@ -116,9 +114,7 @@ def test_a_target_far_from_zero_keeps_its_values_and_its_bounds(tmp_path, capsys
     problem = load_problem(tmp_path / "t.csv", test=tmp_path / "t.csv")
     (x, y), origin = problem.test.arrays(), problem.schema.target_origin
     np.testing.assert_array_equal(y[:, 0].astype(float) + origin, times)
-    likelihood = bl.likelihoods.Gaussian(
-        0.1, target_mean=problem.target_mean, target_scale=problem.target_scale
-    )
+    likelihood = bl.likelihoods.Gaussian(0.1).scaled_to(problem.train.arrays()[1])
     model = save_model(problem, tmp_path, likelihood, ConformalIntervals(level=0.9, deviations=2.0))
     predict(tmp_path, tmp_path / "t.csv")
     result, predictive = printed(capsys), model.predictive(x)

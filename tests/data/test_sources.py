@@ -48,11 +48,9 @@ def test_a_pass_holds_every_row_once_in_an_order_set_by_the_seed(npz):
 def test_preprocessing_standardises_the_training_rows(npz):
     x = np.random.default_rng(0).normal([5, -300, 7], [0.1, 40, 0], (100, 3))
     problem = load_problem(npz(x=x, y=x[:, 1] * 2))
-    x, y = problem.train.arrays()
-    features = np.asarray(problem.preprocess(x))
+    features = np.asarray(problem.preprocess(problem.train.arrays()[0]))
     np.testing.assert_allclose(features.mean(axis=0), 0, atol=1e-4)
     np.testing.assert_allclose(features.std(axis=0), [1, 1, 0], atol=1e-4)
-    assert (problem.target_mean, problem.target_scale) == pytest.approx((y.mean(), y.std()), rel=1e-5)
 
 
 def test_digits_are_flat_or_images_and_the_schema_reloads(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayesian_layers.experiments.data import DataError, limits, load_problem
-from bayesian_layers.experiments.data.options import ReadOptions
+from bayesian_layers.experiments.data.read_options import ReadOptions
 from bayesian_layers.tabular.dialect import Dialect
 from bayesian_layers.tabular.frames import from_arrow
 from bayesian_layers.tabular.reading import TableReader

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayesian_layers as bl
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.recipes.splits import ArraySplit
 from bayesian_layers.recipes.training.folds import Folds, MemberRows
 from bayesian_layers.recipes.training.out_of_fold import OutOfFold, fit_noise_shape, fit_stage

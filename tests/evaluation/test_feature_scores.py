@@ -68,7 +68,7 @@ def test_an_attached_score_is_saved_and_served_and_keeps_its_false_alarm_rate(ki
     model = bl.BayesianModel(bl.models.mlp([64], 10, hidden_units=[40], method="mc-dropout"), "categorical")
     before = model.predict(held_out)
     score = getattr(bl.evaluation, kind)(model, *(x, y)[: 1 + (kind != "NearestNeighbors")])
-    with pytest.raises(ValueError, match="at least 9 rows"):
+    with pytest.raises(ValueError, match="at least 9 validation rows"):
         score.attach(held_out[:8], false_alarm_rate=0.1)
     score.attach(held_out[:199], false_alarm_rate=0.1)
     after = model.predict(held_out)

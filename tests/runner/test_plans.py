@@ -14,7 +14,7 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import ArraySplit
 from bayesian_layers.experiments.training.cifar import cifar_plan
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.recipes.data import TableData
 from bayesian_layers.recipes.training import batches
 from bayesian_layers.recipes.training.folds import MemberRows

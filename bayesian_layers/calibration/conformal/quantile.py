@@ -5,12 +5,6 @@ import math
 import numpy as np
 
 
-def require_level(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < 1:
-            raise ValueError(f"Expected `{name}` between 0 and 1; got {value!r}.")
-
-
 def rows_needed(level: float) -> int:
     """With fewer, the bound is infinite."""
     return math.ceil(round(level / (1 - level), 6))
@@ -25,3 +19,13 @@ def conformal_quantile(scores: np.ndarray, level: float, weights: np.ndarray | N
     counts = np.cumsum(np.ones(len(scores)) if weights is None else np.asarray(weights, np.float64)[order])
     rank = np.searchsorted(counts, (counts[-1:].sum() + 1) * level - 1e-7)
     return float(scores[order[rank]]) if rank < len(scores) else math.inf
+
+
+def false_alarm_threshold(scores: np.ndarray, rate: float) -> float:
+    """The score that a new row, exchangeable with these, exceeds with probability `rate` at most."""
+    if (threshold := conformal_quantile(scores, 1 - rate)) == math.inf:
+        raise ValueError(
+            f"A false-alarm rate of {rate:g} needs at least {rows_needed(1 - rate)} validation rows. "
+            f"Received: {len(scores)}"
+        )
+    return threshold

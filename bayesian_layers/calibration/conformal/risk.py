@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._arguments import require_level
 from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.nonconformity import Score
-from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import predicted
 from bayesian_layers.predictive import Predictive, Threshold

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._config import require_positive
+from bayesian_layers._arguments import require_level, require_positive
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.drift import AdaptiveConformal
 from bayesian_layers.calibration.conformal.nonconformity import score_name
 from bayesian_layers.calibration.conformal.pooling import By, Pooling
-from bayesian_layers.calibration.conformal.quantile import conformal_quantile, require_level, rows_needed
+from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
 from bayesian_layers.calibration.conformal.regions import (
     Conformal,
     ConformalIntervals,

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bayesian_layers import likelihoods
 from bayesian_layers.inference._posterior import learned_noise
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.metrics.crps import mean_absolute
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.coded_table import CodedTable, require_table

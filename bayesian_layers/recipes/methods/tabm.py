@@ -5,7 +5,7 @@ import dataclasses
 import keras
 
 from bayesian_layers.layers import DenseBatchEnsemble
-from bayesian_layers.layers.members import DenseMembers
+from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.recipes.coded_table import CodedTable, require_table
 from bayesian_layers.recipes.job import Job

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import optimize, special, stats
 
-from bayesian_layers.calibration import Temperature, VarianceScale
+from bayesian_layers.calibration.scaling import Temperature, VarianceScale, lowest_nll_factor
 from bayesian_layers.likelihoods import Heteroscedastic, Likelihood
 from bayesian_layers.likelihoods.numeric import MIN_SCALE
 from bayesian_layers.model.held_out import HeldOut
@@ -15,7 +15,7 @@ from bayesian_layers.predictive import Parameters, Predictive, Stage
 
 _LEVEL = 0.9
 _FEWEST_DF, _MOST_DF = 4.0, 30.0
-_LOG_FACTORS = (-6.0, 6.0)
+_LOG_FACTORS, _LOG_TOLERANCE = (-6.0, 6.0), 0.01
 _LOG_TEMPERATURES = (-0.7, 1.5)  # Rows that are all classified rightly would otherwise ask for 0.
 
 
@@ -62,28 +62,20 @@ def fit_stage(rows: HeldOut, members: int) -> Stage | None:
     """A temperature or a variance scale for all the `members`; None for a likelihood that takes neither."""
     likelihood = rows.predictive.likelihood
     if likelihood.is_classification:
-        return Temperature(_lowest_nll(rows, Temperature, _LOG_TEMPERATURES))
+        return Temperature(lowest_nll_factor(Temperature, rows, _LOG_TEMPERATURES, _LOG_TOLERANCE))
     if not likelihood.support.is_real_line and likelihood.widened(1.0) is None:
         return None
-    factor = (
-        _lowest_nll(rows, VarianceScale, _LOG_FACTORS) if likelihood.support.discrete else _covering(rows)
-    )
+    if likelihood.support.discrete:
+        factor = lowest_nll_factor(VarianceScale, rows, _LOG_FACTORS, _LOG_TOLERANCE)
+    else:
+        factor = _covering(rows)
     return VarianceScale(_for_more_members(factor, rows, members))
-
-
-def _lowest_nll(
-    rows: HeldOut, stage: type[Temperature | VarianceScale], bounds: tuple[float, float]
-) -> float:
-    def nll(log_value: float) -> float:
-        return rows.nll(stage(math.exp(log_value)).adjust(rows.predictive))
-
-    return math.exp(optimize.minimize_scalar(nll, bounds=bounds, options={"xatol": 0.01}).x)
 
 
 def _covering(rows: HeldOut) -> float:
     """The least factor of the variance at which the 90% intervals cover 90% of the rows."""
     low, high = _LOG_FACTORS
-    while high - low > 0.01:
+    while high - low > _LOG_TOLERANCE:
         middle = (low + high) / 2
         ranks = VarianceScale(math.exp(middle)).adjust(rows.predictive).cdf(rows.targets).numpy()
         covered = np.average(np.mean(np.abs(ranks - 0.5) <= _LEVEL / 2, -1), weights=rows.weight)

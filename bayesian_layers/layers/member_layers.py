@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register, require_count
+from bayesian_layers._arguments import require_count
+from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer, member_of_rows
 
