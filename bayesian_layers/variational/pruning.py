@@ -7,6 +7,7 @@ from bayesian_layers.layers.random_weights import random_weights_of
 from bayesian_layers.posteriors.mean_field import MeanField
 
 REMOVED_SCALE = 1e-30
+_NOT_KERNELS = ("bias", "factors", "recurrent_factors")
 
 
 def prune(model: keras.Layer, share: float) -> int:
@@ -21,7 +22,7 @@ def prune(model: keras.Layer, share: float) -> int:
     """
     if not 0 <= share <= 1:
         raise ValueError(f"Expected `share` from 0 to 1, such as 0.9. Received: {share!r}")
-    found = [weight for weight in random_weights_of(model) if weight.name not in ("bias", "factors")]
+    found = [weight for weight in random_weights_of(model) if weight.name not in _NOT_KERNELS]
     kernels = [weight for weight in found if isinstance(weight, MeanField)]
     if not found or len(kernels) < len(found):
         raise ValueError(

@@ -192,6 +192,13 @@ def test_pruning_ranks_all_layers_together_and_removes_mean_and_noise():
     assert np.array_equal(first.bias_weight.scale(), bias_scale)
 
 
+def test_pruning_leaves_the_factors_of_a_rank1_cell():
+    cell = bl.GRUCellRank1(2)
+    network = keras.Sequential([keras.Input((3, 2)), keras.layers.RNN(cell), bl.DenseFlipout(1)])
+    assert prune(network, 1.0) == 2
+    assert cell.factors.numpy().all() and cell.recurrent_factors.numpy().all()
+
+
 def test_kl_weight_is_a_temperature():
     x, y, steps = normal(8, 1), normal(8, 1, seed=1), 1500
     layer = bl.DenseLocalReparameterization(1, use_bias=False, kl_weight=0.25, num_examples=8)
