@@ -8,10 +8,12 @@ import numpy as np
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.replicas import scope_of
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._posterior import model_like, with_own_noise
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import require_one_output
 from bayesian_layers.model.held_out import labelled, predicted
+from bayesian_layers.model.preconditions import broken_weight
 
 
 def hyper_ensemble(
@@ -55,8 +57,7 @@ def hyper_ensemble(
         if _kind(model) != _kind(models[0]):
             raise ValueError(f"Expected one likelihood. Received: {_kind(models[0])} and {_kind(model)}")
         data = data or labelled(model, x, y).rereadable(math.inf)
-        pairs = predicted(model, data)
-        log_probs.append(np.concatenate([p.log_prob(b.y, sample_weight=b.weight) for b, p in pairs]))
+        log_probs.append(_log_probs(model, data))
 
     generator = np.random.default_rng(seed)
     settings = [{name: _draw(name, one, generator) for name, one in space.items()} for _ in range(trials)]
@@ -68,6 +69,13 @@ def hyper_ensemble(
     with scope_of(chosen[0]):
         networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)
         return model_like(chosen[0], list(networks), likelihoods[0])
+
+
+def _log_probs(model: BayesianModel, data: Data) -> np.ndarray:
+    """Of each row. They are NaN for a model whose training diverged, which `select_greedily` passes over."""
+    if broken_weight(model) is not None:
+        return np.full(data.count(), np.nan, np.float32)
+    return np.concatenate([p.log_prob(b.y, sample_weight=b.weight) for b, p in predicted(model, data)])
 
 
 def select_greedily(log_probs: np.ndarray, most: int) -> list[int]:

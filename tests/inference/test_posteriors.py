@@ -194,6 +194,18 @@ def test_chosen_settings_are_trained_again_and_a_luckier_start_replaces_the_firs
     np.testing.assert_allclose(posterior.predictive(X).mean[:, 0], 50 + 10 * X[:, 0], rtol=1e-5)
 
 
+def test_a_trial_that_diverges_is_passed_over():
+    biases = iter([np.nan, 49.0, 51.0])
+
+    def train():
+        network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        network.set_weights([np.array([[10.0], [0.0]]), np.array([next(biases)])])
+        return bl.BayesianModel(network, bl.likelihoods.Gaussian(1.0))
+
+    ensemble = inference.hyper_ensemble(train, {}, X, Y, trials=3, ensemble_size=2, restarts=0)
+    assert sorted(member.get_weights()[1][0] for member in ensemble.network.members) == [49, 51]
+
+
 def test_diagnostics_of_an_autoregression():
     chains = signal.lfilter([1], [1, -0.8], RNG.normal(size=(5000, 4, 1)), axis=0)
     found = convergence(chains)
