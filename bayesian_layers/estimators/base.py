@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import random
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -26,6 +25,7 @@ from bayesian_layers.recipes.splits import ArraySplit, count_rows, take_rows
 from bayesian_layers.recipes.suitability import check_job
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.plan import default_plan
+from bayesian_layers.recipes.training.progress import Progress
 from bayesian_layers.recipes.training.small_tables import for_small_table
 from bayesian_layers.tabular.description import Features
 from bayesian_layers.tabular.frames import describe_frame, read_frame
@@ -122,7 +122,7 @@ class TableEstimator(BaseEstimator):
         self, rows: ArraySplit, statistics: dict[str, Any], seed: int
     ) -> tuple[BayesianModel, list[str]]:
         """A model of these rows by the chosen recipe, and what the recipe said. It changes no attribute."""
-        recipe, started = RECIPES.get(self.method), time.monotonic()
+        recipe = RECIPES.get(self.method)
         train, validation = (rows, rows) if recipe.holds_out_rows else self._split(rows, seed)
         outputs = self._count_outputs(rows.y)
         data = TableData(
@@ -134,14 +134,13 @@ class TableEstimator(BaseEstimator):
         if not recipe.holds_out_rows:  # Such a recipe chooses its own regularisation.
             plan = for_small_table(plan, options, data)
         quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
-        job = Job(
-            method=self.method, problem=data, settings=options, plan=plan, seed=seed, quiet_seconds=quiet
-        )
+        progress = Progress(self.method, quiet)
+        job = Job(method=self.method, problem=data, settings=options, plan=plan, seed=seed, progress=progress)
         check_job(job)
-        with _keeping_global_generators():
+        with progress, _keeping_global_generators():
             job.reseed()
             model = without_optimizer(recipe.train(job))
-        if job.notes and time.monotonic() - started >= quiet:
+        if job.notes and progress.is_shown:
             print(*job.notes, sep="\n")
         return model, job.notes
 

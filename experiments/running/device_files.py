@@ -4,6 +4,7 @@ import keras
 
 from bayesian_layers.experiments.training.resumable import ResumableJob
 from bayesian_layers.export import NotPortable
+from bayesian_layers.recipes.training.progress import say
 
 FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 CHECKED_ROWS = 256
@@ -21,10 +22,7 @@ def export_for_devices(job: ResumableJob) -> None:
         try:
             report = model.export(path, format, validation_data=rows.dataset(CHECKED_ROWS).take(1))
         except (NotPortable, ModuleNotFoundError) as reason:
-            print(f"{job.method}  has no {path.name}. {reason}", flush=True)
+            say(f"{job.method}  has no {path.name}. {reason}")
         else:
             size, difference = report["bytes"] / 1e6, report["largest_difference"]
-            print(
-                f"{job.method}  wrote {path.name}: {size:.3g} MB, within {difference:.0e} of the model",
-                flush=True,
-            )
+            say(f"{job.method}  wrote {path.name}: {size:.3g} MB, within {difference:.0e} of the model")

@@ -29,6 +29,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
     from bayesian_layers.experiments.running.jobs import make_jobs
     from bayesian_layers.experiments.running.results import report, write_results
     from bayesian_layers.experiments.running.steps import export_and_score, train_and_save
+    from bayesian_layers.recipes.training.progress import status
 
     strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
     jobs = make_jobs(settings, problem or _load(settings), strategy)
@@ -51,13 +52,13 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
             elif chief:
                 print(f"{job.method}  is already trained", flush=True)
             if chief:
-                export_and_score(job, exports=not scores_only)
+                with status(f"{job.method}  is being scored"):
+                    export_and_score(job, exports=not scores_only)
                 results = write_results(settings, problem)
         if chief and not scores_only:
             report(settings, results)
-        require_agreement(
-            strategy, 0, "the end of the run"
-        )  # A worker that left early would bring the chief down.
+        # A worker that left early would bring the chief down.
+        require_agreement(strategy, 0, "the end of the run")
 
 
 def _load(settings: Settings) -> Problem:

@@ -1,5 +1,6 @@
 """The steps of one method: train and save; then export and score."""
 
+import dataclasses
 import math
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from bayesian_layers.experiments.training.resumable import CHECKPOINTS, Resumabl
 from bayesian_layers.models.backbone_heads import backbone_of, head_of
 from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.training.finishing import without_optimizer
+from bayesian_layers.recipes.training.progress import Progress
 
 _FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # Of scores that do not say.
 
@@ -27,8 +29,9 @@ def train_and_save(job: ResumableJob) -> None:
     """Runs the recipe and saves its model, without the optimiser, as `model.keras`."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(job.seed)
-    with training_scope(job.strategy, job.settings.strategy):
-        model = without_optimizer(RECIPES.get(job.method).train(job))
+    progress = Progress(job.method, quiet_seconds=0 if is_chief(job.strategy) else math.inf)
+    with progress, training_scope(job.strategy, job.settings.strategy):
+        model = without_optimizer(RECIPES.get(job.method).train(dataclasses.replace(job, progress=progress)))
     attach_bound(model, job.problem, job.settings)
     model = job.problem.for_saving(model)
     if is_chief(job.strategy):
@@ -55,7 +58,6 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     if exports and not exported:
         model.export(serving, preprocessors=job.pretrained.preprocessors if job.pretrained else None)
     if not scored:
-        print(f"{job.method}  scoring", flush=True)
         entry = score(
             model,
             job.problem,

@@ -11,6 +11,7 @@ from bayesian_layers.evaluation.bootstrap import detection_estimates
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.scoring.estimates import as_json
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.recipes.training.progress import say
 
 FEATURE_ROWS = 5000  # The training rows that the scores on features are fitted to.
 
@@ -62,4 +63,4 @@ def _if_possible(score: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError):  # Not every network has a layer of features, or an input gradient.
-        print(f"This method's network cannot give the {score} score.", flush=True)
+        say(f"This method's network cannot give the {score} score.")

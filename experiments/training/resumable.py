@@ -15,7 +15,7 @@ from bayesian_layers.experiments.training.checkpoint import Checkpoint
 from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.backbone_heads import backbone_of, head_of
 from bayesian_layers.recipes.job import Job
-from bayesian_layers.recipes.training.progress import Progress
+from bayesian_layers.recipes.training.progress import say
 
 CHECKPOINTS = "checkpoints"
 
@@ -46,7 +46,7 @@ class ResumableJob(Job):
 
     def tell(self, sentence: str) -> None:
         if is_chief(self.strategy):
-            print(f"{self.method}  {sentence}", flush=True)
+            say(f"{self.method}  {sentence}")
 
     def watch(
         self, stage: str, callbacks: Sequence[keras.callbacks.Callback]
@@ -60,8 +60,9 @@ class ResumableJob(Job):
                 keras.callbacks.TensorBoard(str(self.folder / "tensorboard" / stage), write_graph=False)
             )
         added.append(checkpoint)
-        if chief:  # After the checkpoint: an epoch that has been shown has been saved.
-            added.append(Progress(self.label(stage)))
-            if done:
-                print(f"{self.label(stage)}  resumes after epoch {done} of {self.plan.epochs}", flush=True)
+        if self.progress:  # After the checkpoint: an epoch that has been shown has been saved.
+            added.append(self.progress)
+        if chief and done:
+            label = self.method if stage == "fit0" else f"{self.method} {stage.removesuffix('-fit0')}"
+            say(f"{label}  resumes after epoch {done} of {self.plan.epochs}")
         return added, done

@@ -109,7 +109,7 @@ def test_a_grid_search_over_a_pipeline_prefers_the_rate_that_learns(capsys):
     search.fit(x, x[:, 0] * x[:, 1] > 0)
     assert search.best_index_ == 1
     assert search.best_score_ > 0.85
-    assert "deterministic  epoch 4/4" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("deterministic  trained in") == 2
 
 
 @pytest.mark.parametrize(

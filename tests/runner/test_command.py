@@ -76,7 +76,11 @@ def test_a_finished_method_is_left_alone_and_others_can_join_it(unbroken, tmp_pa
     out = shutil.copytree(unbroken, tmp_path / "copy")
     written = (out / METHOD / "model.keras").stat().st_mtime_ns
     assert main([*RUN, "--method", f"deterministic,{METHOD}", "--out", str(out)]) == 0
-    assert f"{METHOD}  epoch" not in capsys.readouterr().out
+    lines = [line for line in capsys.readouterr().out.splitlines() if "trained" in line or "epoch" in line]
+    assert [line.split(" in ")[0] for line in lines] == [
+        "deterministic  trained",
+        f"{METHOD}  is already trained",
+    ]
     assert (out / METHOD / "model.keras").stat().st_mtime_ns == written
     assert list(json.loads((out / "results.json").read_text())["methods"]) == ["deterministic", METHOD]
 

@@ -1,48 +1,106 @@
-"""Progress: one line that is rewritten on a terminal, or a line for each epoch in a log."""
+"""Shows one method's training: a progress bar in a terminal, or one line in a pipe or a log."""
 
-import shutil
+import contextlib
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import keras
+from tqdm import tqdm
+
+_BAR = "{desc:<14} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_SECONDS_BETWEEN_LINES = 300  # So that the log of a long run shows that it is alive.
+
+
+def say(line: str) -> None:
+    """Prints a line, above the progress bar if there is one."""
+    if sys.stdout.isatty():
+        tqdm.write(line)
+    else:
+        print(line, flush=True)
+
+
+@contextlib.contextmanager
+def status(line: str) -> Iterator[None]:
+    """In a terminal, shows `line` for as long as the block runs."""
+    if not sys.stdout.isatty():
+        yield
+        return
+    with tqdm(desc=line, bar_format="{desc}", file=sys.stdout, leave=False):
+        yield
 
 
 class Progress(keras.callbacks.Callback):
-    """Shows the epoch, the step, the loss and the latest validation score, after `quiet_seconds`."""
+    """A context around a method's training, and a callback for each `fit` inside it.
 
-    def __init__(self, label: str, quiet_seconds: float = 0.0) -> None:
+    Args:
+        quiet_seconds: nothing is shown until training has taken this long.
+    """
+
+    def __init__(self, method: str, quiet_seconds: float = 0.0) -> None:
         super().__init__()
-        self._label, self._live = label, sys.stdout.isatty()
-        self._epoch, self._shown_at, self._validation = 0, 0.0, ""
-        self._quiet_until = time.monotonic() + quiet_seconds
+        self._method, self._quiet_seconds = method, quiet_seconds
+        self._started = self._printed_at = time.monotonic()
+        self._bar: Any = None
+        self._epoch, self._validation = 0, ""
+        self._steps_done = self._steps_of_earlier_fits = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if self._bar is not None:
+            if not error:  # Training may have stopped early.
+                self._bar.total = self._bar.n
+            self._bar.close()
+        elif not error and self.is_shown:
+            say(f"{self._method}  trained in {time.monotonic() - self._started:,.0f} s")
+
+    @property
+    def is_shown(self) -> bool:
+        return time.monotonic() - self._started >= self._quiet_seconds
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._steps_of_earlier_fits, self._validation = self._steps_done, ""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch + 1
+        self._epoch = epoch
+        self._show(0)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if time.monotonic() - self._shown_at > (0.2 if self._live else 60):
-            self._show(f"step {batch + 1}/{self.params['steps']}  loss {float(logs['loss']):.4f}")
+        self._show(batch + 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if "val_mse" in logs:
             name, value = "RMSE", logs["val_mse"] ** 0.5
         else:
             name, value = ("NLL", logs["val_nll"]) if "val_nll" in logs else ("loss", logs["val_loss"])
-        self._validation = f"  validation {name} {value:.4g}"
-        self._show(f"loss {logs['loss']:.4f}")
+        self._validation = f", validation {name} {value:.4g}"
+        self._show(self.params["steps"])
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if self._live and self._shown_at:
-            print()
-
-    def _show(self, text: str) -> None:
-        if time.monotonic() < self._quiet_until:
+    def _show(self, step: int) -> None:
+        epochs, steps = self.params["epochs"], self.params["steps"]
+        self._steps_done = self._steps_of_earlier_fits + self._epoch * steps + step
+        if not self.is_shown:
             return
-        self._shown_at = time.monotonic()
-        line = f"{self._label}  epoch {self._epoch}/{self.params['epochs']}  {text}{self._validation}"
-        if self._live:
-            width = shutil.get_terminal_size().columns - 1
-            print(line[:width].ljust(width), end="\r", flush=True)
-        else:
-            print(line, flush=True)
+        text = f"epoch {self._epoch + 1}/{epochs}{self._validation}"
+        if sys.stdout.isatty():
+            self._draw(self._steps_of_earlier_fits + epochs * steps, text)
+        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            say(f"{self._method}  {text}")
+
+    def _draw(self, total: int, text: str) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self._method,
+                total=total,
+                initial=self._steps_done,
+                file=sys.stdout,
+                bar_format=_BAR,
+                dynamic_ncols=True,
+            )
+        self._bar.total = total
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(self._steps_done - self._bar.n)

@@ -22,7 +22,7 @@ class TrainingSetup:
     """The part of a `Job` that the training loop reads.
 
     Attributes:
-        quiet_seconds: progress is shown once a fit has taken this long.
+        progress: follows every `fit` of the method. None shows nothing.
     """
 
     method: str
@@ -31,7 +31,7 @@ class TrainingSetup:
     plan: Plan
     seed: int
     strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
-    quiet_seconds: float = math.inf
+    progress: Progress | None = None
 
     @property
     def pixel_max(self) -> float | None:
@@ -66,15 +66,11 @@ class TrainingSetup:
         chosen = self._chosen_likelihood()
         return isinstance(chosen, likelihoods.Gaussian) and chosen.given_scale is None
 
-    def label(self, stage: str) -> str:
-        """What the progress of one `fit` is shown as."""
-        return self.method if stage == "fit0" else f"{self.method} {stage.removesuffix('-fit0')}"
-
     def watch(
         self, stage: str, callbacks: Sequence[keras.callbacks.Callback]
     ) -> tuple[list[keras.callbacks.Callback], int]:
         """The callbacks that follow those of one `fit`, and the epoch at which it starts."""
-        return [RequireFiniteLoss(), Progress(self.label(stage), self.quiet_seconds)], 0
+        return [RequireFiniteLoss(), *([self.progress] if self.progress else [])], 0
 
 
 def ordered_batches(
