@@ -6,22 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bayesian_layers._files import local_path
 from bayesian_layers.recipes.options import TrainingOptions
 
 EXTRA_SCORES = ("knn", "relative-mahalanobis", "mahalanobis", "odin")
 EXPORTS = ("litert", "onnx")
-LIKELIHOODS = (
-    "gaussian",
-    "heteroscedastic",
-    "student-t",
-    "mixture",
-    "quantiles",
-    "multivariate-normal",
-    "poisson",
-    "negative-binomial",
-    "gamma",
-    "log-normal",
-)
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
 _MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
 _SHARED_KERNELS = ("batch-ensemble", "rank1", "rank1-cauchy")
@@ -29,15 +18,6 @@ _SHARED_KERNELS = ("batch-ensemble", "rank1", "rank1-cauchy")
 
 class RunError(Exception):
     """A run that cannot start or go on. The message names the cause and the fix."""
-
-
-def require_local_folder(out: str | None) -> None:
-    """Refuses an `--out` such as `gs://bucket/run`, which `pathlib` would take for the folder `./gs:`."""
-    if out is not None and re.match(r"[A-Za-z][\w+.-]+://", str(out)):
-        raise RunError(
-            f"Expected --out to be a local folder; got {out}. Write to a local or mounted folder, and copy "
-            "it afterwards."
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +64,8 @@ class Settings(Reading, TrainingOptions):
     out: str | None = None
 
     def __post_init__(self) -> None:
-        require_local_folder(self.out)
+        if self.out:
+            local_path(self.out)  # Refuses a URL.
         model = _MODEL.fullmatch(self.model)
         if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
             raise RunError(
@@ -154,18 +135,8 @@ class Settings(Reading, TrainingOptions):
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that must not change when a run resumes. Data is compared by content, elsewhere."""
-        free = {
-            "data",
-            "validation",
-            "test",
-            "ood",
-            "method",
-            "tpu",
-            "tensorboard",
-            "export",
-            "out",
-            *self.scoring,
-        }
+        free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "export", "out"}
+        free |= set(self.scoring)
         # Run folders of the first release have no entry for these.
         free |= {name for name in ("likelihood", "conformal", "conformal_by") if getattr(self, name) is None}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

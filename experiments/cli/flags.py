@@ -5,9 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from bayesian_layers.experiments.config import EXPORTS, EXTRA_SCORES, LIKELIHOODS, STRATEGIES, Settings
+from bayesian_layers.experiments.config import EXPORTS, EXTRA_SCORES, STRATEGIES, Settings
 from bayesian_layers.experiments.reproduce import reproduction_names
 from bayesian_layers.recipes.methods import RECIPES
+
+# The likelihoods for numbers. Their registry needs TensorFlow, which `--help` must not wait for.
+LIKELIHOODS = (
+    *("gaussian", "heteroscedastic", "student-t", "mixture", "quantiles", "multivariate-normal"),
+    *("poisson", "negative-binomial", "gamma", "log-normal"),
+)
 
 
 def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -59,9 +65,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("predict", "Print a CSV of predictions and their uncertainty.").add_argument
     add("folder", metavar="OUT/METHOD", help="the folder of one trained method")
     add("file", metavar="FILE", help="the rows to predict")
-    add("--samples", **_COUNT, help="posterior draws (default: as trained)")
-    add("--seed", **_SEED, help="of the draws (default: 0)")
-    add("--batch-size", **_COUNT, help="rows at a time")
+    add("--samples", **_COUNT, help="posterior draws in each prediction (default: as in the run)")
+    add("--seed", **_SEED, help="the seed of the draws (default: 0)")
+    add("--batch-size", **_COUNT, help="how many rows to predict at once")
     add(
         "--keep",
         type=_names,
@@ -70,11 +76,21 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_dialect_flags(add)
 
-    add = command("reproduce", "Run a published experiment, and print both tables.").add_argument
+    add = command("reproduce", "Run a published experiment, and compare with its paper.").add_argument
     add("name", choices=reproduction_names(), help="the experiment")
-    add("--data", action="append", metavar="FOLDER", help="where its files are; TFDS gives the rest")
-    add("--full", action="store_true", help="at the published size, which needs an accelerator")
-    add("--only", type=_names, metavar="ROW,...", help="run only these rows, or these data sets of uci")
+    add(
+        "--data",
+        action="append",
+        metavar="FOLDER",
+        help="a folder of its data files; others come from TensorFlow Datasets",
+    )
+    add("--full", action="store_true", help="run at the published size, which needs a GPU or a TPU")
+    add(
+        "--only",
+        type=_names,
+        metavar="NAME,...",
+        help="run only these rows of the table, or only these data sets",
+    )
     add("--strategy", choices=STRATEGIES, help="as for `run`")
     add("--out", metavar="FOLDER", help="default: runs/NAME; the same command resumes the runs in it")
 
@@ -86,8 +102,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_dialect_flags(add: Callable[..., Any]) -> None:
-    add("--decimal", choices=("point", "comma"), help="only for a file whose numbers are ambiguous")
-    add("--date-order", choices=("dmy", "mdy"), help="only for a file whose dates are ambiguous")
+    add("--decimal", choices=("point", "comma"), help="the decimal mark, if the file leaves it in doubt")
+    add("--date-order", choices=("dmy", "mdy"), help="day or month first, if the file leaves it in doubt")
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -95,11 +111,12 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--data",
         **_SOURCE,
-        help="digits (the default), a table, an .npz, an image folder or a TFDS name; repeat to join several",
+        help="a table, an .npz, an image folder, a TensorFlow Datasets name or `digits`; repeat to join "
+        "several",
     )
     add("--validation", **_SOURCE, help="default: a seeded split of --data")
     add("--test", **_SOURCE, help="default: a seeded split of --data")
-    add("--ood", **_SOURCE, help="out-of-distribution inputs, to be told from the test rows")
+    add("--ood", **_SOURCE, help="out-of-distribution inputs: see whether each method notices them")
     add(
         "--extra-scores",
         type=_names,
@@ -120,8 +137,8 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="COLUMN", help="the column to predict (default: the last)")
     add("--task", choices=("classification", "regression"), help="default: from the target")
     add("--split-by", metavar="COLUMN[=VALUE,...]", help="hold out a column's latest fifth, or these values")
-    add("--text-column", metavar="COLUMN", help="the column that --model bert reads")
-    add("--categorical", action="append", metavar="COLUMN", help="read these numbers as categories")
+    add("--text-column", metavar="COLUMN", help="the column of text, for --pretrained or --model bert")
+    add("--categorical", action="append", metavar="COLUMN", help="read this column's numbers as categories")
     add("--ignore", action="append", metavar="COLUMN", help="leave a column out")
     add("--image-size", **_COUNT, help="resize images to this many pixels a side")
     _add_dialect_flags(add)
@@ -134,37 +151,50 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
     )
-    add("--likelihood", choices=LIKELIHOODS, metavar="NAME", help=f"for numbers: {', '.join(LIKELIHOODS)}")
+    add(
+        "--likelihood",
+        choices=LIKELIHOODS,
+        metavar="NAME",
+        help=f"for a numeric target: {', '.join(LIKELIHOODS)}",
+    )
     add("--heteroscedastic", action="store_true", help="predict the noise of each row's target or label")
     add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")
-    add("--split-batch", action="store_true", help="members that share kernels each train on their own rows")
-    add("--diversity", choices=("weights", "functions"), help="push members that share kernels apart")
-    add("--diversity-weight", type=_RATE["type"], metavar="W", help="of that penalty (default: its own)")
+    add(
+        "--split-batch",
+        action="store_true",
+        help="divide each batch among the members of batch-ensemble or rank1, which is faster",
+    )
+    add("--diversity", choices=("weights", "functions"), help="add a penalty that keeps those members apart")
+    add("--diversity-weight", type=_RATE["type"], metavar="W", help="the weight of that penalty")
     add(
         "--pretrained",
         metavar="NAME",
-        help="a Hugging Face name, a KerasHub preset or a folder. Alone, a frozen backbone for images or "
-        f"text, such as facebook/dinov2-small. With --model bert, its weights "
-        f"(default: {Settings.pretrained})",
+        help="a pretrained model for images or text: a Hugging Face name such as facebook/dinov2-small, a "
+        "KerasHub preset or a folder. Each method trains a head on it, and lora-ensemble also fine-tunes it. "
+        f"With --model bert, the checkpoint to fine-tune (default: {Settings.pretrained})",
     )
-    add("--max-length", **_COUNT, help="the most tokens that BERT reads of a text")
-    add("--pooling", choices=("mean", "cls"), help=f"of BERT's tokens (default: {Settings.pooling})")
+    add("--max-length", **_COUNT, help="cut each text to this many tokens (default: 128)")
+    add(
+        "--pooling",
+        choices=("mean", "cls"),
+        help=f"how --model bert pools its tokens (default: {Settings.pooling})",
+    )
 
     add = parser.add_argument_group("training").add_argument
     add("--recipe", choices=("cifar",), help="the published Wide-ResNet schedule of each method")
     add("--epochs", **_COUNT, help="passes over the training rows (default: from their number)")
     add("--batch-size", **_COUNT, help="rows in a step, over all replicas")
-    add("--learning-rate", **_RATE, help="the schedule's peak")
+    add("--learning-rate", **_RATE, help="the peak of the learning-rate schedule")
     add(
         "--kl-weight",
         type=_RATE["type"],
         metavar="W",
-        help="multiplies every KL; below 1, a colder posterior",
+        help="multiplies the KL term; below 1, the prior counts for less",
     )
     add("--crop-and-flip", action="store_true", help="shift and mirror training images at random")
     add("--augmix", action="store_true", help="train on images with AugMix and its consistency loss")
     add("--samples", **_COUNT, help=f"posterior draws in a prediction (default: {Settings.samples})")
-    add("--seed", **_SEED, help=f"of the splits, the weights and the noise (default: {Settings.seed})")
+    add("--seed", **_SEED, help=f"seeds the splits, the weights and the noise (default: {Settings.seed})")
     add(
         "--conformal",
         type=_number(float, "a level between 0 and 1, such as 0.9", lambda level: 0 < level < 1),
@@ -180,5 +210,10 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--replicas", **_COUNT, help="for mirrored (default: every GPU; without one, 2 on the CPU)")
     add("--tpu", metavar="NAME", help="the TPU's name or address (default: local, as on a TPU VM)")
     add("--tensorboard", action="store_true", help="log to OUT/METHOD/tensorboard")
-    add("--export", type=_names, metavar="FORMAT,...", help=f"beside the SavedModel: {', '.join(EXPORTS)}")
+    add(
+        "--export",
+        type=_names,
+        metavar="FORMAT,...",
+        help=f"also export to these formats: {', '.join(EXPORTS)}",
+    )
     add("--out", metavar="FOLDER", help="default: runs/DATA-MODEL; the same command resumes a run in it")

@@ -61,32 +61,26 @@ def _without_backbone(model: Any, x: Any) -> tuple[Any, Any]:
     return mount(Precomputed(backbone.width), model), backbone.features(x, cache=False)
 
 
-def _columns(model: Any, batch: Any, predictive: Any, schema: Schema) -> dict[str, Any]:
-    from bayesian_layers.model.access import features_of, reader_of
-
+def _columns(model: Any, batch: Any, schema: Schema, **options: Any) -> dict[str, Any]:
+    """What `model.predict` returns, with one value a row in each column, and with classes by name."""
+    found = model.predict(batch, verbose=0, **options)
+    moments = {name: found.pop(name) for name in ("mean", "variance", "epistemic_variance")}
     names = np.array([*map(as_text, schema.class_names), ""], object)
     if schema.task == "regression":
-        columns = {name: value[:, 0] for name, value in predictive.summary().items()}
-        columns["lower_90"], columns["upper_90"] = (bound[:, 0] for bound in predictive.interval(0.9))
+        lower, upper = model.predictive(batch, **options).interval(0.9)
+        moments |= {"lower_90": lower, "upper_90": upper}
+        columns = {name: value[:, 0] for name, value in moments.items()}
     else:
-        mean = np.asarray(predictive.mean)
+        mean = moments["mean"]
         columns = {"prediction": names[mean.argmax(axis=1)]}
-        columns |= {
-            name: getattr(predictive, name) for name in ("confidence", "entropy", "mutual_information")
-        }
+        columns |= {name: found.pop(name) for name in ("confidence", "entropy", "mutual_information")}
         if len(schema.class_names) <= _MOST_PROBABILITY_COLUMNS:
             columns |= {as_text(f"p_{name}"): mean[:, i] for i, name in enumerate(schema.class_names)}
-    inputs = next(reader_of(model).inputs(batch, len(predictive)))
-    for stage in model.stages:
-        stage.check_inputs(inputs)
-        for name, value in stage.outputs_for(
-            predictive, features_of(model, inputs) if stage.reads_features else inputs
-        ).items():
-            value = np.asarray(value)
-            if value.size == len(value):
-                columns[name] = names[value] if name in _CLASS_OUTPUTS else value.reshape(-1)
-            elif value.dtype == bool:  # A set of classes.
-                columns[name] = np.array([" | ".join(names[:-1][row]) for row in value], object)
+    for name, value in found.items():  # The outputs of stages, and flags such as `unseen_category`.
+        if value.size == len(value):
+            columns[name] = names[value] if name in _CLASS_OUTPUTS else value.reshape(-1)
+        elif value.dtype == bool:  # A set of classes.
+            columns[name] = np.array([" | ".join(names[:-1][row]) for row in value], object)
     if schema.target_origin:
         for name in columns.keys() & _IN_TARGET_UNITS:
             columns[name] = np.asarray(columns[name], np.float64) + schema.target_origin
@@ -182,8 +176,7 @@ def predict(
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, batch in enumerate(_batches(model, x, schema, batch_size)):
-        predictive = model.predictive(batch, samples=samples, seed=seed, batch_size=batch_size)
-        columns = _columns(model, batch, predictive, schema)
+        columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
         if number == 0:
             writer.writerow(_header(key, list(kept), list(columns)))
         rows = slice(number * batch_size, (number + 1) * batch_size)

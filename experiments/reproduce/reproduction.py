@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bayesian_layers.experiments.config import RunError, require_local_folder
+from bayesian_layers._files import local_path
+from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
@@ -24,7 +25,7 @@ def reproduce(
     out: str | None = None,
 ) -> None:
     """Does what `bayesian-layers reproduce` does. The tables hold every row that `out` has scores for."""
-    require_local_folder(out)
+    root = local_path(out or f"runs/{name}{'-full' * full}")
     protocol, folders = read_protocol(name), [Path(folder).expanduser() for folder in data]
     for folder in folders:
         if not folder.is_dir():
@@ -36,7 +37,7 @@ def reproduce(
         raise RunError(
             f"{name} trains small networks on one device; got --strategy {strategy}. Leave it out."
         )
-    experiment = Experiment(protocol, folders, full, strategy, Path(out or f"runs/{name}{'-full' * full}"))
+    experiment = Experiment(protocol, folders, full, strategy, root)
     rows, sets = ([p for p in protocol[kind] if p in only] or [*protocol[kind]] for kind in ("rows", "sets"))
     for data_set in sets:
         experiment.sources(data_set)  # A missing file is reported before anything trains.

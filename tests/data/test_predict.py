@@ -90,7 +90,7 @@ def test_answers_keep_their_rows_and_the_chosen_columns(table, tmp_path, capsys)
     problem = load_problem(tmp_path / "train.csv")
     model = save_model(problem, tmp_path, "categorical", ConformalSets(level=0.9, threshold=0.0))
     (tmp_path / "new.csv").write_text(
-        "ID,size,town,entropy\n007,1,Oslo,a\n,,,\n=1+1,2,Oslo,b\n\n1.10,3,Oslo,c\n"
+        "ID,size,town,entropy\n007,1,Oslo,a\n,,,\n=1+1,2,Oslo,b\n\n1.10,3,Bern,c\n"
     )
     predict(tmp_path, tmp_path / "new.csv", keep=["id", "entropy"], batch_size=2)
     output = capsys.readouterr()
@@ -101,8 +101,12 @@ def test_answers_keep_their_rows_and_the_chosen_columns(table, tmp_path, capsys)
         "input_entropy": ["a", "b", "c"],
     }
     assert "2 in all; the first is row 2" in output.err
+    assert list(result.unseen_category) == [False, False, True]
     assert set(result.prediction_set) == {"'=cmd() | low"}
-    x = {"numbers": np.float32([[1], [2], [3]]), "categories": np.full((3, 1), "Oslo", object)}
+    x = {
+        "numbers": np.float32([[1], [2], [3]]),
+        "categories": np.array([["Oslo"], ["Oslo"], ["Bern"]], object),
+    }
     np.testing.assert_allclose(result.p_low, model.predictive(x).mean[:, 1], atol=1e-6)
     with pytest.raises(DataError, match=r"no column 'owner' \(--keep\)"):
         predict(tmp_path, tmp_path / "new.csv", keep=["owner"])

@@ -136,7 +136,7 @@ def test_a_url_for_out_is_refused_and_makes_no_local_folder(command, out, tmp_pa
     monkeypatch.chdir(tmp_path)
     assert main([*command, "--out", out]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"Expected --out to be a local folder; got {out}." in line
+    assert f"Expected a local path. Received: '{out}'." in line
     assert not list(tmp_path.iterdir())
 
 

@@ -10,7 +10,9 @@ from scipy import stats
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import main
+from bayesian_layers.experiments.cli.flags import LIKELIHOODS
 from bayesian_layers.experiments.running.jobs import make_jobs
+from bayesian_layers.likelihoods.base import NAMES
 from bayesian_layers.recipes.methods import RECIPES
 
 
@@ -21,6 +23,10 @@ def counts(tmp_path):
     rows = np.c_[x, random.poisson(30 * np.exp(2 * x))]
     np.savetxt(tmp_path / "counts.csv", rows, "%g", ",", header="x,y", comments="")
     return ["run", "--data", str(tmp_path / "counts.csv"), "--out", str(tmp_path / "run")]
+
+
+def test_the_flag_offers_every_likelihood_for_numbers():
+    assert set(LIKELIHOODS) == {name for name in NAMES if not bl.likelihoods.get(name).is_classification}
 
 
 def test_a_poisson_run_comes_close_to_the_true_law(counts, tmp_path):
