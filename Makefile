@@ -11,7 +11,7 @@ site_packages = $(1)/bin/python -c "import site; print(site.getsitepackages()[0]
 
 .PHONY: demo test test-floors test-hub check install bench bench-tables check-estimators docs
 
-# Trains four methods on scikit-learn's digits, compares them, and writes a report and the exported models.
+# Trains four methods on scikit-learn's digits, compares them also on letters and rotated digits, and writes a report.
 demo: install
 	$(BIN)/bayesian-layers run --out runs/demo
 

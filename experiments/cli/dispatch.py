@@ -56,7 +56,7 @@ def _one_line(error: Exception, command: str) -> str | None:
 def _run(**flags: Any) -> None:
     from bayesian_layers.experiments.running.sequence import run
 
-    run(Settings(**flags))
+    run(Settings(**flags), demo="data" not in flags)
 
 
 def _predict(**flags: Any) -> None:

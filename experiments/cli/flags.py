@@ -112,7 +112,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--data",
         **_SOURCE,
         help="a table, an .npz, an image folder, a TensorFlow Datasets name or `digits`; repeat to join "
-        "several",
+        "several. Without it, the demo: digits, scored also on letters and on rotated digits",
     )
     add("--validation", **_SOURCE, help="default: a seeded split of --data")
     add("--test", **_SOURCE, help="default: a seeded split of --data")

@@ -1,4 +1,4 @@
-"""`report.html` and the terminal's table, both from the contents of `results.json` alone."""
+"""`report.html` and the terminal's table. Their figures come from the contents of `results.json`."""
 
 from bayesian_layers.experiments.report.comparison import comparison_table
 from bayesian_layers.experiments.report.page import write_report

@@ -7,14 +7,15 @@ from typing import Any
 
 Results = dict[str, Any]
 
+PLAIN = "deterministic"
+# The columns that a narrow terminal goes without, in the order in which they go.
+_DISPENSABLE = ("OOD AUPR", "Brier", "CRPS", "Parameters", "Latency (ms)", "Shifted NLL", "ECE")
+
 
 def title_of(key: str) -> str:
     """A score's or a corruption's name, as it is written in prose."""
     special = {"odin": "ODIN", "gp_variance": "GP variance", "dempster_shafer": "Dempster-Shafer"}
-    special |= {
-        "knn": "Nearest neighbours",
-        "relative-mahalanobis": "Relative Mahalanobis",
-    }
+    special |= {"knn": "Nearest neighbours", "relative-mahalanobis": "Relative Mahalanobis"}
     return special.get(key, key.replace("_", " ").capitalize().replace("Jpeg", "JPEG"))
 
 
@@ -225,10 +226,16 @@ def present(columns: Sequence[Column], methods: dict[str, Results]) -> list[Colu
     ]
 
 
-def comparison_table(results: Results) -> str:
-    """The main figures as aligned plain text."""
-    methods = results["methods"]
-    columns = present([*HEADLINE, *COST], methods)
+def comparison_table(results: Results, width: float = math.inf) -> str:
+    """The main figures as aligned plain text. Minor columns are left out until it fits in `width`."""
+    columns = present([*HEADLINE, *COST], results["methods"])
+    for title in _DISPENSABLE:
+        if _aligned(columns, results["methods"]).index("\n") > width:
+            columns = [column for column in columns if column.title != title]
+    return _aligned(columns, results["methods"])
+
+
+def _aligned(columns: Sequence[Column], methods: dict[str, Results]) -> str:
     lines = [["Method", *(column.title for column in columns)]]
     lines += [[name, *(column.text(entry) for column in columns)] for name, entry in methods.items()]
     first, *widths = (max(map(len, cells)) for cells in zip(*lines, strict=True))

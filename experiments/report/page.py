@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.resources
 import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -11,24 +11,28 @@ import jinja2
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.report import comparison
 from bayesian_layers.experiments.report.comparison import Results
-from bayesian_layers.experiments.report.findings import findings
+from bayesian_layers.experiments.report.examples import SURE, Mistakes
+from bayesian_layers.experiments.report.findings import findings, ood_sources, shifted_rows
 from bayesian_layers.experiments.report.pictures import pictures
 
 _CLASSES_SHOWN, _GROUPS_SHOWN = 10, 30
 
 
-def write_report(results: Results, path: str | os.PathLike[str]) -> None:
+def write_report(results: Results, path: str | os.PathLike[str], mistakes: Sequence[Mistakes] = ()) -> None:
     """Writes the report of `results`, the contents of a `results.json`."""
     methods = results["methods"]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = comparison.number
-    environment.filters["basename"] = lambda source: Path(source).name
+    environment.filters["shifted_rows"] = shifted_rows
     page = environment.from_string(template).render(
         data=results["data"],
         config=results["config"],
         methods=methods,
         findings=findings(results),
+        mistakes=mistakes,
+        sure=SURE,
+        ood_sources=ood_sources(results),
         headline=comparison.present(comparison.HEADLINE, methods),
         further=comparison.present(comparison.FURTHER, methods),
         pictures=pictures(results),

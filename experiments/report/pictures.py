@@ -23,13 +23,8 @@ from bayesian_layers.experiments.report.comparison import (
     title_of,
 )
 
-_SIGNED_SCORES = (
-    "energy",
-    "odin",
-    "knn",
-    "relative-mahalanobis",
-    "attached",
-)  # These do not crowd towards zero.
+# These do not crowd towards zero, so they get no logarithmic axis.
+_SIGNED_SCORES = ("energy", "odin", "knn", "relative-mahalanobis", "attached")
 
 
 class Picture(NamedTuple):

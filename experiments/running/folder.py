@@ -11,6 +11,7 @@ from typing import Any
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError, Settings
 
+ANSWERS = "answers.json"
 _IDENTITY = "run.json"
 
 

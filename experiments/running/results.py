@@ -1,6 +1,8 @@
 """The files that compare a run's methods: `results.json` and `report.html`."""
 
 import dataclasses
+import shutil
+import textwrap
 from typing import Any
 
 import keras
@@ -13,6 +15,8 @@ from bayesian_layers.experiments.running.jobs import make_jobs
 from bayesian_layers.experiments.scoring import describe, latencies
 from bayesian_layers.recipes.methods import RECIPES
 
+_PIPE_WIDTH = 110
+
 
 def write_results(settings: Settings, problem: Problem) -> dict[str, Any]:
     """Writes `results.json` for every method scored in the folder, by this command or an earlier one."""
@@ -24,12 +28,18 @@ def write_results(settings: Settings, problem: Problem) -> dict[str, Any]:
     return results
 
 
-def report(settings: Settings, results: dict[str, Any]) -> None:
-    """Writes `report.html` and prints the comparison table."""
+def report(settings: Settings, problem: Problem, results: dict[str, Any]) -> None:
+    """Writes `report.html`, and prints the table and the findings. `problem` has the rows as read."""
     from bayesian_layers.experiments.report import comparison_table, write_report  # Loads Matplotlib.
+    from bayesian_layers.experiments.report.findings import findings
+    from bayesian_layers.experiments.running.mistakes import confident_mistakes
 
-    write_report(results, settings.folder / "report.html")
-    print(f"\n{comparison_table(results)}\n\nReport: {settings.folder / 'report.html'}", flush=True)
+    path, width = settings.folder / "report.html", shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
+    write_report(results, path, confident_mistakes(settings.folder, results["methods"], problem))
+    sentences = [
+        textwrap.fill(one, min(width, _PIPE_WIDTH), break_on_hyphens=False) for one in findings(results)
+    ]
+    print("", comparison_table(results, width), "", *sentences, "", f"Report: {path}", sep="\n", flush=True)
 
 
 def retime(*runs: Settings) -> None:

@@ -12,27 +12,32 @@ from bayesian_layers.experiments.running import damage, folder
 from bayesian_layers.recipes.methods import RECIPES
 
 
-def run(settings: Settings, *, scores_only: bool = False) -> None:
+def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) -> None:
     """Does what `bayesian-layers run` does. The flags and the data are checked before any training.
 
     Args:
         scores_only: leaves out the exports and the report.
+        demo: also scores the digits' models on letters and on rotated digits.
     """
     _check_method_names(settings)
     sources = (*settings.data, *settings.validation, *settings.test, *settings.ood)
     # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
-    problem = _load(settings) if all(map(os.path.isfile, sources)) else None
+    loaded = _load(settings) if all(map(os.path.isfile, sources)) else None
     if settings.architecture in ("lenet", "wrn") or settings.names_backbone:
         speed_up_convolutions()
     import_tensorflow_quietly()
     from bayesian_layers.experiments.devices.strategies import is_chief, make_strategy, require_agreement
+    from bayesian_layers.experiments.running.demo import with_demo_inputs
     from bayesian_layers.experiments.running.jobs import make_jobs
     from bayesian_layers.experiments.running.results import report, write_results
     from bayesian_layers.experiments.running.steps import export_and_score, train_and_save
     from bayesian_layers.recipes.training.progress import status
 
     strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
-    jobs = make_jobs(settings, problem or _load(settings), strategy)
+    loaded = loaded or _load(settings)
+    if demo:
+        settings, loaded = with_demo_inputs(settings, loaded)
+    jobs = make_jobs(settings, loaded, strategy)
     problem, chief = jobs[0].problem, is_chief(strategy)
     with folder.claimed(settings, problem.fingerprint) if chief else contextlib.nullcontext():
         damage.refuse_damaged(settings.folder, [n for n in RECIPES.names() if n not in settings.method])
@@ -56,7 +61,7 @@ def run(settings: Settings, *, scores_only: bool = False) -> None:
                     export_and_score(job, exports=not scores_only)
                 results = write_results(settings, problem)
         if chief and not scores_only:
-            report(settings, results)
+            report(settings, loaded, results)
         # A worker that left early would bring the chief down.
         require_agreement(strategy, 0, "the end of the run")
 

@@ -22,7 +22,7 @@ from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.progress import Progress
 
-_FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # Of scores that do not say.
+_FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # The first release did not store these flags.
 
 
 def train_and_save(job: ResumableJob) -> None:
@@ -47,9 +47,10 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     """Exports and scores the saved file itself, on one device, so that each row counts exactly once."""
     settings, serving, scores = job.settings, job.folder / "serving" / "1", job.folder / "scores.json"
     shutil.rmtree(job.folder / CHECKPOINTS, ignore_errors=True)
-    before = folder.read_json(scores).get("scored_with", _FIRST_SCORING) if scores.exists() else None
-    scoring = _still_wanted(before, settings)
-    scored, exported = before is not None and _covers(before, settings), serving.exists()
+    stored = folder.read_json(scores) if scores.exists() else {}
+    before = stored.get("scored_with", _FIRST_SCORING) if stored else {}
+    lacks_ood = job.problem.ood is not None and "ood" not in stored
+    scored, exported = bool(stored) and not lacks_ood and _covers(before, settings), serving.exists()
     if exports:
         export_for_devices(job)
     if scored and (exported or not exports):
@@ -58,28 +59,28 @@ def export_and_score(job: ResumableJob, *, exports: bool) -> None:
     if exports and not exported:
         model.export(serving, preprocessors=job.pretrained.preprocessors if job.pretrained else None)
     if not scored:
-        entry = score(
-            model,
-            job.problem,
-            ood_score=RECIPES.get(job.method).ood_score,
-            seed=settings.seed,
-            **scoring,
-        )
-        if settings.conformal:
-            entry["conformal"] = coverage_figures(
-                job.problem.for_scoring(model), job.problem, settings.conformal_by
-            )
-        schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
-        entry["training"] = {name: getattr(job.plan, name) for name in schedule}
-        network = (model if backbone_of(model) is None else head_of(model)).network
-        if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
-            entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
-        folder.write_json(scores, entry | {"scored_with": scoring})
+        entry = _entry(job, model, _still_wanted(before, settings))
+        if answers := entry.pop("answers"):
+            folder.write_json(job.folder / folder.ANSWERS, answers)
+        folder.write_json(scores, entry)
 
 
-def _still_wanted(before: dict[str, Any] | None, settings: Settings) -> dict[str, Any]:
+def _entry(job: ResumableJob, model: Any, scoring: dict[str, Any]) -> dict[str, Any]:
+    settings, problem = job.settings, job.problem
+    entry = score(model, problem, ood_score=RECIPES.get(job.method).ood_score, seed=settings.seed, **scoring)
+    if settings.conformal:
+        entry["conformal"] = coverage_figures(problem.for_scoring(model), problem, settings.conformal_by)
+    schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
+    entry["training"] = {name: getattr(job.plan, name) for name in schedule}
+    network = (model if backbone_of(model) is None else head_of(model)).network
+    if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
+        entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
+    return entry | {"scored_with": scoring}
+
+
+def _still_wanted(before: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """The flags to score with. An extra score that the folder has is kept."""
-    names = [*(before or {}).get("extra_scores", ()), *settings.extra_scores]
+    names = [*before.get("extra_scores", ()), *settings.extra_scores]
     return settings.scoring | {"extra_scores": list(dict.fromkeys(names))}
 
 

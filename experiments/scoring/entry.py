@@ -10,6 +10,7 @@ from bayesian_layers.evaluation.feature_distances import OutOfDistribution, mean
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.data.votes import read_votes
+from bayesian_layers.experiments.scoring.answers import answers
 from bayesian_layers.experiments.scoring.curves import curves
 from bayesian_layers.experiments.scoring.estimates import as_json
 from bayesian_layers.experiments.scoring.latency import latencies
@@ -51,14 +52,14 @@ def score(
     batch_size: int = 256,
     extra_scores: Sequence[str] = Settings.extra_scores,
     shift: str | None = None,
-    shift_rows: int = 1000,
+    shift_rows: int = Settings.shift_rows,
     label_counts: str | None = None,
 ) -> dict[str, Any]:
     """Evaluates a trained model on the problem's test, out-of-distribution and shifted rows.
 
     `ood_score` is the method's fixed score for classes; regression uses `variance`, and a model with an
     attached score uses that. The others are listed beside it. Each group of figures has `intervals`, their
-    95% bootstrap intervals.
+    95% bootstrap intervals. `answers` is for the report alone, and a run stores it apart from the rest.
     """
     ood_score = ood_score if problem.task == "classification" else "variance"
     saved, model = model, problem.for_scoring(model)
@@ -98,4 +99,5 @@ def score(
         "parameters": sum(math.prod(weight.shape) for weight in weights),
         "latency_ms": latencies([saved], problem.raw)[0],
         "curves": curves(evaluation, ood_score, model, problem),
+        "answers": answers(model, problem, shift),
     }

@@ -39,7 +39,7 @@ def _by_source(
 
 
 def make_scorers(model: BayesianModel, problem: Problem, names: Sequence[str]) -> dict[str, Any]:
-    """The `--extra-scores` that apply to this problem. None is used under BERT, where passes are costly."""
+    """The `--extra-scores` that apply to this problem. BERT gets none, as its passes are costly."""
     scores: dict[str, Any] = {}
     if problem.kind == "text" and not problem.is_table:
         return scores

@@ -12,6 +12,22 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.shift import corrupted_sets, rotated_sets
 from bayesian_layers.shift.sets import PUBLISHED, ShiftedSet, published_names
 
+DIGITS_PIXEL_MAX = 16  # No other source has it.
+
+
+def image_shape(problem: Problem) -> tuple[int, ...] | None:
+    """A row's shape as a grey or RGB image, if it is one. An MLP reads the digits flat."""
+    schema = problem.schema
+    if schema.pixel_max == DIGITS_PIXEL_MAX:
+        return 8, 8, 1
+    return schema.shape if schema.kind == "image" and schema.shape[-1] in (1, 3) else None
+
+
+def rotated(problem: Problem, x: Any, y: Any, **options: Any) -> Iterator[ShiftedSet]:
+    """`rotated_sets` of raw rows, which keep their shape."""
+    images, shape = x.reshape(-1, *image_shape(problem) or ()), problem.schema.shape
+    return rotated_sets(images, y, preprocess=lambda turned: turned.reshape(-1, *shape), **options)
+
 
 def check_shift(problem: Problem, shift: str) -> None:
     """Raises unless `shift` names a shift that can be applied to this problem."""
@@ -19,7 +35,7 @@ def check_shift(problem: Problem, shift: str) -> None:
         raise DataError(
             f"Expected --shift alone, or with one of rotation, {', '.join(PUBLISHED)}; got {shift!r}."
         )
-    if problem.kind != "image" or problem.schema.shape[-1] not in (1, 3):
+    if not image_shape(problem):
         raise DataError(
             "--shift needs grey or RGB images. For a table, hold rows out with --split-by COLUMN."
         )
@@ -42,7 +58,7 @@ def shift_figures(
         x, y = problem.raw.test.arrays(rows)
         clean, about = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), {"rows": len(y)}
         if source == "rotation":
-            sets = rotated_sets(x, y)
+            sets = rotated(problem, x, y)
         else:
             sets = corrupted_sets(x, y, pixel_max=problem.schema.pixel_max or 255, seed=seed)
     if problem.raw is not problem:

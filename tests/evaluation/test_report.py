@@ -1,21 +1,31 @@
 """The command's scores against the saved model's own predictions, and the report drawn from them."""
 
+import base64
 import copy
 import html.parser
+import io
 import json
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.ndimage
+import scipy.special
 import sklearn.metrics
+from PIL import Image
 
 import bayesian_layers as bl
 from bayesian_layers.experiments import cli
+from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import DataError, load_problem
 from bayesian_layers.experiments.report import comparison_table, write_report
 from bayesian_layers.experiments.report.findings import findings
+from bayesian_layers.experiments.running.demo import with_demo_inputs
+from bayesian_layers.experiments.running.folder import ANSWERS, write_json
+from bayesian_layers.experiments.running.mistakes import confident_mistakes
 from bayesian_layers.experiments.scoring import check_scoring, describe, score
+from bayesian_layers.experiments.scoring.answers import answers
 
 MARKUP = "<script>alert(1)</script> {{ 7 * 7 }} $\\x$ 猫"
 
@@ -100,10 +110,62 @@ def test_the_verdict_claims_no_more_than_the_intervals_allow(run):
     leader = results["methods"]["temperature"]
     rival = results["methods"]["rival"] = copy.deepcopy(leader)
     rival["test"]["nll"] += 0.01
-    assert "temperature gives" in findings(results)[0]
-    assert "overlaps with that of rival" in findings(results)[0]
+    assert "temperature gives" in findings(results)[2]
+    assert "overlaps with that of rival" in findings(results)[2]
     rival["test"]["intervals"]["nll"] = [50, 60]
-    assert "clear of every other" in findings(results)[0]
+    assert "clear of every other" in findings(results)[2]
+
+
+@pytest.mark.parametrize(
+    ("auroc", "start"),
+    [(0.819, "No method beats the plain network by 0.02"), (0.821, "temperature beats the plain network by")],
+)
+def test_the_first_finding_compares_each_auroc_with_the_plain_networks(run, auroc, start):
+    results = copy.deepcopy(run[1])
+    plain = results["methods"]["deterministic"] = copy.deepcopy(results["methods"]["temperature"])
+    plain["ood"]["auroc"], results["methods"]["temperature"]["ood"]["auroc"] = 0.8, auroc
+    first, *others = findings(results)
+    assert first.startswith(start)
+    assert f"{auroc} for temperature, against 0.800" in first
+    assert len(others) == 2
+    assert max(map(len, comparison_table(results, 80).splitlines())) <= 80
+
+
+def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_path, linear_model):
+    digits = load_problem()
+    settings, problem = with_demo_inputs(Settings(), digits)
+    assert problem.fingerprint == digits.fingerprint
+    x, y = problem.train.arrays()
+    kernel = 20 * np.linalg.lstsq(x, np.eye(10)[y], rcond=1e-3)[0]
+    for name, scale in ("deterministic", 1), ("modest", 0.01):
+        model = linear_model([scale * kernel], "categorical")
+        write_json(tmp_path / name / ANSWERS, answers(model, problem, settings.shift))
+    letters, turned, _ = confident_mistakes(tmp_path, ["deterministic", "modest"], problem)
+
+    x, y = problem.test.arrays()
+    x = scipy.ndimage.rotate(x.reshape(-1, 8, 8), 30, (1, 2), reshape=False, order=1, mode="grid-constant")
+    p = scipy.special.softmax(x.reshape(-1, 64) @ kernel, 1)
+    sureness = p.max(1) * (p.argmax(1) != y)
+    assert turned.shares == pytest.approx({"deterministic": np.mean(sureness >= 0.9), "modest": 0})
+    worst, row = turned.examples[0], sureness.argmax()
+    assert (worst.label, worst.answers[0][0]) == (str(y[row]), str(p[row].argmax()))
+    picture = Image.open(io.BytesIO(base64.b64decode(worst.picture.split(",")[1])))
+    np.testing.assert_allclose(np.asarray(picture)[..., 0], x[row] * 255 / 16, atol=0.51)
+    assert (letters.rows, letters.examples[0].label) == (360, None)
+
+    write_report(run[1], tmp_path / "report.html", [turned])
+    assert Page(tmp_path / "report.html").links[0] == worst.picture
+
+
+def test_a_mistake_on_a_text_is_shown_as_text(run, tmp_path):
+    np.savez(tmp_path / "texts.npz", x=[MARKUP] * 30, label=np.arange(30) % 2)
+    problem = load_problem(tmp_path / "texts.npz", wants="text")
+    found = {"label": [0, 1], "answer": [1, 1], "confidence": [0.95, 0.99]}
+    write_json(tmp_path / "deterministic" / ANSWERS, {"test": found})
+    write_report(run[1], tmp_path / "report.html", confident_mistakes(tmp_path, ["deterministic"], problem))
+    page = Page(tmp_path / "report.html")
+    assert page.text.count(MARKUP) == 1
+    assert "script" not in page.tags
 
 
 def test_regression_under_a_shift_by_column(tmp_path, linear_model):
@@ -119,8 +181,8 @@ def test_regression_under_a_shift_by_column(tmp_path, linear_model):
     write_report(json.loads(json.dumps(results, allow_nan=False)), tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
     assert "they are too wide" in text
-    assert "Under shift its RMSE is 3.000" in text
+    assert "RMSE goes from 0.5000 to 3.000" in text
     results["data"]["rows"]["test"] = 10  # Ten hits in ten are no surprise at 90%.
-    assert "within chance of 90%" in findings(results)[1]
+    assert "within chance of 90%" in findings(results)[2]
     with pytest.raises(DataError, match="--split-by"):
         check_scoring(problem, shift="corruptions")

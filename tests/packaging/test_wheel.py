@@ -76,7 +76,7 @@ def test_the_installed_command_runs_beside_a_models_py(wheel, tmp_path):
     helped = command("--help", PYTHONVERBOSE="1")
     assert helped.returncode == 0 and str(site / "bayesian_layers") in helped.stderr
     assert "import 'tensorflow'" not in helped.stderr
-    ran = command("run", "--method", "deterministic", "--epochs", "1", "--out", "out")
+    ran = command("run", "--data", "digits", "--method", "deterministic", "--epochs", "1", "--out", "out")
     assert ran.returncode == 0, ran.stderr
     assert not re.search(r"cuda|oneDNN|absl|WARNING", ran.stdout + ran.stderr, re.IGNORECASE)
     assert (work / "out" / "report.html").exists() and (work / "out/deterministic/serving/1").is_dir()

@@ -22,7 +22,7 @@ from bayesian_layers.variational import WeightDiversity
 from tests.runner.processes import die_during_the_third_save
 
 METHOD = "rank1-cauchy"  # It draws noise and anneals its KL, so a resumed run has both to restore.
-RUN = ["run", "--method", METHOD, "--epochs", "4", "--samples", "4"]
+RUN = ["run", "--data", "digits", "--method", METHOD, "--epochs", "4", "--samples", "4"]
 
 
 @pytest.fixture(autouse=True)
@@ -85,9 +85,12 @@ def test_a_finished_method_is_left_alone_and_others_can_join_it(unbroken, tmp_pa
     assert list(json.loads((out / "results.json").read_text())["methods"]) == ["deterministic", METHOD]
 
 
-def test_other_settings_or_data_are_refused(unbroken, images, capsys):
+def test_other_settings_or_data_are_refused(unbroken, capsys):
     before = (unbroken / "results.json").read_bytes()
-    for change, message in (["--epochs", "5"], "--epochs was 4, now 5"), (["--data", images], "data differs"):
+    for change, message in (
+        (["--epochs", "5"], "--epochs was 4, now 5"),
+        (["--test", "digits"], "data differs"),
+    ):
         assert main([*RUN, *change, "--out", str(unbroken)]) == 1
         assert message in capsys.readouterr().err
     assert (unbroken / "results.json").read_bytes() == before
