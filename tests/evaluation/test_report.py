@@ -147,10 +147,11 @@ def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_p
     p = scipy.special.softmax(x.reshape(-1, 64) @ kernel, 1)
     sureness = p.max(1) * (p.argmax(1) != y)
     assert turned.shares == pytest.approx({"deterministic": np.mean(sureness >= 0.9), "modest": 0})
-    worst, row = turned.examples[0], sureness.argmax()
+    worst = turned.examples[0]
+    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(worst.picture.split(",")[1]))))[..., 0]
+    (row,) = np.flatnonzero(abs(x * 255 / 16 - picture).max((1, 2)) < 0.51)
+    assert sureness[row] == pytest.approx(sureness.max(), abs=2e-6)  # Several are 1 after rounding.
     assert (worst.label, worst.answers[0][0]) == (str(y[row]), str(p[row].argmax()))
-    picture = Image.open(io.BytesIO(base64.b64decode(worst.picture.split(",")[1])))
-    np.testing.assert_allclose(np.asarray(picture)[..., 0], x[row] * 255 / 16, atol=0.51)
     assert (letters.rows, letters.examples[0].label) == (360, None)
 
     write_report(run[1], tmp_path / "report.html", [turned])

@@ -9,7 +9,7 @@ from typing import Any, Self
 import keras
 from tqdm import tqdm
 
-_BAR = "{desc:<14} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_BAR = "{desc:<14} {percentage:3.0f}%|{bar:10}| {elapsed}<{remaining}{postfix}"
 _SECONDS_BETWEEN_LINES = 300  # So that the log of a long run shows that it is alive.
 
 
@@ -76,7 +76,7 @@ class Progress(keras.callbacks.Callback):
             name, value = "RMSE", logs["val_mse"] ** 0.5
         else:
             name, value = ("NLL", logs["val_nll"]) if "val_nll" in logs else ("loss", logs["val_loss"])
-        self._validation = f", validation {name} {value:.4g}"
+        self._validation = f", validation {name} {value:.3g}"
         self._show(self.params["steps"])
 
     def _show(self, step: int) -> None:
