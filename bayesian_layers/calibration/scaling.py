@@ -24,6 +24,7 @@ from bayesian_layers.model.held_out import HeldOut, held_out
 from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
 
 _WIDEST = 1e4  # A factor is sought between this and its inverse.
+_ENOUGH_MISTAKES = 5
 
 
 def has_logits(predictive: Predictive) -> bool:
@@ -166,13 +167,17 @@ def fit_variance_scale(
 
 
 def _with_some_doubt(rows: HeldOut) -> tf.Tensor:
-    """With no mistake among the rows the best temperature is 0, so labels are softened (Platt, 1999)."""
+    """Softens the labels where the rows hold few mistakes (Platt, 1999).
+
+    With none the best temperature is 0, and with one or two near misses it is not much more.
+    """
     predictive, targets, weight = rows
     labels = predictive.likelihood.class_probabilities(targets).numpy()
     chosen = tf.argmax(predictive.class_probabilities, -1).numpy()[..., None]
-    if ((np.take_along_axis(labels, chosen, -1)[..., 0] < 1) & (weight.numpy() > 0)).any():
+    mistakes = np.sum((np.take_along_axis(labels, chosen, -1)[..., 0] < 1) & (weight.numpy() > 0))
+    if mistakes >= _ENOUGH_MISTAKES:
         return targets
-    doubt, classes = 1 / (len(targets) + 2), labels.shape[-1]
+    doubt, classes = float(1 - mistakes / _ENOUGH_MISTAKES) / (len(targets) + 2), labels.shape[-1]
     return targets * (1 - doubt) + (1 - targets) * doubt / (classes - 1)
 
 
