@@ -72,6 +72,13 @@ def test_rows_without_a_mistake_do_not_drive_the_temperature_to_zero(linear_mode
     np.testing.assert_allclose(model.predict(EYE)["confidence"], 49 / 50, atol=1e-3)
 
 
+def test_nor_does_one_near_miss(linear_model):
+    model = linear_model([EYE], "categorical")
+    x = np.concatenate([np.tile(EYE, (12, 1)), np.float32([[1, 0.999, 0, 0]])])
+    calibration.fit_temperature(model, x, np.append(np.tile(np.arange(4), 12), 1))
+    np.testing.assert_allclose(model.predict(EYE)["confidence"], 1 - 0.8 / 51, atol=2e-3)
+
+
 def test_variance_scale_is_the_mean_squared_z_score(linear_model, line):
     x, y = line
     model = linear_model([[[2.0]]], bl.likelihoods.Gaussian(0.5))
