@@ -12,14 +12,21 @@ from bayesian_layers.layers.deep_ensemble import DeepEnsemble
 
 
 class KLAnnealing(keras.callbacks.Callback):
-    """Raises the weight of the KL linearly from 0 to 1, with no retracing.
+    """A callback that raises the weight of the KL term linearly from 0 to 1 at the start of training.
 
-    The weight follows the epoch's number or the optimizer's step count, so a resumed run goes on where it
-    stopped. It is 1 again after `fit`. Each epoch's logs get `kl_weight`, and `nll` and `kl` (KL / N, before
-    the weight) apart; for a bare network `nll` is the rest of the loss, other regularizers included.
+    Use it when a variational network underfits because the prior dominates the first epochs.
+
+    ```python
+    model.fit(x, y, epochs=20, callbacks=[bl.KLAnnealing(epochs=5)])
+    ```
+
+    The weight follows the epoch number or the optimizer's step count, so a resumed run continues the ramp. It
+    is 1 again after `fit`. Each epoch's logs get `kl_weight`, `nll` and `kl` (KL / N, before the weight). For
+    a network outside a `BayesianModel`, `nll` is the rest of the loss, including other regularizers.
 
     Args:
-        epochs, steps: the length of the ramp. Give one.
+        epochs: the length of the ramp in epochs.
+        steps: its length in optimizer steps. Give either this or `epochs`.
     """
 
     def __init__(self, epochs: int | None = None, *, steps: int | None = None) -> None:

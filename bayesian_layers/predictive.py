@@ -42,13 +42,22 @@ class Parameters(NamedTuple):
 
 
 class Predictive:
-    """p(y | x, data) for a batch of rows, as `BayesianModel.predictive` returns it.
+    """The predictive distribution p(y | x, data) of some rows. `BayesianModel.predictive` returns it.
 
-    Every array is a tensor that leads with the rows, and `np.asarray` works on it. `len` counts the rows,
+    ```python
+    predictive = model.predictive(x_test)  # Of a regression.
+    lower, upper = predictive.interval(0.9)
+    nll = -np.mean(predictive.log_prob(y_test))
+    first_ten = predictive[:10]
+    ```
+
+    Every array is a tensor whose first axis is the rows, and `np.asarray` converts it. `len` counts the rows,
     and a slice or an array of row numbers selects some.
 
     Args:
-        mask: the Keras mask of the network's output: False at padding, which `log_prob` and the metrics
+        likelihood: the model's likelihood.
+        parameters: the likelihood's parameters for each row and each draw.
+        mask: the Keras mask of the network's output. It is False at padding, which `log_prob` and the metrics
             leave out.
     """
 
@@ -71,7 +80,11 @@ class Predictive:
         return chosen
 
     def with_parameters(self, parameters: Parameters) -> "Predictive":
-        """A predictive with the same likelihood and mask, over other parameters."""
+        """Returns a copy with the same likelihood and mask, but other parameters. Recalibration uses it.
+
+        Args:
+            parameters: the new ones, in the form of `predictive.parameters`.
+        """
         other = copy.copy(self)
         for name in list(vars(other)):
             if isinstance(getattr(type(self), name, None), cached_property):
@@ -81,7 +94,7 @@ class Predictive:
 
     @cached_property
     def draws(self) -> tf.Tensor:
-        """Each draw's mean, `[rows, draws, ...]`. Draw s is one function: the same for every row."""
+        """The mean under each draw, `[rows, draws, ...]`. A draw is the same function for every row."""
         return self.likelihood.mean(self.parameters.draws)
 
     @cached_property
@@ -91,19 +104,19 @@ class Predictive:
 
     @cached_property
     def mean(self) -> tf.Tensor:
-        """E[y]; for classes, their probabilities."""
+        """The prediction: the mean of y. For classes, the probability of each class."""
         return tf.reduce_mean(self._component_means, 1)
 
     @cached_property
     def variance(self) -> tf.Tensor:
-        """Var[y] = aleatoric + epistemic; for classes, of the one-hot outcome."""
+        """The total variance of y: aleatoric plus epistemic. For classes, that of the one-hot outcome."""
         if self.likelihood.is_classification:
             return self.mean * (1 - self.mean)
         return self.aleatoric_variance + self.epistemic_variance
 
     @cached_property
     def aleatoric_variance(self) -> tf.Tensor:
-        """The part of the variance that more data would not remove: the mean of the draws' variances."""
+        """The variance from noise in the data, which more rows cannot remove: the draws' mean variance."""
         if self.likelihood.is_classification:
             return self.variance - self.epistemic_variance
         return tf.reduce_mean(self._noise_variances, 1)
@@ -115,7 +128,7 @@ class Predictive:
 
     @cached_property
     def epistemic_variance(self) -> tf.Tensor:
-        """The part of the variance that comes from not knowing the weights: that of the draws' means."""
+        """The variance from not knowing the weights, which more rows reduce: that of the draws' means."""
         if self.likelihood.is_classification:
             return tf.minimum(tf.math.reduce_variance(self.draws, 1), self.variance)
         between = tf.math.reduce_variance(self._component_means, 1)
@@ -126,11 +139,16 @@ class Predictive:
 
     @cached_property
     def distribution(self) -> tfd.Distribution:
-        """The mixture as a TFP distribution; for the categorical likelihood, over class numbers."""
+        """The mixture as a TFP distribution. For the categorical likelihood it is over class numbers."""
         return self.likelihood.mixture(self.parameters.components)
 
     def log_prob(self, y: Any, *, sample_weight: Any = None) -> tf.Tensor:
-        """log p(y | x, data), `[rows]`, of the targets that are not masked, times their weights if given."""
+        """Returns log p(y | x, data) for each row, `[rows]`. Masked and ignored targets are left out.
+
+        Args:
+            y: the targets, in any form that `fit` takes.
+            sample_weight: multiplies the result for each row, or for each position in a row.
+        """
         if not tf.is_tensor(y):
             y = tf.convert_to_tensor(y.to_numpy() if hasattr(y, "to_numpy") else y)
         weight = product(None if sample_weight is None else as_weight(sample_weight), self.mask)
@@ -140,7 +158,7 @@ class Predictive:
 
     @cached_property
     def class_probabilities(self) -> tf.Tensor | None:
-        """The mean as `[rows, ..., classes]` (Bernoulli: `[rows, labels, 2]`), or None for regression."""
+        """The mean as `[rows, ..., classes]` (Bernoulli: `[rows, labels, 2]`); None for regression."""
         return self.likelihood.class_probabilities(self.mean) if self.likelihood.is_classification else None
 
     def _require_classes(self, name: str) -> None:
@@ -153,9 +171,10 @@ class Predictive:
 
     @cached_property
     def confidence(self) -> tf.Tensor:
-        """The largest class probability, or raw score where scores are not normalised.
+        """The largest class probability. Under a one-vs-all likelihood, the largest unnormalised score.
 
-        `[rows]`; with several decisions a row (labels, positions), one for each. So are the entropies.
+        The shape is `[rows]`. If a row has several labels or positions, there is one value for each.
+        `entropy` and `mutual_information` have the same shape.
         """
         self._require_classes("confidence")
         scores = tf.reduce_mean(self.likelihood.class_scores(self.parameters.components), 1)
@@ -163,20 +182,27 @@ class Predictive:
 
     @cached_property
     def entropy(self) -> tf.Tensor:
-        """Of the averaged probabilities, in nats."""
+        """The total uncertainty about the class: the entropy of the averaged probabilities, in nats."""
         self._require_classes("entropy")
         return self._for_each_output(_entropy(self.class_probabilities))
 
     @cached_property
     def mutual_information(self) -> tf.Tensor:
-        """Between y and the weights (BALD): entropy of the draws' mean, less their mean entropy."""
+        """The epistemic uncertainty about the class, in nats. It is high where the draws disagree.
+
+        It is the entropy of the draws' mean minus their mean entropy, also known as BALD.
+        """
         self._require_classes("mutual_information")
         draws = self.likelihood.class_probabilities(self.draws)
         gap = _entropy(tf.reduce_mean(draws, 1)) - tf.reduce_mean(_entropy(draws), 1)
         return tf.minimum(tf.maximum(self._for_each_output(gap), 0), self.entropy)
 
     def cdf(self, y: Any) -> tf.Tensor:
-        """P(Y ≤ y) for each output, in the shape of `mean`. For regression."""
+        """Returns P(Y ≤ y) for each target of a regression, in the shape of `mean`.
+
+        Args:
+            y: the values at which to evaluate it, one for each target.
+        """
         return self._cdf_function()(self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape))
 
     def _cdf_function(self) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -184,7 +210,11 @@ class Predictive:
         return lambda y: tf.reduce_mean(self.likelihood.support.cdf(marginals, y[:, None]), 1)
 
     def quantile(self, probability: float) -> tf.Tensor:
-        """The least y with P(Y ≤ y) ≥ `probability` under the average of the draws. For regression."""
+        """Returns a quantile of each target of a regression: the least y with P(Y ≤ y) ≥ `probability`.
+
+        Args:
+            probability: between 0 and 1; 0.5 gives the median.
+        """
         if self.likelihood.is_classification:
             raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
         if not 0 < probability < 1:
@@ -198,16 +228,19 @@ class Predictive:
         )
 
     def interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
-        """The central `(lower, upper)` interval that holds y with probability `level`.
+        """Returns the central prediction interval of a regression, as `(lower, upper)`.
 
-        For counts the bounds are whole numbers and belong to it, so the probability is at least `level`.
+        For counts the bounds are whole numbers and belong to the interval, so it holds at least `level`.
+
+        Args:
+            level: the probability that the interval holds y.
         """
         if not 0 < level < 1:
             raise ValueError(f"Expected `level` between 0 and 1, such as 0.9. Received: {level!r}")
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def summary(self) -> dict[str, tf.Tensor]:
-        """What `predict` and the export return."""
+        """Returns the dict of means and uncertainties that `predict` and the exports give, as tensors."""
         names = ["mean", "variance", "epistemic_variance"]
         if self.likelihood.is_classification:
             names += ["confidence", "entropy", "mutual_information"]
@@ -221,9 +254,10 @@ def _entropy(probabilities: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(eq=False)
 class Stage(Configurable):
-    """Something fitted after training that is saved and exported with the model; see `BayesianModel.attach`.
+    """A step after the network, such as a recalibration or a decision rule; see `BayesianModel.attach`.
 
-    A stage is a registered dataclass of plain values. Its methods use TensorFlow operations only.
+    A stage is a registered dataclass of plain values, so that it is saved with the model. Its methods use
+    only TensorFlow operations, so that it is exported too.
 
     Args:
         output: for a model with several outputs, the name of the one that the stage is for.
@@ -240,7 +274,11 @@ class Stage(Configurable):
         return predictive
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
-        """Further entries for `predict` and the export, from the fully adjusted predictive."""
+        """Returns the entries that this stage adds to `predict` and the exports.
+
+        Args:
+            predictive: a `Predictive`, from `model.predictive(x)`.
+        """
         return {}
 
     def outputs_for(self, predictive: Predictive, inputs: Any) -> dict[str, tf.Tensor]:

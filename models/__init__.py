@@ -1,4 +1,7 @@
-"""Architectures that take the method as an argument and return a bare Keras network."""
+"""Ready-made networks for any method, pretrained backbones, and `convert` for a network that you have.
+
+The builders return an ordinary Keras network, to wrap in a `BayesianModel`.
+"""
 
 from bayesian_layers.models.backbone import Backbone
 from bayesian_layers.models.bert import bert, tokenizer_of

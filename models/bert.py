@@ -27,7 +27,7 @@ def bert(
     factor_spread: float = 0.05,
     **options: Any,
 ) -> keras.Model:
-    """A BERT classifier: int32 token ids `[batch, length] -> [batch, num_classes]`.
+    """Builds a text classifier on BERT: int32 token ids `[batch, length] -> [batch, num_classes]`.
 
     The encoder's last layer is named `hidden_states`. Pooling, a tanh pooler, layer normalisation and the
     method's head follow it. Every dense layer and hidden dropout is the method's, but only the pooler
@@ -71,7 +71,11 @@ def bert(
 
 
 def tokenizer_of(model: keras.Model) -> BertTokenizer:
-    """The tokenizer saved in a BERT network, or in a `BayesianModel` or ensemble of them."""
+    """Returns the `BertTokenizer` that is saved inside a BERT model.
+
+    Args:
+        model: a network from `bert`, or a `BayesianModel` or an ensemble of them.
+    """
     pending = [model]
     while pending:
         layer = pending.pop()

@@ -28,7 +28,24 @@ _ACTIVATIONS = ("gelu", "relu", "silu")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertConfig:
-    """The sizes of an encoder, under the names of Hugging Face's `config.json`. Defaults are BERT-base's."""
+    """The sizes of a BERT encoder, for `bert` with random weights. The defaults are BERT-base's.
+
+    The names are those of Hugging Face's `config.json`.
+
+    Args:
+        tokenizer: the `BertTokenizer` to save with the network.
+        vocab_size: the number of token embeddings.
+        hidden_size: the width of each token's vector.
+        num_hidden_layers: the number of transformer blocks.
+        num_attention_heads: the number of heads. It must divide `hidden_size`.
+        intermediate_size: the width of each block's feed-forward layer.
+        max_position_embeddings: the most tokens in a text.
+        type_vocab_size: the number of segment embeddings.
+        hidden_act: the activation of the feed-forward layers.
+        hidden_dropout_prob: the dropout rate after the embeddings and within each block.
+        attention_probs_dropout_prob: the dropout rate of the attention weights.
+        layer_norm_eps: the epsilon of layer normalisation.
+    """
 
     tokenizer: BertTokenizer
     vocab_size: int = 30522

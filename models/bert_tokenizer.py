@@ -59,11 +59,13 @@ def _folding(lowercase: bool, decompose: bool) -> _StringMap:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertTokenizer:
-    """Text to `[CLS] pieces... [SEP] [PAD]...` ids, by WordPiece (Devlin et al., 2019).
+    """Turns text into the token ids that `bert` takes, by WordPiece (Devlin et al., 2019).
 
-    Text is always text: the characters `[SEP]` in it do not become the special token.
+    `tokenizer_of(network)` returns a pretrained network's. Call it on a list of strings to get int32 ids,
+    laid out as `[CLS] pieces... [SEP] [PAD]...`. The characters `[SEP]` in a text do not become the special
+    token.
 
-    Attributes:
+    Args:
         vocabulary: one token a line, as in `vocab.txt`; a token's id is its line, from 0.
         lowercase: fold case, for an uncased model.
         strip_accents: read `é` as `e`.

@@ -18,9 +18,10 @@ def lenet(
     method: str | LayerFactory = "deterministic",
     **options: Any,
 ) -> keras.Model:
-    """Two 5x5 convolutions and two dense layers: `[batch, height, width, channels] -> [batch, num_classes]`.
+    """Builds LeNet-5, a classifier of small images: `[batch, height, width, channels] -> [batch, classes]`.
 
-    On 28x28x1 images and ten classes the plain network has 61,706 parameters at width 1.
+    It has two 5x5 convolutions and two dense layers. On 28x28x1 images and ten classes the plain network has
+    61,706 parameters at width 1.
 
     Args:
         input_shape: `(height, width, channels)`, or a Keras tensor to build on.

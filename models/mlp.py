@@ -18,14 +18,19 @@ def mlp(
     method: str | LayerFactory = "deterministic",
     **options: Any,
 ) -> keras.Model:
-    """ReLU layers over the flattened input: `[batch, ...] -> [batch, num_outputs]`.
+    """Builds a multi-layer perceptron with ReLU layers: `[batch, ...] -> [batch, num_outputs]`.
+
+    ```python
+    network = bl.models.mlp((8,), 3, hidden_units=(64, 64), method="rank1", ensemble_size=4)
+    model = bl.BayesianModel(network, "categorical")
+    ```
 
     Args:
-        input_shape: the shape of one example, or a Keras tensor to build on.
+        input_shape: the shape of one example, or a Keras tensor to build on. It is flattened.
         num_outputs: the number of logits or likelihood parameters.
         hidden_units: the width of each hidden layer.
-        dropout: the rate of training-only dropout after each hidden layer; with none, on the inputs.
-        method: a method's name or a `LayerFactory`.
+        dropout: the rate of training-only dropout after each hidden layer; if there is none, on the inputs.
+        method: a method's name, such as `"sngp"`, or a `LayerFactory`. See `layer_factory` for the names.
         **options: the method's options, such as `ensemble_size`.
     """
     layers = layer_factory(method, **options)

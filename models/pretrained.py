@@ -21,7 +21,7 @@ def pretrained(
     method: str | LayerFactory = "deterministic",
     **options: Any,
 ) -> keras.Model:
-    """A new head on a frozen backbone: raw images or strings -> `[batch, num_outputs]`.
+    """Builds a new head on a frozen, pretrained backbone: raw images or strings -> `[batch, num_outputs]`.
 
     Training it runs the backbone in every step, as augmentation and `"lora-ensemble"` need. Otherwise it is
     far faster to train a head on `Backbone.features`.

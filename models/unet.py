@@ -21,7 +21,9 @@ def unet(
     method: str | LayerFactory = "deterministic",
     **options: Any,
 ) -> keras.Model:
-    """A prediction for each pixel: `[batch, height, width, channels] -> [batch, height, width, num_outputs]`.
+    """Builds a U-Net, for segmentation and other predictions for each pixel.
+
+    It maps `[batch, height, width, channels]` to `[batch, height, width, num_outputs]`.
 
     Each level has two 3x3 convolutions on the way down and two on the way up. Max pooling halves the image
     between levels, and a transposed convolution doubles it again. Any height and width will do, odd ones too.

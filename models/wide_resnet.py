@@ -20,9 +20,9 @@ def wide_resnet(
     method: str | LayerFactory = "deterministic",
     **options: Any,
 ) -> keras.Model:
-    """WRN-depth-width with pre-activation blocks: `[batch, height, width, channels] -> [batch, num_classes]`.
+    """Builds a Wide-ResNet, a classifier of images: `[batch, height, width, channels] -> [batch, classes]`.
 
-    Three groups of `(depth - 4) / 6` blocks, with 16, 32 and 64 times `width` channels. A block is
+    It has three groups of `(depth - 4) / 6` blocks, with 16, 32 and 64 times `width` channels. A block is
     `x + conv(relu(norm(dropout(conv(relu(norm(x)))))))`. Members of an ensemble share batch normalisation,
     whose statistics cover the rows of all replicas.
 

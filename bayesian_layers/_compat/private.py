@@ -1,4 +1,4 @@
-"""Every use of an API that Keras or TensorFlow does not promise to keep."""
+"""Uses of APIs that Keras or TensorFlow do not promise to keep. `graphs.py` and `sublayers.py` have more."""
 
 import contextlib
 import inspect

@@ -1,4 +1,8 @@
-"""Recalibration after training. Each `fit_...` attaches a stage that is saved and exported with the model."""
+"""Recalibration and conformal prediction, for a trained model.
+
+Each `fit_...` function takes rows that the model was not trained on, and attaches a stage to the model. The
+stage then applies to every prediction, and is saved and exported with the model.
+"""
 
 from bayesian_layers.calibration.conformal import (
     ConformalIntervals,

@@ -35,10 +35,13 @@ def has_logits(predictive: Predictive) -> bool:
 @register
 @dataclasses.dataclass(eq=False)
 class Temperature(Stage):
-    """Divides logits by `temperature` (Guo et al., 2017), which keeps each draw's top class.
+    """The stage that `fit_temperature` attaches. It divides the logits by a number (Guo et al., 2017).
 
-    With `average`, the draws are pooled first, p = softmax(log(mean p) / T) (Rahaman and Thiery, 2021), which
-    keeps the top class of the model average. `draws` are still tempered one by one.
+    Args:
+        temperature: above 1 it makes the model less confident. Each draw keeps its top class.
+        average: apply it after averaging the draws, p = softmax(log(mean p) / T), which keeps the top class
+            of the average (Rahaman and Thiery, 2021). `Predictive.draws` are still scaled one by one.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     temperature: float
@@ -96,11 +99,16 @@ class _WithRawScores(Predictive):
 @register
 @dataclasses.dataclass(eq=False)
 class VarianceScale(Stage):
-    """Multiplies the variance, and each of its two parts, by `factor` (Levi et al., 2022).
+    """The stage that `fit_variance_scale` attaches. It multiplies the variance (Levi et al., 2022).
 
-    The mixture is stretched about its mean, which stays; the draws and the noise stretch with it. Counts
-    and amounts stay above zero, so for them the epistemic part grows only about as much. A count's variance
-    never falls below its mean, and a Poisson becomes a negative binomial.
+    The distribution is stretched about its mean, which stays the same. The aleatoric and epistemic parts both
+    grow by the factor. Counts and amounts must stay above zero, so for them the epistemic part grows only
+    approximately so. A count's variance never falls below its mean, and a Poisson becomes a negative
+    binomial.
+
+    Args:
+        factor: multiplies the variance.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     factor: float
@@ -127,12 +135,28 @@ def fit_temperature(
     sample_weight: Any = None,
     output: str | None = None,
 ) -> Any:
-    """Fits a `Temperature` on rows that the model was not trained on, attaches it, and returns it.
+    """Calibrates a classifier's probabilities by temperature scaling.
+
+    It attaches the `Temperature` that minimises the NLL of the given rows.
+
+    ```python
+    bl.calibration.fit_temperature(model, x_val, y_val)
+    probabilities = model.predict(x_test)["mean"]  # Now calibrated.
+    ```
+
+    Do this before fitting conformal sets or decision thresholds: it removes them, with a warning.
 
     Args:
+        model: a trained `BayesianModel`.
+        x: held-out inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
+        average: scale the average of the draws instead of each draw; see `Temperature`.
+        batch_size: how many rows to predict at a time. It does not change the result.
         sample_weight: as in `fit`. Masked and ignored targets are left out.
-        output: for a model with several outputs, the one to recalibrate. By default it is each that has
-            classes, and the result is a dict by their names.
+        output: for a model with several outputs, the one to calibrate. By default, each that has classes.
+
+    Returns:
+        The stage. For several outputs, a dict of stages by name.
     """
 
     def fit(data: Data, name: str) -> Temperature:
@@ -154,9 +178,25 @@ def fit_variance_scale(
     sample_weight: Any = None,
     output: str | None = None,
 ) -> Any:
-    """Fits a `VarianceScale` on rows that the model was not trained on, attaches it, and returns it.
+    """Calibrates a regression's error bars, by multiplying its variance by one factor.
 
-    The arguments are those of `fit_temperature`. Of several outputs, by default each regression is scaled.
+    It attaches the `VarianceScale` that minimises the NLL of the given rows.
+
+    ```python
+    bl.calibration.fit_variance_scale(model, x_val, y_val)
+    lower, upper = model.predictive(x_test).interval(0.9)
+    ```
+
+    Args:
+        model: a trained `BayesianModel`.
+        x: held-out inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
+        batch_size: how many rows to predict at a time. It does not change the result.
+        sample_weight: as in `fit`. Masked and ignored targets are left out.
+        output: for a model with several outputs, the one to calibrate. By default, each regression.
+
+    Returns:
+        The stage. For several outputs, a dict of stages by name.
     """
 
     def fit(data: Data, name: str) -> VarianceScale:

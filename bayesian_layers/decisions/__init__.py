@@ -1,4 +1,4 @@
-"""Uncertainty put to work: defer, reject, label, optimise, explore and keep learning."""
+"""Decisions under uncertainty: deferring, rejecting, active learning, optimisation and lifelong learning."""
 
 from bayesian_layers.decisions.acquisition import (
     expected_improvement,

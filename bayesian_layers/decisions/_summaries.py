@@ -1,4 +1,4 @@
-"""What the decision rules read from a `Predictive`."""
+"""The summaries of a `Predictive` that the decision rules use."""
 
 import tensorflow as tf
 

@@ -16,9 +16,14 @@ def _moments(predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
 
 
 def expected_improvement(predictive: Predictive, best: float) -> np.ndarray:
-    """E[max(f - best, 0)] = s (z Φ(z) + φ(z)) with z = (mean - best) / s, in the shape of the mean.
+    """Scores candidates by how much each is expected to exceed the best value so far (Jones et al., 1998).
 
-    f is taken as Normal with the epistemic variance s², which is exact for a GP (Jones et al. 1998).
+    The result is E[max(f - best, 0)], in the shape of the mean. f is taken as Normal with the epistemic
+    variance, which is exact for a GP.
+
+    Args:
+        predictive: the model's `Predictive` of the candidates.
+        best: the highest value found so far.
     """
     if not np.isfinite(best):
         raise ValueError(f"Expected `best` to be a finite number. Received: {best!r}")
@@ -28,7 +33,14 @@ def expected_improvement(predictive: Predictive, best: float) -> np.ndarray:
 
 
 def upper_confidence_bound(predictive: Predictive, *, deviations: float = 2.0) -> np.ndarray:
-    """mean + deviations · epistemic standard deviation, in the shape of the mean (Srinivas et al. 2010)."""
+    """Scores candidates optimistically, by their mean plus some uncertainty (Srinivas et al., 2010).
+
+    The result has the shape of the mean.
+
+    Args:
+        predictive: the model's `Predictive` of the candidates.
+        deviations: how many epistemic standard deviations to add. More explores more.
+    """
     mean, deviation = _moments(predictive)
     return mean + deviations * deviation
 
@@ -36,10 +48,19 @@ def upper_confidence_bound(predictive: Predictive, *, deviations: float = 2.0) -
 def thompson_sample(
     predictive: Predictive, *, by_row: bool = False, seed: int | np.random.Generator | None = None
 ) -> np.ndarray:
-    """One of the posterior's functions, picked at random, in the shape of the mean (Thompson 1933).
+    """Scores candidates by one draw of the posterior, picked at random (Thompson, 1933).
 
-    Take the argmax over rows to choose among candidates. For a bandit with one output for each action, pass
-    `by_row=True`, so that each context gets a function of its own, and take the argmax over outputs.
+    The result has the shape of the mean. To choose among candidates, take its argmax over the rows.
+
+    ```python
+    rewards = bl.decisions.thompson_sample(model.predictive(x_test), by_row=True)
+    actions = rewards.argmax(axis=1)  # A bandit, with one output for each action.
+    ```
+
+    Args:
+        predictive: the model's `Predictive` of the candidates or contexts.
+        by_row: pick a draw for each row, as a contextual bandit needs, instead of one for all.
+        seed: a number or a NumPy generator. By default each call picks anew.
     """
     require_predictive(predictive)
     draws = np.asarray(predictive.draws)

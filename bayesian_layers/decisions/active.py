@@ -22,16 +22,25 @@ def select_rows(
     method: Literal["entropy", "bald", "batch-bald"] = "bald",
     seed: int | None = 0,
 ) -> np.ndarray:
-    """The positions in the pool of the `count` rows most worth labelling, best first.
+    """Chooses which unlabelled rows to label next, for active learning with classes.
 
-    `entropy` ranks rows by H[y], and `bald` by I(y; w) (Houlsby et al. 2011). `batch-bald` adds rows
-    greedily to maximise I(y_1, ..., y_count; w), so that it does not pick near-copies (Kirsch et al. 2019).
-    It cannot gain more than log(draws) in all: keep `count` small, or take more draws.
+    ```python
+    chosen = bl.decisions.select_rows(model.iter_predictive(x_pool), 10, method="batch-bald")
+    ```
 
     Args:
-        pool: Predictives of classes for consecutive batches, such as `model.iter_predictive(x)`. They are
-            read once, and must come from one seed, so that a draw is the same function in each.
-        seed: For `batch-bald`, which samples the labels of its earlier picks once there are too many to list.
+        pool: the `Predictive` of the unlabelled rows, or those of consecutive batches. They are read once,
+            and must come from one seed, so that they share their draws.
+        count: how many rows to choose.
+        method: `"entropy"` ranks rows by total uncertainty, and `"bald"` by mutual information (Houlsby et
+            al., 2011). `"batch-bald"` adds rows one at a time to maximise their joint information, which
+            avoids near-copies (Kirsch et al., 2019). That cannot exceed log(draws) in all, so keep `count`
+            small or take more draws.
+        seed: for `"batch-bald"`, which samples the labels of its earlier picks once there are too many to
+            list.
+
+    Returns:
+        The chosen rows' positions in the pool, best first.
     """
     require_count(count=count)
     if method not in ("entropy", "bald", "batch-bald"):

@@ -14,13 +14,23 @@ from bayesian_layers.predictive import Predictive, Stage
 @register
 @dataclasses.dataclass(eq=False)
 class LeastCost(Stage):
-    """Takes argmin_a Σ_y p(y | x) costs[y, a]. Its outputs are `action` and that action's `cost`.
+    """A rule that takes the action with the lowest expected cost, for when some mistakes cost more.
+
+    The action is argmin_a Σ_y p(y | x) costs[y, a]. Once the rule is attached, `predict` also returns
+    `action` and its expected `cost`.
+
+    ```python
+    # Three classes. The fourth action is to ask a person.
+    model.attach(bl.decisions.LeastCost([[0, 1, 1, 0.2], [1, 0, 1, 0.2], [9, 9, 0, 0.2]]))
+    actions = model.predict(x_test)["action"]
+    ```
 
     Args:
-        costs: `[classes, actions]`, the cost of each action when a class is the truth. "Ask a person" can be
-            one more action.
-        quantile: if given, such as 0.95, an action is judged by that quantile of its expected cost over the
-            posterior draws, so it must be cheap under nearly every plausible model. 1 is the worst draw.
+        costs: `[classes, actions]`: the cost of each action when each class is the truth.
+        quantile: makes the rule cautious. With 0.95, an action is judged by that quantile of its expected
+            cost over the posterior draws, so it must be cheap under nearly every plausible model. 1 is the
+            worst draw.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     costs: Any

@@ -17,16 +17,25 @@ def _with_one_member(layer: keras.Layer) -> keras.Layer:
 
 
 class TaskEnsemble:
-    """A BatchEnsemble network with one member for each task, which forgets nothing (Wen et al. 2020).
+    """Learns tasks one after another without forgetting, with a BatchEnsemble member for each.
 
-    The first task trains the shared weights and its own member. Each later one trains only its member's
-    factors and biases, so earlier tasks' predictions stay the same, bit for bit.
+    The first task trains the shared weights and its own member. Each later task trains only its member's
+    factors and biases, so the predictions for earlier tasks stay exactly the same (Wen et al., 2020).
+
+    ```python
+    network = bl.models.mlp((8,), 3, method="batch-ensemble", ensemble_size=2)
+    tasks = bl.decisions.TaskEnsemble(network, "categorical")
+    tasks.learn(x, y, epochs=20)
+    tasks.learn(x_second, y_second, epochs=20)
+    first = tasks.model(0).predict(x_test)
+    ```
 
     Args:
-        network: Sequential or functional; its `ensemble_size` is the most tasks that it can learn.
+        network: a Sequential or functional network of BatchEnsemble layers. Its `ensemble_size` is the most
+            tasks that it can learn.
         likelihood: as for `BayesianModel`.
-        tasks: how many tasks `network` has learned already, when it is loaded from a file. A likelihood's
-            learned noise is not in that file: save `model(task)` to keep it.
+        tasks: how many tasks `network` has learned already, if it was loaded from a file. A likelihood's
+            learned noise is not in that file; save `model(task)` to keep it.
     """
 
     def __init__(self, network: keras.Model, likelihood: Any, *, tasks: int = 0) -> None:
@@ -50,9 +59,14 @@ class TaskEnsemble:
         return member
 
     def learn(self, x: Any, y: Any = None, *, optimizer: Any = "adam", **fit_options: Any) -> BayesianModel:
-        """Trains the next task and returns its model. If training fails, `network` is as it was.
+        """Trains the next task and returns its `BayesianModel`. If training fails, `network` is unchanged.
 
-        `fit_options` go to `BayesianModel.fit`. Factors bear a higher learning rate than kernels do.
+        Args:
+            x: the task's inputs, as arrays; or a data set of `(x, y)` batches.
+            y: the targets, unless `x` is a data set.
+            optimizer: a new Keras optimizer, or its name. Later tasks train only factors, which tolerate a
+                higher learning rate than kernels do.
+            **fit_options: passed to `BayesianModel.fit`, such as `epochs`.
         """
         task = self.tasks
         if task == self.capacity:
@@ -84,7 +98,11 @@ class TaskEnsemble:
         return model
 
     def model(self, task: int) -> BayesianModel:
-        """A copy of one task's member, ready to predict, save or export."""
+        """Returns a copy of one task's member as a `BayesianModel`, ready to predict, save or export.
+
+        Args:
+            task: the task's number, from 0.
+        """
         if not 0 <= task < self.tasks:
             raise ValueError(
                 f"Expected one of the {self.tasks} tasks learned so far, from 0. Received: {task!r}"

@@ -23,22 +23,28 @@ _RADII = (0.1, 0.03, 0.01, 0.003)
 
 
 class BayesianOptimizer:
-    """Finds the minimum of a costly function in few evaluations.
+    """Finds the minimum of a costly function in few evaluations, by Bayesian optimisation.
 
-        optimizer = BayesianOptimizer([(-5, 10), (0, 15)])
-        for _ in range(40):
-            x = optimizer.ask()
-            optimizer.tell(x, f(x))
-        x, y = optimizer.best
+    ```python
+    optimizer = bl.decisions.BayesianOptimizer([(-5, 10), (0, 15)])
+    for _ in range(40):
+        point = optimizer.ask()
+        optimizer.tell(point, objective(point))
+    point, value = optimizer.best
+    ```
 
-    An error in `ask` or `tell` leaves the history, `x` and `y`, as it was. To resume, `tell` it all.
+    An error in `ask` or `tell` leaves the history, `x` and `y`, as it was. To resume, `tell` a new optimizer
+    the whole history.
 
     Args:
         bounds: `(low, high)` for each input.
-        surrogate: a function from inputs `[n, d]` in the unit cube and standardised values `[n, 1]` (larger
-            is better) to a fitted `BayesianModel`. By default an exact GP with a Matérn-5/2 kernel.
-        acquisition: expected improvement, an upper confidence bound, or Thompson sampling.
-        initial_points: Sobol points to observe before the surrogate is used; by default 2 (d + 1).
+        surrogate: a function that fits and returns a `BayesianModel`. It is given inputs `[n, d]` in the unit
+            cube, and standardised values `[n, 1]` where larger is better. By default an exact GP with a
+            Matérn-5/2 kernel.
+        acquisition: `"ei"` for expected improvement, `"ucb"` for an upper confidence bound, or `"thompson"`.
+        maximize: look for the maximum instead.
+        initial_points: how many Sobol points to evaluate before the surrogate is used; by default 2 (d + 1).
+        seed: fixes those points and the search.
     """
 
     def __init__(
@@ -76,12 +82,12 @@ class BayesianOptimizer:
 
     @property
     def x(self) -> np.ndarray:
-        """The points told so far, `[n, d]`."""
+        """The points evaluated so far, `[n, d]`."""
         return self._x.copy()
 
     @property
     def y(self) -> np.ndarray:
-        """Their values, `[n]`."""
+        """The function's values at the points `x`, `[n]`."""
         return self._y.copy()
 
     @property
@@ -93,7 +99,12 @@ class BayesianOptimizer:
         return self.x[i], float(self._y[i])
 
     def tell(self, x: Any, y: Any) -> None:
-        """Records one point `[d]` and its value, or several, `[n, d]` and `[n]`."""
+        """Records the result of one evaluation, or of several.
+
+        Args:
+            x: one point `[d]`, or several `[n, d]`.
+            y: the function's value there: a number, or `[n]`.
+        """
         x, y = np.atleast_2d(np.asarray(x, np.float64)), np.asarray(y, np.float64).reshape(-1)
         if x.shape != (len(y), len(self._low)):
             raise ValueError(
@@ -111,7 +122,7 @@ class BayesianOptimizer:
         self._x, self._y = np.concatenate([self._x, x]), np.concatenate([self._y, y])
 
     def ask(self) -> np.ndarray:
-        """The next point to evaluate, `[d]`."""
+        """Returns the next point to evaluate, `[d]`."""
         explore = len(self._y) < self._initial_points or np.ptp(self._y) == 0
         unit = self._next_in_design() if explore else self._search()
         return np.clip(self._low + unit * (self._high - self._low), self._low, self._high)

@@ -55,13 +55,21 @@ class _UncertaintyThreshold(Threshold):
 
 @register
 class Deferral(_UncertaintyThreshold):
-    """Answers rows whose uncertainty is at most `threshold`, and leaves the rest to a person (Chow 1970).
+    """A rule that answers the rows the model is sure of, and leaves the rest to a person (Chow, 1970).
 
-    Its outputs are `accept`, and for classes `decision`: the class, or -1 for a deferred row.
+    Once it is attached, `predict` also returns `accept`. For classes it returns `decision` too: the class, or
+    -1 for a deferred row.
+
+    ```python
+    model.attach(bl.decisions.Deferral.fit(model.predictive(x_val), budget=0.2))
+    accepted = model.predict(x_test)["accept"]
+    ```
 
     Args:
-        score: for classes `"confidence"` (the uncertainty is 1 - confidence), `"entropy"` or
-            `"mutual_information"`; for regression `"variance"` or `"epistemic_variance"`.
+        threshold: rows whose uncertainty is at most this are answered. `fit` chooses it.
+        score: the measure of uncertainty. For classes `"confidence"` (the uncertainty is 1 - confidence),
+            `"entropy"` or `"mutual_information"`; for regression `"variance"` or `"epistemic_variance"`.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     @classmethod
@@ -75,13 +83,20 @@ class Deferral(_UncertaintyThreshold):
         score: str | None = None,
         level: float | None = None,
     ) -> Self:
-        """Picks the threshold on validation rows. On new rows the rates hold up to sampling error.
+        """Returns a rule with its threshold chosen on validation rows. Give `error_rate`, `budget` or both.
+
+        On new rows the rates hold up to sampling error, unless `level` is given.
 
         Args:
-            error_rate: defer as few rows as keep the error rate of the answered ones at most this. Needs `y`.
-            budget: defer at most this share of the rows. Alone it is used up; with `error_rate` it is a cap.
-            level: allows for that error, so that `error_rate` holds on new rows with this probability, such
-                as 0.9 (Geifman and El-Yaniv, 2017). The rows must have been used for nothing else.
+            predictive: the model's `Predictive` of the validation rows.
+            y: their labels, which `error_rate` needs.
+            error_rate: defer as few rows as possible while keeping the error rate of the answered ones at
+                most this.
+            budget: the share of the rows to defer. Together with `error_rate`, it is an upper limit.
+            score: the measure of uncertainty; by default `"confidence"` for classes and `"variance"` for
+                regression.
+            level: makes `error_rate` hold on new rows with this probability, such as 0.9 (Geifman and
+                El-Yaniv, 2017). The rows must have been used for nothing else.
         """
         require_predictive(predictive)
         _require_share(error_rate=error_rate, budget=budget)
@@ -147,19 +162,34 @@ def _mistakes(predictive: Predictive, y: Any) -> np.ndarray:
 
 @register
 class OpenSet(_UncertaintyThreshold):
-    """Says "none of the above" for rows whose uncertainty is over `threshold`. `score` is as for `Deferral`.
+    """A rule that answers "none of the above" for inputs that belong to no known class.
 
-    Its outputs are `known`, and `label`: the class, or -1 for none of them.
+    Once it is attached, `predict` also returns `known`, and `label`: the class, or -1 for none of them.
+
+    ```python
+    model.attach(bl.decisions.OpenSet.fit(model.predictive(x_val), false_alarm_rate=0.05))
+    labels = model.predict(x_test)["label"]
+    ```
+
+    Args:
+        threshold: rows whose uncertainty is above this are rejected. `fit` chooses it.
+        score: the measure of uncertainty, as in `Deferral`.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     @classmethod
     def fit(
         cls, predictive: Predictive, *, false_alarm_rate: float = 0.05, score: str = "confidence"
     ) -> Self:
-        """Picks the threshold on n validation rows of the known classes; no unknown ones are needed.
+        """Returns a rule with its threshold chosen on validation rows. No unknown inputs are needed.
 
-        It is their ceil((n + 1)(1 - rate))-th smallest score, so a new row like them is rejected with
-        probability at most `false_alarm_rate` (the conformal bound of Vovk et al. 2005).
+        Of n rows' scores, the threshold is the ceil((n + 1)(1 - rate))-th smallest: the conformal bound of
+        Vovk et al. (2005).
+
+        Args:
+            predictive: the model's `Predictive` of validation rows of the known classes.
+            false_alarm_rate: a new row like these is rejected with at most this probability.
+            score: the measure of uncertainty, as in `Deferral`.
         """
         class_probabilities(predictive, "OpenSet")
         require_level(false_alarm_rate=false_alarm_rate)

@@ -27,16 +27,26 @@ class _Recording(CallContext):
 
 @register
 class DUQ(ClassHead):
-    """zₖ = -mean((x Wₖ - eₖ)²) / (2 · length_scale²), the logarithm of class k's RBF score.
+    """An output layer that classifies by closeness to a centroid for each class, in one forward pass.
 
-    The centroid eₖ is a moving average of x Wₖ over class k's training rows. Use the `"duq"` likelihood, and
-    compile with `penalties=[DUQTraining()]`, which moves the centroids.
+    This is deterministic uncertainty quantification (van Amersfoort et al., 2020). Use it with the `"duq"`
+    likelihood and with `DUQTraining`, which moves the centroids.
+
+    ```python
+    hidden = keras.layers.Dense(64, activation="relu")
+    model = bl.BayesianModel(keras.Sequential([keras.Input((8,)), hidden, bl.distance.DUQ(3)]), "duq")
+    model.compile("adam", penalties=[bl.distance.DUQTraining()])
+    model.fit(x, y, epochs=20)
+    ```
+
+    The output for class k is the logarithm of an RBF score, -mean((x Wₖ - eₖ)²) / (2 · length_scale²). The
+    centroid eₖ is a moving average of x Wₖ over the training rows of class k.
 
     Args:
         units: the number of classes.
-        centroid_size: the width of each eₖ.
-        length_scale: of the RBF score.
-        momentum: of the moving averages.
+        centroid_size: the width of each centroid.
+        length_scale: the RBF's length scale. With a smaller one, scores fall faster with distance.
+        momentum: the momentum of the moving averages.
         seed: seeds the initial values.
     """
 
@@ -98,7 +108,7 @@ class DUQ(ClassHead):
 
 @register
 class PenaltyPoint(Layer):
-    """The identity. `DUQTraining` takes its gradient here and not at the network's inputs.
+    """Marks where `DUQTraining` takes its gradient, if not at the network's inputs. It changes nothing.
 
     Put it after preprocessing or an embedding, where features are floats of about unit scale.
     """
@@ -121,14 +131,15 @@ class PenaltyPoint(Layer):
 @register
 @dataclasses.dataclass(eq=False)
 class DUQTraining(Configurable):
-    """A penalty for `BayesianModel.compile` that moves a `DUQ` head's centroids and adds
+    """The penalty that trains a `DUQ` layer, for `BayesianModel.compile(penalties=...)`.
 
-        gradient_penalty · mean over rows of (‖∇ₓ Σₖ exp(zₖ)‖ - 1)².
+    It moves the centroids, and adds a two-sided gradient penalty that keeps the scores smooth yet sensitive
+    to the input. It costs one more forward pass.
 
-    Being two-sided, it keeps the scores smooth and yet sensitive to the input. It costs a further pass.
+        gradient_penalty · mean over rows of (‖∇ₓ Σₖ exp(zₖ)‖ - 1)²
 
     Args:
-        gradient_penalty: its weight, beside a loss that is summed over classes.
+        gradient_penalty: the weight of that term. The loss beside it is summed over classes.
     """
 
     gradient_penalty: float = 0.3

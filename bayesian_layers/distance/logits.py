@@ -38,10 +38,10 @@ class ClassHead(Layer):
 
 @register
 class DistanceLogits(ClassHead):
-    """zₖ = -‖x - wₖ‖, with a learned centre wₖ for each class, in place of a last `Dense`.
+    """An output layer whose logits are minus the distances to a learned centre for each class.
 
-    Under the `"categorical"` likelihood this is distinction maximisation (DM); under
-    `"one-vs-all-distance"`, one-vs-all DM (Padhy et al. 2020).
+    It replaces the last `Dense` layer: zₖ = -‖x - wₖ‖. With the `"categorical"` likelihood this is
+    distinction maximisation (DM). With `"one-vs-all-distance"` it is one-vs-all DM (Padhy et al., 2020).
 
     Args:
         units: the number of classes.

@@ -1,4 +1,4 @@
-"""scikit-learn estimators that take a raw table. They, and scikit-learn, are imported on first use."""
+"""scikit-learn estimators that take a raw table, and predict with uncertainty."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -40,22 +40,7 @@ _QUIET_SECONDS = 20.0
 
 
 class TableEstimator(BaseEstimator):
-    """The arguments and the fitted attributes of both estimators.
-
-    Args:
-        method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"gp"`.
-        likelihood: a name such as `"negative-binomial"`, or an object from `bl.likelihoods`. Its units are
-            set from the targets. By default `auto` chooses, and other methods take a Gaussian.
-        ensemble_size: the members of `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
-        epochs, batch_size, learning_rate: by default, chosen from the number of rows. An epoch that is
-            given is one pass over them.
-        random_state: fixes the validation rows, the initial weights and the order of the rows.
-        verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
-
-    Attributes:
-        model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
-        notes_: sentences on how the columns were read, and on what `auto` chose.
-    """
+    """The base of `BayesianRegressor` and `BayesianClassifier`, which describe its arguments."""
 
     _task: ClassVar[str]
 
@@ -89,10 +74,13 @@ class TableEstimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Trains on a pandas or Polars frame or an array, of numbers, categories, dates and gaps.
+        """Trains on a table, and returns the estimator.
 
         Args:
-            sample_weight: multiplies each row's loss. Only the weights' ratios matter.
+            X: a pandas or Polars frame, or an array. It may hold numbers, categories, dates and missing
+                values.
+            y: the targets.
+            sample_weight: multiplies each row's loss. Only the ratios between the weights matter.
         """
         self.__dict__.pop("model_", None)
         require_count(ensemble_size=self.ensemble_size, epochs=self.epochs, batch_size=self.batch_size)
@@ -151,11 +139,14 @@ class TableEstimator(BaseEstimator):
         return rows.partition([count], seed, stratify=self._task == "classification")
 
     def model_inputs(self, X: Any) -> Features:
-        """The rows as `model_` and its export take them. A frame's columns are found by name.
+        """Converts a table to the inputs that `model_` and its exports take.
+
+        Args:
+            X: new rows. A frame's columns are found by name.
 
         Returns:
-            The numbers as float32, with dates in days since 1970 and NaN for gaps. If there are categories,
-            a dict of those `"numbers"` and the `"categories"` as strings.
+            The numbers as float32, with dates in days since 1970 and NaN for missing values. If there are
+            categories, a dict of those `"numbers"` and the `"categories"` as strings.
         """
         check_is_fitted(self)
         if not hasattr(X, "columns") and len(getattr(X, "shape", ())) == 2:
@@ -167,7 +158,11 @@ class TableEstimator(BaseEstimator):
         return x
 
     def predictive(self, X: Any) -> Predictive:
-        """The whole predictive distribution of each row, with its draws and its epistemic variance."""
+        """Returns the whole `Predictive` of each row, with its draws and its epistemic variance.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
         x = self.model_inputs(X)
         return self.model_.predictive(x, batch_size=BATCH_SIZE)
 

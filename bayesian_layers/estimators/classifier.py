@@ -18,9 +18,24 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
     ```python
     classifier = bl.estimators.BayesianClassifier(random_state=0).fit(frame, labels)
     probabilities = classifier.predict_proba(new)
+    uncertainty = classifier.predictive(new).mutual_information
     ```
 
-    The arguments and attributes are those of `TableEstimator`, and `classes_` holds the sorted labels.
+    Args:
+        method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"sngp"`.
+        likelihood: a likelihood for classes, by name or as an object. By default `"categorical"`.
+            `"bernoulli"` is refused, since even two classes get an output each.
+        ensemble_size: the number of members, for `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
+        epochs: the number of passes over the rows. By default it is chosen from their number.
+        batch_size: the rows in each training step. By default it is chosen from their number.
+        learning_rate: by default it is chosen from the number of rows.
+        random_state: fixes the validation rows, the initial weights and the order of the rows.
+        verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
+
+    Attributes:
+        classes_: the sorted labels.
+        model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
+        notes_: sentences on how the columns were read, and on what `"auto"` chose.
     """
 
     _task = "classification"
@@ -44,10 +59,18 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         return len(self.classes_)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Each class's probability, `[rows, classes]`, in the order of `classes_`."""
+        """Returns each class's probability, `[rows, classes]`, in the order of `classes_`.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
         return self._summary(X)["mean"]
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class."""
+        """Returns the most probable class of each row.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
         chosen = self.predict_proba(X).argmax(1)
         return self.classes_[chosen]

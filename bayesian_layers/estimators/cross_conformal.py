@@ -1,4 +1,4 @@
-"""Conformal intervals for tables too small to give rows away."""
+"""Conformal intervals for tables too small to spare rows for calibration."""
 
 from typing import Any, Self
 
@@ -18,14 +18,20 @@ _CANDIDATES_AT_ONCE = 2**22
 
 
 class CrossConformalRegressor(RegressorMixin, BaseEstimator):
-    """Intervals with a guarantee, from rows that all train and all calibrate (CV+; Barber et al., 2021).
+    """Gives intervals with a coverage guarantee, without holding any rows out (CV+; Barber et al., 2021).
 
-    A copy of the estimator is fitted without each fold, and scored on it. If new rows are exchangeable with
-    these, coverage is about `level` in practice, and about 2 · level - 1 at worst. Each target is covered by
-    itself. The copies together make the interval, so no one `model_` holds it for an export.
+    ```python
+    regressor = bl.estimators.CrossConformalRegressor(random_state=0).fit(frame, prices)
+    lower, upper = regressor.predict_interval(new, level=0.9)
+    ```
+
+    A copy of the estimator is fitted without each fold, and scored on that fold. If new rows are exchangeable
+    with the training rows, coverage is about `level` in practice, and about 2 · level - 1 at worst. Each
+    target is covered separately. The interval needs all the copies, so there is no single `model_` to export.
 
     Args:
-        estimator: one whose `predict` takes `return_std`. By default, a `BayesianRegressor`.
+        estimator: a regressor whose `predict` takes `return_std`. By default, a `BayesianRegressor`.
+        folds: the number of folds, and so of copies to train.
         random_state: fixes the folds, and seeds the default estimator.
 
     Attributes:
@@ -38,6 +44,12 @@ class CrossConformalRegressor(RegressorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Trains a copy of the estimator for each fold, and returns this object.
+
+        Args:
+            X: the table, in any form that the estimator takes.
+            y: the targets.
+        """
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         check_consistent_length(X, y)
         template = (
@@ -53,12 +65,21 @@ class CrossConformalRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean of the copies' predictions."""
+        """Returns the mean of the copies' predictions.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
         check_is_fitted(self)
         return np.mean([copy.predict(X) for copy in self.estimators_], 0)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`. Each training row proposes an interval, and these are quantiles of their ends."""
+        """Returns the CV+ interval of each row, as `(lower, upper)`.
+
+        Args:
+            X: new rows, with the columns of the training table.
+            level: the coverage to aim for.
+        """
         check_is_fitted(self)
         require_level(level=level)
         count = sum(map(len, self._scores))

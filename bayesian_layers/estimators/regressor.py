@@ -18,10 +18,24 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
 
     ```python
     regressor = bl.estimators.BayesianRegressor(random_state=0).fit(frame, prices)
+    mean, deviation = regressor.predict(new, return_std=True)
     lower, upper = regressor.predict_interval(new, level=0.9)
     ```
 
-    The arguments and attributes are those of `TableEstimator`.
+    Args:
+        method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"gp"`.
+        likelihood: a name such as `"negative-binomial"`, or an object from `bl.likelihoods`. It is scaled to
+            the targets for you. By default `"auto"` chooses one, and other methods use a Gaussian.
+        ensemble_size: the number of members, for `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
+        epochs: the number of passes over the rows. By default it is chosen from their number.
+        batch_size: the rows in each training step. By default it is chosen from their number.
+        learning_rate: by default it is chosen from the number of rows.
+        random_state: fixes the validation rows, the initial weights and the order of the rows.
+        verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
+
+    Attributes:
+        model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
+        notes_: sentences on how the columns were read, and on what `"auto"` chose.
     """
 
     _task = "regression"
@@ -57,16 +71,24 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         return self._shaped(values + self._origins)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean, in the shape of `y`; with `return_std`, also its standard deviation.
+        """Returns the predicted mean of each row, in the shape of `y`.
 
-        The deviation is that of a new observation: it holds the noise as well as the model's own doubt.
+        Args:
+            X: new rows, with the columns of the training table.
+            return_std: also return the standard deviation of a new observation. It includes both the noise in
+                the data and the model's own uncertainty.
         """
         summary = self._summary(X)
         mean = self._decoded(summary["mean"])
         return (mean, self._shaped(np.sqrt(summary["variance"]))) if return_std else mean
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The central `(lower, upper)` interval that holds each row's target with probability `level`."""
+        """Returns the central prediction interval of each row, as `(lower, upper)`.
+
+        Args:
+            X: new rows, with the columns of the training table.
+            level: the probability that the interval holds the target.
+        """
         x = self.model_inputs(X)
         batches = [part.interval(level) for part in self.model_.iter_predictive(x, batch_size=BATCH_SIZE)]
         lower, upper = (self._decoded(np.concatenate(ends)) for ends in zip(*batches, strict=True))

@@ -1,4 +1,8 @@
-"""How good a `BayesianModel`'s uncertainty is, on test, out-of-distribution and shifted rows."""
+"""Measures how good a model's uncertainty is, on test data, shifted data and out-of-distribution inputs.
+
+The classes that are scores for out-of-distribution (OOD) detection are callable. `score(x)` returns one
+number for each row, which is higher the less the row resembles the training data.
+"""
 
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate

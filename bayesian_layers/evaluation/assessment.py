@@ -1,4 +1,4 @@
-"""One call for how good a model's uncertainty is."""
+"""`evaluate`: accuracy, calibration and out-of-distribution detection in one call."""
 
 import collections
 import dataclasses
@@ -24,15 +24,16 @@ Scores = Mapping[str, Callable[[Any], Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` found. `print` it for a table.
+    """The result of `evaluate`. Print it for a table.
 
     Attributes:
-        test: figures by name.
-        ood: for each score, its `auroc`, `aupr` and `fpr_at_95_tpr`; empty without out-of-distribution rows.
-        rows: for plots. Classes: `confidence` (the top probability), `correct` and `label`. Regression:
-            `error` (target minus mean), `variance`, and `cdf` at the target. For counts that is drawn
-            uniformly within its jump (the randomised PIT), so that it is uniform if the model is right.
-        test_scores, ood_scores: each score of each row, higher for stranger rows.
+        test: an `Estimate` for each metric, by name.
+        ood: for each score, its `auroc`, `aupr` and `fpr_at_95_tpr`. Empty without out-of-distribution rows.
+        rows: values for each row, for `bl.plots`. For classes: `confidence` (the top probability), `correct`
+            and `label`. For regression: `error` (target minus mean), `variance`, and `cdf` at the target. For
+            counts `cdf` is the randomised PIT, so that it is uniform if the model is right.
+        test_scores: each out-of-distribution score of each test row, by the score's name.
+        ood_scores: the same for the out-of-distribution rows.
     """
 
     test: dict[str, Estimate]
@@ -63,18 +64,29 @@ def evaluate(
     sample_weight: Any = None,
     output: str | None = None,
 ) -> Evaluation:
-    """Accuracy, calibration, selective risk and out-of-distribution detection, with bootstrap intervals.
+    """Measures a model's accuracy, calibration and out-of-distribution detection, with 95% intervals.
 
-    The rows are read once. Beyond a few numbers for each row, memory does not grow with them.
+    ```python
+    result = bl.evaluation.evaluate(model, x_test, y_test, ood=x_foreign)
+    print(result)
+    ece, auroc = result.test["ece"].value, result.ood["entropy"]["auroc"].value
+    ```
+
+    The rows are read once, and only a few numbers are kept for each.
 
     Args:
-        x, y: labelled test rows, as arrays, or as a data set of `(x, y)` batches.
+        model: a `BayesianModel`. Its own `samples` and `seed` set the draws.
+        x: test inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
         ood: inputs from another distribution, as arrays or a data set.
-        scores: further out-of-distribution scores by name, such as `Mahalanobis` or `ODIN` objects: functions
-            from a batch of inputs to `[rows]`, higher for stranger rows.
-        label_counts: people's votes, `[rows, classes]` in the order of the rows; adds `human_cross_entropy`.
-        seed: of the bootstrap and of `cdf`. The draws follow the model's own `samples` and `seed`.
-        sample_weight: as in `fit`, for the figures in `test`. Masked and ignored targets are left out.
+        scores: more out-of-distribution scores by name, beside those of `ood_scores`. Each is a function from
+            a batch of inputs to `[rows]`, such as a `NearestNeighbors` object.
+        label_counts: how many annotators chose each class, `[rows, classes]`, in the order of the rows. It
+            adds `human_cross_entropy`.
+        batch_size: how many rows to predict at a time.
+        resamples: the number of bootstrap resamples behind each interval.
+        seed: seeds the bootstrap, and the randomised `cdf` of counts.
+        sample_weight: as in `fit`, for the metrics in `test`. Masked and ignored targets are left out.
         output: for a model with several outputs, the name of the one to evaluate.
     """
     scored = output_name(model, output)

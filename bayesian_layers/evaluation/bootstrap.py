@@ -15,7 +15,15 @@ _ABSOLUTE_GAPS = (calibration_error.BinnedError, regression.RegressionCalibratio
 
 
 class Estimate(NamedTuple):
-    """A figure and its 95% bootstrap interval over the rows. It says nothing of other training seeds."""
+    """A metric's value with its 95% bootstrap interval. `float(estimate)` is the value.
+
+    The interval reflects the choice of test rows, not the randomness of training.
+
+    Attributes:
+        value: the metric on the rows as given.
+        low: the lower end of the interval.
+        high: the upper end of the interval.
+    """
 
     value: float
     low: float

@@ -72,12 +72,13 @@ class _AttachableScore(_FeatureScore):
         return mean_distance(self._distances, features).numpy()
 
     def attach(self, x: Any, *, false_alarm_rate: float = 0.05) -> None:
-        """Adds `ood_score` and `is_ood` to the model's `predict`, and so to its file and its exports.
+        """Adds `ood_score` and `is_ood` to the model's `predict`, its saved file and its exports.
 
-        It costs no further pass of the network. Training removes it.
+        It costs no further pass of the network. Training the model again removes it.
 
         Args:
-            x: inputs like the training rows, but not among them. No foreign ones are needed.
+            x: held-out inputs like the training rows, to set the threshold. No out-of-distribution inputs are
+                needed.
             false_alarm_rate: a new row like these is flagged with at most this probability.
         """
         require_level(false_alarm_rate=false_alarm_rate)
@@ -88,17 +89,26 @@ class _AttachableScore(_FeatureScore):
 
 
 class NearestNeighbors(_AttachableScore):
-    """The distance to the k-th nearest training row, among features of unit length (Sun et al., 2022).
+    """An OOD score: the distance from a row's features to the k-th nearest training row's (Sun et al., 2022).
 
-    The features are a pretrained backbone's, or else the inputs of the network's last layer with weights,
-    averaged over the model's draws. A deep ensemble averages its members' distances. Call the object on
-    inputs to get `[rows]` scores, or `attach` it.
+    ```python
+    score = bl.evaluation.NearestNeighbors(model, x)
+    distances = score(x_test)
+    score.attach(x_val, false_alarm_rate=0.05)
+    flagged = model.predict(x_test)["is_ood"]
+    ```
+
+    The features are a pretrained backbone's outputs, or else the inputs of the network's last layer with
+    weights. They are averaged over the draws and scaled to unit length. A deep ensemble averages its members'
+    distances.
 
     Args:
-        x: training inputs, as arrays or a data set. A random sample is kept if they have over 8 million
-            features in all.
-        k: by default one for each thousand rows kept, as in the paper, and at least 3.
+        model: a trained `BayesianModel` with one output.
+        x: training inputs, as arrays or a data set. If they have over 8 million feature values in all, a
+            random sample is kept.
+        k: which neighbour. By default one for each thousand rows kept, as in the paper, and at least 3.
         features: a Keras model from the inputs to the features, for another layer or a subclassed network.
+        batch_size: how many rows to predict at a time. It does not change the result.
     """
 
     def __init__(
@@ -120,11 +130,18 @@ class NearestNeighbors(_AttachableScore):
 
 
 class RelativeMahalanobis(_AttachableScore):
-    """The Mahalanobis distance to the nearest class, less that to all the rows (Ren et al., 2021).
+    """An OOD score for inputs that resemble the training data, such as new classes (Ren et al., 2021).
 
-    Directions that do not tell classes apart cancel, so it suits foreign inputs that resemble the training
-    rows. The covariance within classes is shrunk (Ledoit and Wolf, 2004), so there may be fewer rows than
-    features. The features and the arguments are as for `NearestNeighbors`.
+    It is the Mahalanobis distance to the nearest class, minus that to all the training rows. Directions that
+    do not separate the classes cancel. The covariance within classes is shrunk (Ledoit and Wolf, 2004), so
+    there may be fewer rows than features. The features are those of `NearestNeighbors`.
+
+    Args:
+        model: a trained `BayesianModel` for classes.
+        x: training inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the labels, unless `x` is a data set.
+        features: a Keras model from the inputs to the features, for another layer or a subclassed network.
+        batch_size: how many rows to predict at a time.
     """
 
     def __init__(
@@ -186,14 +203,19 @@ def _whitening(covariance: np.ndarray) -> np.ndarray:
 
 
 class Mahalanobis(_FeatureScore):
-    """min_k (f - m_k)' S^+ (f - m_k): the squared distance to the nearest class (Lee et al., 2018).
+    """An OOD score: the squared Mahalanobis distance to the nearest class's features (Lee et al., 2018).
 
-    f is a row's features, as in `NearestNeighbors`; m_k is a class's mean and S the covariance within
-    classes. A regression is one class. Call the object on inputs to get `[rows]` scores.
+    The score is min_k (f - m_k)ᵀ S⁺ (f - m_k), where m_k is a class's mean and S the covariance within
+    classes. f is a row's features as in `NearestNeighbors`, but not scaled to unit length. A regression
+    counts as one class.
 
     Args:
-        x, y: training rows, as arrays or a data set; they are read once, in flat memory.
+        model: a trained `BayesianModel` with one output.
+        x: training inputs, as arrays; or a data set of `(x, y)` batches. They are read once, and not kept.
+        y: the targets, unless `x` is a data set.
         features: a Keras model from the inputs to f, for another layer or a subclassed network.
+        samples: the number of draws over which the features are averaged.
+        batch_size: how many rows to predict at a time.
     """
 
     def __init__(

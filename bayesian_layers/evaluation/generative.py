@@ -23,16 +23,20 @@ from bayesian_layers.model.outputs import checked_output, output_mask
 
 
 class NegativeLogDensity:
-    """-log p(x) in nats, by importance sampling from the encoder (Burda et al., 2016).
+    """An OOD score from a variational autoencoder: -log p(x) in nats. It needs no labels.
+
+    The density is estimated by importance sampling from the encoder (Burda et al., 2016):
 
         p(x) ≈ the mean over draws of p(x | z) p(z) / q(z | x),    z ~ q(z | x)
 
     With one draw it averages to the negative ELBO, and more draws bring it down towards the exact value.
     Inputs that are simpler than the training data can score lower than that data (Nalisnick et al., 2019a).
-    Call the object on inputs to get `[rows]` scores.
+    `LikelihoodRatio` and `Typicality` address that.
 
     Args:
+        model: a `BayesianModel` with a `bl.LatentGaussian` layer, trained to predict its own input.
         samples: the number of draws; by default the model's.
+        batch_size: how many rows to predict at a time. It does not change the result.
     """
 
     def __init__(
@@ -67,14 +71,16 @@ class NegativeLogDensity:
 
 
 class LikelihoodRatio:
-    """log p_background(x) - log p(x) (Ren et al., 2019). What is easy for any model to predict cancels.
+    """An OOD score from two autoencoders: log p_background(x) - log p(x) (Ren et al., 2019).
 
-    Call the object on inputs to get `[rows]` scores.
+    What is easy for any model to predict, such as a blank background, cancels.
 
     Args:
+        model: an autoencoder, as in `NegativeLogDensity`.
         background: a second autoencoder, trained on the same rows with a share of their entries replaced by
             random values. It learns their general statistics, but less of their structure.
-        samples: as in `NegativeLogDensity`, for each of the two.
+        samples: the number of draws for each of the two; by default each model's own.
+        batch_size: how many rows to predict at a time. It does not change the result.
     """
 
     def __init__(
@@ -96,16 +102,19 @@ class LikelihoodRatio:
 
 
 class Typicality:
-    """|-log p(x) - H|, which flags rows that are too likely as well (Nalisnick et al., 2019b).
+    """An OOD score from an autoencoder that flags rows that are too likely, as well as too unlikely.
 
-    Call the object on inputs to get `[rows]` scores.
+    The score is |-log p(x) - H|, where H is the mean of -log p over the training rows (Nalisnick et al.,
+    2019b).
 
     Args:
-        x: training rows, as arrays or a data set.
-        samples: as in `NegativeLogDensity`.
+        model: an autoencoder, as in `NegativeLogDensity`.
+        x: training inputs, as arrays or a data set.
+        samples: the number of draws; by default the model's.
+        batch_size: how many rows to predict at a time. It does not change the result.
 
     Attributes:
-        entropy: H, the mean of -log p over the training rows.
+        entropy: H.
     """
 
     def __init__(
@@ -115,7 +124,12 @@ class Typicality:
         self.entropy = float(self._density(x).mean())
 
     def __call__(self, x: Any, *, group_size: int = 1) -> np.ndarray:
-        """With a `group_size`, one score for each run of that many rows, from the mean of their -log p."""
+        """Returns the score of each row, or of each group of rows.
+
+        Args:
+            x: the inputs, as arrays or a data set.
+            group_size: score each run of this many rows together, from the mean of their -log p.
+        """
         require_count(group_size=group_size)
         values = self._density(x)
         if len(values) % group_size:

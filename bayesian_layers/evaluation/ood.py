@@ -17,16 +17,21 @@ from bayesian_layers.predictive import Predictive
 
 
 def ood_scores(predictive: Predictive) -> dict[str, np.ndarray]:
-    """Every score that can be read off this predictive, each `[rows]` and averaged over a row's outputs.
+    """Returns the out-of-distribution scores that need only a model's predictions, by name.
 
-    | name | value | for |
+    Each is `[rows]`, averaged over a row's outputs, and higher for rows unlike the training data.
+
+    | Name | Value | Given for |
     |---|---|---|
     | `confidence` | 1 - confidence | classes |
-    | `entropy`, `mutual_information` | as in `Predictive` | classes; the latter if the draws differ |
+    | `entropy`, `mutual_information` | as in `Predictive` | classes; the latter with several draws |
     | `energy` | -logsumexp(logits) (Liu et al., 2020) | the categorical likelihood |
-    | `dempster_shafer` | K / (K + sum exp(logits)) (Sensoy et al., 2018) | the same |
-    | `variance`, `epistemic_variance` | as in `Predictive` | regression; the latter if the draws differ |
+    | `dempster_shafer` | K / (K + sum exp(logits)) (Sensoy et al., 2018) | the categorical likelihood |
+    | `variance`, `epistemic_variance` | as in `Predictive` | regression; the latter with several draws |
     | `gp_variance` | the variance of a GP head's outputs | networks that end in one |
+
+    Args:
+        predictive: a `Predictive`, from `model.predictive(x)`.
     """
     parameters = predictive.parameters
     is_random = parameters.draws.shape[1] > 1
@@ -52,10 +57,17 @@ def _for_each_row(values: tf.Tensor, mask: tf.Tensor | None = None) -> np.ndarra
 
 
 class ODIN:
-    """1 - max p(x + epsilon sign(grad_x log max p(x))), at a high temperature (Liang et al., 2018).
+    """An OOD score for a classifier: its uncertainty after a small step that raises its confidence.
 
-    `epsilon` is in the inputs' units; the paper's 0.0014 is for pixels from 0 to 1. Only float inputs
-    move. Call the object on inputs to get `[rows]` scores.
+    The score is 1 - max p(x + epsilon · sign(∇ₓ log max p(x))), at a high temperature (Liang et al., 2018).
+    Only floating-point inputs are moved.
+
+    Args:
+        model: a trained `BayesianModel` for classes.
+        temperature: divides the logits.
+        epsilon: the size of the step, in the inputs' units. The paper's 0.0014 is for pixels from 0 to 1.
+        samples: the number of draws.
+        batch_size: how many rows to predict at a time. It does not change the result.
     """
 
     def __init__(

@@ -18,10 +18,17 @@ Figures = dict[str, Estimate]
 
 @dataclasses.dataclass(frozen=True)
 class ShiftEvaluation:
-    """Means over sets of `accuracy`, `nll` and `ece`; for regression, of `rmse`, `nll` and `coverage_90`.
+    """The result of `evaluate_shift`.
 
-    Over the 15 corruptions and 5 severities, those of `mean` are the cA, cNLL and cECE of the literature.
-    A small set's ECE is high by chance alone, so `pooled` has the figures of all the sets' rows together.
+    The metrics are `accuracy`, `nll` and `ece`; for regression, `rmse`, `nll` and `coverage_90`.
+
+    Attributes:
+        mean: an `Estimate` of each metric, averaged over all the sets. Over the 15 corruptions and 5
+            severities, these are the cA, cNLL and cECE of the literature.
+        by_severity: the same for each severity.
+        by_corruption: the same for each corruption.
+        pooled: each metric on all the sets' rows together. A small set's ECE is high by chance alone, and
+            this one is not.
     """
 
     mean: Figures
@@ -38,10 +45,22 @@ def evaluate_shift(
     seed: int = 0,
     output: str | None = None,
 ) -> ShiftEvaluation:
-    """Scores each of `sets`, such as `bl.shift.corrupted_sets(x, y)` or `bl.shift.published_sets(name)`.
+    """Measures how accuracy and calibration hold up on shifted test sets (Ovadia et al., 2019).
 
-    Each is a name, a severity, and a data set or iterator of `(x, y)` batches. The bootstrap takes row i of
-    every set to be the same picture, and resamples its copies together. `output` names one of several.
+    ```python
+    result = bl.evaluation.evaluate_shift(model, bl.shift.corrupted_sets(images, labels))
+    worst = result.by_severity[5]["accuracy"]
+    ```
+
+    The bootstrap takes row i of every set to be the same picture, and resamples its copies together.
+
+    Args:
+        model: a `BayesianModel`.
+        sets: the shifted sets, such as those from `bl.shift.corrupted_sets`. Each is a name, a severity, and
+            a data set or iterator of `(x, y)` batches.
+        resamples: the number of bootstrap resamples behind each interval.
+        seed: seeds the bootstrap.
+        output: for a model with several outputs, the name of the one to evaluate.
     """
     name = output_name(model, output)
     require_count(resamples=resamples)

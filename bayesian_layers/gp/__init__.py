@@ -1,4 +1,4 @@
-"""Gaussian processes: exact, sparse and deep, and what can be done to a trained SNGP head."""
+"""Gaussian processes (GPs): exact, sparse and deep, and tools for a trained SNGP head."""
 
 from bayesian_layers.gp.deep import DeepGPLayer, deep_network
 from bayesian_layers.gp.exact import ExactGP

@@ -48,7 +48,7 @@ class GaussianProcessLayer(Layer):
 
     @property
     def covariance(self) -> Kernel:
-        """The kernel, with its present `length_scale` and `amplitude`."""
+        """The layer's kernel, with its current `length_scale` and `amplitude`."""
         return self.random_features.covariance
 
     def build(self, input_shape: Shape) -> None:

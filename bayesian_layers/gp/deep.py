@@ -19,18 +19,22 @@ from bayesian_layers.posteriors.base import read
 
 @register
 class DeepGPLayer(VariationalGP):
-    """f(x) = φ(x; Ω) v, one layer of a deep GP (Cutajar et al. 2017). Stack as many as you like.
+    """One layer of a deep Gaussian process, approximated by random features (Cutajar et al., 2017).
 
-    φ are the kernel's random features. Training is doubly stochastic, over mini-batches and over draws of
-    each layer's outputs, and learns the kernel's hyperparameters as well.
+    `deep_network` stacks them for you. The layer computes f(x) = φ(x; Ω) v, where φ are the kernel's random
+    features with frequencies Ω. Training samples both mini-batches and each layer's outputs, and learns the
+    kernel's hyperparameters as well.
 
     Args:
         units: the number of outputs, each a GP.
-        num_features: the width of φ.
+        num_features: the number of random features.
         kernel: a name or an object from `bl.kernels`.
         frequencies: `"fixed"`, one draw of Ω from its prior; `"variational"`, Ω = loc + scale · ε under a KL
             to that prior, with ε drawn at each call; or `"variational-fixed"`, the same with ε drawn once.
-        posterior, initial_scale: as in `VariationalGP`. The paper's posterior is `"diagonal"`.
+        posterior: `"full"`, one full covariance of v that the outputs share; or `"diagonal"`, as in the
+            paper, which is cheaper but whose variance does not grow away from the data.
+        initial_scale: the standard deviation of v at the start of training.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(
@@ -88,15 +92,17 @@ def deep_network(
     kernel: Any = "rbf",
     **options: Any,
 ) -> keras.Model:
-    """A stack of `DeepGPLayer`s, for a `BayesianModel`: `[rows, ...] -> [rows, num_outputs]`.
+    """Builds a deep Gaussian process: a stack of `DeepGPLayer`s, to wrap in a `BayesianModel`.
 
     Args:
         input_shape: the shape of one row, or a Keras tensor to build on, such as the features of a
-            convolutional network (Tran et al. 2019). It is flattened.
+            convolutional network (Tran et al., 2019). It is flattened.
+        num_outputs: the number of logits or likelihood parameters.
         hidden_units: the number of GPs in each hidden layer.
-        feed_forward: whether every layer also sees the input, so that depth cannot collapse distant inputs.
-        kernel: each layer gets a copy.
-        **options: of `DeepGPLayer`. A `seed` goes up by one for each layer.
+        feed_forward: whether every layer also sees the input, so that depth cannot map distant inputs
+            together.
+        kernel: a name or an object from `bl.kernels`. Each layer gets a copy.
+        **options: those of `DeepGPLayer`. A `seed` goes up by one for each layer.
     """
     first = input_shape if isinstance(input_shape, keras.KerasTensor) else keras.Input(tuple(input_shape))
     x = flat = first if len(first.shape) == 2 else keras.layers.Flatten()(first)

@@ -37,26 +37,30 @@ def require_small(rows: int) -> None:
 
 @register
 class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
-    """f ~ GP(m, k), conditioned by `BayesianModel.fit_posterior(x, y)` (Rasmussen and Williams 2006).
+    """An exact Gaussian process, as a layer that stores its training rows. It suits small data sets.
 
-        mean(x) = m(x) + k(x, X) C⁻¹ (y - m(X)),   variance(x) = k(x, x) - k(x, X) C⁻¹ k(X, x),
+    `bl.gp.regression` and `bl.gp.classification` build and fit one in a single call. In your own network,
+    `BayesianModel.fit_posterior(x, y)` conditions it on the data (Rasmussen and Williams, 2006):
 
-    with C = k(X, X) + noise² / sample_weight, in float64. The same call sets whatever of the kernel and the
-    noise is not fixed, by marginal likelihood. Draws are pathwise (Wilson et al. 2020): a prior function
-    from random features, corrected by the data, and rescaled to the exact variance.
+        mean(x) = m(x) + k(x, X) C⁻¹ (y - m(X)),   variance(x) = k(x, x) - k(x, X) C⁻¹ k(X, x)
 
-    Classes are regressed on their centred indicators, and f is multiplied by the one factor that gives the
-    best leave-one-out likelihood as logits. Outside a `BayesianModel` the layer returns the mean.
-    Above random layers, such as dropout, X and the variance take the inputs with that noise off.
+    Here C = k(X, X) + noise² / sample_weight, in float64. The same call sets the kernel's hyperparameters and
+    the noise by marginal likelihood, unless they are fixed. Draws are pathwise (Wilson et al., 2020): a prior
+    function from random features, corrected by the data, and rescaled to the exact variance.
+
+    For classes it regresses on centred one-hot labels, and scales the result into logits by leave-one-out
+    likelihood. Outside a `BayesianModel` the layer returns the mean. After random layers, such as dropout, X
+    and the variance are computed with their noise off.
 
     Args:
         units: the number of outputs, which share the kernel and the noise.
         capacity: the most training rows that it can hold, up to 5,000. Fewer can be fitted without retracing.
         kernel: a name or an object from `bl.kernels`.
-        mean: `"zero"`; `"constant"` or `"linear"`, fitted by generalised least squares; or a Keras layer or
-            model from `[rows, width]` to `[rows, units]`.
+        mean: the mean function m. `"zero"`; `"constant"` or `"linear"`, fitted by generalised least squares;
+            or a Keras layer or model from `[rows, width]` to `[rows, units]`.
         tuning_rows: the size of the random subset on which hyperparameters are chosen.
-        num_features: of the draws' prior functions. Means, variances and densities do not depend on it.
+        num_features: the number of random features behind the draws. Means, variances and densities do not
+            depend on it.
         seed: seeds those features.
     """
 

@@ -33,21 +33,30 @@ def _fitted(x: Any, y: Any, units: int, likelihood: Any, options: dict[str, Any]
 
 
 def regression(x: Any, y: Any, *, noise: float | None = None, **options: Any) -> BayesianModel:
-    """An exact GP fitted to `x`, `[rows, width]`, and `y`, `[rows]` or `[rows, outputs]`, in their own units.
+    """Fits an exact Gaussian process to up to 5,000 rows, and returns it as a `BayesianModel`.
+
+    ```python
+    model = bl.gp.regression(x, y, kernel="matern52")
+    lower, upper = model.predictive(x_test).interval(0.9)
+    ```
 
     Args:
-        noise: its standard deviation; by default, by marginal likelihood.
-        **options: of `ExactGP`, such as `kernel`, `mean` and `capacity`.
+        x: the inputs, `[rows, width]`. They need no scaling.
+        y: the targets, `[rows]` or `[rows, outputs]`, in their own units.
+        noise: the noise's standard deviation. By default it is chosen by marginal likelihood.
+        **options: those of `ExactGP`, such as `kernel`, `mean` and `capacity`.
     """
     return _fitted(x, y, np.shape(y)[1] if np.ndim(y) > 1 else 1, Gaussian(noise), options)
 
 
 def classification(x: Any, y: Any, *, num_classes: int | None = None, **options: Any) -> BayesianModel:
-    """An exact GP fitted to `x`, `[rows, width]`, and class numbers or one-hot labels `y`.
+    """Fits an exact Gaussian-process classifier to up to 5,000 rows, and returns it as a `BayesianModel`.
 
     Args:
-        num_classes: their number; by default, from `y`.
-        **options: of `ExactGP`, such as `kernel`.
+        x: the inputs, `[rows, width]`.
+        y: class numbers or one-hot labels.
+        num_classes: the number of classes; by default it is read from `y`.
+        **options: those of `ExactGP`, such as `kernel`.
     """
     if num_classes is None:
         labels = np.asarray(y)
@@ -60,7 +69,15 @@ def classification(x: Any, y: Any, *, num_classes: int | None = None, **options:
 def prior_draws(
     kernel: Any, x: Any, *, samples: int = 32, seed: int = 0, num_features: int = 1024
 ) -> np.ndarray:
-    """Functions from GP(0, kernel) at the rows of `x`, `[rows, samples]`. A seed fixes the functions."""
+    """Draws functions from a GP prior, to see what a kernel assumes. The result is `[rows, samples]`.
+
+    Args:
+        kernel: a name or an object from `bl.kernels`.
+        x: where to evaluate the functions, `[rows, width]`.
+        samples: the number of functions.
+        seed: fixes the functions.
+        num_features: the number of random features that approximate them.
+    """
     require_count(samples=samples)
     layer = RandomFourierFeatures(num_features, kernel=kernel, seed=seed, dtype="float32")
     layer.build(_shape_of(x))

@@ -1,4 +1,4 @@
-"""What can be done to a trained model that ends in a `RandomFeatureGaussianProcess`."""
+"""Tools for a trained model that ends in a `RandomFeatureGaussianProcess`."""
 
 import contextlib
 import math
@@ -39,14 +39,19 @@ def _heads(model: BayesianModel) -> list[RandomFeatureGaussianProcess]:
 def fit_mean_field_factor(
     model: BayesianModel, x: Any, y: Any = None, *, bounds: tuple[float, float] = (0.01, 1000.0)
 ) -> float:
-    """Sets the head's mean-field factor to the one with the lowest NLL on held-out rows, and returns it.
+    """Calibrates an SNGP, by choosing the mean-field factor with the lowest NLL on held-out rows.
 
-    The factor multiplies the variance of f by factor / (π/8), so it also serves sampled prediction and
-    regression. It is saved with the model, and training again undoes it. Attached stages are ignored.
+    The factor multiplies the head's variance by factor / (π/8), so it also works for sampled prediction and
+    for regression. It is saved with the model, and training again resets it. Attached stages are ignored.
 
     Args:
-        x, y: validation rows, as arrays or a data set.
+        model: a trained `BayesianModel` that ends in a `RandomFeatureGaussianProcess`.
+        x: validation inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
         bounds: the smallest and the largest factor allowed.
+
+    Returns:
+        The factor, which has been set on the head.
     """
     require_one_output(model, "`fit_mean_field_factor`")
     heads, likelihood = _heads(model), model.likelihood
@@ -95,10 +100,16 @@ def fit_mean_field_factor(
 
 
 def update_posterior(model: BayesianModel, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
-    """Takes new rows into the GP head's posterior, without the old rows and without training.
+    """Updates an SNGP's head with new rows, without the old rows and without training.
 
-    The present posterior acts as the prior. With targets its mode moves too; without, only the variance
-    falls. The layers below the head stay as they are. The new rows' features are held in memory.
+    The current posterior acts as the prior. The layers below the head do not change. The new rows' features
+    are held in memory.
+
+    Args:
+        model: a trained `BayesianModel` that ends in a `RandomFeatureGaussianProcess`.
+        x: the new inputs, as arrays or a data set.
+        y: their targets. With them the predictions move too; without them only the variance falls.
+        sample_weight: as in `fit`.
     """
     heads = _heads(model)
     require_fitted(model)

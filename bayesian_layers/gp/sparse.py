@@ -19,21 +19,34 @@ JITTER = 1e-6  # As a share of the prior variance.
 
 @register
 class SparseGP(VariationalGP):
-    """A GP summarised by its values at learned inducing points Z (Titsias 2009; Hensman et al. 2015).
+    """A sparse variational Gaussian process, for large data sets and any likelihood.
+
+    It summarises the data at M learned inducing points Z (Titsias, 2009; Hensman et al., 2015), and trains in
+    mini-batches like any other layer.
+
+    ```python
+    layer = bl.gp.SparseGP(1, num_inducing=64)
+    layer.adapt(x)
+    model = bl.BayesianModel(keras.Sequential([keras.Input((8,)), layer]), "gaussian")
+    model.compile(keras.optimizers.Adam(0.01))
+    model.fit(x, y, epochs=20)
+    ```
 
     With LLᵀ = k(Z, Z), ψ(x) = k(x, Z) L⁻ᵀ and q(v) = N(m, S):
 
-        mean(x) = ψ m,   variance(x) = ψ S ψᵀ + k(x, x) - ψψᵀ.
+        mean(x) = ψ m,   variance(x) = ψ S ψᵀ + k(x, x) - ψψᵀ
 
-    It trains in mini-batches under any likelihood; a step costs O(rows · M² + M³) for M points, in float64.
-    Draws are pathwise (Wilson et al. 2020).
+    A step costs O(rows · M² + M³), in float64. Draws are pathwise (Wilson et al., 2020).
 
     Args:
         units: the number of outputs, which share the kernel and Z.
         num_inducing: M. Z starts from N(0, I), which suits standardised inputs; `adapt` moves it to the data.
         kernel: a name or an object from `bl.kernels`.
-        num_features: of the draws' prior functions. Training, means and variances do not depend on it.
-        posterior, initial_scale: as in `VariationalGP`.
+        num_features: the number of random features behind the draws. Training, means and variances do not
+            depend on it.
+        posterior: `"full"`, one full covariance S that the outputs share; or `"diagonal"`, which is cheaper.
+        initial_scale: the standard deviation of q(v) at the start of training.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(
@@ -62,9 +75,12 @@ class SparseGP(VariationalGP):
         self.build_weights(self.num_inducing)
 
     def adapt(self, x: Any) -> None:
-        """Puts Z at the k-means centres of `x`, `[rows, width]`: a sample of this layer's own inputs.
+        """Places the inducing points at the k-means centres of the data. Call it before training.
 
-        Distances are measured in the kernel's present length scales.
+        Distances are measured in the kernel's current length scales.
+
+        Args:
+            x: a sample of this layer's own inputs, `[rows, width]`.
         """
         from sklearn.cluster import KMeans
 

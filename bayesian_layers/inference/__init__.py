@@ -1,4 +1,7 @@
-"""Posteriors over the weights of a plain Keras network. Each one ends in a new `BayesianModel`."""
+"""Ways to get a posterior for an ordinary Keras network. Each returns a new `BayesianModel`.
+
+Here a plain model is a `BayesianModel` whose network has only ordinary Keras layers.
+"""
 
 from bayesian_layers.inference._collector import SampleCollector
 from bayesian_layers.inference._distill import distill

@@ -1,4 +1,4 @@
-"""Callbacks that watch the weights during `fit`."""
+"""Callbacks that record the weights during `fit`."""
 
 from typing import Any
 
@@ -65,21 +65,29 @@ class Collector(keras.callbacks.Callback):
         return {id(v): part.reshape(len(flat), *v.shape) for v, part in zip(variables, parts, strict=True)}
 
     def get_state(self) -> State:
+        """Returns what the callback has recorded, as a dict of arrays to keep in a checkpoint."""
         return {"counts": np.array([self._visits, self._last_visit]), "kept": np.array(self._kept)}
 
     def set_state(self, state: State) -> None:
+        """Restores what the callback had recorded, to resume training.
+
+        Args:
+            state: the result of `get_state`.
+        """
         self._visits, self._last_visit = map(int, state["counts"])
         self._kept = list(state["kept"])
 
 
 class SampleCollector(Collector):
-    """Keeps the iterates of `SGLD` or `CyclicalSGHMC`, in the host's memory.
+    """A callback that keeps the weights that `SGLD` or `CyclicalSGHMC` visit, as posterior samples.
+
+    The samples are held in the host's memory. See `SGLD` for an example.
 
     Args:
-        burn_in: steps before the first sample.
-        thin: steps between samples.
-        max_samples: beyond this, every second sample is dropped and the spacing doubles, so that those kept
-            always span the whole run.
+        burn_in: the number of steps before the first sample.
+        thin: the number of steps between samples.
+        max_samples: the most samples to keep. Beyond this, every second one is dropped and the spacing
+            doubles, so that those kept always span the whole run.
     """
 
     def __init__(self, *, burn_in: int = 0, thin: int = 100, max_samples: int = 32) -> None:
@@ -97,12 +105,12 @@ class SampleCollector(Collector):
             self._kept.append(weights)
 
     def posterior(self, x: Any = None, *, likelihood: Any = None) -> BayesianModel:
-        """The model that averages over the samples.
+        """Returns a `BayesianModel` that averages over the samples.
 
         Args:
             x: training inputs, from which each sample's batch-normalisation statistics are computed anew.
-                Without them it has the moving averages of the step at which it was taken.
-            likelihood: needed if a bare network was trained.
+                Without them, a sample has the moving averages of the step at which it was taken.
+            likelihood: needed if what was trained was not a `BayesianModel`.
         """
         model, samples = self._source(likelihood), self._samples(np.stack(self._kept))
         return posterior_from(model, samples if x is None else with_own_statistics(model, samples, x))

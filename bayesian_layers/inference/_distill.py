@@ -31,11 +31,11 @@ _TARGET_SAMPLES = 8
 
 
 class Lesson(NamedTuple):
-    """What a model says of some rows, for one output.
+    """A model's predictions for some rows and one output, which the student is trained to match.
 
     Attributes:
-        epistemic: the mutual information for classes, and else the epistemic variance.
-        samples: of the target, `[rows, some, ...]`; none where the mean and variance say all.
+        epistemic: the mutual information for classes, and otherwise the epistemic variance.
+        samples: of the target, `[rows, some, ...]`; empty where the mean and variance are enough.
         weight: 0 at padding.
     """
 
@@ -59,21 +59,34 @@ def distill(
     validation_data: Any = None,
     seed: int = 0,
 ) -> BayesianModel:
-    """Trains one plain network to predict as `teacher` does, its epistemic uncertainty included.
+    """Trains one plain network to imitate a `BayesianModel`, so that uncertainty costs one forward pass.
 
-    The student has a head that gives a centre and a spread, so its draws cost no further pass. Its
-    `network.diagnostics` compare it with the teacher on rows that it has not seen: `kl`, the divergence of
-    its prediction; `rank_correlation`, of the epistemic parts; and for classes `agreement`, on the top one.
+    The student returns the same keys as the teacher, including the epistemic uncertainty. Its last layer
+    predicts a centre and a spread, so its draws cost no further pass.
+
+    ```python
+    features = keras.Sequential([keras.Input((8,)), keras.layers.Dense(128, activation="relu")])
+    student = bl.inference.distill(model, features, x)
+    print(student.network.diagnostics)
+    ```
+
+    The diagnostics compare it with the teacher on rows that it has not seen. `kl` is the divergence between
+    their predictions, `rank_correlation` that of their epistemic uncertainties, and for classes `agreement`
+    is the share of rows with the same top class.
 
     Args:
-        network: plain layers from the teacher's inputs to features, without a last layer. It is trained.
+        teacher: the model to imitate.
+        network: ordinary Keras layers from the teacher's inputs to features, without an output layer. It is
+            trained in place.
         x: inputs like those that the student will meet. They need no labels, and are held in memory.
-        epochs: passes over those rows and the perturbed ones.
-        perturbed_rows: how many rows to add between and around them. By default 100,000 if they fit in
-            400 MB, and never fewer than there are real ones.
-        noise: how far around, in each column's standard deviations.
+        epochs: the number of passes over those rows and the perturbed ones.
+        batch_size: the rows in each training step.
+        learning_rate: Adam's initial rate. It falls along a cosine.
+        perturbed_rows: how many synthetic rows to add between and around the real ones. By default 100,000 if
+            they fit in 400 MB, and never fewer than there are real ones.
+        noise: how far from the real rows they reach, in each column's standard deviations.
         validation_data: inputs for the diagnostics. By default a tenth of `x`, up to 1,000 rows, is held out.
-        seed: of the held-out rows, the perturbations and the order of training.
+        seed: fixes the held-out rows, the perturbations and the order of training.
     """
     require_count(epochs=epochs, batch_size=batch_size, perturbed_rows=perturbed_rows or None)
     require_positive(learning_rate=learning_rate, noise=noise or None)

@@ -40,23 +40,39 @@ def hmc(
     batch_size: int = 2048,
     seed: int = 0,
 ) -> BayesianModel:
-    """Samples the posterior of a plain model, which is left as it is, with gradients over all the rows.
+    """Samples a small network's posterior by Hamiltonian Monte Carlo. It is slow, but a good reference.
 
-    The result averages over `chains · draws` samples, and its `network.diagnostics` holds `r_hat`,
-    `effective_samples`, `acceptance`, `divergences` and `step_size`. A warning says when they are poor.
+    Every gradient is over all the rows. By default it uses the No-U-Turn sampler (NUTS).
+
+    ```python
+    plain = bl.BayesianModel(bl.models.mlp((8,), 1, hidden_units=(16,)), "gaussian")
+    posterior = bl.inference.hmc(plain, x, y)
+    print(posterior.network.diagnostics)
+    ```
+
+    The result averages over `chains · draws` samples. Its diagnostics are `r_hat`, `effective_samples`,
+    `acceptance`, `divergences` and `step_size`. A warning says when they are poor.
 
     Args:
-        x, y: the training rows, as arrays or a finite data set. They are held in memory.
-        warmup: iterations that are thrown away, while dual averaging tunes each chain's step size.
-        draws, thin: each chain keeps `draws` samples, `thin` iterations apart.
-        leapfrog_steps: a trajectory's length. By default NUTS chooses it, up to 2 ** `max_tree_depth`.
+        model: a plain `BayesianModel`, trained or not. It is not changed.
+        x: training inputs, as arrays; or a finite data set of `(x, y)` batches. They are held in memory.
+        y: the targets, unless `x` is a data set.
+        chains: the number of independent chains.
+        warmup: the number of iterations to discard, during which each chain's step size is tuned.
+        draws: the number of samples that each chain keeps; at least 4.
+        thin: the number of iterations between those samples.
+        leapfrog_steps: a fixed length for each trajectory, in place of NUTS.
+        max_tree_depth: NUTS takes at most 2 to this power steps in a trajectory.
+        target_acceptance: the acceptance rate that tuning aims for. Raise it if trajectories diverge.
         temperature: 1 samples the posterior, and less a sharper one.
-        prior_scale: of the Normal prior on every weight; by default `prior_gain` · sqrt(2 / fan-in) for
-            kernels, else 1.
-        prior_gain: by default 3 for classes, and 1 for numbers.
-        jitter: chains start at the model's weights, plus noise of this many prior scales at a gain of 1.
-        monitor: inputs at whose predictions convergence is judged; by default, some training rows.
-        batch_size: rows in the network at once. It bounds the memory and does not change the posterior.
+        prior_scale: one standard deviation for the Normal prior of every weight, in place of `prior_gain`.
+        prior_gain: kernels have a Normal prior of scale `prior_gain` · sqrt(2 / fan-in), and other weights of
+            scale 1. By default it is 3 for classes, and 1 for numbers.
+        jitter: chains start at the model's weights plus Normal noise. This is the noise's size, in prior
+            scales at a gain of 1.
+        monitor: inputs whose predictions are checked for convergence; by default, some training rows.
+        batch_size: the rows in the network at once. It bounds the memory, and does not change the posterior.
+        seed: fixes the chains.
     """
     require_count(chains=chains, warmup=warmup, draws=draws, thin=thin, batch_size=batch_size)
     require_count(leapfrog_steps=leapfrog_steps, max_tree_depth=max_tree_depth)

@@ -27,17 +27,35 @@ def hyper_ensemble(
     restarts: int = 1,
     seed: int = 0,
 ) -> BayesianModel:
-    """Trains models with random hyperparameters, and joins those that together predict best.
+    """Searches hyperparameters at random, and ensembles the models that predict best together.
+
+    This is the hyper-deep ensemble of Wenzel et al. (2020). Members are added greedily by validation NLL
+    (Caruana et al., 2004). A trial whose training diverges is skipped.
+
+    ```python
+    def train(rate):
+        model = bl.BayesianModel(bl.models.mlp((8,), 3), "categorical")
+        model.compile(keras.optimizers.Adam(rate))
+        model.fit(x, y, epochs=20, verbose=0)
+        return model
+
+
+    ensemble = bl.inference.hyper_ensemble(train, {"rate": (1e-4, 1e-2)}, x_val, y_val)
+    ```
 
     Args:
-        train: takes one keyword argument for each entry of `space`, and returns a newly trained model.
-            Architectures may differ, likelihoods not; each model keeps its own learned noise.
-        space: a tuple `(low, high)` is searched log-uniformly, and a list is chosen from.
-        x, y: validation rows, on which no model was trained.
-        ensemble_size: the most members. There are fewer, but at least two, if more raise the NLL.
-        restarts: how often each chosen setting is trained again, before the members are chosen anew among
-            all models. This stratification lets members differ in their starts too, so `train` must not fix
-            its seed.
+        train: takes one keyword argument for each entry of `space`, and returns a newly trained
+            `BayesianModel`. The architectures may differ, but the likelihood may not. Each model keeps its
+            own learned noise.
+        space: the values to try, by name. A tuple `(low, high)` is searched log-uniformly, and a list is
+            chosen from.
+        x: validation inputs, as arrays; or a data set of `(x, y)` batches. No model may have trained on them.
+        y: the targets, unless `x` is a data set.
+        trials: the number of random settings to train.
+        ensemble_size: the most members. There are fewer, but at least two, if more would raise the NLL.
+        restarts: how often each chosen setting is trained again, before the members are chosen anew among all
+            models. This lets members differ in their initial weights too, so `train` must not fix its seed.
+        seed: fixes the settings that are tried.
     """
     require_count(trials=trials, ensemble_size=ensemble_size)
     if not 2 <= ensemble_size <= trials:

@@ -22,27 +22,43 @@ _SIGNS_OF_BYTE = np.array(list(itertools.product([-1, 1], repeat=8)), np.float32
 
 @register
 class IVON(keras.optimizers.Optimizer):
-    """An optimizer that learns a Normal N(m, σ²) for each weight of a stock network; see `posterior`.
+    """An optimizer that learns a Normal posterior for each weight of an ordinary network as it trains.
 
-    With g the gradient at the weights m + ε, and δ the prior's precision over N:
+    Use it in place of Adam, and then call `posterior`. It is improved variational online Newton (Shen et al.,
+    2024).
+
+    ```python
+    optimizer = bl.inference.IVON(0.2, num_examples=len(x))
+    model = bl.BayesianModel(bl.models.mlp((8,), 3), "categorical")
+    model.compile(optimizer)
+    model.fit(x, y, epochs=20)
+    posterior = optimizer.posterior(model)
+    ```
+
+    The loss must be the mean NLL. Each weight has a posterior N(m, σ²). With g the gradient at m + ε, and δ
+    the prior's precision divided by N:
 
         σ² = T / (N (h + δ)),    ε² = σ², with a random sign,    d = (1 - β₂) (g / ε - h)
         h ← h + d + d² / (2 (h + δ)),    ḡ ← β₁ ḡ + (1 - β₁) g
         m ← m - rate · clip((h₀ + δ) (ḡ / (1 - β₁ᵗ) + δ m) / (h + δ))
 
-    The paper draws ε from the Normal. Signs cost far less, and g / ε then estimates the curvature h with less
-    noise. The network holds m + ε during `fit`, and m afterwards. The loss must be the mean NLL.
+    The paper draws ε from the Normal. Random signs cost far less, and g / ε then estimates the curvature h
+    with less noise. The network holds m + ε during `fit`, and m afterwards.
 
     Args:
-        learning_rate: a number or a schedule, like that of SGD. A schedule that falls to 0 works best.
+        learning_rate: a number or a schedule, of a size that would suit SGD. A schedule that falls to 0 works
+            best.
         num_examples: N, the number of training rows.
         temperature: T. Below 1 the posterior is narrower.
-        prior_scale: of the Normal prior on every weight; by default 1. It takes the place of weight decay.
-        prior_gain: in place of that, the prior of `SGLD`, which scales with each kernel's fan-in.
+        prior_scale: the standard deviation of the Normal prior on every weight; by default 1. It takes the
+            place of weight decay.
+        prior_gain: in place of `prior_scale`, the prior of `SGLD`, which scales with each kernel's fan-in.
         initial_curvature: h₀. A larger one starts with less noise.
-        beta_2: by default 1 - 1 / (N + t) at step t, so the memory grows with the data and with the run.
-        clip_radius: no mean moves by more than this times the rate in a step.
-        seed: of ε, which is the same on all replicas.
+        beta_1: β₁, the momentum of the gradient.
+        beta_2: β₂, the momentum of the curvature. By default it is 1 - 1 / (N + t) at step t, so that the
+            average lengthens with the data and with the run.
+        clip_radius: no mean moves by more than this times the learning rate in one step.
+        seed: seeds ε, which is the same on all replicas.
     """
 
     def __init__(
@@ -135,11 +151,11 @@ class IVON(keras.optimizers.Optimizer):
         super().finalize_variable_values(var_list)
 
     def posterior(self, model: keras.Model, *, likelihood: Any = None) -> BayesianModel:
-        """A new model that averages over draws of the weights.
+        """Returns a new `BayesianModel` that averages over draws of the weights.
 
         Args:
-            model: what this optimizer has trained. It is left as it is.
-            likelihood: needed if that is a bare network.
+            model: what this optimizer has trained. It is not changed.
+            likelihood: needed if `model` is not a `BayesianModel`.
         """
         source = as_bayesian(model, likelihood)
         require_plain(source.network)

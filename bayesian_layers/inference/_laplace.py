@@ -34,20 +34,29 @@ def laplace(
     validation_data: Any = None,
     batch_size: int = 128,
 ) -> BayesianModel:
-    """θ ~ N(θ*, (Gauss-Newton matrix + δ I)⁻¹) around the weights θ* of a trained plain model.
+    """Adds uncertainty to a trained network without training it again, by the Laplace approximation.
 
-    The model is left as it is. The result's `network.diagnostics` holds `prior_precision` and
-    `effective_parameters`. A Gaussian likelihood's noise, unless it was given, is chosen by the marginal
-    likelihood, which allows for the degrees of freedom that the fit has used up.
+    ```python
+    plain = bl.BayesianModel(network, "categorical")  # A trained Keras network that returns logits.
+    posterior = bl.inference.laplace(plain, x, y, validation_data=(x_val, y_val))
+    ```
+
+    The posterior is θ ~ N(θ*, (Gauss-Newton matrix + δ I)⁻¹) around the trained weights θ*. The result's
+    `network.diagnostics` holds `prior_precision` and `effective_parameters`. A Gaussian likelihood's noise,
+    unless it was given, is chosen by the marginal likelihood, which allows for the degrees of freedom that
+    the fit has used.
 
     Args:
-        x, y: the training rows, as arrays or a finite data set.
+        model: a trained, plain `BayesianModel`. It is not changed.
+        x: training inputs, as arrays; or a finite data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
         layers: `"last"` or `"all"` of the trainable Dense and convolution layers. Other weights stay fixed.
-        structure: `"kronecker"` or `"diagonal"`, within each layer.
+        structure: the form of each layer's covariance: `"kronecker"` or `"diagonal"`.
         prior_precision: δ. By default, the one with the highest marginal likelihood.
-        validation_data: `(x, y)` or a data set. δ is then raised for as long as their NLL falls. Use it for
-            a classifier that fits its training rows almost perfectly: its curvature vanishes, and the
-            marginal likelihood leaves it far too unsure.
+        validation_data: `(x, y)` or a data set. δ is then raised for as long as their NLL falls. Use it for a
+            classifier that fits its training rows almost perfectly: its curvature vanishes, and the marginal
+            likelihood leaves it far too unsure.
+        batch_size: the rows in the network at once.
     """
     if layers not in ("last", "all") or structure not in ("kronecker", "diagonal"):
         raise ValueError(

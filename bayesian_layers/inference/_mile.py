@@ -36,20 +36,36 @@ def mile(
     batch_size: int = 2048,
     seed: int = 0,
 ) -> BayesianModel:
-    """Runs a self-tuning chain from each member of an ensemble, with gradients over all the rows.
+    """Samples a network's posterior with one self-tuning MCMC chain for each member of an ensemble.
 
-    The model is left as it is. The result averages over each chain's `draws`, and its `network.diagnostics`
-    holds `step_size`, `energy_variance` and `divergences`.
+    This is the microcanonical Langevin ensemble (Sommer et al., 2025). Every gradient is over all the rows,
+    so it suits small and medium data sets.
+
+    ```python
+    plain = bl.BayesianModel(bl.models.mlp((8,), 1, hidden_units=(16,)), "gaussian")
+    posterior = bl.inference.mile(plain, x, y)
+    ```
+
+    The result averages over the draws of all chains. Its `network.diagnostics` holds `step_size`,
+    `energy_variance` and `divergences`.
 
     Args:
-        model: a trained deep ensemble of one architecture. Or one plain network, from which `svgd` first
-            trains `chains` members for `start_steps` steps.
-        x, y: the training rows, as arrays or a finite data set. They are held in memory.
-        warmup: steps that are thrown away, while each chain tunes its step size and its friction.
-        draws, thin: each chain keeps `draws` samples, `thin` steps apart.
-        energy_variance: the wanted variance of a step's energy error, for each weight. There is no accept
-            step, so a larger one trades bias for longer steps.
-        temperature, prior_scale, prior_gain, batch_size: as in `hmc`.
+        model: a `BayesianModel` of a trained deep ensemble of one architecture; or of one plain network, from
+            which `svgd` first trains the members. It is not changed.
+        x: training inputs, as arrays; or a finite data set of `(x, y)` batches. They are held in memory.
+        y: the targets, unless `x` is a data set.
+        chains: the number of members to train, if `model` is not an ensemble.
+        start_steps: the number of steps for which they train.
+        warmup: the number of steps to discard, during which each chain tunes its step size and its friction.
+        draws: the number of samples that each chain keeps.
+        thin: the number of steps between those samples.
+        energy_variance: the variance of a step's energy error to aim for, for each weight. No step is
+            rejected for its error, so a larger value gives longer steps and more bias.
+        temperature: 1 samples the posterior, and less a sharper one.
+        prior_scale: as in `hmc`.
+        prior_gain: as in `hmc`.
+        batch_size: the rows in the network at once. It bounds the memory, and does not change the posterior.
+        seed: seeds the chains.
     """
     require_count(chains=chains, start_steps=start_steps, warmup=warmup, draws=draws, thin=thin)
     require_count(batch_size=batch_size)
@@ -80,7 +96,7 @@ class Chains(NamedTuple):
 
 
 class Microcanonical:
-    """Moves at unit speed, while the gradient and a little noise turn the direction."""
+    """Microcanonical Langevin dynamics: chains move at unit speed, and the gradient and noise steer them."""
 
     def __init__(self, log_density: LogDensity, energy_variance: float) -> None:
         self._log_density, self._energy_variance = log_density, energy_variance

@@ -53,7 +53,7 @@ class WithOwnNoise(Around):
 
 
 class WithDiagnostics(Around):
-    """Keeps what the algorithm that made it found out about its run, as plain numbers."""
+    """Keeps the diagnostics of the algorithm that made it, as plain numbers."""
 
     @property
     def diagnostics(self) -> dict[str, float]:

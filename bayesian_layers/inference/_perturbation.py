@@ -1,4 +1,4 @@
-"""Rows between and around the real ones, on which a student learns how its teacher's doubt grows."""
+"""Synthetic rows between and around the real ones, on which a student learns its teacher's uncertainty."""
 
 from typing import Any
 

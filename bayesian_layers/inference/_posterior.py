@@ -1,4 +1,4 @@
-"""The two ends of every algorithm: the model that it is given, and the model that it returns."""
+"""What the algorithms share: checking the model that they are given, and building the one they return."""
 
 from typing import Any
 

@@ -13,10 +13,16 @@ from bayesian_layers.model.held_out import held_out, labelled
 
 
 def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
-    """Multiplies a model's learned Gaussian noise by what maximises the likelihood of held-out rows.
+    """Corrects a model's learned Gaussian noise on held-out rows, when its intervals are too narrow.
 
-    A network fits its training rows better than new ones, so a noise learned from them is too small unless
-    the weights are truly sampled. The draws' means, and so the epistemic variance, stay as they are.
+    A network fits its training rows better than new ones, so the noise learned from them is too small unless
+    the weights are truly sampled. This multiplies the noise, in place, by the factor that maximises the
+    held-out likelihood. The means and the epistemic variance do not change.
+
+    Args:
+        model: a `BayesianModel` whose Gaussian likelihood learned its noise, or a posterior made from one.
+        x: held-out inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
 
     Returns:
         The factor for each output.

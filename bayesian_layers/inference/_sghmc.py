@@ -14,17 +14,20 @@ from bayesian_layers.inference._sgld import SGLD
 
 @register
 class CyclicalSGHMC(SGLD):
-    """`SGLD` with momentum β, and a step that falls from h to 0 along a cosine c in each cycle.
+    """A sampler like `SGLD` that explores several modes, with momentum and a cyclical step size.
+
+    Each cycle's large steps, taken without noise, move to another mode, and its small ones sample that mode
+    (Chen et al., 2014; Zhang et al., 2020). A `SampleCollector` keeps only the latter. With c a cosine that
+    falls from 1 to 0 in each cycle:
 
         v ← β v - c h g + sqrt(2 (1 - β) c h T / N) ξ,    θ ← θ + v
 
-    A cycle's large steps, taken without noise, move to another mode, and its small ones sample it.
-    A `SampleCollector` keeps only the latter.
-
     Args:
+        learning_rate: the rate at the start of each cycle: a number or a schedule.
         cycle_steps: the length of a cycle.
         exploration: the share of each cycle that has no noise.
-        **kwargs: `num_examples`, and the other arguments of `SGLD`.
+        momentum: β.
+        **kwargs: `num_examples`, which is required, and the other arguments of `SGLD`.
     """
 
     def __init__(

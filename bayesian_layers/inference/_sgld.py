@@ -16,22 +16,35 @@ MEMORY = 0.999  # Of the preconditioner. It is long, so that the step hardly dep
 
 @register
 class SGLD(keras.optimizers.Optimizer):
-    """An optimizer whose iterates are posterior samples; a `SampleCollector` keeps them.
+    """An optimizer that samples the posterior in mini-batches: stochastic-gradient Langevin dynamics.
+
+    It adds noise to each step, and a `SampleCollector` keeps the weights that it visits (Welling and Teh,
+    2011).
+
+    ```python
+    model = bl.BayesianModel(bl.models.mlp((8,), 3), "categorical")
+    model.compile(bl.inference.SGLD(1e-3, num_examples=len(x)))
+    collector = bl.inference.SampleCollector(burn_in=200, thin=20)
+    model.fit(x, y, epochs=100, callbacks=[collector])
+    posterior = collector.posterior()
+    ```
+
+    The loss must be the mean NLL, as a `BayesianModel`'s is. Regularizers in it act as further priors.
 
         θ ← θ - h g + sqrt(2 h T / N) ξ,    g = ∇(loss - log prior / N),    ξ ~ N(0, I)
-
-    The loss must be the mean NLL, as a `BayesianModel`'s is. Regularizers in it multiply the prior.
 
     Args:
         learning_rate: a number or a schedule.
         num_examples: N, the number of training rows.
         temperature: T. 1 samples the posterior, and less a sharper one.
-        prior_scale: of the Normal prior on every weight; by default `prior_gain` · sqrt(2 / fan-in) for
-            kernels, else 1.
-        prior_gain: by default 1 if a Gaussian likelihood's noise is learned, and else 3, which suits classes.
-        precondition: h is the learning rate over the running root mean square of a tensor's gradient
-            (one number a tensor, after Wenzel et al. 2020), so rates are like Adam's. If off, h is the rate.
-        seed: of ξ, which is the same on all replicas. Give each chain its own.
+        prior_scale: one standard deviation for the Normal prior of every weight, in place of `prior_gain`.
+        prior_gain: kernels have a Normal prior of scale `prior_gain` · sqrt(2 / fan-in), and other weights of
+            scale 1. By default it is 1 if a Gaussian likelihood's noise is learned, and otherwise 3, which
+            suits classes.
+        precondition: divide the learning rate by the running root mean square of each tensor's gradient
+            (after Wenzel et al., 2020), so that rates are like Adam's. If False, h is the learning rate
+            itself.
+        seed: seeds ξ, which is the same on all replicas. Give each chain its own.
     """
 
     def __init__(

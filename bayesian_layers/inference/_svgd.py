@@ -29,15 +29,24 @@ def svgd(
     batch_size: int = 64,
     seed: int = 0,
 ) -> BayesianModel:
-    """Moves copies of a plain model, which is left as it is, until together they stand for its posterior.
+    """Trains copies of a network that repel each other, so that together they approximate its posterior.
 
-    With far more weights than particles the repulsion is weak and each particle ends near a mode, so a
-    learned Gaussian noise is that of the training residuals. `refit_noise` corrects it.
+    This is Stein variational gradient descent (Liu and Wang, 2016), and the copies are its particles. With
+    far more weights than particles the repulsion is weak, and each particle ends near a mode. A learned
+    Gaussian noise is then that of the training residuals, which `refit_noise` corrects.
 
     Args:
-        x, y: the training rows, as arrays or a finite data set, which keeps its own batches and order.
+        model: a plain `BayesianModel`, trained or not. It is not changed.
+        x: training inputs, as arrays; or a finite data set of `(x, y)` batches, which keeps its own batches
+            and order.
+        y: the targets, unless `x` is a data set.
+        particles: the number of copies.
+        steps: the number of training steps.
         learning_rate: Adam's, in units of each weight's prior scale at a gain of 1. It falls along a cosine.
-        prior_scale, prior_gain, jitter: as in `hmc`.
+        prior_scale: as in `hmc`.
+        prior_gain: as in `hmc`.
+        jitter: how far apart the particles start, as in `hmc`.
+        batch_size: the rows in each step.
         seed: fixes the start. `keras.utils.set_random_seed` fixes the order of the rows, as in `fit`.
     """
     require_count(particles=particles, steps=steps, batch_size=batch_size)

@@ -12,14 +12,26 @@ from bayesian_layers.model import BayesianModel
 
 
 class SWAG(Collector):
-    """Fits a Gaussian to the weights that a trained network passes through at a constant learning rate.
+    """A callback that fits a Gaussian posterior to the weights that SGD visits (Maddox et al., 2019).
+
+    Use it while training an already trained network further, at a constant learning rate.
+
+    ```python
+    plain = bl.BayesianModel(network, "categorical")
+    plain.compile(keras.optimizers.SGD(0.05))
+    swag = bl.inference.SWAG(thin=10)
+    plain.fit(x, y, epochs=20, callbacks=[swag])
+    posterior = swag.posterior(x)
+    ```
+
+    The mean and variance are those of all the snapshots, and D holds the last K snapshots' deviations from
+    that mean:
 
         θ ~ N(mean, scale · (diag(variance) + D Dᵀ / (K - 1)))
 
-    The mean and variance are of all visits, and D holds the last K visits' deviations from that mean.
-
     Args:
-        burn_in, thin: steps before the first visit, and between visits.
+        burn_in: the number of steps before the first snapshot.
+        thin: the number of steps between snapshots.
         rank: K. The callback holds K + 2 copies of the weights.
     """
 
@@ -46,11 +58,15 @@ class SWAG(Collector):
         scale: float = 0.5,
         seed: int = 0,
     ) -> BayesianModel:
-        """The model that averages over `samples` stored draws (by default, the trained model's `samples`).
+        """Returns a `BayesianModel` that averages over stored draws from the Gaussian.
 
         Args:
-            x: training inputs, from which each draw gets its batch-normalisation statistics.
-            likelihood: needed if a bare network was trained.
+            x: training inputs, from which each draw gets its batch-normalisation statistics. A network with
+                batch normalisation needs them.
+            likelihood: needed if what was trained was not a `BayesianModel`.
+            samples: the number of draws to store; by default the trained model's `samples`.
+            scale: multiplies the covariance.
+            seed: fixes the draws.
         """
         require_count(samples=samples)
         require_positive(scale=scale)

@@ -1,4 +1,4 @@
-"""Covariance functions, each with its exact matrix and its random features."""
+"""Kernels (covariance functions): the values of a Gaussian process's `kernel` argument."""
 
 from bayesian_layers.kernels.arc_cosine import ArcCosine
 from bayesian_layers.kernels.base import Kernel

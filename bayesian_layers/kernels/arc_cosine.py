@@ -27,13 +27,16 @@ def arc_cosine(product: tf.Tensor, square1: tf.Tensor, square2: tf.Tensor, order
 
 @register_as("kernels")
 class ArcCosine(Kernel):
-    """k₁ = 2 E[g(w·x) g(w·x')] = ‖x‖ⁿ ‖x'‖ⁿ Jₙ(θ) / π, for w ~ N(0, I) (Cho and Saul 2009).
+    """The kernel of one infinitely wide layer of a network (Cho and Saul, 2009).
 
-    θ is the angle between x and x'. The features are sqrt(2 / count) · g(xW).
+    Its name is `"arc-cosine"`. With θ the angle between x and x', g the activation and w ~ N(0, I):
+
+        k₁ = 2 E[g(w·x) g(w·x')] = ‖x‖ⁿ ‖x'‖ⁿ Jₙ(θ) / π
 
     Args:
-        order: n = 0, 1 or 2, for g the step, the ReLU or its square. The step's features pass no gradient
-            to the length scales or to the layers below.
+        order: n = 0, 1 or 2, for g the step, the ReLU or its square. The step's random features pass no
+            gradient to the length scales or to the layers below.
+        **kwargs: those of `Kernel`.
     """
 
     def __init__(self, order: int = 1, **kwargs: Any) -> None:

@@ -30,17 +30,26 @@ def standard_normal(generator: np.random.Generator, rows: int, columns: int, ort
 
 
 class Kernel(keras.layers.Layer):
-    """k(x, x') = amplitude² · k₁(x / length_scale, x' / length_scale).
+    """The base class of kernels, whose arguments they all take.
 
-    A subclass gives k₁ and its random features. Layers that are given one kernel object share its
-    hyperparameters.
+    ```python
+    kernel = bl.kernels.Matern(1.5, length_scale=2.0, fixed=True)
+    gram = kernel.matrix(x)
+    ```
+
+    A subclass defines k₁ and its random features, and this class scales them:
+
+        k(x, x') = amplitude² · k₁(x / length_scale, x' / length_scale)
+
+    Layers that are given the same kernel object share its hyperparameters.
 
     Args:
-        length_scale: one number, or one for each input. By default the square root of the input's width,
-            which suits inputs of unit variance.
-        amplitude: for a stationary kernel, the prior's standard deviation.
+        length_scale: how far apart inputs must be for the function to differ: one number, or one for each
+            input. By default the square root of the input's width, which suits inputs of unit variance.
+        amplitude: the size of the function's values. For a stationary kernel it is the prior's standard
+            deviation.
         per_input: whether each input learns a length scale of its own (automatic relevance determination).
-        fixed: whether the hyperparameters stay as given.
+        fixed: whether the hyperparameters stay as given. By default they are learned.
     """
 
     def __init__(
@@ -100,12 +109,12 @@ class Kernel(keras.layers.Layer):
 
     @property
     def length_scale(self) -> tf.Tensor:
-        """The present length scale: `[]` or `[width]`."""
+        """The current length scale: one number, or one for each input."""
         return self._length_scale(tf.float32)
 
     @property
     def amplitude(self) -> tf.Tensor:
-        """The present amplitude."""
+        """The current amplitude."""
         return self._amplitude(tf.float32)
 
     def rescale(self, length_scale: np.ndarray, amplitude: float) -> None:
@@ -122,7 +131,12 @@ class Kernel(keras.layers.Layer):
         return x / self._length_scale(dtype)
 
     def matrix(self, x1: Any, x2: Any = None) -> tf.Tensor:
-        """k between the rows of `[n, width]` and `[m, width]`, as float64 `[n, m]`."""
+        """Returns the kernel between all pairs of rows, as float64 `[n, m]`.
+
+        Args:
+            x1: `[n, width]`.
+            x2: `[m, width]`; by default `x1`.
+        """
         first = self._scaled(x1, tf.float64)
         second = first if x2 is None else self._scaled(x2, tf.float64)
         return self._amplitude(tf.float64) ** 2 * self.unit_matrix(first, second)
@@ -131,7 +145,11 @@ class Kernel(keras.layers.Layer):
         return self.matrix(x1, x2)
 
     def diagonal(self, x: Any) -> tf.Tensor:
-        """k(x, x) for each row, as float64 `[n]`."""
+        """Returns k(x, x) for each row, as float64 `[n]`.
+
+        Args:
+            x: `[n, width]`.
+        """
         return self.unit_diagonal(self._scaled(x, tf.float64)) * self._amplitude(tf.float64) ** 2
 
     def features(self, x: Any, weights: Mapping[str, tf.Tensor]) -> tf.Tensor:

@@ -18,11 +18,14 @@ def _root(square: tf.Tensor) -> tf.Tensor:
 
 @register_as("kernels")
 class Brownian(Kernel):
-    """k₁ = (‖x‖ + ‖x'‖ - ‖x - x'‖) / 2: Brownian motion that is 0 at the origin (Lévy 1948).
+    """The kernel of Brownian motion, for random walks that start from 0 at the origin (Lévy, 1948).
 
-    For one positive input, such as a time, this is min(x, x'). Functions are continuous and nowhere smooth,
-    and their variance grows without limit away from the data. The features are cos(xW + b) - cos(b), with
-    frequencies weighted to the spectrum 1 / ω². The arguments are those of `Kernel`.
+    Its name is `"brownian"`. k₁ = (‖x‖ + ‖x'‖ - ‖x - x'‖) / 2. For one positive input, such as a time, this
+    is min(x, x'). Functions are continuous and nowhere smooth, and their variance grows without limit away
+    from the data. The random features are cos(xW + b) - cos(b), with frequencies weighted to the spectrum 1 /
+    ω².
+
+    The arguments are those of `Kernel`.
     """
 
     def unit_matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:

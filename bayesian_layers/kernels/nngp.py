@@ -18,20 +18,23 @@ _ACTIVATIONS = {"relu": tf.nn.relu, "erf": tf.math.erf}
 
 @register_as("kernels")
 class NNGP(Kernel):
-    """The covariance of a random network's outputs as its layers grow wide (Lee et al. 2018).
+    """The kernel of an infinitely wide, fully connected Bayesian network (Lee et al., 2018).
+
+    Its name is `"nngp"`. With g the activation and (u, u') ~ N(0, Kˡ⁻¹):
 
         K⁰ = bias_variance + weight_variance · x·x' / width
-        Kˡ = bias_variance + weight_variance · E[g(u) g(u')],  for the activation g and (u, u') ~ N(0, Kˡ⁻¹)
+        Kˡ = bias_variance + weight_variance · E[g(u) g(u')]
 
-    The division by the width is the default length scale. The random features are the last hidden layer of
-    a network of finite width.
+    The division by the width comes from the default length scale. The random features are the last hidden
+    layer of a network of finite width.
 
     Args:
         depth: the number of hidden layers.
-        activation: `"relu"` (Cho and Saul 2009) or `"erf"` (Williams 1997).
-        weight_variance: of a weight, times its layer's fan-in.
-        bias_variance: of a bias.
-        per_input: as in `Kernel`, but off by default, as in a network.
+        activation: `"relu"` (Cho and Saul, 2009) or `"erf"` (Williams, 1997).
+        weight_variance: the prior variance of a weight, times its layer's fan-in.
+        bias_variance: the prior variance of a bias.
+        per_input: as in `Kernel`, but off by default, since a network treats all inputs alike.
+        **kwargs: those of `Kernel`.
     """
 
     def __init__(

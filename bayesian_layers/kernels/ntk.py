@@ -18,13 +18,18 @@ _SLOPES = {
 
 @register_as("kernels")
 class NTK(NNGP):
-    """The inner product of a wide network's gradients in its weights, at two inputs (Jacot et al. 2018).
+    """The neural tangent kernel, which describes a wide network trained by gradient descent.
 
-        Θ⁰ = K⁰,    Θˡ = Kˡ + weight_variance · E[g'(u) g'(u')] · Θˡ⁻¹,
+    Its name is `"ntk"`. It is the inner product of the network's gradients at two inputs (Jacot et al.,
+    2018). With K, g and u as in `NNGP`:
 
-    with K, g and u as in `NNGP`, whose arguments it takes. A GP with this kernel and no noise has the mean
-    that gradient descent on squared error reaches in such a network. The random features add to those of
-    `NNGP` each unit's change along a random direction in the weights.
+        Θ⁰ = K⁰,    Θˡ = Kˡ + weight_variance · E[g'(u) g'(u')] · Θˡ⁻¹
+
+    A GP with this kernel and no noise has the mean that gradient descent on squared error reaches in such a
+    network. The random features are those of `NNGP`, plus each unit's change along a random direction in the
+    weights.
+
+    The arguments are those of `NNGP`.
     """
 
     def _slope_expectation(self, cross: tf.Tensor, own1: tf.Tensor, own2: tf.Tensor) -> tf.Tensor:

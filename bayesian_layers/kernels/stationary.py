@@ -43,7 +43,11 @@ class _Stationary(Kernel):
 
 @register_as("kernels")
 class RBF(_Stationary):
-    """k = amplitude² · exp(-r² / 2). The arguments are those of `Kernel`."""
+    """The squared-exponential kernel, for very smooth functions. Its name is `"rbf"`.
+
+    k = amplitude² · exp(-r² / 2), where r is the distance in length scales. The arguments are those of
+    `Kernel`.
+    """
 
     def profile(self) -> tfp_math.psd_kernels.PositiveSemidefiniteKernel:
         return tfp_math.psd_kernels.ExponentiatedQuadratic()
@@ -51,12 +55,15 @@ class RBF(_Stationary):
 
 @register_as("kernels")
 class Matern(_Stationary):
-    """k = amplitude² · p(s) · exp(-s), with s = sqrt(2 nu) · r and p = 1, 1 + s or 1 + s + s² / 3.
+    """The Matérn kernel, for functions that are rougher than `RBF` assumes.
 
-    Its spectrum is a Student-t with 2 nu degrees of freedom (Rasmussen and Williams 2006, section 4.2).
+    Its names are `"matern12"`, `"matern32"` and `"matern52"`. k = amplitude² · p(s) · exp(-s), where s is
+    sqrt(2 nu) times the distance in length scales, and p = 1, 1 + s or 1 + s + s² / 3 (Rasmussen and
+    Williams, 2006, section 4.2).
 
     Args:
-        nu: 0.5, 1.5 or 2.5; functions are continuous, once or twice differentiable.
+        nu: 0.5, 1.5 or 2.5, for functions that are continuous, once or twice differentiable.
+        **kwargs: those of `Kernel`.
     """
 
     def __init__(self, nu: float = 2.5, **kwargs: Any) -> None:

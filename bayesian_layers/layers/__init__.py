@@ -1,4 +1,4 @@
-"""The layers. Each public one is also a top-level name: `bl.DenseRank1`."""
+"""Probabilistic replacements for Keras layers. Each is also a top-level name, such as `bl.DenseRank1`."""
 
 from bayesian_layers.layers.attention import (
     MultiHeadAttentionBatchEnsemble,

@@ -1,4 +1,4 @@
-"""Multi-head attention whose projections are `EinsumDense` layers of ours."""
+"""Multi-head attention with probabilistic projections."""
 
 from typing import Any, ClassVar
 
@@ -11,9 +11,18 @@ from bayesian_layers.layers.linear import LinearLayer, arguments_of
 
 
 class Attention(Composite, keras.layers.MultiHeadAttention):
-    """Keras's attention, with its masks and call arguments. Its `dropout` acts in training only.
+    """Multi-head attention whose four projections are `EinsumDense` layers of one family.
 
-    Its parts are the layers `query_dense`, `key_dense`, `value_dense` and `output_dense`.
+    These layers take the arguments, masks and call arguments of `keras.layers.MultiHeadAttention`, and the
+    arguments of their family, such as `ensemble_size` or `prior`. Their `dropout` acts in training only.
+
+    ```python
+    tokens = keras.Input((None, 16))
+    attended = bl.MultiHeadAttentionRank1(num_heads=2, key_dim=8, ensemble_size=4)(tokens, tokens)
+    ```
+
+    The projections are `query_dense`, `key_dense`, `value_dense` and `output_dense`. Each has its own
+    `posterior` and KL.
     """
 
     replaces = keras.layers.MultiHeadAttention
@@ -29,27 +38,27 @@ class Attention(Composite, keras.layers.MultiHeadAttention):
 
 @register
 class MultiHeadAttentionReparameterization(Attention):
-    """`MultiHeadAttention` with random kernels."""
+    """`MultiHeadAttention` with random kernels. See `Attention` and `Reparameterization`."""
 
     kind = reparameterization.EinsumDenseReparameterization
 
 
 @register
 class MultiHeadAttentionFlipout(Attention):
-    """`MultiHeadAttention` with random kernels, decorrelated over the rows of a batch."""
+    """`MultiHeadAttention` with random kernels, trained by Flipout. See `Attention` and `Flipout`."""
 
     kind = flipout.EinsumDenseFlipout
 
 
 @register
 class MultiHeadAttentionRank1(Attention):
-    """`MultiHeadAttention` as an ensemble with random rank-1 factors."""
+    """`MultiHeadAttention` as a Bayesian ensemble with rank-1 factors. See `Attention` and `Rank1`."""
 
     kind = rank1.EinsumDenseRank1
 
 
 @register
 class MultiHeadAttentionBatchEnsemble(Attention):
-    """`MultiHeadAttention` as an ensemble with rank-1 factors."""
+    """`MultiHeadAttention` as an ensemble that shares its kernels. See `Attention` and `BatchEnsemble`."""
 
     kind = rank1.EinsumDenseBatchEnsemble

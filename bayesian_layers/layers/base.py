@@ -1,4 +1,4 @@
-"""What the layers have in common, and what `BayesianModel` asks of them."""
+"""The base classes of the layers, and the hooks that `BayesianModel` calls on them."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,10 +15,10 @@ from bayesian_layers.likelihoods import Likelihood
 
 
 class Layer(keras.layers.Layer):
-    """A layer whose config is the options that it declared with `set_options`.
+    """The base of this package's layers. Its config is the options that it declares with `set_options`.
 
     Args:
-        stochastic: False turns the layer's noise off; see `set_stochastic`.
+        stochastic: False turns the layer's noise off; see `bl.set_stochastic`.
     """
 
     def __init__(self, *, stochastic: bool = True, **kwargs: Any) -> None:
@@ -63,9 +63,10 @@ class Layer(keras.layers.Layer):
         return sample
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
-        """The layer's own trainable variables, as `kernel`, `bias`, `factor` or `scale`.
+        """Returns the layer's own trainable variables, grouped as `kernel`, `bias`, `factor` and `scale`.
 
-        `scale` stands for whatever shapes a posterior or a prior besides its location.
+        Use it to give groups their own learning rate or weight decay. `scale` holds every variable of a
+        posterior or a prior other than its location.
         """
         return {}
 
@@ -74,10 +75,10 @@ class Layer(keras.layers.Layer):
 
 
 class FeatureLayer(Layer):
-    """A network's first layer, whose outputs stand for the rows, as a pretrained backbone's do.
+    """A network's first layer that turns raw inputs into features, such as a pretrained backbone.
 
-    Out-of-distribution scores read them. While it is frozen, its weights are no part of what a GP head's
-    posterior is checked against, so that a head is current with it and without it.
+    Out-of-distribution scores read its outputs. While it is frozen, the check for a stale GP posterior
+    ignores its weights, so a head that was fitted on the features stays valid on top of the layer.
     """
 
     def new_input(self) -> keras.KerasTensor:
@@ -90,12 +91,16 @@ class FeatureLayer(Layer):
 
 
 class VariationalLayer(Layer):
-    """A layer with a prior: it adds kl_weight · KL / N to the loss, once however often it is called.
+    """The base of every layer with a prior. It adds kl_weight · KL / N to the loss.
+
+    The term counts once, however often the layer is called.
 
     Args:
-        num_examples: N. By default it is taken from the data that `fit` is given.
-        kl_weight: 1 gives the ELBO; below 1, a colder posterior.
-        seed: seeds the noise of training and of a bare network.
+        num_examples: N, the number of training rows. By default `fit` counts them.
+        kl_weight: multiplies the KL. 1 gives the evidence lower bound (ELBO); less gives a narrower, "cold"
+            posterior.
+        seed: seeds the noise in training, and in calls outside a `BayesianModel`.
+        stochastic: False turns the layer's noise off; see `bl.set_stochastic`.
     """
 
     def __init__(
@@ -121,11 +126,11 @@ class VariationalLayer(Layer):
             set_num_examples(self, num_examples)
 
     def kl(self) -> tf.Tensor:
-        """KL(posterior ‖ prior) of the layer's weights, averaged over ensemble members; not yet over N."""
+        """Returns KL(posterior ‖ prior) of the layer's weights: averaged over members, not divided by N."""
         raise NotImplementedError
 
     def scaled_kl(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """KL / N, and the layer's term in the loss, which is that times its weights."""
+        """KL / N; and the layer's term in the loss, which is that times `kl_weight` and any annealing."""
         return self.kl_scale.apply(self.kl(), self.kl_weight, self.row_counter.rows_seen())
 
     def charge_kl_to(self, variable: keras.Variable) -> None:
@@ -186,7 +191,7 @@ class PosteriorLayer(Layer):
 
 
 class PosteriorBatch(NamedTuple):
-    """One batch of the pass, as a `PosteriorLayer` sees it.
+    """One batch of the posterior pass: a `PosteriorLayer`'s own inputs, with targets and weights.
 
     The layers below run with their noise off. If they are an ensemble, each row comes once for each member,
     with its weight divided among them.
@@ -205,7 +210,15 @@ def member_of_rows(rows: tf.Tensor, ensemble_size: int) -> tf.Tensor:
 
 
 def set_num_examples(model: keras.Layer, num_examples: int) -> None:
-    """Fixes N, by which the KL is divided, for every layer in `model`. It is saved with the model."""
+    """Sets N, the number of training rows by which the KL is divided, in every layer of a model.
+
+    `fit` counts N itself. Call this for an endless data set or a custom training loop. N is saved with the
+    model.
+
+    Args:
+        model: a model or a single layer.
+        num_examples: N.
+    """
     require_count(num_examples=num_examples)
     for layer in layers_of(model, VariationalLayer):
         layer.num_examples = int(num_examples)
@@ -214,10 +227,14 @@ def set_num_examples(model: keras.Layer, num_examples: int) -> None:
 
 
 def set_stochastic(model: keras.Layer, stochastic: bool) -> None:
-    """Turns the noise of every layer in `model` off, or on again. The setting is saved and exported.
+    """Turns the noise of every layer in a model off, or on again. The setting is saved and exported.
 
-    With it off, each weight is at its posterior mean, `MCDropout` drops nothing, and a GP gives its mean.
-    The members of an ensemble, and a sampler's stored weights, still each predict.
+    With it off, each weight is at its posterior mean, `MCDropout` drops nothing, and a GP gives its mean. The
+    members of an ensemble, and a sampler's stored weights, are still averaged.
+
+    Args:
+        model: a model or a single layer.
+        stochastic: False for off, True for on.
     """
     for layer in layers_of(model, Layer):
         layer.stochastic = bool(stochastic)

@@ -133,10 +133,21 @@ def _scaled(kernel: tf.Tensor, before: tf.Tensor, after: tf.Tensor) -> Projectio
 
 
 class ReparameterizationCell(RandomCell):
-    """A random `kernel` and `recurrent_kernel`, drawn once for the batch (Fortunato et al. 2017).
+    """Recurrent cells that learn a distribution over `kernel` and `recurrent_kernel`.
+
+    Inside `keras.layers.RNN`, one draw is held for the whole sequence (Fortunato et al., 2017), and the KL
+    counts once. The bias is not random.
+
+    ```python
+    layer = keras.layers.RNN(bl.LSTMCellReparameterization(32), return_sequences=True)
+    ```
 
     Args:
-        posterior, prior: of each kernel. The default prior is N(0, 1). The bias is not random.
+        *args: the arguments of the Keras cell that it replaces, by position or by name.
+        posterior: the family of each kernel's posterior: a name or an object from `bl.posteriors`.
+        prior: each kernel's prior: a name or an object from `bl.priors`, or a TFP distribution. The default
+            is N(0, 1).
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(self, *args: Any, posterior: Any = "normal", prior: Any = "normal", **kwargs: Any) -> None:
@@ -169,9 +180,9 @@ class ReparameterizationCell(RandomCell):
 
 
 class FlipoutCell(ReparameterizationCell):
-    """Each sequence of a batch gets kernels of its own, from signs that it keeps (Wen et al. 2018).
+    """Recurrent cells in which each sequence of a training batch gets its own kernels (Wen et al., 2018).
 
-    The arguments are those of the reparameterization cells. The posterior must be mean-field.
+    The arguments are those of `ReparameterizationCell`. The posterior must be `"normal"` or `"cauchy"`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -187,10 +198,18 @@ class FlipoutCell(ReparameterizationCell):
 
 
 class Rank1Cell(Factored, RandomCell):
-    """Members share the two kernels, and own a bias and random factors of each (Dusenberry et al. 2020).
+    """Recurrent cells that hold an ensemble with random rank-1 factors (Dusenberry et al., 2020).
 
-    The arguments are those of the rank-1 layers. `factors` belongs to `kernel` and `recurrent_factors` to
-    `recurrent_kernel`. Training draws them once for each sequence.
+    Members share the two kernels, and each has its own bias and factors. `factors` belongs to `kernel`, and
+    `recurrent_factors` to `recurrent_kernel`. Training draws them once for each sequence.
+
+    Args:
+        *args: the arguments of the Keras cell that it replaces, by position or by name.
+        ensemble_size: the number of members. It must be the same in all layers of a network.
+        posterior: as in `Rank1`.
+        prior: as in `Rank1`.
+        factor_initializer: as in `Rank1`.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def build_weights(self) -> None:
@@ -225,4 +244,7 @@ class Rank1Cell(Factored, RandomCell):
 
 
 class BatchEnsembleCell(PointFactored, Rank1Cell):
-    """Rank-1 with point factors, and so no prior and no KL (Wen et al. 2020)."""
+    """Recurrent cells that hold an ensemble of plain networks, with no prior and no KL (Wen et al., 2020).
+
+    The arguments are those of `Rank1Cell`, without `posterior` and `prior`.
+    """

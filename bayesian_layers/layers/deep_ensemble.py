@@ -13,15 +13,21 @@ from bayesian_layers.layers.base import member_of_rows
 
 @register
 class DeepEnsemble(keras.Model):
-    """A deep ensemble (Lakshminarayanan et al. 2017) of networks, new or already trained.
+    """An ensemble of whole networks, new or already trained (Lakshminarayanan et al., 2017).
 
-    In a `BayesianModel` each member trains on the data in an order of its own, and every member predicts
-    every row. Bare, it gives its members contiguous, near-equal blocks of rows. The members' losses (KL,
-    regularizers) are averaged, as their NLLs are.
+    `BayesianModel` makes one for you when it is given a list of networks.
+
+    ```python
+    ensemble = bl.DeepEnsemble([bl.models.mlp((8,), 3) for _ in range(4)])
+    model = bl.BayesianModel(ensemble, "categorical")
+    ```
+
+    In a `BayesianModel` each member trains on the data in its own order, and every member predicts every row.
+    Outside one, a batch is split into contiguous, near-equal blocks, one for each member. The members' losses
+    (KL, regularizers) are averaged, as their NLLs are.
 
     Args:
-        members: networks with the same inputs and output shape, each built by itself:
-            `DeepEnsemble([make_network() for _ in range(4)])`.
+        members: separately built networks, with the same inputs and the same output shape.
     """
 
     def __init__(self, members: Sequence[keras.Layer], **kwargs: Any) -> None:

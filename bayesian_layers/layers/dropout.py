@@ -14,15 +14,23 @@ from bayesian_layers.layers.maps import Shape
 
 @register
 class MCDropout(Layer):
-    """y = x ∘ mask / (1 - rate), in training and in inference alike (Gal and Ghahramani 2016).
+    """Dropout that stays on at prediction time, for Monte Carlo dropout (Gal and Ghahramani, 2016).
 
-    It ignores `training`, so batch normalisation can stay in inference mode. In a `BayesianModel`'s draw all
-    rows share one mask, and a position's mask does not depend on how long the sequence is.
+    ```python
+    hidden = [keras.layers.Dense(64, activation="relu"), bl.MCDropout(0.2)]
+    network = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(3)])
+    ```
+
+    It ignores `training`, so batch normalisation can stay in inference mode. In each draw of a
+    `BayesianModel` all rows share one mask, and a position's mask does not depend on the length of the
+    sequence.
 
     Args:
-        rate, noise_shape, seed: as in `keras.layers.Dropout`.
+        rate: the share of the inputs to drop. The rest are divided by 1 - rate.
+        noise_shape: the shape of the mask, as in `keras.layers.Dropout`.
+        seed: seeds the masks in training, and in calls outside a `BayesianModel`.
         by_channel: drop whole channels, as `SpatialDropout1D`, `2D` and `3D` do.
-        data_format: where the channels are, for `by_channel`.
+        data_format: `"channels_last"` or `"channels_first"`, for `by_channel`.
     """
 
     def __init__(

@@ -16,13 +16,27 @@ from bayesian_layers.posteriors import base as posteriors
 
 @register
 class EmbeddingReparameterization(RandomWeightLayer):
-    """`Embedding` with a random table, drawn once a call: a token has one vector wherever it stands.
+    """`Embedding` that learns a distribution over its table, so that rare tokens stay uncertain.
 
-    The stock arguments, `weights` included, apply to the location, `embeddings`. An id outside the table is a
-    ValueError in eager code; a graph, which may not be able to raise, gives it a vector of NaN.
+    ```python
+    layer = bl.EmbeddingReparameterization(10_000, 32, mask_zero=True)
+    ```
+
+    The table is drawn once in each call, so a token has the same vector at every position. An id outside the
+    table raises a `ValueError` in eager code. In a graph, which may not be able to raise, it gets a vector of
+    NaN.
 
     Args:
-        posterior, prior: of the table. The default prior is N(0, 1), to which unseen tokens return.
+        input_dim: the size of the vocabulary.
+        output_dim: the width of each vector.
+        embeddings_initializer: initializes the table's mean, `embeddings`.
+        embeddings_regularizer: regularizes that mean.
+        embeddings_constraint: constrains that mean.
+        mask_zero: whether the id 0 is padding, to be masked.
+        weights: initial values for the mean, such as pretrained vectors.
+        posterior: the family of the table's posterior: a name or an object from `bl.posteriors`.
+        prior: the table's prior. The default is N(0, 1). Tokens that training never sees move towards it.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Layers that give each row its own kernel at the price of a second product."""
+"""Flipout: layers that give each row its own random kernel, at the cost of a second matrix product."""
 
 from typing import Any
 
@@ -27,10 +27,18 @@ def draw_flips(weight: Any, noise: Noise, inputs: tf.Tensor, widths: tuple[int, 
 
 
 class Flipout(Reparameterization):
-    """y = map(x, loc) + map(x ∘ s, ΔW) ∘ r, with random signs s and r for each row (Wen et al. 2018).
+    """Layers for mean-field variational inference, with less gradient noise than `Reparameterization`.
 
-    The arguments are those of the reparameterization layers. The posterior must be mean-field, as the signs
-    leave only such a distribution unchanged.
+    In training, each row of a batch gets its own perturbation of the kernel (Wen et al., 2018):
+
+        y = map(x, loc) + map(x ∘ s, ΔW) ∘ r,    with random signs s and r for each row
+
+    ```python
+    layer = bl.Conv2DFlipout(32, 3, activation="relu", prior=bl.priors.Normal(scale=0.5))
+    ```
+
+    The arguments are those of `Reparameterization`. The posterior must be `"normal"` or `"cauchy"`, since
+    flipping signs would change a correlated one.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -46,69 +54,69 @@ class Flipout(Reparameterization):
 
 @register
 class DenseFlipout(Flipout):
-    """`Dense` with a random kernel, decorrelated over the rows of a batch."""
+    """`Dense` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Dense
 
 
 @register
 class Conv1DFlipout(Flipout):
-    """`Conv1D` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv1D` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv1D
 
 
 @register
 class Conv2DFlipout(Flipout):
-    """`Conv2D` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv2D` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv2D
 
 
 @register
 class Conv3DFlipout(Flipout):
-    """`Conv3D` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv3D` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv3D
 
 
 @register
 class DepthwiseConv1DFlipout(Flipout):
-    """`DepthwiseConv1D` with a random kernel, decorrelated over the rows of a batch."""
+    """`DepthwiseConv1D` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv1D
 
 
 @register
 class DepthwiseConv2DFlipout(Flipout):
-    """`DepthwiseConv2D` with a random kernel, decorrelated over the rows of a batch."""
+    """`DepthwiseConv2D` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv2D
 
 
 @register
 class Conv1DTransposeFlipout(Flipout):
-    """`Conv1DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv1DTranspose` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv1DTranspose
 
 
 @register
 class Conv2DTransposeFlipout(Flipout):
-    """`Conv2DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv2DTranspose` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv2DTranspose
 
 
 @register
 class Conv3DTransposeFlipout(Flipout):
-    """`Conv3DTranspose` with a random kernel, decorrelated over the rows of a batch."""
+    """`Conv3DTranspose` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.Conv3DTranspose
 
 
 @register
 class EinsumDenseFlipout(Flipout):
-    """`EinsumDense` with a random kernel, decorrelated over the rows of a batch."""
+    """`EinsumDense` with a random kernel, trained by Flipout. See `Flipout` for the arguments."""
 
     replaces = keras.layers.EinsumDense

@@ -24,29 +24,42 @@ from bayesian_layers.posteriors.base import read
 
 @register
 class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
-    """f(x) = φ(x)β + b over random Fourier features, with a Laplace posterior on β (Liu et al. 2020).
+    """A Gaussian-process output layer, whose uncertainty grows with the distance from the training data.
 
-    Training finds the mode of β under a N(0, I) prior. `BayesianModel.fit` then makes one pass for
+    It replaces a network's last `Dense` layer, and needs only one forward pass. With `SpectralNormalization`
+    on the hidden layers, the network is an SNGP (Liu et al., 2020).
 
-        precision = I + Σᵢ wᵢ φ(xᵢ)ᵀφ(xᵢ),    variance(x) = φ(x) precision⁻¹ φ(x)ᵀ,
+    ```python
+    hidden = bl.SpectralNormalization(keras.layers.Dense(64, activation="relu"))
+    network = keras.Sequential([keras.Input((8,)), hidden, bl.RandomFeatureGaussianProcess(3)])
+    model = bl.BayesianModel(network, "categorical")
+    ```
 
-    By default it is shared by all outputs, and wᵢ is the row's sample weight, divided in regression by its
-    noise variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
-    Outside a `BayesianModel` the layer returns f. Inputs are not normalised, which would hide a shift.
-    Above random layers, such as dropout, the precision and the variance take φ with that noise off.
+    The layer computes f(x) = φ(x)β + b over random Fourier features φ. Training finds the mode of β under a
+    N(0, I) prior. `BayesianModel.fit` then makes one more pass over the data for the Laplace posterior:
+
+        precision = I + Σᵢ wᵢ φ(xᵢ)ᵀφ(xᵢ),    variance(x) = φ(x) precision⁻¹ φ(x)ᵀ
+
+    By default all outputs share it, and wᵢ is the row's sample weight, divided in regression by its noise
+    variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
+
+    Outside a `BayesianModel` the layer returns f. It does not normalise its inputs, which would hide a shift.
+    After random layers, such as dropout, the precision and the variance are computed with their noise off.
 
     Args:
         units: the number of outputs.
-        num_features: the width of φ.
-        length_scale: of the RBF kernel; by default the square root of the input's width.
-        amplitude: the prior's standard deviation of f. By default 5, or sqrt(units) if that is more: many
-            classes share the rows, and a tighter prior would leave each of them underconfident.
-        mean_field_factor: π/8 is the probit approximation. Another value scales the variance of the draws
-            in proportion, so that they agree with the mean. `bl.gp.fit_mean_field_factor` tunes it.
+        num_features: the number of random features. More approximate the kernel better, and cost more.
+        length_scale: the RBF kernel's length scale; by default the square root of the input's width.
+        amplitude: the prior's standard deviation of f. By default 5, or sqrt(units) if that is more, since a
+            tighter prior leaves a model with many classes underconfident.
+        mean_field_factor: how strongly the variance softens the probabilities. π/8 is the probit
+            approximation. The variance of the draws is scaled to match. `bl.gp.fit_mean_field_factor` tunes
+            it.
         laplace: `"gaussian"`, as above. For classes, `"logistic"` multiplies wᵢ by the largest p(1 - p) of
             the row's classes, and `"multiclass"` keeps a precision for each class, with its own p(1 - p).
         prediction: `"mean-field"` integrates f out in closed form; `"sampled"` averages the draws.
-        use_bias: whether there is a b.
+        use_bias: whether to add the bias b.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(

@@ -45,19 +45,19 @@ class GRUGates(RandomCell, keras.layers.GRUCell):
 
 @register
 class GRUCellReparameterization(ReparameterizationCell, GRUGates):
-    """`GRUCell` with random kernels, held over a sequence."""
+    """`GRUCell` with random kernels. See `ReparameterizationCell` for the arguments."""
 
 
 @register
 class GRUCellFlipout(FlipoutCell, GRUGates):
-    """`GRUCell` with random kernels, decorrelated over the rows of a batch, held over a sequence."""
+    """`GRUCell` with random kernels, trained by Flipout. See `FlipoutCell` for the arguments."""
 
 
 @register
 class GRUCellRank1(Rank1Cell, GRUGates):
-    """`GRUCell` as an ensemble with random rank-1 factors, held over a sequence."""
+    """`GRUCell` as a Bayesian ensemble with rank-1 factors. See `Rank1Cell` for the arguments."""
 
 
 @register
 class GRUCellBatchEnsemble(BatchEnsembleCell, GRUGates):
-    """`GRUCell` as an ensemble with rank-1 factors, held over a sequence."""
+    """`GRUCell` as an ensemble that shares its kernels. See `BatchEnsembleCell` for the arguments."""

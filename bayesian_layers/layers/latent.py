@@ -28,18 +28,27 @@ class ImportanceWeights(CallContext):
 
 @register
 class LatentGaussian(VariationalLayer):
-    """A draw z from q(z | x) = N(μ, LLᵀ), where a dense layer makes μ and L of x (Kingma and Welling 2014).
+    """The latent layer of a variational autoencoder: it encodes each row as a Gaussian, and draws from it.
 
-    Each row has a code of its own, so each row pays KL(q(z | x) ‖ prior): the loss gains the mean of that
-    over the rows, which is not divided by N. Inputs of more than two axes get a code at each position, and a
-    row's KL is the sum over those that are not masked. `kl_weight` multiplies it, as `KLAnnealing`
-    does in training.
+    ```python
+    encoder = [keras.layers.Dense(32, activation="relu"), bl.LatentGaussian(2)]
+    decoder = [keras.layers.Dense(32, activation="relu"), keras.layers.Dense(8)]
+    autoencoder = bl.BayesianModel(keras.Sequential([keras.Input((8,)), *encoder, *decoder]), "gaussian")
+    autoencoder.compile("adam")
+    autoencoder.fit(x, x, epochs=20)
+    ```
+
+    A dense layer inside it computes μ and L, and the output is a code z ~ q(z | x) = N(μ, LLᵀ) (Kingma and
+    Welling, 2014). The loss gains the mean over rows of KL(q(z | x) ‖ prior), which is not divided by N.
+    `kl_weight` and `KLAnnealing` multiply it. Inputs of more than two axes get a code at each position, and a
+    row's KL is the sum over the positions that are not masked.
 
     Args:
         units: the width of z.
         covariance: `"diagonal"`, or `"full"` for a lower-triangular L.
         prior: a TFP distribution over z or over each entry; or `"normal"` or `"cauchy"`, or their objects
             from `bl.priors`. The KL to independent Normals is exact, and to any other is estimated from z.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(
@@ -78,7 +87,11 @@ class LatentGaussian(VariationalLayer):
         return self.given_prior.distribution(None)
 
     def distribution(self, inputs: Any) -> tfd.Distribution:
-        """q(z | x) for the layer's `inputs`, as a TFP distribution."""
+        """Returns q(z | x) as a TFP distribution.
+
+        Args:
+            inputs: a batch of this layer's inputs.
+        """
         loc, diagonal, lower = self._parameters(inputs)
         if lower is None:
             return tfd.MultivariateNormalDiag(loc, diagonal)

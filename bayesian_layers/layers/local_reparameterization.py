@@ -15,10 +15,13 @@ from bayesian_layers.posteriors.location_scale import MIN_SCALE
 
 @register
 class DenseLocalReparameterization(Flipout):
-    """`Dense` with a random kernel: y ~ N(x · loc, x² · scale²), row by row (Kingma et al. 2015).
+    """`Dense` for mean-field variational inference, which draws its outputs instead of its kernel.
 
-    That equals an independent kernel for each row. Inputs of more than two axes go through Flipout instead,
-    since the positions of one row must share their kernel. The posterior must be the mean-field Normal.
+    In training, y ~ N(x · loc, x² · scale²) for each row (Kingma et al., 2015). That equals an independent
+    kernel for each row, and gives the least gradient noise. Inputs of more than two axes use Flipout instead,
+    since the positions of one row must share a kernel.
+
+    The arguments are those of `Reparameterization`. The posterior must be `"normal"`.
     """
 
     replaces = keras.layers.Dense

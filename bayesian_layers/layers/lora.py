@@ -20,20 +20,30 @@ from bayesian_layers.posteriors.base import read
 
 
 class LoRAEnsemble(LinearLayer):
-    """y = map(x, W + A_k B_k) + b for member k, where W and b are frozen (Halbheer et al. 2024).
+    """Layers that fine-tune a pretrained kernel as an ensemble, with a low-rank update for each member.
 
-    With the kernel as a matrix, `down` holds the A_k as `[ensemble_size, inputs, rank]`, and `up` the B_k as
-    `[ensemble_size, rank, outputs]`. Only they train, so the regularizers and constraints of W and b have no
-    effect. Give `kernel` and `bias` trained values, as `models.convert` does.
+    W and b are frozen, and member k learns A_k and B_k (Halbheer et al., 2024):
 
-    A bare layer gives its members contiguous, near-equal blocks of rows; `BayesianModel` shows every row to
-    every member.
+        y = map(x, W + A_k B_k) + b
+
+    `bl.models.convert` makes these layers from a trained network. If you make one yourself, assign trained
+    values to its `kernel` and `bias`.
+
+    ```python
+    adapted = bl.models.convert(network, "lora-ensemble", ensemble_size=4, rank=8).network
+    ```
+
+    With the kernel seen as a matrix, `down` holds the A_k as `[ensemble_size, inputs, rank]`, and `up` the
+    B_k as `[ensemble_size, rank, outputs]`. Only they train, so the regularizers and constraints of W and b
+    have no effect. Rows are given to members as in `Rank1`.
 
     Args:
-        ensemble_size: the number of members, the same in all layers of a network.
-        rank: of each update, or the kernel's own if that is lower. None suits a last layer: each member has
-            a whole update, in `up`, and trains a bias of its own.
-        spread: the entries of an update start with a standard deviation of spread / sqrt(inputs).
+        *args: the arguments of the Keras layer that it replaces, by position or by name.
+        ensemble_size: the number of members. It must be the same in all layers of a network.
+        rank: the rank of each update, capped at the kernel's own. None suits a last layer: each member then
+            has a full update, in `up`, and trains a bias of its own.
+        spread: how far apart the members start. An update's entries start with a standard deviation of spread
+            / sqrt(inputs).
     """
 
     def __init__(
@@ -135,34 +145,34 @@ class LoRAEnsemble(LinearLayer):
 
 @register
 class DenseLoRAEnsemble(LoRAEnsemble):
-    """`Dense` as an ensemble of low-rank updates to a frozen kernel."""
+    """`Dense` as an ensemble of low-rank updates. See `LoRAEnsemble` for the arguments."""
 
     replaces = keras.layers.Dense
 
 
 @register
 class EinsumDenseLoRAEnsemble(LoRAEnsemble):
-    """`EinsumDense` as an ensemble of low-rank updates to a frozen kernel."""
+    """`EinsumDense` as an ensemble of low-rank updates. See `LoRAEnsemble` for the arguments."""
 
     replaces = keras.layers.EinsumDense
 
 
 @register
 class Conv1DLoRAEnsemble(LoRAEnsemble):
-    """`Conv1D` as an ensemble of low-rank updates to a frozen kernel."""
+    """`Conv1D` as an ensemble of low-rank updates. See `LoRAEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv1D
 
 
 @register
 class Conv2DLoRAEnsemble(LoRAEnsemble):
-    """`Conv2D` as an ensemble of low-rank updates to a frozen kernel."""
+    """`Conv2D` as an ensemble of low-rank updates. See `LoRAEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv2D
 
 
 @register
 class Conv3DLoRAEnsemble(LoRAEnsemble):
-    """`Conv3D` as an ensemble of low-rank updates to a frozen kernel."""
+    """`Conv3D` as an ensemble of low-rank updates. See `LoRAEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv3D

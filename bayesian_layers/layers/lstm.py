@@ -44,19 +44,19 @@ class LSTMGates(RandomCell, keras.layers.LSTMCell):
 
 @register
 class LSTMCellReparameterization(ReparameterizationCell, LSTMGates):
-    """`LSTMCell` with random kernels, held over a sequence."""
+    """`LSTMCell` with random kernels. See `ReparameterizationCell` for the arguments."""
 
 
 @register
 class LSTMCellFlipout(FlipoutCell, LSTMGates):
-    """`LSTMCell` with random kernels, decorrelated over the rows of a batch, held over a sequence."""
+    """`LSTMCell` with random kernels, trained by Flipout. See `FlipoutCell` for the arguments."""
 
 
 @register
 class LSTMCellRank1(Rank1Cell, LSTMGates):
-    """`LSTMCell` as an ensemble with random rank-1 factors, held over a sequence."""
+    """`LSTMCell` as a Bayesian ensemble with rank-1 factors. See `Rank1Cell` for the arguments."""
 
 
 @register
 class LSTMCellBatchEnsemble(BatchEnsembleCell, LSTMGates):
-    """`LSTMCell` as an ensemble with rank-1 factors, held over a sequence."""
+    """`LSTMCell` as an ensemble that shares its kernels. See `BatchEnsembleCell` for the arguments."""

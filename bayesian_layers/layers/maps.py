@@ -1,7 +1,7 @@
 """Linear maps: the deterministic half of a layer.
 
-A map holds a stock Keras layer that is never built. That layer parses and checks the arguments, so ours
-take exactly the same ones, and the map applies its operation to whichever kernel it is handed.
+A map holds a stock Keras layer that is never built. That layer parses and checks the arguments, so this
+package's layers take exactly the same ones. The map applies its operation to whichever kernel it is given.
 """
 
 import math

@@ -27,19 +27,21 @@ def numpy_generator(seed: int | None) -> np.random.Generator:
 
 @register
 class RandomFourierFeatures(Layer):
-    """φ(x) = amplitude · sqrt(2 / units) · cos(xW / length_scale + b) (Rahimi and Recht 2007).
+    """Random features that approximate a kernel, so that a linear layer on them acts as a kernel machine.
 
-    W and b are drawn once and never trained. φ(x)·φ(x') approaches the RBF kernel,
-    amplitude² · exp(-‖x - x'‖² / (2 · length_scale²)), or any other `kernel` by that kernel's own features.
+        φ(x) = amplitude · sqrt(2 / units) · cos(xW / length_scale + b)
+
+    W and b are drawn once and never trained. φ(x)·φ(x') approaches the RBF kernel, amplitude² · exp(-‖x -
+    x'‖² / (2 · length_scale²)) (Rahimi and Recht, 2007). Any other `kernel` uses its own features.
 
     Args:
         units: the number of features.
         length_scale: by default the square root of the input's width, which suits inputs of unit variance.
         amplitude: the kernel's standard deviation; by default 1. If neither this nor `length_scale` is given,
-            both are learned, with a scale for each input. Otherwise both are fixed.
+            both are learned, with a length scale for each input. Otherwise both are fixed.
         kernel: a name or an object from `bl.kernels`, in place of `length_scale` and `amplitude`. Its
             hyperparameters train with the network unless it is `fixed`.
-        orthogonal: whether W's columns are orthogonal in blocks, which lowers the error (Yu et al. 2016).
+        orthogonal: whether W's columns are orthogonal in blocks, which lowers the error (Yu et al., 2016).
         seed: seeds W and b.
     """
 

@@ -35,14 +35,14 @@ class RandomWeightLayer(VariationalLayer):
 
     @property
     def posterior(self) -> tfd.Distribution:
-        """The posterior at the present values of the variables."""
+        """The current posterior of the layer's kernel, or of its rank-1 factors, as a TFP distribution."""
         if not self.built:
             raise AttributeError(f"Layer '{self.name}' has no posterior until it is built.")
         return self.random_weights()[0].distribution()
 
     @property
     def prior(self) -> tfd.Distribution:
-        """The prior of the weight that `posterior` describes."""
+        """The prior of the same weight as `posterior`, as a TFP distribution."""
         posterior = self.posterior
         return self.random_weights()[0].prior.distribution(posterior)
 

@@ -86,20 +86,31 @@ class PointFactored(Factored):
 
 
 class Rank1(Factored, LinearLayer):
-    """y = map(x ∘ s_k, W) ∘ r_k + b_k for member k, with random factors s and r (Dusenberry et al. 2020).
+    """Layers that hold an ensemble of Bayesian networks in little more memory than one plain layer.
 
-    `factors` is `[ensemble_size, input channels + output channels]`, each row s_k then r_k, and `posterior`
-    has that shape. Training draws factors for each row. The members' KLs are averaged.
+    The members share the kernel W. Member k has a bias and two random vectors of its own, the rank-1 factors
+    s and r (Dusenberry et al., 2020):
 
-    A bare layer gives its members contiguous, near-equal blocks of rows; `BayesianModel` shows every row to
-    every member.
+        y = map(x ∘ s_k, W) ∘ r_k + b_k
+
+    ```python
+    layer = bl.DenseRank1(64, activation="relu", ensemble_size=4)
+    ```
+
+    `factors` and `posterior` have the shape `[ensemble_size, input channels + output channels]`, with s
+    before r. Training draws new factors for each row, and averages the members' KLs.
+
+    In a `BayesianModel` every member sees every row. Outside one, the layer splits a batch into contiguous,
+    near-equal blocks, one for each member.
 
     Args:
-        ensemble_size: the number of members, the same in all layers of a network.
-        posterior: of the factors: `"normal"` or `"cauchy"`.
-        prior: of the factors. By default N(1, 0.25²), or Cauchy(1, 0.1) for a Cauchy posterior.
-        factor_initializer: of the factors' locations. By default a Normal with mean 0.9 and mean square 1,
-            so members start apart and the outputs keep the scale of the stock layer's.
+        *args: the arguments of the Keras layer that it replaces, by position or by name.
+        ensemble_size: the number of members. It must be the same in all layers of a network.
+        posterior: the family of the factors' posterior: `"normal"` or `"cauchy"`.
+        prior: the factors' prior. By default N(1, 0.25²), or Cauchy(1, 0.1) for a Cauchy posterior.
+        factor_initializer: initializes the factors' locations. The default is a Normal with mean 0.9 and mean
+            square 1, so that members start apart and the outputs keep the Keras layer's scale.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def build_weights(self, channels: int) -> None:
@@ -132,144 +143,153 @@ class Rank1(Factored, LinearLayer):
 
 
 class BatchEnsemble(PointFactored, Rank1):
-    """Rank-1 with point factors, and so no prior and no KL (Wen et al. 2020)."""
+    """Layers that hold an ensemble of plain networks in little more memory than one (Wen et al., 2020).
+
+    They are `Rank1` layers whose factors are ordinary weights, so there is no prior and no KL.
+
+    ```python
+    layer = bl.DenseBatchEnsemble(64, activation="relu", ensemble_size=4)
+    ```
+
+    The arguments are those of `Rank1`, without `posterior` and `prior`.
+    """
 
 
 @register
 class DenseRank1(Rank1):
-    """`Dense` as an ensemble with random rank-1 factors."""
+    """`Dense` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Dense
 
 
 @register
 class Conv1DRank1(Rank1):
-    """`Conv1D` as an ensemble with random rank-1 factors."""
+    """`Conv1D` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv1D
 
 
 @register
 class Conv2DRank1(Rank1):
-    """`Conv2D` as an ensemble with random rank-1 factors."""
+    """`Conv2D` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv2D
 
 
 @register
 class Conv3DRank1(Rank1):
-    """`Conv3D` as an ensemble with random rank-1 factors."""
+    """`Conv3D` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv3D
 
 
 @register
 class DepthwiseConv1DRank1(Rank1):
-    """`DepthwiseConv1D` as an ensemble with random rank-1 factors."""
+    """`DepthwiseConv1D` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv1D
 
 
 @register
 class DepthwiseConv2DRank1(Rank1):
-    """`DepthwiseConv2D` as an ensemble with random rank-1 factors."""
+    """`DepthwiseConv2D` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv2D
 
 
 @register
 class DenseBatchEnsemble(BatchEnsemble):
-    """`Dense` as an ensemble with rank-1 factors."""
+    """`Dense` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Dense
 
 
 @register
 class Conv1DBatchEnsemble(BatchEnsemble):
-    """`Conv1D` as an ensemble with rank-1 factors."""
+    """`Conv1D` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv1D
 
 
 @register
 class Conv2DBatchEnsemble(BatchEnsemble):
-    """`Conv2D` as an ensemble with rank-1 factors."""
+    """`Conv2D` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv2D
 
 
 @register
 class Conv3DBatchEnsemble(BatchEnsemble):
-    """`Conv3D` as an ensemble with rank-1 factors."""
+    """`Conv3D` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv3D
 
 
 @register
 class DepthwiseConv1DBatchEnsemble(BatchEnsemble):
-    """`DepthwiseConv1D` as an ensemble with rank-1 factors."""
+    """`DepthwiseConv1D` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv1D
 
 
 @register
 class DepthwiseConv2DBatchEnsemble(BatchEnsemble):
-    """`DepthwiseConv2D` as an ensemble with rank-1 factors."""
+    """`DepthwiseConv2D` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv2D
 
 
 @register
 class Conv1DTransposeRank1(Rank1):
-    """`Conv1DTranspose` as an ensemble with random rank-1 factors."""
+    """`Conv1DTranspose` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv1DTranspose
 
 
 @register
 class Conv2DTransposeRank1(Rank1):
-    """`Conv2DTranspose` as an ensemble with random rank-1 factors."""
+    """`Conv2DTranspose` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv2DTranspose
 
 
 @register
 class Conv3DTransposeRank1(Rank1):
-    """`Conv3DTranspose` as an ensemble with random rank-1 factors."""
+    """`Conv3DTranspose` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.Conv3DTranspose
 
 
 @register
 class EinsumDenseRank1(Rank1):
-    """`EinsumDense` as an ensemble with random rank-1 factors."""
+    """`EinsumDense` as a Bayesian ensemble with rank-1 factors. See `Rank1` for the arguments."""
 
     replaces = keras.layers.EinsumDense
 
 
 @register
 class Conv1DTransposeBatchEnsemble(BatchEnsemble):
-    """`Conv1DTranspose` as an ensemble with rank-1 factors."""
+    """`Conv1DTranspose` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv1DTranspose
 
 
 @register
 class Conv2DTransposeBatchEnsemble(BatchEnsemble):
-    """`Conv2DTranspose` as an ensemble with rank-1 factors."""
+    """`Conv2DTranspose` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv2DTranspose
 
 
 @register
 class Conv3DTransposeBatchEnsemble(BatchEnsemble):
-    """`Conv3DTranspose` as an ensemble with rank-1 factors."""
+    """`Conv3DTranspose` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.Conv3DTranspose
 
 
 @register
 class EinsumDenseBatchEnsemble(BatchEnsemble):
-    """`EinsumDense` as an ensemble with rank-1 factors."""
+    """`EinsumDense` as an ensemble that shares its kernel. See `BatchEnsemble` for the arguments."""
 
     replaces = keras.layers.EinsumDense

@@ -14,13 +14,26 @@ from bayesian_layers.priors import base as priors
 
 
 class Reparameterization(LinearLayer):
-    """W = loc + scale · ε, drawn once a call (Kingma and Welling 2014; Blundell et al. 2015).
+    """Layers that learn a distribution over their kernel by variational inference (Bayes by Backprop).
 
-    The stock layer's initializers, regularizers and constraints apply to the locations, `kernel` and `bias`.
+    Each call draws one kernel, W = loc + scale · ε, for the whole batch (Kingma and Welling, 2014; Blundell
+    et al., 2015). This family works with every posterior in `bl.posteriors`. With the default posterior,
+    `Flipout` layers train with less gradient noise.
+
+    ```python
+    layer = bl.DenseReparameterization(64, activation="relu", posterior="low-rank")
+    ```
+
+    The initializers, regularizers and constraints of the Keras layer apply to the means, `kernel` and `bias`.
 
     Args:
-        posterior, prior: of the kernel. The default prior is N(0, 1).
-        bias_posterior, bias_prior: of the bias, which by default is not random.
+        *args: the arguments of the Keras layer that it replaces, by position or by name.
+        posterior: the family of the kernel's posterior: a name or an object from `bl.posteriors`.
+        prior: the kernel's prior: a name or an object from `bl.priors`, or a TFP distribution. The default is
+            N(0, 1).
+        bias_posterior: the family of the bias's posterior. By default the bias is not random.
+        bias_prior: the prior of a random bias.
+        **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
     def __init__(
@@ -73,75 +86,75 @@ class Reparameterization(LinearLayer):
         return outputs
 
     def estimate(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """map(x, W) where rows need not share W. Subclasses lower the gradient's variance here."""
+        """Computes map(x, W) in training, where each row may have its own W. Subclasses override it."""
         return self.map.apply(inputs, self.cast(self.kernel_weight.sample(noise)))
 
 
 @register
 class DenseReparameterization(Reparameterization):
-    """`Dense` with a random kernel."""
+    """`Dense` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Dense
 
 
 @register
 class Conv1DReparameterization(Reparameterization):
-    """`Conv1D` with a random kernel."""
+    """`Conv1D` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv1D
 
 
 @register
 class Conv2DReparameterization(Reparameterization):
-    """`Conv2D` with a random kernel."""
+    """`Conv2D` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv2D
 
 
 @register
 class Conv3DReparameterization(Reparameterization):
-    """`Conv3D` with a random kernel."""
+    """`Conv3D` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv3D
 
 
 @register
 class DepthwiseConv1DReparameterization(Reparameterization):
-    """`DepthwiseConv1D` with a random kernel."""
+    """`DepthwiseConv1D` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv1D
 
 
 @register
 class DepthwiseConv2DReparameterization(Reparameterization):
-    """`DepthwiseConv2D` with a random kernel."""
+    """`DepthwiseConv2D` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.DepthwiseConv2D
 
 
 @register
 class Conv1DTransposeReparameterization(Reparameterization):
-    """`Conv1DTranspose` with a random kernel."""
+    """`Conv1DTranspose` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv1DTranspose
 
 
 @register
 class Conv2DTransposeReparameterization(Reparameterization):
-    """`Conv2DTranspose` with a random kernel."""
+    """`Conv2DTranspose` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv2DTranspose
 
 
 @register
 class Conv3DTransposeReparameterization(Reparameterization):
-    """`Conv3DTranspose` with a random kernel."""
+    """`Conv3DTranspose` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.Conv3DTranspose
 
 
 @register
 class EinsumDenseReparameterization(Reparameterization):
-    """`EinsumDense` with a random kernel."""
+    """`EinsumDense` with a random kernel. See `Reparameterization` for the arguments."""
 
     replaces = keras.layers.EinsumDense

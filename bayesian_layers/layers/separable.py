@@ -13,7 +13,15 @@ from bayesian_layers.layers.maps import Shape
 
 
 class Separable(Composite):
-    """Its parts are the layers `depthwise` and `pointwise`. The second has the bias and the activation."""
+    """Separable convolutions, made of two layers of one family: `depthwise` and then `pointwise`.
+
+    They take the arguments of the Keras layer, and those of their family, such as `ensemble_size` or `prior`.
+    Each part has its own `posterior` and KL. `pointwise` has the bias and the activation.
+
+    ```python
+    layer = bl.SeparableConv2DRank1(32, 3, activation="relu", ensemble_size=4)
+    ```
+    """
 
     kinds: ClassVar[tuple[type[LinearLayer], type[LinearLayer]]]
 
@@ -70,7 +78,7 @@ class Separable(Composite):
 
 @register
 class SeparableConv1DReparameterization(Separable, keras.layers.SeparableConv1D):
-    """`SeparableConv1D` with random kernels."""
+    """`SeparableConv1D` with random kernels. See `Separable` and `Reparameterization`."""
 
     replaces = keras.layers.SeparableConv1D
     kinds = (
@@ -81,7 +89,7 @@ class SeparableConv1DReparameterization(Separable, keras.layers.SeparableConv1D)
 
 @register
 class SeparableConv2DReparameterization(Separable, keras.layers.SeparableConv2D):
-    """`SeparableConv2D` with random kernels."""
+    """`SeparableConv2D` with random kernels. See `Separable` and `Reparameterization`."""
 
     replaces = keras.layers.SeparableConv2D
     kinds = (
@@ -92,7 +100,7 @@ class SeparableConv2DReparameterization(Separable, keras.layers.SeparableConv2D)
 
 @register
 class SeparableConv1DFlipout(Separable, keras.layers.SeparableConv1D):
-    """`SeparableConv1D` with random kernels, decorrelated over the rows of a batch."""
+    """`SeparableConv1D` with random kernels, trained by Flipout. See `Separable` and `Flipout`."""
 
     replaces = keras.layers.SeparableConv1D
     kinds = (flipout.DepthwiseConv1DFlipout, flipout.Conv1DFlipout)
@@ -100,7 +108,7 @@ class SeparableConv1DFlipout(Separable, keras.layers.SeparableConv1D):
 
 @register
 class SeparableConv2DFlipout(Separable, keras.layers.SeparableConv2D):
-    """`SeparableConv2D` with random kernels, decorrelated over the rows of a batch."""
+    """`SeparableConv2D` with random kernels, trained by Flipout. See `Separable` and `Flipout`."""
 
     replaces = keras.layers.SeparableConv2D
     kinds = (flipout.DepthwiseConv2DFlipout, flipout.Conv2DFlipout)
@@ -108,7 +116,7 @@ class SeparableConv2DFlipout(Separable, keras.layers.SeparableConv2D):
 
 @register
 class SeparableConv1DRank1(Separable, keras.layers.SeparableConv1D):
-    """`SeparableConv1D` as an ensemble with random rank-1 factors."""
+    """`SeparableConv1D` as a Bayesian ensemble with rank-1 factors. See `Separable` and `Rank1`."""
 
     replaces = keras.layers.SeparableConv1D
     kinds = (rank1.DepthwiseConv1DRank1, rank1.Conv1DRank1)
@@ -116,7 +124,7 @@ class SeparableConv1DRank1(Separable, keras.layers.SeparableConv1D):
 
 @register
 class SeparableConv2DRank1(Separable, keras.layers.SeparableConv2D):
-    """`SeparableConv2D` as an ensemble with random rank-1 factors."""
+    """`SeparableConv2D` as a Bayesian ensemble with rank-1 factors. See `Separable` and `Rank1`."""
 
     replaces = keras.layers.SeparableConv2D
     kinds = (rank1.DepthwiseConv2DRank1, rank1.Conv2DRank1)
@@ -124,7 +132,7 @@ class SeparableConv2DRank1(Separable, keras.layers.SeparableConv2D):
 
 @register
 class SeparableConv1DBatchEnsemble(Separable, keras.layers.SeparableConv1D):
-    """`SeparableConv1D` as an ensemble with rank-1 factors."""
+    """`SeparableConv1D` as an ensemble that shares its kernels. See `Separable` and `BatchEnsemble`."""
 
     replaces = keras.layers.SeparableConv1D
     kinds = (rank1.DepthwiseConv1DBatchEnsemble, rank1.Conv1DBatchEnsemble)
@@ -132,7 +140,7 @@ class SeparableConv1DBatchEnsemble(Separable, keras.layers.SeparableConv1D):
 
 @register
 class SeparableConv2DBatchEnsemble(Separable, keras.layers.SeparableConv2D):
-    """`SeparableConv2D` as an ensemble with rank-1 factors."""
+    """`SeparableConv2D` as an ensemble that shares its kernels. See `Separable` and `BatchEnsemble`."""
 
     replaces = keras.layers.SeparableConv2D
     kinds = (rank1.DepthwiseConv2DBatchEnsemble, rank1.Conv2DBatchEnsemble)

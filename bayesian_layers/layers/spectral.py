@@ -20,17 +20,23 @@ MAX_ITERATIONS = 100
 
 @register
 class SpectralNormalization(Layer):
-    """Calls `layer` as if its kernel were W · min(1, bound / ‖W‖) (Liu et al. 2020).
+    """Limits how much a layer can stretch its inputs, so that a network preserves distances.
 
-    ‖W‖ is the true operator norm: for a convolution, that of the convolution at the input's size (32 where
-    a size is free), not of the reshaped kernel. It is found by power iteration, which approaches it from
-    below. Training takes `power_iterations` steps a call and keeps the vector; inference iterates from that
-    vector to convergence and writes nothing. The stored kernel is never changed.
+    Use it on the hidden layers below a `RandomFeatureGaussianProcess` (Liu et al., 2020).
+
+    ```python
+    layer = bl.SpectralNormalization(keras.layers.Conv2D(32, 3, activation="relu"), bound=6.0)
+    ```
+
+    It calls `layer` as if its kernel were W · min(1, bound / ‖W‖), and never changes the stored kernel. ‖W‖
+    is the true operator norm. For a convolution it is that of the convolution at the input's size (32 where a
+    size is unknown), not of the reshaped kernel. Power iteration estimates it from below. Training takes a
+    few steps in each call and keeps the vector; inference iterates from that vector until it converges.
 
     Args:
-        layer: a dense, einsum, convolutional, transposed or depthwise layer, stock or from this package.
-            For ours, the bound is on `kernel`: the posterior's location, or the members' shared kernel.
-        power_iterations: steps in each training call.
+        layer: a dense, einsum, convolutional, transposed or depthwise layer, from Keras or from this package.
+            For the latter, the bound is on `kernel`: the posterior's mean, or the members' shared kernel.
+        power_iterations: the number of steps in each training call.
         bound: the largest operator norm allowed.
     """
 

@@ -1,4 +1,4 @@
-"""Likelihoods: what a network's outputs say about y."""
+"""Likelihoods: how a network's outputs are read as a distribution of the target. Each also gives the loss."""
 
 from bayesian_layers.likelihoods.base import Likelihood, get
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical

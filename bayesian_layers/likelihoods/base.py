@@ -1,4 +1,4 @@
-"""The one source of both the loss and the predictive density."""
+"""The base class of likelihoods, from which both the loss and the predictive density come."""
 
 import functools
 import warnings
@@ -21,7 +21,17 @@ named = naming("likelihoods", NAMES)
 
 
 def get(identifier: Any) -> "Likelihood":
-    """A likelihood from its name, such as `"negative-binomial"`, its config or itself."""
+    """Returns a likelihood by name.
+
+    ```python
+    likelihood = bl.likelihoods.get("negative-binomial").scaled_to(counts)
+    network = bl.models.mlp((8,), likelihood.units(1), method="rank1")
+    model = bl.BayesianModel(network, likelihood)
+    ```
+
+    Args:
+        identifier: a name such as `"student-t"`, a saved config, or a likelihood, which is returned as it is.
+    """
     return resolve(identifier, Likelihood, NAMES, "likelihood")
 
 
@@ -36,25 +46,30 @@ def log_mean_exp(values: tf.Tensor) -> tf.Tensor:
 
 
 class Likelihood(keras.layers.Layer):
-    """p(y | outputs), in two steps: outputs → `parameters` → a TFP `distribution`.
+    """The base class of likelihoods. Subclass it to use any TFP distribution for the target.
 
-    Only the first step may read variables, so a `Predictive`, which holds parameters, never changes. Both
-    take any leading axes. A new likelihood needs only `distribution`, and `units` if it takes more than one
-    output for each target:
+    A subclass needs only `distribution`, and `units` if it takes more than one output for each target:
 
-        class Laplace(bl.likelihoods.Likelihood):
-            def units(self, targets=1):
-                return 2 * targets
+    ```python
+    class Laplace(bl.likelihoods.Likelihood):
+        def units(self, targets=1):
+            return 2 * targets
 
-            def distribution(self, parameters):
-                loc, raw_scale = tf.split(parameters, 2, axis=-1)
-                return tfp.distributions.Laplace(loc, tf.nn.softplus(raw_scale))
+        def distribution(self, parameters):
+            loc, raw_scale = tf.split(parameters, 2, axis=-1)
+            return tfp.distributions.Laplace(loc, tf.nn.softplus(raw_scale))
+    ```
 
-    Its support, and whether it counts in whole numbers, are read from the distribution. Where that has no
-    finite variance, `variance` holds that of a Normal with the same quartiles; where no mean, the median.
+    The range of the target, and whether it is a whole number, are read from the distribution. If that has no
+    finite variance, `variance` holds that of a Normal with the same quartiles. If it has no mean, `mean`
+    holds the median.
+
+    A likelihood with weights of its own reads them in `parameters(outputs)`, whose result goes to
+    `distribution`. That keeps a `Predictive` from changing when the model trains on. Both methods take any
+    leading axes.
 
     Args:
-        ignore_nan: whether a NaN target is a missing one, to be left out. By default it is refused.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     is_classification = False
@@ -66,7 +81,11 @@ class Likelihood(keras.layers.Layer):
         self.ignore_nan = ignore_nan
 
     def units(self, targets: int = 1) -> int:
-        """The width of the network's last layer, for this many targets (or classes)."""
+        """Returns the number of units that the network's last layer needs.
+
+        Args:
+            targets: the number of targets in a row, or of classes.
+        """
         return targets
 
     def build(self, input_shape: Sequence[int | None]) -> None:
@@ -87,11 +106,22 @@ class Likelihood(keras.layers.Layer):
         return outputs
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
-        """The distribution of y. Its batch shape runs over rows, draws and independent outputs."""
+        """Returns the TFP distribution of y. Its batch shape runs over rows, draws and independent outputs.
+
+        Args:
+            parameters: what the method `parameters` makes of the network's outputs. Unless a subclass
+                overrides that, they are the outputs themselves.
+        """
         raise NotImplementedError
 
     def scaled_to(self, y: Any) -> Self:
-        """A copy whose `target_mean` and `target_scale`, if it has any, suit the targets `y`."""
+        """Returns a copy with `target_mean` and `target_scale`, if it has them, set from the data.
+
+        The network then works with numbers near 1, while data and predictions stay in their own units.
+
+        Args:
+            y: the training targets.
+        """
         return self.from_config(self.get_config())
 
     # The distribution of each target by itself.
@@ -111,7 +141,7 @@ class Likelihood(keras.layers.Layer):
             )
 
     def _probes(self) -> list[tfd.Distribution]:
-        """The distribution for a few outputs, from which its family's traits are read."""
+        """The distribution at a few sample outputs, from which its support and moments are read."""
         ramp = tf.linspace(0.0, 0.2, self._width(1))[None]
         return [self.marginals(self.parameters(start + ramp)) for start in (0.3, -3.0, 2.0)]
 
@@ -154,7 +184,7 @@ class Likelihood(keras.layers.Layer):
         )
 
     def widened(self, factor: float) -> tuple["Likelihood", Any] | None:
-        """The family's own way, if it has one, to multiply a mixture's variance by `factor` about its mean.
+        """How this family multiplies a mixture's variance by `factor` about its mean; None if it cannot.
 
         Returns:
             A likelihood, and a function from the draws' parameters and their mean to its parameters.
@@ -169,11 +199,11 @@ class Likelihood(keras.layers.Layer):
         return output_shape[:-1] + (example.batch_shape + example.event_shape)[len(output_shape) - 1 :]
 
     def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
-        """Of the log probabilities of targets of `shape`: the finest that a weight or a mask can be."""
+        """The shape of the log probabilities of targets of `shape`. No weight or mask can have more axes."""
         return shape[: len(shape) - len(self._example([1, self._width(shape[-1])]).event_shape)]
 
     def _width(self, targets: int) -> int:
-        """The network's, or else what that many targets need."""
+        """The width of the network's outputs; before it is built, the width that this many targets need."""
         return (self.get_build_config() or {"input_shape": [self.units(targets)]})["input_shape"][-1]
 
     def _example(self, output_shape: list[int]) -> tfd.Distribution:

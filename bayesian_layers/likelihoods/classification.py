@@ -60,10 +60,18 @@ class _Logits(Likelihood):
 
 @named("categorical")
 class Categorical(_Logits):
-    """One of several classes, from logits `[..., classes]`. Labels are class numbers, one-hot or soft.
+    """For one class out of several. Its name is `"categorical"`.
+
+    The network outputs a logit for each class. Labels are class numbers, one-hot vectors or probabilities.
+
+    ```python
+    segmenter = bl.models.unet((None, None, 3), 5, method="mc-dropout")
+    model = bl.BayesianModel(segmenter, bl.likelihoods.Categorical(ignore_class=255))
+    ```
 
     Args:
-        ignore_class: a label, such as 255 or -100, that marks rows or positions to be left out.
+        ignore_class: a label, such as 255 or -100, that marks rows or positions to leave out.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
@@ -137,10 +145,13 @@ class Categorical(_Logits):
 
 @named("bernoulli")
 class Bernoulli(_Logits):
-    """An independent yes or no for each logit. The mean is the probability of yes.
+    """For a yes or no, or for several independent ones (multi-label). Its name is `"bernoulli"`.
+
+    The network outputs one logit for each label, and the predicted mean is the probability of yes.
 
     Args:
-        ignore_class: a label, such as 255 or -1, that marks entries to be left out.
+        ignore_class: a label, such as 255 or -1, that marks entries to leave out.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def entry_shape(self, shape: tf.TensorShape) -> tf.TensorShape:

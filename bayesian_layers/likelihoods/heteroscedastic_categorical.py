@@ -15,21 +15,25 @@ from bayesian_layers.likelihoods.classification import Categorical
 
 @named("heteroscedastic-categorical")
 class HeteroscedasticCategorical(Categorical):
-    """A softmax of noisy logits, with noise that the network predicts for each row (Collier et al., 2021).
+    """For classes with noisy labels, where the noise depends on the input (Collier et al., 2021).
+
+    Its name is `"heteroscedastic-categorical"`. It is a softmax of logits with noise that the network
+    predicts:
 
         p(y | x) = E softmax((μ(x) + V(x) z + d(x) ⊙ ε) / temperature),    z, ε ~ N(0, I)
 
     V is `[classes, rank]`, and says which classes are mistaken for each other. The network outputs μ, then d
-    before a softplus, then V, row by row: `units(classes)` numbers in all.
+    before a softplus, then V row by row: `units(classes)` numbers in all.
 
     The expectation is a mean over fixed values of z and ε, the same for every row, in training and in
-    prediction. It is taken within each draw, so this noise is aleatoric. The parameters are the logits of p.
+    prediction. It is taken within each draw, so this noise counts as aleatoric.
 
     Args:
         rank: the number of columns of V.
         temperature: a higher one gives smoother gradients. Choose it on validation rows.
-        noise_samples: how many values of the noise are averaged. Time and memory grow with it.
-        ignore_class: as in `Categorical`.
+        noise_samples: how many values of the noise are averaged; an even number. Time and memory grow with
+            it.
+        **kwargs: those of `Categorical`, such as `ignore_class`.
     """
 
     def __init__(

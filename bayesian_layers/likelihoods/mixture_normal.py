@@ -1,4 +1,4 @@
-"""Several modes."""
+"""A mixture of Normals, for targets with several modes."""
 
 from typing import Any
 
@@ -17,14 +17,15 @@ MIN_COMPONENT_SCALE = 1e-3
 
 @named("mixture")
 class MixtureNormal(RealValued):
-    """A mixture of Normals for each target (Bishop, 1994), for targets with several modes or with skew.
+    """For numbers with several modes, or with skew: a mixture density network (Bishop, 1994).
 
-    The network outputs the components' locations, then their raw scales, then their logits. The locations are
-    offsets from evenly spaced quantiles of N(0, 1), so that the components start apart.
+    Its name is `"mixture"`. The network outputs the components' locations, then their scales before a
+    softplus, then their logits. The locations are offsets from evenly spaced quantiles of N(0, 1), so that
+    the components start apart.
 
     Args:
-        components: the number of Normals.
-        target_mean, target_scale: as in `Gaussian`.
+        components: the number of Normals for each target.
+        **kwargs: `target_mean`, `target_scale` and `ignore_nan`, as in `Gaussian`.
     """
 
     def __init__(self, components: int = 5, **kwargs: Any) -> None:

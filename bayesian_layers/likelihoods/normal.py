@@ -35,13 +35,26 @@ class _Normal(RealValued):
 
 @named("gaussian")
 class Gaussian(_Normal):
-    """y ~ N(target_mean + target_scale · outputs, scale²), with one noise scale for each output.
+    """For numbers whose noise has the same size in every row. Its name is `"gaussian"`.
+
+    The network outputs the means, and each target has one noise scale:
+
+        y ~ N(target_mean + target_scale · outputs, scale²)
+
+    ```python
+    likelihood = bl.likelihoods.Gaussian().scaled_to(y)
+    model = bl.BayesianModel(bl.models.mlp((8,), 1, method="rank1"), likelihood)
+    ```
 
     Args:
-        scale: the noise's standard deviation in the target's units. By default it is learned by `fit`; for a
-            network trained elsewhere, `fit_posterior` sets it from the residuals.
-        target_mean, target_scale: let the network work in standardised units while data, loss and
-            predictions stay in the target's own.
+        scale: the noise's standard deviation, in the target's units. By default `fit` learns it. For a
+            network that was trained elsewhere, `fit_posterior` sets it from the residuals.
+        target_mean: subtracted from the targets, so that the network can work near 0. One number, or one for
+            each target. Data, loss and predictions stay in the target's own units. `scaled_to` sets it from
+            the data.
+        target_scale: divides the targets, so that the network can work near 1. One number, or one for each
+            target.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     # log(noise) = SPEED · raw_noise. Adam moves a variable by about its learning rate a step, which
@@ -83,10 +96,16 @@ class Gaussian(_Normal):
 
 @named("heteroscedastic")
 class Heteroscedastic(_Normal):
-    """y ~ N(loc, softplus(raw scale)²), where the network outputs all the locations, then all the raw scales.
+    """For numbers whose noise differs from row to row. Its name is `"heteroscedastic"`.
+
+    The network outputs all the means, then all the standard deviations before a softplus.
 
     Args:
-        target_mean, target_scale: as in `Gaussian`.
+        target_mean: subtracted from the targets, so that the network can work near 0. One number, or one for
+            each target.
+        target_scale: divides the targets, so that the network can work near 1. One number, or one for each
+            target.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     per_target = 2
@@ -105,14 +124,19 @@ class Heteroscedastic(_Normal):
 
 @named("multivariate-normal")
 class MultivariateNormal(RealValued):
-    """For several targets whose errors are correlated: y ~ N(loc, L Lᵀ), with a covariance for each row.
+    """For several numbers whose errors are correlated. Its name is `"multivariate-normal"`.
 
-    The network outputs the locations, then the lower triangle of L in the order of TFP's `fill_triangular`.
-    A softplus makes its diagonal positive. The NLL is joint, so a weight or a mask covers all the targets of
-    a row, while intervals and the CRPS are each target's own.
+    y ~ N(loc, L Lᵀ), with a covariance for each row. The network outputs the means, then the lower triangle
+    of L in the order of TFP's `fill_triangular`. A softplus makes its diagonal positive. The NLL is joint, so
+    a weight or a mask covers all the targets of a row. Intervals and the CRPS are computed for each target
+    separately.
 
     Args:
-        target_mean, target_scale: as in `Gaussian`.
+        target_mean: subtracted from the targets, so that the network can work near 0. One number, or one for
+            each target.
+        target_scale: divides the targets, so that the network can work near 1. One number, or one for each
+            target.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def units(self, targets: int = 1) -> int:

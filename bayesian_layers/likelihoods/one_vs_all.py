@@ -10,10 +10,13 @@ from bayesian_layers.likelihoods.classification import Categorical
 
 @named("one-vs-all")
 class OneVsAll(Categorical):
-    """A yes or no for each class, with score sₖ = sigmoid(zₖ) (Padhy et al. 2020).
+    """For classes, when an input may belong to none of them. Its name is `"one-vs-all"`.
 
+    Each class gets its own score, sigmoid(logit), so all scores can be low at once (Padhy et al., 2020).
     Training sums the classes' binary log losses. A `Predictive` divides the scores by their sum for `mean`
-    and `log_prob`, and its `confidence` is the largest raw score. The parameters are log-scores.
+    and `log_prob`, and its `confidence` is the largest unnormalised score.
+
+    The arguments are those of `Categorical`.
     """
 
     trains_on_density = False
@@ -34,7 +37,11 @@ class OneVsAll(Categorical):
 
 @named("one-vs-all-distance")
 class OneVsAllDistance(OneVsAll):
-    """sₖ = 2 · sigmoid(zₖ), for the outputs z of `bl.distance.DistanceLogits` (Padhy et al. 2020)."""
+    """`OneVsAll` for a network that ends in `bl.distance.DistanceLogits` (Padhy et al., 2020).
+
+    Its name is `"one-vs-all-distance"`. A class's score is 2 · sigmoid(z), where z is minus the distance. The
+    arguments are those of `Categorical`.
+    """
 
     has_closed_form = False
 
@@ -44,7 +51,11 @@ class OneVsAllDistance(OneVsAll):
 
 @named("duq")
 class RadialScores(OneVsAll):
-    """sₖ = exp(zₖ), for the outputs z of `bl.distance.DUQ` (van Amersfoort et al. 2020)."""
+    """`OneVsAll` for a network that ends in `bl.distance.DUQ` (van Amersfoort et al., 2020).
+
+    Its name is `"duq"`. A class's score is exp(z), for the layer's output z. The arguments are those of
+    `Categorical`.
+    """
 
     has_closed_form = False
 

@@ -66,12 +66,15 @@ class _Counts(_Positive):
 
 @named("poisson")
 class Poisson(_Counts):
-    """For counts whose variance is their mean. Most real counts vary more, and suit `NegativeBinomial`.
+    """For counts whose variance equals their mean. Its name is `"poisson"`.
 
-    The network outputs the log of each rate. Above about 50,000, float32 blurs the NLL by more than 0.05.
+    Most real counts vary more, and suit `NegativeBinomial`. The network outputs the logarithm of each rate.
+    Above rates of about 50,000, float32 rounding moves the NLL by more than 0.05.
 
     Args:
-        target_scale: multiplies the rate. The targets' mean gives training a good start.
+        target_scale: multiplies the rate. The targets' mean, which `scaled_to` sets, gives training a good
+            start.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     per_target = 1
@@ -86,12 +89,15 @@ class Poisson(_Counts):
 
 @named("negative-binomial")
 class NegativeBinomial(_Counts):
-    """For counts, with the variance mean + (spread · mean)².
+    """For counts, such as sales or visits. Its name is `"negative-binomial"`.
 
-    The network outputs the logs of the means, then the raw spreads.
+    The variance is mean + (spread · mean)². The network outputs the logarithms of the means, then the spreads
+    before a softplus.
 
     Args:
-        target_scale: as in `Poisson`.
+        target_scale: multiplies the mean. The targets' mean, which `scaled_to` sets, gives training a good
+            start.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
@@ -105,12 +111,15 @@ class NegativeBinomial(_Counts):
 
 @named("gamma")
 class Gamma(_Positive):
-    """For amounts above zero, such as durations, with the deviation spread · mean.
+    """For amounts above zero, such as durations. Its name is `"gamma"`.
 
-    The network outputs the logs of the means, then the raw spreads.
+    The standard deviation is spread · mean. The network outputs the logarithms of the means, then the spreads
+    before a softplus.
 
     Args:
-        target_scale: as in `Poisson`.
+        target_scale: multiplies the mean. The targets' mean, which `scaled_to` sets, gives training a good
+            start.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
@@ -120,12 +129,15 @@ class Gamma(_Positive):
 
 @named("log-normal")
 class LogNormal(_Positive):
-    """For amounts above zero whose logarithm is Normal, such as prices. Its tail is heavier than `Gamma`'s.
+    """For amounts above zero with a long tail, such as prices. Its name is `"log-normal"`.
 
-    The network outputs the means of log y, then their raw deviations.
+    The tail is heavier than `Gamma`'s. The network outputs the means of log y, then their standard deviations
+    before a softplus.
 
     Args:
-        target_scale: multiplies y. The targets' median gives training a good start.
+        target_scale: multiplies the median. The targets' median, which `scaled_to` sets, gives training a
+            good start.
+        ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:

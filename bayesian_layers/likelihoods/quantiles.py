@@ -18,16 +18,18 @@ LEVELS = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975)
 
 @named("quantiles")
 class Quantiles(RealValued):
-    """Some quantiles of each target, trained on the sum of their pinball losses (Koenker and Bassett, 1978).
+    """For quantile regression, which assumes no shape of the noise. Its name is `"quantiles"`.
 
-    The network outputs the lowest level's number for every target, then the next level's. The middle one is
-    that quantile itself, and the others are raw gaps to their neighbours, so quantiles never cross. Between
-    the levels the distribution is interpolated, and beyond them it has exponential tails. The mean, the
-    variance and the NLL are that distribution's.
+    Training minimises the sum of the levels' pinball losses (Koenker and Bassett, 1978). The network outputs
+    one number for every target at the lowest level, then at the next, and so on. The middle level's number is
+    that quantile itself. The others give the gaps to their neighbours, so quantiles never cross.
+
+    The distribution is interpolated between the levels, and has exponential tails beyond them. The mean, the
+    variance and the NLL are those of this distribution.
 
     Args:
-        levels: two or more rising probabilities.
-        target_mean, target_scale: as in `Gaussian`.
+        levels: two or more increasing probabilities. By default 13, from 0.025 to 0.975.
+        **kwargs: `target_mean`, `target_scale` and `ignore_nan`, as in `Gaussian`.
     """
 
     trains_on_density = False

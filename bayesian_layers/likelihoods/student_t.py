@@ -1,4 +1,4 @@
-"""Heavy tails."""
+"""Student's t, for targets with heavy tails."""
 
 from typing import Any
 
@@ -12,16 +12,17 @@ from bayesian_layers.likelihoods.numeric import RealValued, positive
 
 @named("student-t")
 class StudentT(RealValued):
-    """For targets with outliers, which then pull the fit far less than under a Gaussian.
+    """For numbers with outliers, which pull the fit far less than under a Gaussian.
 
-    The network outputs the locations, then the raw scales, then the raw degrees of freedom. Those are kept
-    above 2, so that the variance is finite.
+    Its name is `"student-t"`. The network outputs the locations, then the scales, then the degrees of
+    freedom, the last two before a softplus. The degrees of freedom are kept above 2, so that the variance is
+    finite.
 
     Args:
         df: fixes the degrees of freedom, and the network then outputs none. At 2 or fewer there is no finite
             variance, and `variance` holds that of a Normal with the same quartiles. At 1 or fewer there is no
             mean, and `mean` holds the median.
-        target_mean, target_scale: as in `Gaussian`.
+        **kwargs: `target_mean`, `target_scale` and `ignore_nan`, as in `Gaussian`.
     """
 
     def __init__(self, *, df: float | None = None, **kwargs: Any) -> None:

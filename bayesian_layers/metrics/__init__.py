@@ -1,4 +1,13 @@
-"""Keras metrics of uncertainty. Each streams in flat memory, compiles with XLA and merges over replicas."""
+"""Keras metrics for uncertainty. They use constant memory, and work under XLA and `tf.distribute`.
+
+```python
+model.compile("adam", metrics=["accuracy", bl.metrics.ExpectedCalibrationError()])
+
+brier = bl.metrics.BrierScore()  # Or by itself.
+brier.update_state(y_test, model.predictive(x_test))
+value = float(brier.result())
+```
+"""
 
 from bayesian_layers.metrics.calibration_error import (
     AdaptiveCalibrationError,

@@ -46,17 +46,29 @@ class BinnedError(ClassMetric):
 
 @register
 class ExpectedCalibrationError(BinnedError):
-    """ECE = sum_b (n_b / n) |accuracy_b - confidence_b| (Naeini et al., 2015; Guo et al., 2017).
+    """The expected calibration error (ECE): the mean gap between confidence and accuracy. Lower is better.
 
-    Confidence is that of the *top label*, also for two classes: p(positive) = 0.1 is a confidence of 0.9 in
-    the negative class. Bins have equal width and are closed on the right, with 0 in the first.
-    `ClassMetric` lists the inputs.
+    Rows are put into bins b by confidence (Naeini et al., 2015; Guo et al., 2017):
+
+        ECE = Σ_b (n_b / n) |accuracy_b - confidence_b|
+
+    Confidence is that of the top label, also for two classes: p(positive) = 0.1 is a confidence of 0.9 in the
+    negative class. Bins have equal width and are closed on the right, with 0 in the first.
+
+    Args:
+        num_bins: the number of bins.
+        **kwargs: those of `ClassMetric`, such as `from_logits`.
     """
 
 
 @register
 class MaximumCalibrationError(BinnedError):
-    """MCE = max_b |accuracy_b - confidence_b| over the non-empty bins of the ECE (Naeini et al., 2015)."""
+    """The largest gap between confidence and accuracy in any non-empty bin of the ECE (Naeini et al., 2015).
+
+    Args:
+        num_bins: the number of bins.
+        **kwargs: those of `ClassMetric`, such as `from_logits`.
+    """
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         keeps_nan = 0 * tf.reduce_sum(total, -1)
@@ -65,10 +77,15 @@ class MaximumCalibrationError(BinnedError):
 
 @register
 class AdaptiveCalibrationError(BinnedError):
-    """Top-label ECE over bins that each hold the same number of rows (Nguyen and O'Connor, 2015).
+    """The ECE with the same number of rows in each bin (Nguyen and O'Connor, 2015).
 
-    To stream, rows are ranked by `ranking.rank_cell` of 1 - confidence. Rows that tie there are shared in
-    proportion between the bins they straddle, so the order of the rows does not matter.
+    Use it when most confidences are near 1, and equal-width bins would put them all together. To keep memory
+    constant, rows are ranked on a fine grid: two whose 1 - confidence is within 0.27% may tie. Tied rows are
+    shared in proportion between the bins they straddle, so the order of the rows does not matter.
+
+    Args:
+        num_bins: the number of bins.
+        **kwargs: those of `ClassMetric`, such as `from_logits`.
     """
 
     def _cells(self) -> int:
@@ -91,10 +108,16 @@ class AdaptiveCalibrationError(BinnedError):
 
 @register
 class ClasswiseCalibrationError(BinnedError):
-    """(1 / K) sum_k sum_b (n_kb / n) |frequency_kb - probability_kb| (Kull et al., 2019).
+    """The calibration error of every class's probability, not only the top one's (Kull et al., 2019).
 
-    Every class's probability is binned, not only the top one's. With two classes this is the positive-class
-    ECE, except for probabilities that lie exactly on a bin's edge.
+        (1 / K) Σ_k Σ_b (n_kb / n) |frequency_kb - probability_kb|
+
+    With two classes this is the ECE of the positive class, except for probabilities exactly on a bin's edge.
+
+    Args:
+        num_classes: K, the number of classes.
+        num_bins: the number of bins for each class.
+        **kwargs: those of `ClassMetric`, such as `from_logits`.
     """
 
     def __init__(self, num_classes: int, *, num_bins: int = 15, **kwargs: Any) -> None:

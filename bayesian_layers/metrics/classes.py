@@ -1,4 +1,4 @@
-"""Brings every accepted form of labels and class predictions to one: two `[rows, ..., classes]` tensors."""
+"""Converts every accepted form of labels and class predictions to two `[rows, ..., classes]` tensors."""
 
 from typing import Any, NamedTuple
 
@@ -24,14 +24,18 @@ class Classes(NamedTuple):
 
 
 class ClassMetric(StreamingMetric):
-    """A metric of class predictions.
+    """The base of the metrics for classes, which all take these inputs and arguments.
 
-    `y_pred` is `[rows, ..., classes]`: probabilities, or logits with `from_logits=True`. One column, or a
-    vector, is the positive class of two. Inside a `BayesianModel` the model average is used, whatever
-    `from_logits` says. `y_true` is sparse (`[rows, ...]` or `[rows, ..., 1]`), one-hot or soft.
+    `y_pred` is a `Predictive`, or probabilities `[rows, ..., classes]`. One column, or a vector, is the
+    positive class of two. Inside a `BayesianModel` it is the average over draws. `y_true` holds class numbers
+    (`[rows, ...]` or `[rows, ..., 1]`), one-hot vectors or probabilities.
 
-    A label out of range, or a probability that is none, raises an error when called eagerly. In a compiled
-    step, where XLA drops assertions, it makes the metric NaN.
+    A label out of range, or an invalid probability, raises an error in eager code. In a compiled step, where
+    XLA drops assertions, it makes the metric NaN.
+
+    Args:
+        from_logits: whether `y_pred` holds logits. It has no effect inside a `BayesianModel`.
+        **kwargs: `name` and `dtype`, as for any Keras metric.
     """
 
     def __init__(self, *, from_logits: bool = False, **kwargs: Any) -> None:

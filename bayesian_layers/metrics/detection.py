@@ -36,13 +36,17 @@ class Ranking:
 
 
 def ood_detection(inside: Any, outside: Any) -> dict[str, float]:
-    """How well a score that is *higher* on strange rows separates them, over every distinct threshold.
+    """Measures how well a score separates out-of-distribution rows from in-distribution ones.
 
-    Out-of-distribution rows are the positive class. These are functions of all the scores, not Keras metrics,
-    since no fixed-size state gives them exactly.
+    Out-of-distribution rows are the positive class, and should score higher. The results are exact, over
+    every distinct threshold. That needs all the scores at once, so this is a function and not a Keras metric.
+
+    Args:
+        inside: the scores of in-distribution rows, `[rows]`.
+        outside: the scores of out-of-distribution rows, `[rows]`.
 
     Returns:
-        `auroc`: the chance that an outside row outscores an inside one, ties counting half. `aupr`: average
-        precision. `fpr_at_95_tpr`: the share of inside rows flagged once 95% of the outside ones are.
+        `auroc`: the chance that an outside row outscores an inside one, with ties counting half. `aupr`: the
+        average precision. `fpr_at_95_tpr`: the share of inside rows flagged once 95% of the outside ones are.
     """
     return Ranking(inside, outside).figures()

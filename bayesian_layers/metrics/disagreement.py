@@ -39,7 +39,15 @@ class _PairwiseMetric(StreamingMetric):
 
 @register
 class Disagreement(_PairwiseMetric):
-    """The chance that two different members give a row different top labels."""
+    """An ensemble's diversity: the chance that two members give a row different top labels.
+
+    `y_pred` is a `Predictive`, whose draws are the members, or probabilities `[rows, members, classes]`. A
+    single member gives 0 (Fort et al., 2019).
+
+    Args:
+        name: the metric's name in the logs.
+        dtype: the type of its sums.
+    """
 
     def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
         top = tf.one_hot(tf.argmax(probabilities, -1), probabilities.shape[-1], dtype=probabilities.dtype)
@@ -48,9 +56,10 @@ class Disagreement(_PairwiseMetric):
 
 @register
 class NormalizedDisagreement(Disagreement):
-    """`Disagreement` divided by the error rate of the members' average; NaN until that has made a mistake.
+    """An ensemble's diversity relative to its error: `Disagreement` divided by the average's error rate.
 
-    Members that are often wrong disagree for that reason alone. The ratio allows for it.
+    Members that are often wrong disagree for that reason alone, and the ratio allows for it. It is NaN until
+    the average has made a mistake. The inputs and arguments are those of `Disagreement`.
     """
 
     def tally(self, y_true: Any, y_pred: Any) -> Tally:
@@ -67,7 +76,14 @@ class NormalizedDisagreement(Disagreement):
 
 @register
 class PairwiseDivergence(_PairwiseMetric):
-    """The mean of KL(p_i || p_j) over all i != j, so in both directions, in nats."""
+    """An ensemble's diversity: the mean KL(p_i ‖ p_j) over all ordered pairs of members, in nats.
+
+    The inputs are those of `Disagreement`.
+
+    Args:
+        name: the metric's name in the logs.
+        dtype: the type of its sums.
+    """
 
     def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
         logs = tf.math.log(tf.maximum(probabilities, np.finfo(np.float32).tiny))

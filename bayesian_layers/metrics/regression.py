@@ -19,7 +19,15 @@ def cdf_around(y: tf.Tensor, predictive: Predictive) -> tuple[tf.Tensor, tf.Tens
 
 
 class RegressionMetric(StreamingMetric):
-    """Needs a whole `Predictive`: compile it into a `BayesianModel`, or pass one as `y_pred`."""
+    """The base of the metrics for regression, which need the whole predictive distribution.
+
+    Compile one into a `BayesianModel`, or pass a `Predictive` as `y_pred`. Each averages over a row's
+    targets.
+
+    Args:
+        name: the metric's name in the logs.
+        dtype: the type of its sums.
+    """
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
         """What is averaged, in the shape of the mean."""
@@ -40,10 +48,11 @@ class RegressionMetric(StreamingMetric):
 
 @register
 class ContinuousRankedProbabilityScore(RegressionMetric):
-    """CRPS = E|Y - y| - E|Y - Y'| / 2, in the target's units (Gneiting and Raftery, 2007).
+    """The CRPS, which extends the absolute error to a predicted distribution. Lower is better.
 
-    It is the absolute error of a point forecast. For Normal likelihoods it is exact; for others it is
-    integrated numerically, to about 0.1%, which costs a few hundred evaluations of the CDF.
+    CRPS = E|Y - y| - E|Y - Y'| / 2, in the target's units (Gneiting and Raftery, 2007). It is exact for
+    Normal likelihoods. For others it is integrated numerically to about 0.1%, which costs a few hundred
+    evaluations of the CDF. The inputs and arguments are those of `RegressionMetric`.
     """
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
@@ -52,9 +61,13 @@ class ContinuousRankedProbabilityScore(RegressionMetric):
 
 @register
 class IntervalCoverage(RegressionMetric):
-    """The share of targets inside `predictive.interval(level)`. It should be near `level`.
+    """The share of targets inside their prediction intervals. It should be near `level`.
 
-    For counts it should be somewhat above, as the interval is rounded outwards to whole numbers.
+    For counts it should be somewhat above, as the intervals are rounded outwards to whole numbers.
+
+    Args:
+        level: the level of the intervals, as in `Predictive.interval`.
+        **kwargs: those of `RegressionMetric`.
     """
 
     def __init__(self, level: float = 0.9, **kwargs: Any) -> None:
@@ -73,7 +86,10 @@ class IntervalCoverage(RegressionMetric):
 
 @register
 class Sharpness(RegressionMetric):
-    """The root of the mean predictive variance, in the target's units. If calibrated, it is near the RMSE."""
+    """The typical size of the error bars: the root of the mean predicted variance, in the target's units.
+
+    For a calibrated model it is near the RMSE. The inputs and arguments are those of `RegressionMetric`.
+    """
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:
         return predictive.variance
@@ -84,10 +100,16 @@ class Sharpness(RegressionMetric):
 
 @register
 class RegressionCalibrationError(RegressionMetric):
-    """mean_j |share of targets below the predicted p_j-quantile - p_j|, with p_j = j / (num_levels + 1).
+    """The calibration error of a regression: how far its quantiles are from covering what they claim.
 
-    It is the error of Kuleshov et al. (2018) with absolute gaps for their squares, so it reads like the ECE.
-    For counts it takes the expectation of the randomised PIT (Czado et al., 2009), and so needs no seed.
+        mean_j |share of targets below the predicted p_j-quantile - p_j|,    p_j = j / (num_levels + 1)
+
+    It is the error of Kuleshov et al. (2018) with absolute gaps in place of squares, so it reads like the
+    ECE. For counts it takes the expectation of the randomised PIT (Czado et al., 2009), and so needs no seed.
+
+    Args:
+        num_levels: the number of quantiles to check.
+        **kwargs: those of `RegressionMetric`.
     """
 
     def __init__(self, num_levels: int = 19, **kwargs: Any) -> None:

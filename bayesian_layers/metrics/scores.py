@@ -12,9 +12,12 @@ from bayesian_layers.metrics.streaming import Tally, as_float, masked_weight, pr
 
 @register
 class BrierScore(ClassMetric):
-    """mean_k (p_k - y_k)^2, at most 2 / K (Brier, 1950). `over_classes="sum"` gives the sum, at most 2.
+    """The Brier score: the squared error of the class probabilities (Brier, 1950). Lower is better.
 
-    With two classes the mean is the usual binary score (p - y)^2. `ClassMetric` lists the inputs.
+    Args:
+        over_classes: `"mean"` averages (p_k - y_k)² over the K classes, which gives at most 2 / K, and with
+            two classes the usual binary score. `"sum"` adds them, which gives at most 2.
+        **kwargs: those of `ClassMetric`, such as `from_logits`.
     """
 
     def __init__(self, *, over_classes: str = "mean", **kwargs: Any) -> None:
@@ -34,11 +37,11 @@ class BrierScore(ClassMetric):
 
 @register
 class NegativeLogLikelihood(ClassMetric):
-    """-log p(y | x) in nats, summed over a row's outputs and averaged over rows.
+    """The NLL, or log loss: -log p(y | x) in nats, summed over a row's outputs and averaged over rows.
 
-    Soft labels give the cross-entropy -sum_k y_k log p_k. Given a `Predictive`, or inside a `BayesianModel`,
-    p is the mixture over draws, for regression too. A probability of 0 counts as float32's smallest (87.3
-    nats). `ClassMetric` lists the inputs.
+    Soft labels give the cross-entropy. Given a `Predictive`, or inside a `BayesianModel`, p is the mixture
+    over draws, and regression works too. A probability of 0 counts as float32's smallest (87.3 nats). The
+    inputs and arguments are those of `ClassMetric`.
     """
 
     def tally(self, y_true: Any, y_pred: Any) -> Tally:
@@ -59,10 +62,10 @@ class NegativeLogLikelihood(ClassMetric):
 
 @register
 class LabelCountCrossEntropy(NegativeLogLikelihood):
-    """Cross-entropy against people's votes, as in CIFAR-10H (Peterson et al., 2019).
+    """The cross-entropy against several annotators' votes, as in CIFAR-10H (Peterson et al., 2019).
 
-    `y_true` is `[rows, classes]` counts. Each row is divided by its sum, so rows weigh the same however many
-    people saw them.
+    `y_true` holds counts, `[rows, classes]`. Each row is divided by its sum, so rows weigh the same however
+    many people saw them. `y_pred` and the arguments are those of `ClassMetric`.
     """
 
     def tally(self, y_true: Any, y_pred: Any) -> Tally:

@@ -13,11 +13,12 @@ from bayesian_layers.metrics.streaming import Tally, as_float, predictive_of
 
 @register
 class RiskCoverageArea(ClassMetric):
-    """AURC = mean over k of the mean loss of the k most certain rows (Geifman et al., 2019). Lower is better.
+    """The area under the risk-coverage curve (AURC): how well uncertainty ranks errors. Lower is better.
 
-    Classes are ranked by the top probability, and the loss is the 0-1 error. A regression's `Predictive` is
-    ranked by its standard deviation, and the loss is the squared error. Rows that tie in `ranking.rank_cell`
-    are answered together. `ClassMetric` lists the inputs.
+    It is the mean, over k, of the mean loss of the k most certain rows (Geifman et al., 2019). Classes are
+    ranked by the top probability, and the loss is the 0-1 error. A regression's `Predictive` is ranked by its
+    standard deviation, and the loss is the squared error. Rows whose uncertainties are within 0.27% may tie,
+    and are then answered together. The inputs and arguments are those of `ClassMetric`.
     """
 
     cells = RANK_CELLS
@@ -37,7 +38,7 @@ class RiskCoverageArea(ClassMetric):
         )
 
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
-        """The share of rows answered and their mean loss, at each threshold."""
+        """Returns two arrays: the share of rows answered at each threshold, and their mean loss."""
         mass, total = np.asarray(self.mass, float), np.asarray(self.total, float)
         answered, lost = mass[mass > 0].cumsum(), total[mass > 0].cumsum()
         return answered / mass.sum(), lost / answered

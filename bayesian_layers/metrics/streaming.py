@@ -31,10 +31,14 @@ class Tally(NamedTuple):
 
 
 class StreamingMetric(keras.metrics.Metric):
-    """A metric whose state is two vectors of sums, so batches and replicas merge by addition.
+    """The base of every metric here. Its state is two vectors of sums, so batches and replicas simply add.
 
-    A subclass says what a batch adds (`tally`) and how the sums become a figure (`summarise`, by default the
-    mean). `bayesian_layers.evaluation` bootstraps any such metric by reweighting the same tallies.
+    A subclass defines what a batch adds (`tally`) and how the sums become a value (`summarise`, by default
+    the mean). `bl.evaluation` bootstraps any such metric by reweighting the same tallies.
+
+    Args:
+        name: the metric's name in the logs; by default its class's, in snake case.
+        dtype: the type of its sums.
     """
 
     takes_predictive = True  # Asks `BayesianModel` for its whole `Predictive` as `y_pred`, not the mean.

@@ -1,4 +1,4 @@
-"""The model that every method ends in."""
+"""`BayesianModel`: what every method returns, and what all evaluation and export starts from."""
 
 import itertools
 import math
@@ -40,19 +40,33 @@ OWN_SEED: Any = object()  # Stands for the model's own seed, since None means a 
 
 @register
 class BayesianModel(TrainerBase):
-    """A network and a likelihood: trains on mean NLL + KL / N, and predicts by averaging posterior draws.
+    """A Keras model that predicts with uncertainty. It pairs a network with a likelihood.
 
-    In inference, draw s uses the same weights, factors and masks for every row, so a row's answer depends on
-    the row and the seed alone, and no variable is written.
+    The network maps inputs to logits or to a distribution's parameters, and the likelihood says how to read
+    them. Training minimises the mean negative log-likelihood (NLL) plus KL / N, where N is the number of
+    training rows. Prediction averages over draws from the posterior. A draw is one setting of the network's
+    random weights, ensemble member and dropout masks.
+
+    ```python
+    network = keras.Sequential([keras.Input((8,)), bl.DenseRank1(64, activation="relu"), bl.DenseRank1(3)])
+    model = bl.BayesianModel(network, "categorical")
+    model.compile("adam", metrics=["accuracy"])
+    model.fit(x, y, epochs=20)
+    answer = model.predict(x_test)
+    probabilities, uncertainty = answer["mean"], answer["mutual_information"]
+    ```
+
+    All rows see the same draws, so a row's prediction depends only on the row and the seed. Predicting
+    changes no variable.
 
     Args:
-        network: a Keras model, trained or not, that returns logits or parameters; or a list of them, for a
-            deep ensemble.
+        network: a Keras model, trained or not, with no final softmax or sigmoid. A list of them makes a deep
+            ensemble.
         likelihood: a name such as `"categorical"` or `"gaussian"`, or an object from `bl.likelihoods`. For a
             network with several outputs, a dict or a list of them.
-        samples: draws in all, rounded up to a multiple of the ensemble size. A network with no noise runs
-            once a member.
-        seed: fixes the draws. With None, each call draws afresh; the export then uses 0.
+        samples: the number of draws to average, rounded up to a multiple of the ensemble size. A network with
+            no random layers runs once for each member.
+        seed: fixes the draws. With None, each call makes new draws, and an export uses the seed 0.
     """
 
     def __init__(
@@ -116,11 +130,20 @@ class BayesianModel(TrainerBase):
         seed: int | None = OWN_SEED,
         batch_size: int | None = None,
     ) -> Any:
-        """The posterior `Predictive` for the rows of `x`; with several outputs, a dict or a list of them.
+        """Returns the predictive distribution of each row, for intervals, densities and single draws.
 
-        `samples` and `seed` default to the model's. It holds every draw for every row; for many rows use
-        `predict` or `iter_predictive`. It is differentiable. Inside a `tf.function` it takes one batch of
-        tensors, and makes no checks.
+        The result holds every draw for every row, so for many rows use `predict` or `iter_predictive`. It is
+        differentiable. Inside a `tf.function` this method takes one batch of tensors, and does not check
+        them.
+
+        Args:
+            x: the inputs: arrays, a data frame, a `tf.data.Dataset` or a generator of batches.
+            samples: the number of draws; by default the model's.
+            seed: fixes the draws; by default the model's. None makes new ones.
+            batch_size: how many rows to predict at a time. It does not change the result.
+
+        Returns:
+            A `Predictive`. With several outputs, a dict or a list of them.
         """
         answer = self._answering("draws", samples, seed)
         return self._as_predictive(join([answer(inputs) for inputs in self._inputs(x, batch_size, samples)]))
@@ -133,9 +156,16 @@ class BayesianModel(TrainerBase):
         seed: int | None = OWN_SEED,
         batch_size: int | None = None,
     ) -> Iterator[Any]:
-        """`predictive`, one batch at a time. All batches share the same draws.
+        """Yields a `Predictive` for each batch, for data too large for `predictive`.
 
-        Where outputs are large, as in segmentation, it makes the batches smaller.
+        All batches share the same draws. Where outputs are large, as in segmentation, batches are split to
+        fit in memory.
+
+        Args:
+            x: the inputs, as in `predictive`.
+            samples: the number of draws; by default the model's.
+            seed: fixes the draws; by default the model's. None makes new ones.
+            batch_size: the most rows in a batch. A data set keeps its own batches.
         """
         answer = self._answering("draws", samples, seed)
         return (self._as_predictive(answer(inputs)) for inputs in self._inputs(x, batch_size, samples))
@@ -151,10 +181,21 @@ class BayesianModel(TrainerBase):
         samples: int | None = None,
         seed: int | None = OWN_SEED,
     ) -> dict[str, np.ndarray]:
-        """The predictive's summary as arrays, and the outputs of any attached stage.
+        """Predicts the mean and the uncertainty of each row, as a dict of NumPy arrays.
 
-        `mean`, `variance` and `epistemic_variance`; for classes also `confidence`, `entropy` and
-        `mutual_information`. With several outputs, each key starts with its output's name: `size_mean`.
+        Args:
+            x: the inputs: arrays, a data frame, a `tf.data.Dataset` or a generator of batches.
+            batch_size: how many rows to predict at a time. It does not change the result.
+            verbose: 1 or 2 shows progress, as in Keras.
+            steps: the most batches to read; by default all.
+            callbacks: Keras callbacks.
+            samples: the number of draws; by default the model's.
+            seed: fixes the draws; by default the model's. None makes new ones.
+
+        Returns:
+            `mean`, `variance` and `epistemic_variance`; for classes also `confidence`, `entropy` and
+            `mutual_information`. `Predictive` defines them. Attached stages add keys of their own, such as
+            `prediction_set`. With several outputs, each key starts with its output's name, as in `size_mean`.
         """
         require_count(steps=steps)
         answer, results = self._answering("summary", samples, seed), JoinedArrays()
@@ -175,7 +216,12 @@ class BayesianModel(TrainerBase):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> dict[str, tf.Tensor]:
-        """What `predict` returns, as tensors. Inside a graph, a row with a NaN input comes back as NaN."""
+        """Returns what `predict` does, as tensors. Inside a graph, a row with a NaN input comes back as NaN.
+
+        Args:
+            inputs: one batch.
+            training: has no effect. Use `fit` to train.
+        """
         answer = self._answering("summary", None, OWN_SEED)
         return join([answer(batch) for batch in self._inputs(inputs, None, None)])
 
@@ -225,13 +271,17 @@ class BayesianModel(TrainerBase):
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """What has been attached, in the order in which it applies."""
+        """The attached recalibrations and decision rules, in the order in which they apply."""
         return self._predictor.stages
 
     def attach(self, stage: Stage) -> None:
-        """Adds a recalibration or a decision rule, in place of any of its class. Training removes it.
+        """Adds a stage: a recalibration or a decision rule, which is saved and exported with the model.
 
-        With several outputs, the stage's `output` names the one that it is for.
+        It replaces any stage of the same class. Training the model again removes all stages.
+
+        Args:
+            stage: an object from `bl.calibration` or `bl.decisions`. With several outputs, its `output`
+                attribute names the one that it is for.
         """
         if not isinstance(stage, Stage):
             raise ValueError(f"Expected a Stage. Received: {stage!r}")
@@ -244,7 +294,12 @@ class BayesianModel(TrainerBase):
         self._predictor.stages = (*self.stages, stage)
 
     def detach(self, kind: type[Stage] = Stage, *, output: str | None = None) -> None:
-        """Removes the stages of one class, by default all; of one `output`, by default of every one."""
+        """Removes attached stages; by default, all of them.
+
+        Args:
+            kind: remove only the stages of this class, such as `bl.calibration.Temperature`.
+            output: remove only the stages of the output with this name.
+        """
         self._predictor.stages = tuple(
             stage for stage in self.stages if not (isinstance(stage, kind) and output in (None, stage.output))
         )
@@ -261,14 +316,19 @@ class BayesianModel(TrainerBase):
         split_batch: bool = False,
         **kwargs: Any,
     ) -> None:
-        """As `keras.Model.compile`, but the likelihood gives the loss. `loss_weights` multiply the NLLs.
+        """Prepares the model for training, like `keras.Model.compile`. The likelihood provides the loss.
 
         Args:
-            penalties: further terms of the training loss, each a function from a training step to a scalar.
-                With several outputs, a dict of such lists by the output's name.
-            train_samples: Monte Carlo passes averaged in each step.
-            split_batch: members that share kernels each train on their own block of a shuffled batch, as in
-                Wen et al. (2020), and not on all of it. A step then costs about what a plain network's does.
+            optimizer: a Keras optimizer or its name.
+            loss: must be left out.
+            penalties: further terms of the training loss, such as `bl.shift.OutlierExposure()`. Each is a
+                function from a training step to a scalar. With several outputs, a dict of such lists by the
+                output's name.
+            train_samples: the number of Monte Carlo passes averaged in each step.
+            split_batch: for ensembles that share kernels. Each member trains on its own block of a batch
+                instead of on all of it (Wen et al., 2020), so a step costs about what a plain network's does.
+            **kwargs: the other arguments of `keras.Model.compile`, such as `metrics`. `loss_weights` multiply
+                the outputs' NLLs.
         """
         if loss is not None:
             raise ValueError(
@@ -312,13 +372,18 @@ class BayesianModel(TrainerBase):
         *,
         posterior_data: Any = None,
     ) -> keras.callbacks.History:
-        """As `keras.Model.fit`. It takes N from the data, and ends with `fit_posterior`.
+        """Trains the model. It takes all the arguments of `keras.Model.fit`, with the same meanings.
 
-        The logs show `nll` and `kl` (KL / N) beside the loss. A sample weight multiplies the NLL of its row,
-        or of its position in a row.
+        It counts the training rows for the KL term, and runs `fit_posterior` after the last epoch. The logs
+        show `nll` and `kl` (KL / N) beside the loss.
 
         Args:
-            posterior_data: `(x, y)` or a data set for `fit_posterior`, if the training data is augmented.
+            x: the inputs, as arrays or a data frame; or a data set or generator of `(x, y)` batches. An
+                endless data set needs `bl.set_num_examples` first if the network has a KL term.
+            y: the targets, unless `x` is a data set. With several outputs, a dict or a list.
+            sample_weight: multiplies the NLL of each row, or of each position in a row.
+            posterior_data: `(x, y)` or a data set to use for `fit_posterior` instead of the training data.
+                Give it when the training data is augmented.
         """
         if not self.compiled:
             raise ValueError("Call `model.compile(optimizer)` before `fit`.")
@@ -453,7 +518,7 @@ class BayesianModel(TrainerBase):
         return logs
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
-        """As in Keras. The steps pass a `Predictive` as `y_pred`, or a dict of them by the output's name."""
+        """As `keras.Model.compute_metrics`. `y_pred` is a `Predictive`, or a dict of them by output name."""
         predictives = {name: pick(y_pred, name) for name in self._outputs.likelihoods}
         if not all(isinstance(one, Predictive) for one in predictives.values()):
             return super().compute_metrics(x, y, y_pred, sample_weight)
@@ -463,10 +528,17 @@ class BayesianModel(TrainerBase):
     def fit_posterior(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, batch_size: int | None = None
     ) -> None:
-        """Makes the pass over the training data that a GP head needs. `fit` does this by itself.
+        """Computes the posterior of a Gaussian-process layer, in one pass over the training data.
 
-        It also sets a Gaussian likelihood's noise from the residuals, if that has never been learned. A
-        generator's batches are kept in memory meanwhile.
+        `fit` calls this for you. Call it yourself after training in any other way. It also sets a Gaussian
+        likelihood's noise from the residuals, if that has never been learned.
+
+        Args:
+            x: the training inputs, as arrays; or a data set of `(x, y)` batches. A generator's batches are
+                kept in memory during the pass.
+            y: the targets, unless `x` is a data set. A `RandomFeatureGaussianProcess` does not need them.
+            sample_weight: as in `fit`.
+            batch_size: how many rows to read at a time.
         """
         require_count(batch_size=batch_size)
         data = self._reader.read(x, y, sample_weight, labelled=False).rereadable()
@@ -488,7 +560,11 @@ class BayesianModel(TrainerBase):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """As `keras.Model.evaluate`. The metrics and the NLL are those of the model average."""
+        """Computes the loss and the compiled metrics. It takes the arguments of `keras.Model.evaluate`.
+
+        The NLL and the metrics are those of the average over draws. For a full report with error bars, see
+        `bl.evaluation.evaluate`.
+        """
         if self._is_fitting and isinstance(x, tf.data.Dataset):  # Validation, which `fit` has read.
             self._drop_stale_steps()
             return super().evaluate(x, None, None, verbose, None, *args, **kwargs)
@@ -549,19 +625,27 @@ class BayesianModel(TrainerBase):
         quantize: str | None = None,
         validation_data: Any = None,
     ) -> dict[str, float] | None:
-        """Writes a stateless model that returns what `predict` does, and needs no Python.
+        """Writes the model for serving. The file returns what `predict` does, and does not need this package.
+
+        ```python
+        model.export("serving/1")  # A SavedModel, for TF Serving.
+        model.export("model.onnx", format="onnx")
+        ```
 
         Args:
-            filepath: a local file; for a SavedModel a folder, which TF Serving wants as `BASE/VERSION`.
+            filepath: a local file; for a SavedModel a folder, which TF Serving expects as `BASE/VERSION`.
             format: `"tf_saved_model"`; or `"litert"` or `"onnx"`, which need the extra of that name.
             verbose: whether to print the path, as in Keras.
             input_signature: the inputs' `tf.TensorSpec`s, for a subclassed network that has seen no data.
-            preprocessors: further signatures of a SavedModel by name, each a `tf.function` with an
-                `input_signature` of named specs that returns the network's inputs.
+            preprocessors: further signatures of a SavedModel, by name. Each is a `tf.function` that returns
+                the network's inputs, with an `input_signature` of named specs.
             overwrite: whether an earlier export at `filepath` may be replaced.
             quantize: `"int8"` or `"float16"`, for smaller weights in LiteRT.
-            validation_data: labelled rows on which to compare a LiteRT or ONNX file with the model. Returns
-                its `bytes`, its `largest_difference`, and `nll`, `ece`, `exported_nll` and `exported_ece`.
+            validation_data: `(x, y)` or a data set on which to compare a LiteRT or ONNX file with the model.
+
+        Returns:
+            None; or with `validation_data`, a dict of the file's `bytes`, its `largest_difference` from the
+            model, the model's `nll` and `ece`, and the file's `exported_nll` and `exported_ece`.
         """
         export = Export(self, self._reader, self._predictor, format, quantize, validation_data, preprocessors)
         report = export.write(filepath, input_signature, overwrite)
@@ -570,7 +654,14 @@ class BayesianModel(TrainerBase):
         return report
 
     def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        """As `keras.Model.save`; a local file is replaced only once the new one is whole."""
+        """Saves the model with its stages, like `keras.Model.save`. `keras.models.load_model` reads it.
+
+        Import `bayesian_layers` before loading. No `custom_objects` are needed.
+
+        Args:
+            filepath: a path that ends in `.keras`.
+            overwrite: whether to replace an existing file. That happens only once the new one is complete.
+        """
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(
                 f"Expected a .keras file; got '{filepath}', a format that could not be loaded again."

@@ -1,4 +1,11 @@
-"""Plots of uncertainty. Each takes a Matplotlib axis as `ax` (by default a new figure's) and returns it."""
+"""Plots of uncertainty. Each draws on Matplotlib axes, and returns them.
+
+```python
+rows = bl.evaluation.evaluate(model, x_test, y_test).rows
+ax = bl.plots.reliability_diagram(rows["confidence"], rows["correct"])
+ax.figure.savefig("reliability.png")
+```
+"""
 
 from bayesian_layers.plots.calibration import interval_calibration, reliability_diagram
 from bayesian_layers.plots.functions import regression_band, uncertainty_surface

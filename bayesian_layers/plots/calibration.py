@@ -28,9 +28,16 @@ def reliability_bins(confidence: Any, correct: Any, weights: Any = None, num_bin
 def reliability_diagram(
     confidence: Any, correct: Any, *, weights: Any = None, num_bins: int = 15, ax: Axes | None = None
 ) -> Axes:
-    """Accuracy against confidence in the ECE's bins, over a histogram of the confidences.
+    """Plots a classifier's accuracy against its confidence. A calibrated model lies on the diagonal.
 
-    Whiskers are 95% Wilson intervals, which take `weights` as counts of rows.
+    Bars show the share of rows in each bin, and whiskers are 95% Wilson intervals.
+
+    Args:
+        confidence: the top probability of each row.
+        correct: 1 where the top class was right, and 0 elsewhere.
+        weights: how many rows each entry stands for.
+        num_bins: the number of bins, as in the ECE.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
     """
     index, stated, observed, count = reliability_bins(confidence, correct, weights, num_bins)
     ax = _with_diagonal(prepared(ax, "Confidence", "Accuracy"))
@@ -45,7 +52,12 @@ def reliability_diagram(
 
 
 def interval_calibration(cdf: Any, *, ax: Axes | None = None) -> Axes:
-    """The share of targets inside each central interval, from the predictive CDF at each target."""
+    """Plots the coverage of a regression's intervals against their level. It should lie on the diagonal.
+
+    Args:
+        cdf: the predicted CDF at each target, such as `evaluate(...).rows["cdf"]`.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
+    """
     (cdf,) = vectors(cdf=cdf)
     levels = np.linspace(0, 1, 21)
     inside = np.searchsorted(np.sort(np.abs(2 * cdf - 1)), levels, side="right") / len(cdf)

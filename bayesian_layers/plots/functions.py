@@ -22,7 +22,15 @@ _SCORES = (
 
 
 def regression_band(x: Any, mean: Any, interval: Any, *, y: Any = None, ax: Axes | None = None) -> Axes:
-    """The mean and an interval, such as `predictive.interval(0.9)`, along one input, with the targets `y`."""
+    """Plots a regression's mean and interval along one input.
+
+    Args:
+        x: that input's value in each row.
+        mean: the predicted mean of each row.
+        interval: `(lower, upper)`, such as `predictive.interval(0.9)`.
+        y: the true targets, to draw as points. Those outside the interval are marked.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
+    """
     columns = np.stack(vectors(x=x, mean=mean, lower=interval[0], upper=interval[1], y=y))
     x, mean, lower, upper, targets = columns[:, np.argsort(columns[0], kind="stable")]
     ax = prepared(ax, "Input", "Target")
@@ -47,9 +55,16 @@ def uncertainty_surface(
     resolution: int = 100,
     ax: Axes | None = None,
 ) -> Axes:
-    """An attribute of a `BayesianModel`'s `Predictive`, summed over outputs, around two-column inputs `x`.
+    """Plots a heat map of a model's uncertainty over a plane of two inputs.
 
-    The grid reaches `margin` times the data's range beyond it on each side. `y` colours the points.
+    Args:
+        model: a `BayesianModel` with two input columns.
+        x: the points to draw, `[rows, 2]`. They also set the extent of the map.
+        y: labels or targets that colour the points.
+        score: the attribute of `Predictive` to show, such as `"entropy"`. It is summed over outputs.
+        margin: how far the map reaches beyond the points on each side, as a share of their range.
+        resolution: the number of grid points along each side.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
     """
     x = np.asarray(x, np.float32)
     if x.ndim != 2 or x.shape[1] != 2:

@@ -1,4 +1,4 @@
-"""Plots of what a model does with hard, shifted and strange rows."""
+"""Plots of how a model does on hard, shifted and out-of-distribution rows."""
 
 from __future__ import annotations
 
@@ -20,7 +20,14 @@ def severity_curve(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A metric against the severity of corruption, with 0 for clean rows. Call it once for each model."""
+    """Plots a metric against the severity of corruption. Call it once for each model, on the same axes.
+
+    Args:
+        by_severity: the metric's value at each severity, with 0 for clean rows.
+        metric: the label of the vertical axis.
+        label: the model's name in the legend.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
+    """
     ax = prepared(ax, "Severity of corruption (0: none)", metric)
     severities = sorted(by_severity)
     ax.plot(
@@ -33,9 +40,15 @@ def severity_curve(
 def ood_histogram(
     inside: Any, outside: Any, *, score: str = "Uncertainty", log: bool = False, ax: Axes | None = None
 ) -> Axes:
-    """Histograms of a score on in- and out-of-distribution rows, each as shares of its own set.
+    """Plots histograms of a score on in- and out-of-distribution rows, each as shares of its own set.
 
-    With `log`, the axis covers the six decades below the largest score, and smaller ones join the first bar.
+    Args:
+        inside: the scores of in-distribution rows.
+        outside: the scores of out-of-distribution rows.
+        score: the label of the horizontal axis.
+        log: use a logarithmic axis, over the six decades below the largest score. Smaller scores join the
+            first bar.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
     """
     sets = [*vectors(inside=inside), *vectors(outside=outside)]
     both = np.concatenate(sets)
@@ -57,7 +70,15 @@ def ood_histogram(
 def risk_coverage_curve(
     uncertainty: Any, loss: Any, *, weights: Any = None, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The mean loss of the rows answered, as ever less certain rows are let in; tied rows enter together."""
+    """Plots the mean loss against the share of rows answered, taking the most certain rows first.
+
+    Args:
+        uncertainty: each row's uncertainty. Rows that tie are answered together.
+        loss: each row's loss, such as 1 for a wrong class and 0 for a right one.
+        weights: how many rows each entry stands for.
+        label: the model's name in the legend.
+        ax: the Matplotlib axes to draw on; by default a new figure's.
+    """
     uncertainty, loss, weights = vectors(uncertainty=uncertainty, loss=loss, weights=weights)
     rank = np.unique(uncertainty, return_inverse=True)[1]
     answered, lost = (np.bincount(rank, weights * values).cumsum() for values in (1, loss))

@@ -1,4 +1,4 @@
-"""Families of random weights: the values of a layer's `posterior` argument."""
+"""Variational families: the values of a layer's `posterior` argument."""
 
 from bayesian_layers.posteriors.base import Point, RandomWeight
 from bayesian_layers.posteriors.correlated import FullCovariance, LowRank

@@ -30,10 +30,15 @@ def read(variable: keras.Variable) -> tf.Tensor:
 
 @dataclasses.dataclass(eq=False)
 class RandomWeight(Configurable):
-    """A family of distributions over one tensor.
+    """The base class of variational families: a distribution over one weight tensor.
 
-    The object that a user passes holds settings only, and can be shared. `bind` returns a copy that owns
-    variables in a layer. A new family adds its variables in `build`, and gives `distribution` and `sample`.
+    ```python
+    layer = bl.DenseReparameterization(16, posterior=bl.posteriors.LowRank(rank=2))
+    ```
+
+    The object that you pass holds only settings, so layers can share it. Each layer calls `bind` for a copy
+    that owns variables. A new family adds its variables in `build`, and implements `distribution` and
+    `sample`.
     """
 
     has_moments = True  # Whether `distribution` knows its mean and standard deviation.
@@ -114,7 +119,7 @@ class RandomWeight(Configurable):
         self.loc.assign(np.where(where, loc, self.loc.numpy()))
 
     def distribution(self) -> tfd.Distribution:
-        """The posterior at the variables' present values; a sample of it has the weight's shape."""
+        """Returns the current posterior as a TFP distribution. A sample of it has the weight's shape."""
         raise NotImplementedError
 
     def sample(self, noise: Noise) -> tf.Tensor:
@@ -122,7 +127,11 @@ class RandomWeight(Configurable):
         raise NotImplementedError
 
     def kl(self, noise: Noise) -> tf.Tensor:
-        """KL(posterior ‖ prior) over the whole tensor: exact where TFP knows it, else from one draw."""
+        """Returns KL(posterior ‖ prior) of the whole tensor: exact if TFP has a formula, else from one draw.
+
+        Args:
+            noise: the layer's source of random numbers, for that draw.
+        """
         posterior = self.distribution()
         prior = self.prior.distribution(posterior)
         if prior.event_shape == posterior.event_shape:
@@ -136,7 +145,7 @@ class RandomWeight(Configurable):
 
 @family("point")
 class Point(RandomWeight):
-    """An ordinary weight: no noise and no KL."""
+    """An ordinary weight, with no noise and no KL. Its name is `"point"`."""
 
     @property
     def is_random(self) -> bool:

@@ -55,7 +55,15 @@ class _Correlated(LocationScale):
 @family("low-rank")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class LowRank(_Correlated):
-    """A Normal whose covariance is diagonal plus rank `rank`: C = I + UUᵀ (Ong et al. 2018)."""
+    """A Normal that captures the main correlations between a tensor's entries (Ong et al., 2018).
+
+    Its name is `"low-rank"`. The covariance is diagonal plus low rank: w = loc + scale ∘ z, with z ~ N(0, I +
+    UUᵀ).
+
+    Args:
+        rank: the number of columns of U.
+        initial_scale: as in `Normal`.
+    """
 
     rank: int = 4
 
@@ -83,7 +91,14 @@ class LowRank(_Correlated):
 
 @family("full-covariance")
 class FullCovariance(_Correlated):
-    """A Normal with any covariance: C = LLᵀ, with L lower triangular and of unit diagonal."""
+    """A Normal with any correlations between a tensor's entries, for tensors of up to 4,096 entries.
+
+    Its name is `"full-covariance"`. w = loc + scale ∘ z with z ~ N(0, LLᵀ), where L is lower triangular with
+    a unit diagonal.
+
+    Args:
+        initial_scale: as in `Normal`.
+    """
 
     def build(self, layer: keras.Layer, spread: float) -> None:
         if self.size > MAX_FULL_SIZE:

@@ -18,15 +18,17 @@ from bayesian_layers.posteriors.location_scale import LocationScale
 @family("real-nvp")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RealNVP(LocationScale):
-    """w = loc + scale ∘ f(ε), where f is a Real NVP flow over the flattened tensor (Dinh et al. 2017).
+    """A normalising flow, for a posterior that is far from Normal (Dinh et al., 2017).
 
-    The couplings take turns to scale and shift one half of the entries by a function of the other half.
-    f starts as the identity, so training starts from the mean-field Normal. The KL is sampled.
+    Its name is `"real-nvp"`. w = loc + scale ∘ f(ε), where f is a Real NVP flow over the flattened tensor.
+    Its couplings take turns to scale and shift one half of the entries by a function of the other half. f
+    starts as the identity, so training starts from the mean-field Normal. The KL is estimated from one draw.
 
     Args:
-        couplings: how many there are.
-        hidden_units: the width of each one's tanh network. A coupling has 1.5 times that many variables
+        couplings: the number of coupling layers.
+        hidden_units: the width of each coupling's tanh network. A coupling has 1.5 times that many variables
             for each entry.
+        initial_scale: as in `Normal`.
     """
 
     couplings: int = 4

@@ -21,11 +21,12 @@ def raw_value(scale: Any) -> Any:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class LocationScale(RandomWeight):
-    """w = loc + softplus(raw_scale) · z, where the family says what z is.
+    """The base of the families of the form w = loc + scale · z, where the family defines z.
 
     Args:
-        initial_scale: by default the layer chooses: 0.1 / sqrt(fan-in) for a kernel, 0.03 for a factor
-            (0.0001 for a Cauchy one, whose tails reach much further).
+        initial_scale: the scale at the start of training. By default the layer chooses: 0.1 / sqrt(fan-in)
+            for a kernel, and 0.03 for a rank-1 factor (0.0001 for a Cauchy one, whose tails reach much
+            further).
     """
 
     initial_scale: float | None = None
@@ -41,6 +42,7 @@ class LocationScale(RandomWeight):
         self.raw_scale = self.add_variable(layer, "raw_scale", self.scale_shape(), value=value)
 
     def scale(self) -> tf.Tensor:
+        """Returns the current scale of each entry, which is the softplus of a variable."""
         return tf.nn.softplus(read(self.raw_scale)) + MIN_SCALE
 
     def assign(self, loc: Any, scale: Any, where: np.ndarray) -> None:

@@ -23,7 +23,14 @@ class MeanField(LocationScale):
 
 @family("normal")
 class Normal(MeanField):
-    """Mean-field Normal (Blundell et al. 2015)."""
+    """An independent Normal for each entry: mean-field inference (Blundell et al., 2015).
+
+    Its name is `"normal"`, and it is the layers' default.
+
+    Args:
+        initial_scale: the standard deviation at the start of training. By default the layer chooses: 0.1 /
+            sqrt(fan-in) for a kernel, and 0.03 for a rank-1 factor.
+    """
 
     def standard(self, noise: Noise, shape: Any) -> tf.Tensor:
         return noise.normal(shape)
@@ -34,7 +41,14 @@ class Normal(MeanField):
 
 @family("cauchy")
 class Cauchy(MeanField):
-    """Mean-field Cauchy (Dusenberry et al. 2020). It has no mean; `loc` is its median."""
+    """An independent Cauchy for each entry, for heavy-tailed rank-1 factors (Dusenberry et al., 2020).
+
+    Its name is `"cauchy"`. It has no mean, and `loc` is its median.
+
+    Args:
+        initial_scale: the scale at the start of training. By default the layer chooses: 0.1 / sqrt(fan-in)
+            for a kernel, and 0.0001 for a rank-1 factor.
+    """
 
     has_moments = False
 

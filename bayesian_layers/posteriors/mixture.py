@@ -15,10 +15,15 @@ from bayesian_layers.posteriors.location_scale import LocationScale
 @family("mixture")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Mixture(LocationScale):
-    """An equal mixture of mean-field Normals over the whole tensor: a draw takes one component.
+    """An equal mixture of mean-field Normals, for a posterior with several modes.
 
-    Component k is N(loc + offset_k, scale_k²). The offsets are centred, so `loc` is the mean, and they start
-    about one initial scale apart. Each tensor chooses its component by itself.
+    Its name is `"mixture"`. A draw takes one component for the whole tensor, and each tensor chooses
+    independently. Component k is N(loc + offset_k, scale_k²). The offsets are centred, so `loc` is the mean,
+    and they start about one initial scale apart.
+
+    Args:
+        components: the number of Normals.
+        initial_scale: as in `Normal`.
     """
 
     components: int = 2

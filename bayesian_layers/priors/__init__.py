@@ -1,4 +1,4 @@
-"""Priors over a layer's weights. Wherever one is expected, a TFP distribution will do."""
+"""Priors: the values of a layer's `prior` argument, which also takes any TFP distribution."""
 
 from bayesian_layers.priors.base import Cauchy, Normal, Prior
 from bayesian_layers.priors.empirical import EmpiricalBayes, Previous, Tied

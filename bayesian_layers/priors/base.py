@@ -1,4 +1,4 @@
-"""What a prior is, and the ones with fixed parameters."""
+"""The base class of priors, and the priors with fixed parameters."""
 
 import dataclasses
 from typing import Any, Self
@@ -17,13 +17,24 @@ named = naming("priors", NAMES)
 
 @dataclasses.dataclass(eq=False)
 class Prior(Configurable):
-    """A distribution over one weight tensor. Each random weight works on a copy of its own."""
+    """The base class of priors. A subclass is a dataclass of settings that implements `distribution`.
+
+    ```python
+    layer = bl.DenseFlipout(16, prior=bl.priors.Horseshoe(scale=0.1))
+    ```
+
+    Each weight works on its own copy of the prior, so layers can share one.
+    """
 
     def build(self, layer: keras.Layer, weight: Any) -> None:
         """Checks that the prior suits the `RandomWeight`, and adds to `layer` any variables that it needs."""
 
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
-        """The prior, given the weight's current posterior (which only empirical priors read)."""
+        """Returns the prior as a TFP distribution.
+
+        Args:
+            posterior: the weight's current posterior. Only priors that adapt to it, such as `Tied`, read it.
+        """
         raise NotImplementedError
 
 
@@ -38,7 +49,12 @@ class _LocationScale(Prior):
 
 @named("normal")
 class Normal(_LocationScale):
-    """Independent N(loc, scale²) on each entry."""
+    """An independent Normal on each entry. Its name is `"normal"`, and it is the default.
+
+    Args:
+        loc: the mean.
+        scale: the standard deviation.
+    """
 
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
         return tfd.Normal(float(self.loc), float(self.scale))
@@ -46,7 +62,12 @@ class Normal(_LocationScale):
 
 @named("cauchy")
 class Cauchy(_LocationScale):
-    """Independent Cauchy(loc, scale) on each entry."""
+    """An independent Cauchy on each entry, which allows a few large weights. Its name is `"cauchy"`.
+
+    Args:
+        loc: the median.
+        scale: half the distance between the quartiles.
+    """
 
     def distribution(self, posterior: tfd.Distribution) -> tfd.Distribution:
         return tfd.Cauchy(float(self.loc), float(self.scale))

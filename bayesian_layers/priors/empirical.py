@@ -25,7 +25,13 @@ class _FromMoments(Prior):
 @named("empirical-bayes")
 @dataclasses.dataclass(eq=False)
 class EmpiricalBayes(_FromMoments):
-    """N(loc, s²), with the one s for the whole tensor that maximises the ELBO: s² = mean E[(w - loc)²]."""
+    """A Normal prior whose scale is learned, so that it needs no tuning. Its name is `"empirical-bayes"`.
+
+    It is N(loc, s²), with the one s for the whole tensor that maximises the ELBO: s² = mean E[(w - loc)²].
+
+    Args:
+        loc: the mean.
+    """
 
     loc: float = 0.0
 
@@ -37,10 +43,13 @@ class EmpiricalBayes(_FromMoments):
 @named("tied")
 @dataclasses.dataclass(eq=False)
 class Tied(_FromMoments):
-    """N(the posterior's mean, scale²), so that the KL acts on the posterior's spread alone.
+    """A Normal prior centred on the posterior's mean, which does not pull weights towards zero.
+
+    Its name is `"tied"`. The KL then acts only on the posterior's spread.
 
     Args:
-        scale: with None it suits the layer's size: 0.3 / sqrt(fan-in) for a kernel.
+        scale: the standard deviation. With None it is set from the layer's size: 0.3 / sqrt(fan-in) for a
+            kernel.
     """
 
     scale: float | None = 0.1
@@ -58,10 +67,15 @@ class Tied(_FromMoments):
 
 @named("previous")
 class Previous(_LocationScale):
-    """The posterior as it was at the last `bl.variational.posterior_to_prior` (Nguyen et al. 2018).
+    """A prior for continual learning: the posterior from the previous task (Nguyen et al., 2018).
 
-    It is a frozen copy of the posterior's own family, correlations included, and is saved with the model.
-    Until the first update each entry is N(loc, scale²), or Cauchy(loc, scale) under a Cauchy posterior.
+    Its name is `"previous"`, and `bl.variational.posterior_to_prior` updates it. It is a frozen copy of the
+    posterior, correlations included, and is saved with the model. Until the first update each entry is
+    Normal, or Cauchy under a Cauchy posterior.
+
+    Args:
+        loc: each entry's location until the first update.
+        scale: each entry's scale until then.
     """
 
     def build(self, layer: keras.Layer, weight: Any) -> None:

@@ -12,7 +12,15 @@ from bayesian_layers.priors.base import Prior, named
 @named("scale-mixture")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ScaleMixture(Prior):
-    """wide_share · N(0, wide²) + (1 - wide_share) · N(0, narrow²) on each entry (Blundell et al. 2015)."""
+    """A spike-and-slab prior of two Normals, which drives unneeded weights to zero (Blundell et al., 2015).
+
+    Its name is `"scale-mixture"`. Each entry has wide_share · N(0, wide²) + (1 - wide_share) · N(0, narrow²).
+
+    Args:
+        wide: the standard deviation of the slab.
+        narrow: the standard deviation of the spike.
+        wide_share: the probability of the slab.
+    """
 
     wide: float = 1.0
     narrow: float = 0.05
@@ -38,9 +46,13 @@ class _CappedHorseshoe(tfd.Horseshoe):
 @named("horseshoe")
 @dataclasses.dataclass(eq=False)
 class Horseshoe(Prior):
-    """w ~ N(0, (λ · scale)²) with λ ~ HalfCauchy(0, 1) for each entry (Carvalho et al. 2009).
+    """A sparsity prior, which shrinks most weights to zero and spares large ones (Carvalho et al., 2009).
 
-    λ is integrated out, by TFP's approximation of the marginal density.
+    Its name is `"horseshoe"`. Each entry has w ~ N(0, (λ · scale)²) with λ ~ HalfCauchy(0, 1). λ is
+    integrated out, by TFP's approximation of the marginal density.
+
+    Args:
+        scale: the global scale. A smaller one shrinks more.
     """
 
     scale: float = 1.0

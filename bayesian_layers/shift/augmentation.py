@@ -19,9 +19,21 @@ _CHAINS, _DEPTH, _NOTHING, _TABLES = 3, 3, -1, 4
 
 
 def augmix(dataset: tf.data.Dataset, *, pixel_max: float = 255, seed: int = 0) -> tf.data.Dataset:
-    """Adds two AugMix views, new on each pass, to each batch of `(images, y)` or `(images, y, weight)`.
+    """Adds AugMix augmentations to a data set of images, to train for robustness (Hendrycks et al., 2020).
 
-    Train on the result with `model.compile(..., penalties=[JensenShannonConsistency()])`.
+    Each batch gains two augmented views, which are new on each pass. `JensenShannonConsistency` trains on
+    them.
+
+    ```python
+    dataset = tf.data.Dataset.from_tensor_slices((images, labels)).batch(64)
+    model.compile("adam", penalties=[bl.shift.JensenShannonConsistency()])
+    model.fit(bl.shift.augmix(dataset), epochs=20)
+    ```
+
+    Args:
+        dataset: batches of `(images, y)` or `(images, y, weight)`, before any normalisation.
+        pixel_max: the value of a white pixel, such as 255 or 1.
+        seed: seeds the augmentations.
     """
     if not isinstance(dataset.element_spec, tuple) or len(dataset.element_spec) not in (2, 3):
         raise ValueError(

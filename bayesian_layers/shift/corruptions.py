@@ -9,6 +9,8 @@ from bayesian_layers._arguments import require_positive
 from bayesian_layers.shift._corruption_types import TYPES
 
 CORRUPTIONS = tuple(TYPES)
+"""The names of the 15 corruptions that `corrupt` takes, from `"gaussian_noise"` to `"jpeg_compression"`."""
+
 SEVERITIES = (1, 2, 3, 4, 5)
 _LARGEST_SMALL_SIDE = 64
 
@@ -16,14 +18,17 @@ _LARGEST_SMALL_SIDE = 64
 def corrupt(
     images: Any, corruption: str, severity: int, *, pixel_max: float = 255, seed: int | Sequence[int] = 0
 ) -> np.ndarray:
-    """Returns corrupted copies of `images`, with the same shape, type and range, on 256 levels.
+    """Returns corrupted copies of images, as in CIFAR-10-C and ImageNet-C (Hendrycks and Dietterich, 2019).
 
-    Images whose shorter side is at most 64 pixels get CIFAR-10-C's constants, larger ones ImageNet-C's.
+    The result has the same shape, type and range, on 256 levels. Images whose shorter side is at most 64
+    pixels get CIFAR-10-C's constants, and larger ones ImageNet-C's.
 
     Args:
         images: `[rows, height, width]`, or with a last axis of 1 or 3 channels; from 0 to `pixel_max`.
-        corruption: one of `CORRUPTIONS`.
+        corruption: one of `CORRUPTIONS`, such as `"fog"`.
         severity: from 1 to 5.
+        pixel_max: the value of a white pixel, such as 255 or 1.
+        seed: seeds the random corruptions.
     """
     if corruption not in TYPES:
         raise ValueError(f"Expected one of the corruptions {', '.join(CORRUPTIONS)}; got {corruption!r}.")

@@ -16,9 +16,14 @@ from bayesian_layers.shift.augmentation import VIEWS
 @register
 @dataclasses.dataclass(eq=False)
 class JensenShannonConsistency(Configurable):
-    """weight * mean_v KL(p_v || mean p), over an image and its `augmix` views (Hendrycks et al., 2020).
+    """A penalty that makes a classifier agree on an image and its `augmix` views (Hendrycks et al., 2020).
 
-    Each member of an ensemble is compared with itself, so the term does not pull members together.
+    Pass it to `BayesianModel.compile(penalties=...)`. The term is weight · mean_v KL(p_v ‖ mean p), over the
+    three versions v. Each member of an ensemble is compared with itself, so it does not pull members
+    together.
+
+    Args:
+        weight: multiplies the term.
     """
 
     weight: float = 12.0
@@ -39,7 +44,20 @@ class JensenShannonConsistency(Configurable):
 @register
 @dataclasses.dataclass(eq=False)
 class OutlierExposure(Configurable):
-    """weight * cross-entropy from uniform labels on `with_outliers` inputs (Hendrycks et al., 2019)."""
+    """A penalty that teaches a classifier to be unsure of unrelated inputs (Hendrycks et al., 2019).
+
+    It is the cross-entropy from uniform labels, on the inputs that `with_outliers` adds.
+
+    ```python
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(64)
+    outliers = tf.data.Dataset.from_tensor_slices(x_foreign).batch(64)
+    model.compile("adam", penalties=[bl.shift.OutlierExposure()])
+    model.fit(bl.shift.with_outliers(dataset, outliers), epochs=20)
+    ```
+
+    Args:
+        weight: multiplies the term.
+    """
 
     weight: float = 0.5
 
@@ -55,9 +73,12 @@ class OutlierExposure(Configurable):
 
 
 def with_outliers(dataset: tf.data.Dataset, outliers: tf.data.Dataset) -> tf.data.Dataset:
-    """Adds a batch of `outliers`, inputs alone and repeated as needed, to each batch of `dataset`.
+    """Adds a batch of unrelated inputs to each batch of a data set, for `OutlierExposure`.
 
-    It is cut or cycled to the same number of rows. To use AugMix too, apply `augmix` first.
+    Args:
+        dataset: the training batches. To use AugMix too, apply `augmix` first.
+        outliers: batches of inputs without labels. They are repeated as needed, and each is cut or cycled to
+            the size of the training batch.
     """
 
     def join(batch: Any, foreign: Any) -> tuple[Any, ...]:

@@ -35,9 +35,18 @@ def corrupted_sets(
     severities: Sequence[int] = SEVERITIES,
     seed: int = 0,
 ) -> Iterator[ShiftedSet]:
-    """The images under each corruption and severity, made a batch at a time as they are read.
+    """Yields your test images under each corruption and severity, for `bl.evaluation.evaluate_shift`.
 
-    `preprocess` turns corrupted images into the model's inputs, if it does not take raw pixels.
+    The images are corrupted a batch at a time, as they are read. The result can be read once.
+
+    Args:
+        images: the clean images, as in `corrupt`.
+        y: their labels.
+        pixel_max: the value of a white pixel, such as 255 or 1.
+        preprocess: turns corrupted images into the model's inputs, if it does not take raw pixels.
+        corruptions: the names of those to apply; by default all 15.
+        severities: the severities to apply; by default 1 to 5.
+        seed: seeds the random corruptions.
     """
     _require_labels(images, y)
 
@@ -59,7 +68,14 @@ def rotated_sets(
     degrees: Sequence[int] = (15, 30, 45, 60, 75, 90),
     preprocess: Callable[[np.ndarray], Any] = np.asarray,
 ) -> Iterator[ShiftedSet]:
-    """The images turned anticlockwise by each angle, which is its set's severity (Ovadia et al., 2019)."""
+    """Yields your test images at several rotations, for `bl.evaluation.evaluate_shift` (Ovadia et al., 2019).
+
+    Args:
+        images: `[rows, height, width]`, with or without a last axis of channels.
+        y: their labels.
+        degrees: the angles, anticlockwise. Each is its set's severity.
+        preprocess: turns rotated images into the model's inputs, if it does not take raw pixels.
+    """
     _require_labels(images, y)
 
     def turned(part: np.ndarray, angle: int, start: int) -> Any:
@@ -99,9 +115,14 @@ def published_names(name: str) -> list[tuple[str, int, str]]:
 def published_sets(
     name: str, *, preprocess: Callable[[Any], Any] = lambda images: images, data_dir: str | None = None
 ) -> Iterator[ShiftedSet]:
-    """CIFAR-10-C, ImageNet-C or MNIST-C as published, through TFDS, which prepares them on first use.
+    """Yields the published CIFAR-10-C, ImageNet-C or MNIST-C, for `bl.evaluation.evaluate_shift`.
 
-    `preprocess` turns a batch of uint8 images into the model's inputs, inside `tf.data`.
+    It needs TensorFlow Datasets, which downloads and prepares them on first use.
+
+    Args:
+        name: `"cifar10_corrupted"`, `"imagenet2012_corrupted"` or `"mnist_corrupted"`.
+        preprocess: turns a batch of uint8 images into the model's inputs, inside `tf.data`.
+        data_dir: where TensorFlow Datasets keeps its files.
     """
     import tensorflow_datasets as tfds
 

@@ -7,9 +7,12 @@ from bayesian_layers.layers.random_weights import random_weights_of
 
 
 def posterior_to_prior(model: keras.Layer) -> None:
-    """Makes the present posterior the prior of each weight in `model` that has `prior="previous"`.
+    """Makes the current posterior the prior for the next data, for continual learning (Nguyen et al., 2018).
 
-    Call it between the tasks of variational continual learning (Nguyen et al. 2018). Nothing is retraced.
+    Call it between tasks. It updates each weight that has `prior="previous"`, and nothing is retraced.
+
+    Args:
+        model: a built model or layer with such weights.
     """
     found = [w.prior for w in random_weights_of(model) if isinstance(w.prior, priors.Previous)]
     if not found:

@@ -34,10 +34,14 @@ class _Diversity(Configurable):
 
 @register
 class WeightDiversity(_Diversity):
-    """weight · the mean cosine between two members' factors, over pairs and over factor vectors.
+    """A penalty that pushes apart the factors of a BatchEnsemble or rank-1 network's members.
 
-    Each layer has an input and an output vector; of random factors, the location is used. A vector of one
-    entry has no direction to change, and is left out.
+    Pass it to `BayesianModel.compile(penalties=...)`. The term is the mean cosine between two members'
+    factors, over all pairs and over each layer's input and output vectors. Of random factors the mean is
+    used. A vector of one entry has no direction, and is left out.
+
+    Args:
+        weight: multiplies the term.
     """
 
     def __call__(self, step: Step) -> tf.Tensor:
@@ -51,12 +55,19 @@ class WeightDiversity(_Diversity):
 
 @register
 class FunctionDiversity(_Diversity):
-    """weight · the mean cosine between two members' predictive distributions, over pairs and rows.
+    """A penalty that pushes apart the predictions of a BatchEnsemble or rank-1 network's members.
 
-    For classes that is the cosine of the probability vectors. With three or more, the row's own class is left
-    out (Pang et al. 2019), so members gain by erring differently and not by erring. For regression it is the
-    cosine of two Normal densities, exp(-(mean_i - mean_j)² / 4v), where v is the members' mean noise
-    variance, held constant. Under `split_batch` it takes one more pass, of all members on one member's rows.
+    Pass it to `BayesianModel.compile(penalties=...)`. The term is the mean cosine between two members'
+    predictive distributions, over all pairs and rows.
+
+    For classes that is the cosine of the probability vectors. With three or more classes the true one is left
+    out (Pang et al., 2019), so that members are rewarded for making different mistakes, not for making more.
+    For regression it is the cosine of two Normal densities, exp(-(mean_i - mean_j)² / 4v), where v is the
+    members' mean noise variance, held constant. Under `split_batch` it takes one more pass, of all members on
+    one member's rows.
+
+    Args:
+        weight: multiplies the term.
     """
 
     def __call__(self, step: Step) -> tf.Tensor:

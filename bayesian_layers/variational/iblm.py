@@ -31,20 +31,27 @@ def initialize_iblm(
     noise_variance: float = math.exp(-2),
     seed: int = 0,
 ) -> None:
-    """Sets the posteriors of the reparameterization, local and Flipout layers from the data, before `fit`.
+    """Initialises variational layers from the data, so that training converges sooner. Call it before `fit`.
 
-    The layers are taken in the order in which they run. For each output unit, a random batch goes through a
-    draw of the layers below, and one column t of the targets, with noise variances v, is regressed on the
-    layer's inputs X (for a convolution, on its patches) under a N(0, I) prior:
+    This is I-BLM (Rossi et al., 2019). It sets the posteriors of the reparameterization, local
+    reparameterization and Flipout layers, in the order in which they run.
 
-        A = I + Xᵀ diag(1 / v) X,    loc = A⁻¹ Xᵀ (t / v),    scale² = 1 / diag(A),
+    For each output unit, a random batch goes through a draw of the layers below. One column t of the targets,
+    with noise variances v, is regressed on the layer's inputs X (for a convolution, on its patches) under a
+    N(0, I) prior:
 
-    which is the mean-field Normal closest to that regression's posterior. Unit j takes column j, cyclically.
+        A = I + Xᵀ diag(1 / v) X,    loc = A⁻¹ Xᵀ (t / v),    scale² = 1 / diag(A)
+
+    That is the mean-field Normal closest to the regression's posterior. Unit j takes column j, cyclically.
 
     Args:
-        x, y: training arrays, with one target vector or label a row.
+        model: a `BayesianModel` with such layers. It is changed in place.
+        x: training inputs.
+        y: training targets, with one vector or label for each row.
         batch_size: the rows in each regression.
-        noise_variance: v for real targets, in the network's standardised units. Labels bring their own.
+        noise_variance: v for numeric targets, in the network's standardised units. For classes v follows from
+            the labels.
+        seed: fixes the batches and the draws.
     """
     if not isinstance(model, BayesianModel):
         raise ValueError(f"Expected a BayesianModel, whose likelihood explains `y`. Received: {model!r}")

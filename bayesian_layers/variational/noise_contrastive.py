@@ -1,4 +1,4 @@
-"""A prior in function space: be unsure just off the training data."""
+"""The noise-contrastive prior, which raises uncertainty just outside the training data."""
 
 import dataclasses
 from typing import Any
@@ -20,17 +20,24 @@ from bayesian_layers.model.objective import Step
 @register
 @dataclasses.dataclass(eq=False, kw_only=True)
 class NoiseContrastivePrior(Configurable):
-    """weight · KL(q(f(x + ε)) ‖ N(centre, output_scale²)), with ε ~ N(0, input_scale²) (Hafner et al. 2019).
+    """A penalty that makes a model unsure of inputs just outside its training data (Hafner et al., 2019).
 
-    In regression f is the mean of y, and the centre is the row's own target. For classes f is the logits and
-    the centre is 0. q is the Normal with the mean and variance of f over `samples` passes (and the members).
-    The KL runs from q to the prior, the reverse of the paper's, because in this direction a few passes give
-    an unbiased gradient when f is Normal. It is summed over outputs and averaged over rows.
+    Pass it to `BayesianModel.compile(penalties=...)`. It adds noise ε ~ N(0, input_scale²) to each batch, and
+    pulls the predictions there towards a wide Normal:
+
+        weight · KL(q(f(x + ε)) ‖ N(centre, output_scale²))
+
+    In regression f is the mean of y, and the centre is the row's own target. For classes f is the logits, and
+    the centre is 0. q is the Normal with the mean and variance of f over the passes and the members. The KL
+    runs in the opposite direction to the paper's, because a few passes then give an unbiased gradient when f
+    is Normal. It is summed over outputs and averaged over rows.
 
     Args:
-        input_scale: in the units of the network's inputs. Each floating-point input is perturbed.
-        output_scale: in the target's units, or in logits.
-        samples: passes over the perturbed batch in each step.
+        input_scale: the noise's standard deviation, in the units of the network's inputs. Every
+            floating-point input gets it.
+        output_scale: the wide Normal's standard deviation, in the target's units or in logits.
+        weight: multiplies the term.
+        samples: the number of passes over the noisy batch in each step; at least 3.
     """
 
     input_scale: float

@@ -11,14 +11,19 @@ _NOT_KERNELS = ("bias", "factors", "recurrent_factors")
 
 
 def prune(model: keras.Layer, share: float) -> int:
-    """Removes the `share` of kernel entries with the lowest |loc| / scale (Blundell et al. 2015).
+    """Sets to zero the kernel entries with the lowest signal-to-noise ratio (Blundell et al., 2015).
 
-    The ranking runs over all layers together; biases and rank-1 factors stay. A removed entry becomes zero
-    with no noise, in place: `get_weights` beforehand keeps a way back. The tensors keep their shapes, and
-    further training would move the entry again.
+    Entries are ranked by |loc| / scale over all layers together. Biases and rank-1 factors stay. A pruned
+    entry also loses its noise. The tensors keep their shapes, and further training would move the entry
+    again.
+
+    Args:
+        model: a model or layer with mean-field kernels. It is changed in place, so keep `get_weights()` if
+            you may want to go back.
+        share: the share of the entries to prune, from 0 to 1.
 
     Returns:
-        How many entries are removed, counting those that an earlier call removed.
+        How many entries are pruned, counting those of an earlier call.
     """
     if not 0 <= share <= 1:
         raise ValueError(f"Expected `share` from 0 to 1, such as 0.9. Received: {share!r}")

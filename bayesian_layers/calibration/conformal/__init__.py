@@ -1,5 +1,7 @@
-"""Conformal prediction. A score says how badly a target suits a prediction, a pooling says which rows share a
-bound on that score, and a quantile of their scores is the bound.
+"""Conformal prediction, in three parts.
+
+A nonconformity score says how badly a target fits a prediction. A pooling says which rows share a bound on
+that score. The bound is a quantile of their scores.
 """
 
 from bayesian_layers.calibration.conformal.drift import update_conformal

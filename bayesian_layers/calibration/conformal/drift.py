@@ -53,14 +53,29 @@ class AdaptiveConformal(ConformalRegions):
 
 
 def update_conformal(model: BayesianModel, x: Any, y: Any = None, *, output: str | None = None) -> np.ndarray:
-    """Adapts a model's conformal bound to newly labelled rows, given in the order in which they came.
+    """Keeps conformal coverage on target as the data drifts, by adapting to newly labelled rows.
 
-    Fit the bound with `fit_conformal(adapt=step)`. If each row is predicted before it is given here, then
-    over any T rows, whatever their drift, coverage is within (1 + step) / (T · step) of the level.
-    `model.save` keeps the state; an export keeps the bound of its moment.
+    The sets or intervals widen after a miss and narrow after a hit (Gibbs and Candès, 2021).
+
+    ```python
+    bl.calibration.fit_conformal(model, x_val, y_val, level=0.9, adapt=0.005)
+    answer = model.predict(x_test)
+    covered = bl.calibration.update_conformal(model, x_test, y_test)  # Once the labels have arrived.
+    ```
+
+    If each row is predicted before it is given here, coverage over any T rows is within (1 + step) / (T ·
+    step) of the level, whatever the drift. `model.save` keeps the adapted state. An export keeps the bound
+    that was current when it was written.
+
+    Args:
+        model: a `BayesianModel` after `fit_conformal(..., adapt=step)`.
+        x: the new inputs, as arrays; or a data set of `(x, y)` batches. Give them in the order in which they
+            came.
+        y: the targets, unless `x` is a data set.
+        output: for a model with several outputs, the one to update.
 
     Returns:
-        For each row, whether the bound as it stood just before that row held its targets.
+        For each row, whether its targets were covered by the bound as it stood just before that row.
     """
     name = output_name(model, output)
     stages = [s for s in model.stages if isinstance(s, AdaptiveConformal) and (s.output or "") == name]

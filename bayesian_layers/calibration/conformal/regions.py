@@ -25,9 +25,15 @@ class Conformal(Threshold):
 @register
 @dataclasses.dataclass(eq=False)
 class ConformalSets(Conformal):
-    """Outputs `prediction_set`, `[rows, ..., classes]`: True for classes of probability `threshold` or more.
+    """The stage that `fit_conformal` attaches to a classifier by default. It adds `prediction_set`.
 
-    These are the smallest sets on average (Sadinle et al., 2019). A row that suits no class gets none.
+    That output is `[rows, ..., classes]`, and True for each class in the set. These are the smallest sets on
+    average (Sadinle et al., 2019). A row that fits no class gets an empty set.
+
+    Args:
+        level: the coverage that the threshold was fitted for.
+        threshold: the least probability of a class in the set.
+        output: for a model with several outputs, the name of the one that this is for.
     """
 
     threshold: float
@@ -39,7 +45,14 @@ class ConformalSets(Conformal):
 @register
 @dataclasses.dataclass(eq=False)
 class ConformalIntervals(Conformal):
-    """Outputs `lower` and `upper`: the mean ± `deviations` standard deviations, within the support."""
+    """The stage that `fit_conformal` attaches to a regression by default. It adds `lower` and `upper`.
+
+    Args:
+        level: the coverage that `deviations` was fitted for.
+        deviations: the interval is the mean ± this many standard deviations, cut to the values that the
+            target can take.
+        output: for a model with several outputs, the name of the one that this is for.
+    """
 
     deviations: float
 

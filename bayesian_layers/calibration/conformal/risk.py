@@ -43,14 +43,32 @@ def fit_miss_rate(
     batch_size: int | None = None,
     output: str | None = None,
 ) -> Any:
-    """Attaches the highest threshold that misses at most `rate` of a new row's positives, on average.
+    """Chooses a threshold that limits the share of positive pixels or labels that are missed.
 
-    A row is an image with a label for each pixel, or anything with several labels. The promise is for rows
-    that have any positive, and that are exchangeable with these, which were used for nothing else.
+    This is conformal risk control (Angelopoulos et al., 2024), for segmentation and multi-label models.
+    `predict` and the exports then also return `selected`, which is True wherever the class's probability
+    reaches the threshold.
+
+    ```python
+    bl.calibration.fit_miss_rate(model, x_val, y_val, rate=0.1)
+    selected = model.predict(x_test)["selected"]
+    ```
+
+    The guarantee is on average over new rows that have any positive, and that are exchangeable with the
+    calibration rows. Those must have been used for nothing else.
 
     Args:
+        model: a trained `BayesianModel` for classes.
+        x: calibration inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
+        rate: the largest share of a row's positives to miss, on average.
         label: the class that counts as positive. Under a Bernoulli likelihood, 1 is yes.
-        output: as in `fit_temperature`.
+        batch_size: how many rows to predict at a time. It does not change the result.
+        output: for a model with several outputs, the one to fit. By default, each that has classes.
+
+    Returns:
+        The attached stage, whose `threshold` is the highest that keeps to the rate. For several outputs, a
+        dict of stages by name.
     """
     require_level(rate=rate)
 

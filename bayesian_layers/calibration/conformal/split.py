@@ -39,26 +39,43 @@ def fit_conformal(
     sample_weight: Any = None,
     output: str | Sequence[str] | None = None,
 ) -> Any:
-    """Adds `prediction_set`, or `lower` and `upper`, to the model's outputs, and returns the stage that does.
+    """Gives a model prediction sets or intervals with a coverage guarantee, by split conformal prediction.
 
-    If the n rows were used for nothing else, and new rows are exchangeable with them, a new row's targets are
-    covered with probability `level` or more. Without ties, it is at most `level` + 1 / (n + 1).
+    `predict` and the exports then also return `prediction_set` for classes, or `lower` and `upper` for
+    numbers.
+
+    ```python
+    bl.calibration.fit_conformal(model, x_val, y_val, level=0.9, by="class")
+    sets = model.predict(x_test)["prediction_set"]  # Boolean, [rows, classes].
+    ```
+
+    The n calibration rows must have been used for nothing else, and new rows must be exchangeable with them.
+    A new row's targets are then covered with probability `level` or more. Without ties, the probability is at
+    most `level` + 1 / (n + 1).
 
     Args:
-        score: for classes, `"probability"` (the default), `"aps"` (Romano et al., 2020) or `"raps"`
-            (Angelopoulos et al., 2021). For numbers, `"deviation"` (the default) or `"quantile"` (Romano et
-            al., 2019).
-        by: where the guarantee holds. By default, on average over rows, for all of a row's targets at once.
-            `"class"`: within each class. `"target"`: for each of a row's targets alone. The name of an input,
-            the name or number of a column, or `(input, column number)`: within each group of rows with one
-            value there.
+        model: a trained `BayesianModel`.
+        x: calibration inputs, as arrays; or a data set of `(x, y)` batches.
+        y: the targets, unless `x` is a data set.
+        level: the coverage to guarantee.
+        batch_size: how many rows to predict at a time. It does not change the result.
+        score: the nonconformity score. For classes, `"probability"` (the default), `"aps"` (Romano et al.,
+            2020) or `"raps"` (Angelopoulos et al., 2021). For numbers, `"deviation"` (the default) or
+            `"quantile"` (Romano et al., 2019).
+        by: where the guarantee holds. By default it holds on average over rows, for all of a row's targets at
+            once. With `"class"` it holds within each class, and with `"target"` for each of a row's targets
+            separately. For groups of rows, give the column that holds the group: the name of an input, the
+            name or number of a column, or `(input, column number)`.
         adapt: a step size, such as 0.005, with which `update_conformal` follows a drift.
         seed: randomises `"aps"` and `"raps"`. None turns that off, which gives larger sets.
         sample_weight: for covariate shift, how much likelier each row's inputs are among the new rows
             (Tibshirani et al., 2019). A new row is taken to weigh as much as the heaviest of these. Masked
             and ignored targets, and those of weight 0, are left out.
         output: for a model with several outputs, the one to cover, or a list to cover all at once. By default
-            each is covered by itself. For more than one, the result is a dict by their names.
+            each is covered separately.
+
+    Returns:
+        The attached stage. For several outputs, a dict of stages by name.
     """
     require_level(level=level)
     require_positive(adapt=adapt)
