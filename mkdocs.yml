@@ -1,4 +1,5 @@
 site_name: bayesian_layers
+not_in_nav: reference/*.md
 theme: readthedocs
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
@@ -26,5 +27,10 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
-            # Several arguments often share one description, which the parser would warn about.
+            show_root_full_path: false
+            show_labels: false
+            group_by_category: false
+            separate_signature: true
+            line_length: 100
+            # Classes also describe arguments that they pass on as `**kwargs`, which the parser would warn about.
             docstring_options: {warn_unknown_params: false, warnings: false}
