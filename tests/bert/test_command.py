@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.running.folder import read_json
 from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.bert_checkpoint import read_config, read_weights
+from bayesian_layers.recipes.training import loop
 
 SAYINGS = {
     "weather": ["will it rain", "is it sunny", "forecast for"],
@@ -66,13 +68,12 @@ def test_a_run_fine_tunes_exports_and_predicts(table, one_layer, tmp_path, capsy
     out = tmp_path / "out"
     flags = "--model bert --method deterministic,mc-dropout --epochs 4 --batch-size 4 --learning-rate 1e-3"
     paths = ["--pretrained", str(one_layer), "--data", str(table), "--out", str(out)]
-    assert not cli.main(["run", *flags.split(), "--samples", "4", *paths])
+    with mock.patch.object(loop, "fit", wraps=loop.fit) as fit:
+        assert not cli.main(["run", *flags.split(), "--samples", "4", *paths])
     plain, dropout = (entry["test"] for entry in read_json(out / "results.json")["methods"].values())
     assert min(plain["accuracy"], dropout["accuracy"]) > 0.8
     assert dropout["pairwise_kl"] > 0
-    assert (
-        "mc-dropout  epoch" not in capsys.readouterr().out
-    )  # It is the plain network, with dropout left on.
+    assert fit.call_count == 1  # mc-dropout is the plain network, with dropout left on.
 
     serve = tf.saved_model.load(out / "deterministic/serving/1").signatures["text"]
     assert np.argmax(serve(text=tf.constant(NEW_TEXTS))["mean"], 1).tolist() == [1, 0]
