@@ -26,7 +26,7 @@ py_binary(
         srcs = ["tests/run_pytest.py"],
         args = ["tests/" + area],
         data = ["pyproject.toml"] + glob(
-            ["tests/**", "examples/*.py", "benchmarks/*.py", "docs/**", "README.md"],
+            ["tests/**", "examples/*.py", "benchmarks/**/*.py", "docs/**", "README.md"],
             exclude = ["**/__pycache__/**"],
         ),
         legacy_create_init = False,

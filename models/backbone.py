@@ -107,9 +107,10 @@ class Backbone(FeatureLayer):
         return tf.function(encode, reduce_retracing=True, autograph=False)
 
     def features(self, x: Any, *, cache: bool = True, verbose: bool = True) -> np.ndarray:
-        """`[rows, width]` for an array of images, a list of texts or of images, or a data set of batches.
+        """Computes each row's features, `[rows, width]`, for a head to train on.
 
         Args:
+            x: an array of images, a list of texts or of images, or a data set of batches.
             cache: keeps them under `~/.keras/bayesian_layers/features`, by the weights and each row's
                 content, so that no row is computed twice.
             verbose: shows a progress bar on standard error, if it takes more than a moment.
@@ -133,8 +134,10 @@ class Backbone(FeatureLayer):
     def with_head(self, head: BayesianModel) -> BayesianModel:
         """A model that takes raw inputs, from one that was trained on this backbone's `features`.
 
-        The head may be of any method. It is shared, not copied, and its calibration is kept. All the draws of
-        a prediction share one pass of the backbone.
+        All the draws of a prediction share one pass of the backbone.
+
+        Args:
+            head: a model of any method. It is shared, not copied, and its calibration is kept.
         """
         return mount(self, head)
 

@@ -1,4 +1,7 @@
-"""Files that format 1 wrote must open for good. They also hold every method to the promises of inference."""
+"""Files that a release wrote must open for good. They also hold every method to the promises of inference.
+
+All are of format 1. `1/` has a model of every method, and `0.2/` the other kinds that version 0.2 added.
+"""
 
 import io
 import json
@@ -14,7 +17,7 @@ import tensorflow as tf
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.methods import RECIPES
 
-STORED = Path(__file__).with_name("1")
+STORED, ADDED = Path(__file__).with_name("1"), Path(__file__).with_name("0.2")
 NAMES = sorted(path.stem for path in STORED.glob("*.keras"))
 
 
@@ -28,12 +31,21 @@ def test_every_method_has_a_stored_model():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_model_answers_as_it_did_in_any_batch_and_writes_nothing(name):
-    model = keras.models.load_model(STORED / f"{name}.keras", safe_mode=True)
-    with np.load(STORED / f"{name}.npz") as file:
+    assert_answers_as_stored(STORED / f"{name}.keras", (None, 1))
+
+
+@pytest.mark.parametrize("path", sorted(ADDED.glob("*.keras")), ids=lambda path: path.stem)
+def test_a_stored_model_of_a_later_kind_answers_as_it_did(path):
+    assert_answers_as_stored(path)
+
+
+def assert_answers_as_stored(path, batch_sizes=(None,)):
+    model = keras.models.load_model(path, safe_mode=True)
+    with np.load(path.with_suffix(".npz")) as file:
         expected = dict(file)
     x = tuple(expected.pop(key) for key in list(expected) if key.startswith("arr_"))
     before = [variable.numpy() for variable in model.variables]
-    for batch_size in None, 1:
+    for batch_size in batch_sizes:
         found = model.predict(x if len(x) > 1 else x[0], batch_size, verbose=0)
         for key, values in expected.items():
             np.testing.assert_allclose(found[key], values, rtol=1e-3, atol=1e-4, err_msg=key)
@@ -60,3 +72,9 @@ def test_a_stored_run_predicts_serves_and_resumes(tmp_path, capsys):
         json.loads((folder / "run/results.json").read_text())["methods"] for folder in (STORED, tmp_path)
     )
     assert (new["deterministic"], list(new)) == (old["deterministic"], ["deterministic", "mc-dropout"])
+
+
+def test_a_stored_run_with_conformal_bounds_predicts_as_it_did(capsys):
+    assert main(["predict", str(ADDED / "run/auto"), str(ADDED / "homes.csv")]) == 0
+    predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    pd.testing.assert_frame_equal(predicted, pd.read_csv(ADDED / "predicted.csv"), rtol=1e-3)

@@ -46,7 +46,7 @@ def test_every_argument_is_described():
         if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
         and one.name not in described(name, thing, owner)
     ]
-    assert set(missing) <= {"bl.models.Backbone.features(x)", "bl.models.Backbone.with_head(head)"}
+    assert missing == []
 
 
 def test_the_examples_call_public_names_with_arguments_that_they_take():
