@@ -4,18 +4,37 @@ theme: readthedocs
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
-  - choosing.md
-  - concepts.md
-  - Guides: [tables.md, outputs.md, photos.md, segmentation.md, guarantees.md]
-  - The command: [command.md, data.md]
-  - Building: [layers.md, model.md, convert.md, bert.md, distributed.md, device-check.md]
-  - Methods: [variational.md, gaussian-processes.md, sampling.md]
-  - Judging: [metrics.md, evaluation.md, calibration.md, shift.md]
-  - Using: [decisions.md, serving.md, devices.md]
-  - Measurements: [results.md, speed.md]
-  - migrating.md
-  - architecture.md
-  - reference.md
+  - Guides:
+      - tables.md
+      - forecasts.md
+      - photos.md
+      - bert.md
+      - segmentation.md
+      - trained.md
+      - guarantees.md
+      - serving.md
+      - devices.md
+      - distributed.md
+      - device-check.md
+      - migrating.md
+  - Concepts and methods:
+      - concepts.md
+      - methods.md
+      - model.md
+      - layers.md
+      - outputs.md
+      - variational.md
+      - gaussian-processes.md
+      - sampling.md
+      - convert.md
+      - calibration.md
+      - evaluation.md
+      - metrics.md
+      - shift.md
+      - decisions.md
+  - Reference: [command.md, data.md, reference.md, architecture.md]
+  - Results: [choosing.md, results.md, benchmarks.md, speed.md]
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:

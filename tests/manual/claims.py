@@ -5,7 +5,6 @@ Each check gets the value of the commented expression, and the example's names a
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import bayesian_layers as bl
 
@@ -14,16 +13,30 @@ def is_class_or_minus_one(value, probabilities):
     return ((value == probabilities.argmax(-1)) | (value == -1)).all()
 
 
-def is_the_set_of_likeliest_classes(sets, n):
+def is_the_set_of_likeliest_classes(_, n):
     probabilities = n.model.predict(n.x_test)["mean"]
-    return sets.dtype == bool and probabilities[sets].min() > probabilities[~sets].max()
+    return n.sets.dtype == bool and probabilities[n.sets].min() > probabilities[~n.sets].max()
 
 
-def keeps_the_decision(_, n):
-    served = tf.saved_model.load("serving/triage/1").signatures["serving_default"](tf.constant(n.x_test))
-    n.model.save("triage.keras")
-    loaded = keras.models.load_model("triage.keras").predict(n.x_test)
-    return np.array_equal(served["decision"], loaded["decision"]) and (loaded["decision"] == -1).any()
+def serves(answer, expected):
+    """Whether an export's answer holds these outputs."""
+    return all(np.allclose(answer[key], values, rtol=1e-4, atol=1e-5) for key, values in expected.items())
+
+
+def is_a_band_of_hours(_, n):
+    expected = n.model.predict(n.orders[None, -48:])
+    return serves(n.answer, expected) and all(expected[key].shape == (1, 24) for key in ("lower", "upper"))
+
+
+def averages_the_samples(_, n):
+    draws = n.model.predictive(n.x_test).draws.numpy()
+    expected = {"mean": draws.mean(1), "epistemic_variance": draws.var(1)}
+    return draws.shape[1] == 32 and serves(n.answer, expected)
+
+
+def has_whole_bounds(_, n):
+    bounds = n.model.predictive(n.clock[:4]).interval(0.9)
+    return np.array_equal(bounds, np.abs(np.round(bounds)))
 
 
 def is_the_matern_kernel(matrix, n):
@@ -48,12 +61,28 @@ def is_saved_and_best(factor, n):
 
 
 CLAIMS = {
-    "whole numbers": lambda bounds, n: np.array_equal(bounds, np.abs(np.round(bounds))),
+    "whole numbers, none below zero": has_whole_bounds,
+    "one value for each of the next 24 hours": is_a_band_of_hours,
+    "what it chose, and any column that it left out": lambda printed, n: "chose an ensemble" in printed,
+    "the same means and deviations": lambda _, n: serves(
+        n.answer, {"mean": n.mean[:3, None], "variance": n.deviation[:3, None] ** 2}
+    ),
+    "False: training saw all these towns": lambda _, n: not np.any(n.answer["unseen_category"]),
+    "one class and one uncertainty for each pixel": lambda _, n: (
+        n.classes.shape == n.entropy.shape == n.new.shape[:3] and serves(n.answer, n.model.predict(n.new))
+    ),
+    "the same as `model.predict` gives": lambda _, n: serves(n.answer, n.model.predict(n.x[1500:1503])),
+    "each row's class, and its probability": lambda _, n: serves(n.answer, n.model.predict(n.x[-3:])),
+    "Laplace's answers": lambda _, n: serves(n.answer, n.laplace.predict(n.x_test[:3])),
+    "in `predict`, this is size_variance": lambda value, n: np.allclose(
+        value, n.model.predict(n.x_test)["size_variance"], rtol=1e-4
+    ),
+    "-log p(x) for each row": lambda value, n: value.shape == (5,) and (value > 0).all(),
     "mean, variance, confidence, entropy...": lambda printed, n: all(
         f"'{key}'" in printed for key in ("mean", "variance", "confidence", "entropy")
     ),
-    "the class, or -1 for none of them": lambda value, n: is_class_or_minus_one(
-        value, n.model.predict(n.tokenize(["Who won in 1966?"]))["mean"]
+    "the class, or -1 for none of them": lambda _, n: is_class_or_minus_one(
+        n.answer["label"].numpy(), n.model.predict(n.tokenize(n.queries))["mean"]
     ),
     "[rows, classes], True for the classes in the set": is_the_set_of_likeliest_classes,
     "each layer changed, and each not changed with the reason": lambda printed, n: (
@@ -62,8 +91,7 @@ CLAIMS = {
     'the class, or -1 for "ask a person"': lambda value, n: is_class_or_minus_one(
         value, n.model.predict(n.x_test)["mean"]
     ),
-    "returns it too; `model.save` keeps the threshold": keeps_the_decision,
-    "a BayesianModel, to save or export": lambda _, n: isinstance(n.ensemble.model(0), bl.BayesianModel),
+    "a BayesianModel, to save or export": lambda value, n: isinstance(value, bl.BayesianModel),
     "exact, float64": is_the_matern_kernel,
     "[rows, 5] functions from the prior": lambda value, n: value.shape == (len(n.x), 5),
     "refits on up to `capacity` rows": lambda _, n: np.count_nonzero(n.model.network.layers[-1].alpha) == 40,
@@ -78,10 +106,10 @@ CLAIMS = {
         f"shape={tuple(n.layer.kernel.shape)}" in printed
     ),
     "no loss": lambda _, n: n.model.compiled and n.model.loss is None,
-    "no loop": lambda value, n: np.allclose(value, np.mean(n.model.predictive(n.x_test).draws, 1), atol=1e-6),
+    "the mean and the variance over 32 samples, with no loop": averages_the_samples,
     "r_hat, effective_samples, acceptance, divergences, step_size": lambda value, n: (
         set(value) == {"r_hat", "effective_samples", "acceptance", "divergences", "step_size"}
     ),
     "a constant rate": lambda _, n: np.isclose(n.model.optimizer.get_config()["learning_rate"], 0.01),
-    "accuracy, nll and ece over 15 corruptions × 5 severities: cA, cNLL and cECE": averages_the_severities,  # noqa: RUF001
+    "accuracy, nll and ece, averaged over the corruptions and severities": averages_the_severities,
 }

@@ -10,9 +10,23 @@ import numpy as np
 import pytest
 
 import bayesian_layers as bl
+from bayesian_layers.recipes.methods import RECIPES
 from tests.manual.claims import CLAIMS
 
 ROOT = Path(__file__).absolute().parents[2]
+# These stand by themselves, as the README does. The other pages go on from the example in index.md.
+GUIDES = (
+    "tables",
+    "forecasts",
+    "photos",
+    "bert",
+    "segmentation",
+    "trained",
+    "guarantees",
+    "serving",
+    "distributed",
+    "migrating",
+)
 
 
 def examples_in(page):
@@ -41,9 +55,25 @@ def test_every_claim_is_still_made():
     assert [claim for claim in CLAIMS if f"# {claim}\n" not in examples] == []
 
 
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_guide_has_a_picture_and_asks_its_export(name):
+    page = ROOT / f"docs/{name}.md"
+    pictures = re.findall(r"!\[.+?\]\((.+?)\)", page.read_text(encoding="utf-8"))
+    assert pictures and all((page.parent / picture).exists() for picture in pictures)
+    assert "answer = serve(" in "".join(examples_in(page))
+
+
+def test_every_method_is_explained():
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\| `(\S+)` \|", page, re.MULTILINE)) == sorted(RECIPES.names())
+
+
 @pytest.fixture(scope="module")
 def shortened():
-    fit, hmc = bl.BayesianModel.fit, bl.inference.hmc
+    fit = bl.BayesianModel.fit
+
+    def overriding(function, **short):
+        return lambda *args, **options: function(*args, **options | short)
 
     @functools.wraps(fit)
     def short_fit(self, x, *args, epochs=1, **options):
@@ -54,11 +84,13 @@ def shortened():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bl.BayesianModel, "fit", short_fit)
-        short = {"warmup": 2, "draws": 4, "leapfrog_steps": 2}
-        patch.setattr(bl.inference, "hmc", lambda *args, **options: hmc(*args, **options | short))
-        patch.setattr(
-            bl.shift, "corrupted_sets", functools.partial(bl.shift.corrupted_sets, corruptions=["fog"])
-        )
+        for module, name, short in [
+            (bl.inference, "hmc", {"warmup": 2, "draws": 4, "leapfrog_steps": 2}),
+            (bl.inference, "hyper_ensemble", {"trials": 2, "ensemble_size": 2, "restarts": 0}),
+            (bl.estimators, "BayesianRegressor", {"epochs": 2}),
+            (bl.shift, "corrupted_sets", {"corruptions": ["fog"]}),
+        ]:
+            patch.setattr(module, name, overriding(getattr(module, name), **short))
         yield
 
 
@@ -76,7 +108,7 @@ def common_names(shortened):
 def test_the_examples_run(page, common_names, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
-    if page.parent.name == "docs":  # The README must stand by itself.
+    if page.stem not in ("README", *GUIDES):
         network = common_names["plain_network"]()
         network.set_weights(common_names["model"].network.get_weights())
         names = common_names | {"model": bl.BayesianModel(network, "categorical")}
