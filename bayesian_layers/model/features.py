@@ -8,6 +8,8 @@ import tensorflow as tf
 from bayesian_layers._compat.private import tensors_around
 from bayesian_layers.layers.base import FeatureLayer
 
+_OWN_NAME = "features_for_scores"  # In a new process, Keras's default could be that of a loaded layer.
+
 
 def with_features(network: keras.Layer) -> keras.Model:
     """The same layers, returning `(outputs, features)` from one pass.
@@ -29,7 +31,7 @@ def with_features(network: keras.Layer) -> keras.Model:
     inputs, outputs = (
         (network.inputs[0], network.outputs[0]) if is_sequential else (network.input, network.output)
     )
-    return keras.Model(inputs, (outputs, keras.layers.Identity()(features)))
+    return keras.Model(inputs, (outputs, keras.layers.Identity(name=_OWN_NAME)(features)))
 
 
 def flat(features: Any) -> tf.Tensor:

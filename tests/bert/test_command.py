@@ -37,7 +37,7 @@ def table(tmp_path):
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory, download):
     """The first layer of a real checkpoint, as a folder, with only the tokens that these tests use."""
-    folder, source = tmp_path_factory.mktemp("checkpoint"), download()
+    folder, source = tmp_path_factory.mktemp("checkpoint"), download("sentence-transformers/all-MiniLM-L6-v2")
     tokenizer, weights = read_config(source).tokenizer, read_weights(source)
     used = tokenizer([*WHEN, *NEW_TEXTS, *(start for starts in SAYINGS.values() for start in starts)])
     kept = np.union1d(used, [tokenizer.ids["[PAD]"], tokenizer.ids["[UNK]"]])

@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 import bayesian_layers as bl
 from bayesian_layers.evaluation import feature_scores
+from bayesian_layers.model.features import with_features
 
 
 def network():
@@ -81,3 +82,10 @@ def test_an_attached_score_is_saved_and_served_and_keeps_its_false_alarm_rate(ki
     keras.models.load_model(tmp_path / "model.keras").export(tmp_path / "1")
     served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"](inputs=held_out)
     np.testing.assert_allclose(served["ood_score"], after["ood_score"], atol=1e-3)
+
+
+def test_features_are_found_beside_a_layer_that_has_the_next_default_name():
+    taken = "identity_" + str(int(keras.layers.Identity().name.partition("_")[2] or 0) + 1)
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Identity(name=taken), keras.layers.Dense(2)])
+    x = np.eye(2, dtype="float32")
+    np.testing.assert_array_equal(with_features(network)(x)[1], x)

@@ -21,6 +21,8 @@ _FEWEST_ROWS, _MOST_ROWS, _FITTED_ROWS = 20, 20_000, 1000
 _LANDMARKS, _KERNEL_GAMMAS, _RIDGES = 200, (0.25, 2.0), np.logspace(-5, 3, 17)
 _WEAKEST, _STRONGEST = 80.0, 3800.0  # The decay times the rows.
 _MOST_DECAY = 13.0  # Adam holds weights below 1 / decay, and smaller ones cannot even fit a plane.
+_FEW_COLUMNS = 8  # With fewer, each weight of the first layer must be larger, so the decay is weaker.
+_BATCH = 64  # Adam divides the gradient by its noise, so in smaller batches the same decay pulls harder.
 _MOST_EPOCHS = 10
 _DECAY_AT_FULL_RATE = 0.3
 _OTHER_LIKELIHOODS = 0.25  # Their networks also learn the noise's shape, which the ridges do not see.
@@ -35,6 +37,8 @@ def for_small_table(plan: Plan, settings: TrainingOptions, problem: TrainingData
     if settings.architecture != "mlp" or (need := need_for_regularization(problem)) is None:
         return plan
     decay = min((_WEAKEST + need * _STRONGEST) / problem.train.rows, _MOST_DECAY)
+    decay *= min(problem.preprocess(problem.train.arrays(1)[0]).shape[-1] / _FEW_COLUMNS, 1)
+    decay *= math.sqrt(min((settings.batch_size or _BATCH) / _BATCH, 1))
     if problem.task == "regression" and not _has_one_noise(settings):
         decay *= _OTHER_LIKELIHOODS
     decay = max(float(f"{decay:.2g}"), plan.weight_decay)  # Rounded, so that all workers agree.
