@@ -42,7 +42,7 @@ check: docs
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/speed/compare.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/speed/scale.py
-	$(BIN)/python benchmarks/speed/devices.py docs/results/devices.txt
+	$(BIN)/python benchmarks/speed/devices.py
 
 # The estimators beside CatBoost, NGBoost and a linear model, and on a million rows. It reports CPU time.
 bench-tables: install .venv-tables/installed

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from _results import markdown
 from sklearn.datasets import load_digits
 
 import bayesian_layers as bl
@@ -56,10 +57,9 @@ def accuracy_and_nll(predictive: bl.Predictive, y: np.ndarray) -> list[float]:
 
 def print_table(title: str, columns: Sequence[Any], rows: Mapping[str, Any]) -> None:
     """A Markdown table. A row is one value for each column, or `[seeds, columns]` for mean ± deviation."""
-    print(f"\n| {title} | {' | '.join(map(str, columns))} |\n|{'---|' * (len(columns) + 1)}")
-    for name, values in rows.items():
-        cells = [
-            f"{np.mean(each):.3g}" + (f" ± {np.std(each):.1g}" if len(each) > 1 else "")
-            for each in np.atleast_2d(values).T
-        ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    def cell(seeds: np.ndarray) -> str:
+        return f"{np.mean(seeds):.3g}" + (f" ± {np.std(seeds):.1g}" if len(seeds) > 1 else "")
+
+    lines = ([name, *map(cell, np.atleast_2d(values).T)] for name, values in rows.items())
+    print(markdown([title, *map(str, columns)], lines))

@@ -1,28 +1,27 @@
-"""How much of a posterior one pass keeps: `distillation.py DATA_FOLDER [RESULT_FILE]`.
+"""How much of a posterior one pass keeps.
 
 The folder holds `mnist_train.npz`, `mnist_test.npz`, `notmnist_test.npz` and `uci/kin8nm.csv`.
 """
 
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from _results import DOCS, markdown, run, write_result
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import bayesian_layers as bl
 
 MEMBERS, WIDTHS = 5, (128, 128)
-HEADER = """\
-| Data, teacher | NLL: plain, teacher, student | Gain kept | Rank correlation | AUROC: teacher, student |
-|---|---|---|---|---|
-"""
-ROW = (
-    "| {title} | {plain_nll:.3f}, {teacher_nll:.3f}, {student_nll:.3f} | {gain_kept:.0%} "
-    "| {rank_correlation:.2f} | {teacher_auroc:.3f}, {student_auroc:.3f} |\n"
-)
+COLUMNS = {
+    "Data, teacher": "{title}",
+    "NLL: plain, teacher, student": "{plain_nll:.3f}, {teacher_nll:.3f}, {student_nll:.3f}",
+    "Gain kept": "{gain_kept:.0%}",
+    "Rank correlation": "{rank_correlation:.2f}",
+    "AUROC: teacher, student": "{teacher_auroc:.3f}, {student_auroc:.3f}",
+}
 
 
 class Task(NamedTuple):
@@ -103,11 +102,11 @@ def compare(task: Task, members: list[Any], teacher: Any, student: Any, rows: An
     return found
 
 
-if __name__ == "__main__":
-    table = HEADER
+def main(data: Path, out: Path = DOCS) -> None:
+    rows = []
     for read in mnist, kin8nm:
         keras.utils.set_random_seed(0)
-        task = read(Path(sys.argv[1]))
+        task = read(data)
         members = [plain(task) for _ in range(MEMBERS)]
         teachers = {"ensemble": bl.BayesianModel([member.network for member in members], task.likelihood)}
         if read is kin8nm:
@@ -115,7 +114,9 @@ if __name__ == "__main__":
         for name, teacher in teachers.items():
             student = bl.inference.distill(teacher, body(task), task.train[0])
             found = compare(task, members, teacher, student, task.test)
-            table += ROW.format(title=f"{read.__name__}, {name}", **found)
-    print(table)
-    if len(sys.argv) > 2:
-        Path(sys.argv[2]).write_text(table)
+            rows.append([cell.format(title=f"{read.__name__}, {name}", **found) for cell in COLUMNS.values()])
+    write_result("distillation", markdown(COLUMNS, rows), data, out=out)
+
+
+if __name__ == "__main__":
+    run(main, "the folder of data")

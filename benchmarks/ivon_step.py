@@ -1,16 +1,16 @@
 """The CPU time of a training step under IVON, over Adam's: `python benchmarks/ivon_step.py`."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
+from _results import DOCS, markdown, run, write_result
 
 import bayesian_layers as bl
-from bayesian_layers._files import atomic_path
 
-RESULT = Path(__file__).parents[1] / "docs/results/ivon_step.txt"
 ROUNDS = 5
 # Each network's builder, the shape of its batch, whether XLA compiles it, and the steps in a round.
 CASES = {
@@ -22,7 +22,9 @@ CASES = {
 }
 
 
-def timer(network, optimizer, shape, xla, steps):
+def timer(
+    network: keras.Model, optimizer: keras.Optimizer, shape: tuple[int, ...], xla: bool, steps: int
+) -> Callable[[], float]:
     """A function that trains for `steps` steps, and returns the CPU milliseconds of one."""
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     network.compile(optimizer, loss, jit_compile=xla)
@@ -34,25 +36,23 @@ def timer(network, optimizer, shape, xla, steps):
         on_train_batch_end=lambda *_, **__: marks.append(time.process_time())
     )
 
-    def run():
+    def train() -> float:
         marks.clear()
         network.fit(batches, callbacks=[clock], shuffle=False, verbose=0)
         return 1000 * np.median(np.diff(marks))
 
-    return run
+    return train
 
 
-def main():
-    lines = ["| Network | Adam, ms | IVON, ms | Ratio |", "|---|---|---|---|"]
+def main(out: Path = DOCS) -> None:
+    rows = []
     for name, (build, *options) in CASES.items():
         optimizers = keras.optimizers.Adam(), bl.inference.IVON(num_examples=50_000)
         timers = [timer(build(), optimizer, *options) for optimizer in optimizers]
-        adam, ivon = np.median([[run() for run in timers] for _ in range(ROUNDS)], 0)
-        lines.append(f"| {name} | {adam:.2f} | {ivon:.2f} | {ivon / adam:.2f} |")
-        print(lines[-1], flush=True)
-    with atomic_path(RESULT) as path:
-        Path(path).write_text("\n".join(lines) + "\n")
+        adam, ivon = np.median([[train() for train in timers] for _ in range(ROUNDS)], 0)
+        rows.append([name, *(f"{value:.2f}" for value in (adam, ivon, ivon / adam))])
+    write_result("ivon_step", markdown(["Network", "Adam, ms", "IVON, ms", "Ratio"], rows), out=out)
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

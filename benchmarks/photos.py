@@ -1,9 +1,8 @@
 """Runs the command of the guide to photos on a small folder and on a large one, with nothing cached.
 
-python benchmarks/photos.py cifar100_test_5k.npz docs/results/photos.txt
+It needs the extra `hub`, and Linux, whose peak memory is in KiB.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -12,9 +11,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from _results import DOCS, markdown, run, write_result
 from PIL import Image
-
-from bayesian_layers._files import atomic_path
 
 CLASSES, PHOTOS, FOREIGN, LARGE = 20, 30, 100, 20_000
 SIZE = (400, 300)
@@ -30,7 +28,7 @@ def write(folder: Path, images: np.ndarray, labels: np.ndarray, copies: int = 1)
     return folder
 
 
-def run(data: Path, *flags: str) -> tuple[dict, float, float]:
+def train_on(data: Path, *flags: str) -> tuple[dict, float, float]:
     """The scores, the CPU minutes and the peak memory in GB."""
     out = data.with_suffix(".run")
     line = [sys.executable, "-m", "bayesian_layers", "run", "--data", str(data), "--out", str(out), *flags]
@@ -40,26 +38,24 @@ def run(data: Path, *flags: str) -> tuple[dict, float, float]:
     if status:
         raise SystemExit("The run failed.")
     scores = json.loads((out / "temperature" / "scores.json").read_text(encoding="utf-8"))
-    return scores, (usage.ru_utime + usage.ru_stime) / 60, usage.ru_maxrss / 1e6
+    return scores, (usage.ru_utime + usage.ru_stime) / 60, usage.ru_maxrss * 1024 / 1e9
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("result", type=Path)
-    flags = parser.parse_args()
-    with np.load(flags.data) as data:
-        images, labels = data["image"], data["label"]
+def main(data: Path, out: Path = DOCS) -> None:
+    with np.load(data) as file:
+        images, labels = file["image"], file["label"]
     known = np.random.default_rng(0).permutation(np.unique(labels))[:CLASSES]
     rows = np.concatenate([np.flatnonzero(labels == label)[:PHOTOS] for label in known])
     others = np.flatnonzero(~np.isin(labels, known))[:FOREIGN]
     with tempfile.TemporaryDirectory() as scratch:
         foreign = write(Path(scratch, "foreign"), images[others], labels[others])
-        scores, minutes, memory = run(
+        scores, minutes, memory = train_on(
             write(Path(scratch, "few"), images[rows], labels[rows]), "--ood", str(foreign)
         )
         some = rows[:: len(rows) // 100]
-        _, _, large_memory = run(write(Path(scratch, "many"), images[some], labels[some], LARGE // len(some)))
+        _, _, large_memory = train_on(
+            write(Path(scratch, "many"), images[some], labels[some], LARGE // len(some))
+        )
     test, flagged = scores["test"], scores["flagged"]
     figures = {
         "Accuracy": f"{test['accuracy']:.1%}",
@@ -71,13 +67,8 @@ def main() -> None:
         "Peak memory": f"{memory:.1f} GB",
         f"With {LARGE:,} files": f"{large_memory:.1f} GB",
     }
-    table = "".join(
-        f"| {' | '.join(line)} |\n" for line in (figures, ["---"] * len(figures), figures.values())
-    )
-    with atomic_path(flags.result) as path:
-        path.write_text(table, encoding="utf-8")
-    print(table)
+    write_result("photos", markdown(figures, [list(figures.values())]), data, out=out)
 
 
 if __name__ == "__main__":
-    main()
+    run(main, "an .npz of CIFAR-100 images, with the arrays `image` and `label`")

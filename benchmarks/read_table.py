@@ -1,7 +1,6 @@
 """The CPU time and peak memory of reading, checking and splitting a CSV of a million rows and 20 columns."""
 
 import argparse
-import json
 import multiprocessing
 import sys
 import tempfile
@@ -31,7 +30,6 @@ def write_table(path: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--out", type=Path, help="a JSON file for the result")
     arguments = parser.parse_args()
     sys.argv[0] = "bayesian-layers"  # The command reads its files before it imports TensorFlow.
     from bayesian_layers.experiments.data import load_problem
@@ -43,11 +41,8 @@ def main() -> None:
         writer.join()
         start = time.process_time()
         load_problem(path)
-        seconds = round(time.process_time() - start, 1)
-    result = json.dumps({"rows": arguments.rows, "cpu_seconds": seconds, "peak_mb": peak_bytes() // 2**20})
-    print(result)
-    if arguments.out:
-        arguments.out.write_text(result + "\n", encoding="utf-8")
+        seconds = time.process_time() - start
+    print(f"{arguments.rows:,} rows: {seconds:.1f} CPU-seconds, peak {peak_bytes() / 2**20:,.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pandas as pd
-from _comparison import FIGURES, new_figure, save
-from _report import run, write_table
+from _comparison import new_figure, save
+from _results import DOCS, formatted, run, write_result
 
 import bayesian_layers as bl
 
@@ -33,7 +33,7 @@ def train(x: np.ndarray, y: np.ndarray, name: str, epochs: int = 12) -> bl.Bayes
     return model
 
 
-def main(data: Path, out: Path = FIGURES, epochs: int = 12) -> dict[str, dict[str, float]]:
+def main(data: Path, out: Path = DOCS, epochs: int = 12) -> dict[str, dict[str, float]]:
     x, y = read(data)
     cut, results = int(0.8 * len(y)), {}
     figure, axes = new_figure(len(LIKELIHOODS))
@@ -51,8 +51,8 @@ def main(data: Path, out: Path = FIGURES, epochs: int = 12) -> dict[str, dict[st
         axis.set(title=name, xlabel="Hours after training ends", ylim=(-80, 1050))
     axes[0].legend()
     formats = {"CRPS": ".1f", "NLL": ".2f", "90% coverage": ".1%", "Negative lower bounds": ".1%"}
-    write_table(out / "bike_counts.txt", "Likelihood", results, formats)
-    save(figure, out / "bike_counts.png")
+    write_result("bike_counts", formatted("Likelihood", results, formats), data, out=out)
+    save(figure, out / "images/bike_counts.png")
     return results
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from _comparison import FIGURES, new_figure, save
-from _report import run, write_table
+from _comparison import new_figure, save
+from _results import DOCS, formatted, run, write_result
 from numpy.lib.stride_tricks import sliding_window_view
 
 import bayesian_layers as bl
@@ -62,7 +62,7 @@ def score(quantiles: np.ndarray, future: np.ndarray) -> dict[str, float]:
     }
 
 
-def main(data: Path, out: Path = FIGURES, steps: int = 3000) -> dict[str, dict[str, float]]:
+def main(data: Path, out: Path = DOCS, steps: int = 3000) -> dict[str, dict[str, float]]:
     with np.load(data) as file:
         history, future = file["history"], file["future"]
     quantiles = forecast(train(history, steps), history)
@@ -71,15 +71,14 @@ def main(data: Path, out: Path = FIGURES, steps: int = 3000) -> dict[str, dict[s
         "The last day, repeated": {"Weighted quantile loss": naive},
         "Quantiles": score(quantiles, future),
     }
-    write_table(
-        out / "forecast.txt", "Forecast", results, {"Weighted quantile loss": ".4f", "80% coverage": ".1%"}
-    )
+    formats = {"Weighted quantile loss": ".4f", "80% coverage": ".1%"}
+    write_result("forecast", formatted("Forecast", results, formats), data, out=out)
     figure, axes = new_figure(3)
     for axis, series in zip(axes, (0, 150, 300), strict=True):
         axis.plot(range(-72, HORIZON), np.r_[history[series, -72:], future[series]], "k", linewidth=0.8)
         axis.fill_between(range(HORIZON), quantiles[0, series], quantiles[-1, series], alpha=0.5)
         axis.set(title=f"H{series + 1}, with the 80% interval", xlabel="Hours ahead")
-    save(figure, out / "forecast.png")
+    save(figure, out / "images/forecast.png")
     return results
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from _comparison import FIGURES
-from _report import run, write_table
+from _results import DOCS, formatted, run, write_result
 
 import bayesian_layers as bl
 
@@ -57,7 +56,7 @@ def auroc(score: Callable[[np.ndarray], np.ndarray], inside: np.ndarray, outside
 
 
 def main(
-    data: Path, out: Path = FIGURES, rows: int = 20_000, epochs: int = 4, tests: int = 2000
+    data: Path, out: Path = DOCS, rows: int = 20_000, epochs: int = 4, tests: int = 2000
 ) -> dict[str, dict[str, float]]:
     keras.utils.set_random_seed(0)
     (x, validation), random = np.split(clothes("train", rows + tests // 4), [rows]), np.random.default_rng(0)
@@ -78,7 +77,7 @@ def main(
     }
     inside, digits = clothes("t10k", tests), others(data / "mnist_test.npz", tests)
     results = {name: {"AUROC": auroc(score, inside, digits)} for name, score in scores.items()}
-    write_table(out / "foreign_images.txt", "Score, on MNIST", results, {"AUROC": ".2f"})
+    write_result("foreign_images", formatted("Score, on MNIST", results, {"AUROC": ".2f"}), data, out=out)
     return results
 
 

@@ -11,8 +11,7 @@ import keras
 import membranes
 import numpy as np
 import pandas as pd
-from _comparison import FIGURES
-from _report import run, write_table
+from _results import DOCS, formatted, run, write_result
 
 import bayesian_layers as bl
 
@@ -104,7 +103,7 @@ def missed_pixels(path: Path) -> Table:
     return results
 
 
-def main(data: Path, out: Path = FIGURES, only: str | None = None) -> None:
+def main(data: Path, out: Path = DOCS, only: str | None = None) -> None:
     for measure, title, path in (
         (by_class, f"Adult, level 0.9, mean of {SPLITS} splits", "tables"),
         (over_time, "Bike rentals in 2012, level 0.9", "tables/bike_hour.csv"),
@@ -113,7 +112,7 @@ def main(data: Path, out: Path = FIGURES, only: str | None = None) -> None:
         if only in (None, measure.__name__):
             results, sizes = measure(data / path), {"Mean set size": ".2f", "Median width": ".0f"}
             formats = {key: sizes.get(key, ".1%") for key in next(iter(results.values()))}
-            write_table(out / f"{measure.__name__}.txt", title, results, formats)
+            write_result(measure.__name__, formatted(title, results, formats), data, out=out)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ The data is the training stack of the ISBI 2012 challenge (Cardona et al., 2010;
 2015) as a `.npz` file: `image` is uint8 `[30, height, width, 1]`; `mask` is 1 on a membrane and 0 elsewhere.
 """
 
-import argparse
 from pathlib import Path
 from typing import NamedTuple
 
 import keras
 import numpy as np
-from _comparison import FIGURES, save
+from _comparison import save
+from _results import DOCS, formatted, run, write_result
 from matplotlib.figure import Figure
 
 import bayesian_layers as bl
@@ -99,10 +99,10 @@ def picture(slices: Slices, predictions: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def main(path: Path, steps: int = STEPS, seed: int = 0, out: Path = FIGURES) -> dict[str, dict[str, float]]:
-    training, validation, test = load(path)
+def main(data: Path, steps: int = STEPS, seed: int = 0, out: Path = DOCS) -> dict[str, dict[str, float]]:
+    training, validation, test = load(data)
     runs = {
-        "plain U-Net": ("deterministic", 1.0),
+        "plain": ("deterministic", 1.0),
         METHOD: (METHOD, 1.0),
         f"{METHOD}, a tenth of the labels": (METHOD, 0.1),
     }
@@ -113,13 +113,11 @@ def main(path: Path, steps: int = STEPS, seed: int = 0, out: Path = FIGURES) -> 
         bl.calibration.fit_temperature(model, *with_few_labels(validation, share, seed + 1), batch_size=2)
         tempered[name] = model.predict(test.images, batch_size=2, verbose=0)
         table[f"{name}, with a temperature"] = score(tempered[name], test.labels)
-    for name, row in table.items():
-        print(f"{name:<56}", *(f"{key} {value:.4f} " for key, value in row.items()))
-    save(picture(test, tempered[METHOD]), out / "membranes.png")
+    formats = {"accuracy": ".3f", "NLL": ".3f", "ECE": ".4f", "AUROC": ".3f"}
+    write_result("membranes", formatted("U-Net", table, formats), data, out=out)
+    save(picture(test, tempered[METHOD]), out / "images/membranes.png")
     return table
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, help="the .npz file")
-    main(parser.parse_args().path)
+    run(main, "the .npz file")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from _comparison import FIGURES
-from _report import run, write_table
+from _results import DOCS, formatted, run, write_result
 from scipy import stats
 
 import bayesian_layers as bl
@@ -47,7 +46,7 @@ def train(likelihood: bl.likelihoods.Likelihood, rate: float, rows: tuple, held_
     return stop.best, model
 
 
-def main(data: Path, out: Path = FIGURES, rows: int = 10_000, seeds: int = 5) -> dict[str, dict[str, float]]:
+def main(data: Path, out: Path = DOCS, rows: int = 10_000, seeds: int = 5) -> dict[str, dict[str, float]]:
     (x, y), (x_test, y_test) = load(data / "mnist_train.npz"), load(data / "mnist_test.npz")
     found, rates = {name: [] for name in LIKELIHOODS}, dict.fromkeys(LIKELIHOODS, RATES)
     for seed in range(seeds):
@@ -69,7 +68,7 @@ def main(data: Path, out: Path = FIGURES, rows: int = 10_000, seeds: int = 5) ->
     table = {name: np.mean(values, 0) for name, values in found.items()}
     table |= {"Difference": gaps.mean(0), "Its standard error": stats.sem(gaps)}
     results = {name: dict(zip(formats, values, strict=True)) for name, values in table.items()}
-    write_table(out / "noisy_labels.txt", "Likelihood", results, formats)
+    write_result("noisy_labels", formatted("Likelihood", results, formats), data, out=out)
     return results
 
 

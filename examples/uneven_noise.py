@@ -10,8 +10,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from _comparison import FIGURES, new_figure, save
-from _report import run, write_table
+from _comparison import new_figure, save
+from _results import DOCS, formatted, run, write_result
 from sklearn.model_selection import KFold
 
 import bayesian_layers as bl
@@ -40,7 +40,7 @@ def train(x: np.ndarray, y: np.ndarray, name: str, steps: int) -> bl.BayesianMod
     return model
 
 
-def main(data: Path, out: Path = FIGURES, steps: int = 600, folds: int = 5) -> dict[str, dict[str, float]]:
+def main(data: Path, out: Path = DOCS, steps: int = 600, folds: int = 5) -> dict[str, dict[str, float]]:
     keras.utils.set_random_seed(0)
     results, (figure, axes) = {}, new_figure(len(CASES))
     for axis, (title, (file, better, xlabel, ylabel)) in zip(axes, CASES.items(), strict=True):
@@ -60,8 +60,9 @@ def main(data: Path, out: Path = FIGURES, steps: int = 600, folds: int = 5) -> d
         axis.contourf(across, up, np.sqrt(density / density.max(0)), 12, cmap="Blues")
         axis.plot(x, y, "k.", markersize=3)
         axis.set(title=f"{title}: {better}", xlabel=xlabel, ylabel=ylabel)
-    write_table(out / "uneven_noise.txt", "Data, likelihood", results, {"NLL": ".2f", "CRPS": ".3g"})
-    save(figure, out / "uneven_noise.png")
+    table = formatted("Data, likelihood", results, {"NLL": ".2f", "CRPS": ".3g"})
+    write_result("uneven_noise", table, data, out=out)
+    save(figure, out / "images/uneven_noise.png")
     return results
 
 

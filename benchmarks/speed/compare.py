@@ -1,9 +1,10 @@
-"""Times this package beside its peers: `compare.py PEERS_PYTHON [WORDS OF A CASE...]`.
+"""Times this package beside its peers: `compare.py PEERS_PYTHON [GROUP...]`.
 
 Each library runs in its own process. Every variant is warmed and tried; then the fastest of each side are
-timed in turns.
+timed in turns. Each group of cases has its own result file; with no group named, all are run.
 """
 
+import argparse
 import dataclasses
 import json
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from _results import markdown, write_result
 
 ROUNDS = 7
 
@@ -30,42 +32,48 @@ class Case:
 
 _PLAIN = {"plain Keras": {"method": "plain"}}
 _BOTH = {"best peer": {}} | _PLAIN
-CASES = [
-    *(
-        Case(f"32 draws, batch 128, MLP, {m}", {"name": "mlp", "method": m, "rows": 128}, tolerance=0.25)
-        for m in ("dropout", "mean-field", "rank-1")
-    ),
-    Case(
-        "32 draws, batch 1, exported MLP, mean-field",
-        {"name": "mlp", "method": "mean-field", "rows": 1, "exported": True},
-        tolerance=0.5,  # Two estimates from 32 draws of one row.
-    ),
-    *(
+GROUPS = {
+    "draws": [
+        *(
+            Case(f"32 draws, batch 128, MLP, {m}", {"name": "mlp", "method": m, "rows": 128}, tolerance=0.25)
+            for m in ("dropout", "mean-field", "rank-1")
+        ),
+        Case(
+            "32 draws, batch 1, exported MLP, mean-field",
+            {"name": "mlp", "method": "mean-field", "rows": 1, "exported": True},
+            tolerance=0.5,  # Two estimates from 32 draws of one row.
+        ),
+    ],
+    "heads": [
         Case(f"32 draws, batch 128, WRN, {m}", {"name": "wrn", "method": m, "rows": 128}, _PLAIN)
         for m in ("random head", "gp")
-    ),
-    *(
-        Case(f"Training step, MLP, {m}", {"name": "mlp", "method": m, "steps": 50}, _BOTH)
-        for m in ("mean-field", "rank-1")
-    ),
-    Case(
-        "Ten epochs of 20 steps, MLP, gp",
-        {"name": "mlp", "method": "gp", "steps": 20, "epochs": 10},
-        tolerance=0.1,
-    ),
-    *(
+    ],
+    "dense": [
+        *(
+            Case(f"Training step, MLP, {m}", {"name": "mlp", "method": m, "steps": 50}, _BOTH)
+            for m in ("mean-field", "rank-1")
+        ),
+        Case(
+            "Training step, five small MLPs",
+            {"name": "small", "method": "plain", "steps": 500, "members": 5},
+            {"one member": {"members": 1}},
+        ),
+    ],
+    "convolutions": [
         Case(
             f"Training step, {title}, {m}", {"name": title.lower(), "method": m, "steps": steps}, _BOTH, 0.15
         )
         for title, steps in (("LeNet", 30), ("WRN", 2))
         for m in ("batch-ensemble", "rank-1")
-    ),
-    Case(
-        "Training step, five small MLPs",
-        {"name": "small", "method": "plain", "steps": 500, "members": 5},
-        {"one member": {"members": 1}},
-    ),
-]
+    ],
+    "gp": [
+        Case(
+            "Ten epochs of 20 steps, MLP, gp",
+            {"name": "mlp", "method": "gp", "steps": 20, "epochs": 10},
+            tolerance=0.1,
+        )
+    ],
+}
 
 
 class Worker:
@@ -99,7 +107,7 @@ def workers(peers: str, onednn: bool) -> dict[str, list[Worker]]:
     }
 
 
-def measure(case: Case, sides: dict[str, list[Worker]]) -> str:
+def measure(case: Case, sides: dict[str, list[Worker]]) -> list[str]:
     best, checks = {}, {}
     for side, changes in ({"ours": {}} | case.rivals).items():
         found = {(w, name): check for w in sides[side] for name, check in w.ask(case.work | changes).items()}
@@ -120,7 +128,7 @@ def measure(case: Case, sides: dict[str, list[Worker]]) -> str:
         low, median, high = (
             f"{value:.3g}" if value < 100 else f"{value:.0f}" for value in statistics.quantiles(times[side])
         )
-        return f"{median} ({low}-{high}) {best[side][1]}"
+        return f"{median} ({low}-{high}), {best[side][1]}"
 
     ours = statistics.median(times["ours"])
     ratios = [
@@ -129,20 +137,24 @@ def measure(case: Case, sides: dict[str, list[Worker]]) -> str:
         else f"{ours / statistics.median(times[side]):.2f}x the time of {side}"
         for side in case.rivals
     ]
-    return f"| {case.title} | {cell('ours')} | {'; '.join(map(cell, case.rivals))} | {'; '.join(ratios)} |"
+    return [case.title, cell("ours"), "; ".join(map(cell, case.rivals)), "; ".join(ratios)]
 
 
-def main(peers: str, *words: str) -> None:
-    print("| Work | Ours, ms: median (quartiles) | Set against | Ratio |\n|---|---|---|---|")
-    for convolves in False, True:
-        sides = workers(peers, convolves)
-        for case in CASES:
-            wanted = not words or any(word in case.title for word in words)
-            if wanted and (case.work["name"] in ("lenet", "wrn")) == convolves:
-                print(measure(case, sides), flush=True)
-        for worker in (worker for group in sides.values() for worker in group):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", help="the Python of an environment with the other libraries")
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}")
+    flags = parser.parse_args()
+    if unknown := set(flags.groups) - set(GROUPS):
+        parser.error(f"Expected groups among {', '.join(GROUPS)}. Received: {', '.join(sorted(unknown))}")
+    for group in flags.groups or GROUPS:
+        sides = workers(flags.peers, onednn=GROUPS[group][0].work["name"] in ("lenet", "wrn"))
+        rows = [measure(case, sides) for case in GROUPS[group]]
+        for worker in (worker for side in sides.values() for worker in side):
             worker.close()
+        table = markdown(["Work", "Ours, ms", "Compared with, ms", "Ratio"], rows)
+        write_result(f"speed_{group}", table, "PEERS_PYTHON", group)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,11 +1,12 @@
-"""The latency of one row, and the file's size, in each runtime: `devices.py [RESULT_FILE] [--cpu-time]`.
+"""The latency of one row, and the file's size, in each runtime: `devices.py [--cpu-time]`.
 
 Each model stands beside its plain network, which is exported in the same way and so returns the same keys.
 All run on one thread, are called from Python, and take turns.
 """
 
+import argparse
+import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import keras
 import numpy as np
 import onnxruntime
 import tensorflow as tf
+from _results import markdown, write_result
 from ai_edge_litert.interpreter import Interpreter
 from ours import network
 
@@ -79,7 +81,7 @@ def megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
 
 
-def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[str]:
+def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[list[str]]:
     row, runs, sizes = common.data(name, 1)[0], {}, {}
     for title, make in GROUPS[name].items():
         model = make()
@@ -104,19 +106,30 @@ def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[str]:
         next(iter(GROUPS[name])),
     )
     return [
-        f"| {title} | {FORMATS[format]} | {median:.3f} | {median / medians[first, format]:.2f} "
-        f"| {sizes[title, format]:.2f} |\n"
+        [
+            title,
+            FORMATS[format],
+            f"{median:.3f}",
+            f"{median / medians[first, format]:.2f}",
+            f"{sizes[title, format]:.2f}",
+        ]
         for (title, format), median in medians.items()
     ]
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu-time", action="store_true", help="in place of wall time, for a busy machine")
+    by_cpu = parser.parse_args().cpu_time
+    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")  # For the result's last line.
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    clock = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
+    clock = time.process_time if by_cpu else time.perf_counter
     with tempfile.TemporaryDirectory() as scratch:
-        results = [row for name in GROUPS for row in measure(name, Path(scratch), clock)]
-    table = "| Model | Runtime | ms | Times plain | MB |\n|---|---|---|---|---|\n" + "".join(results)
-    print(table)
-    if files := [argument for argument in sys.argv[1:] if argument != "--cpu-time"]:
-        Path(files[0]).write_text(table)
+        rows = [row for name in GROUPS for row in measure(name, Path(scratch), clock)]
+    table = markdown(["Model", "Runtime", "ms", "Times plain", "MB"], rows)
+    write_result("devices", table, *["--cpu-time"] * by_cpu)
+
+
+if __name__ == "__main__":
+    main()

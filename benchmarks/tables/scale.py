@@ -1,21 +1,21 @@
 """The cost of the default regressor on large made-up tables of 20 columns, and of a batched ensemble's step.
 
-The result goes to `docs/results/tables/scale.json`. For one thread, set TF_NUM_INTRAOP_THREADS,
+The figures also go to `docs/results/tables/scale.json`. For one thread, set TF_NUM_INTRAOP_THREADS,
 TF_NUM_INTEROP_THREADS and OMP_NUM_THREADS to 1. It needs Linux, whose peak memory is in KiB.
 """
 
-import json
 import resource
 import time
-from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
+from _results import DOCS, markdown, write_figures, write_result
 
 import bayesian_layers as bl
 
-RESULT = Path(__file__).parents[2] / "docs/results/tables/scale.json"
+RESULT = DOCS / "results/tables/scale.json"
 
 
 def table(rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -69,8 +69,23 @@ def measure_steps(steps: int = 2000) -> dict[str, float]:
     return found
 
 
+def tables(results: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        "Rows": "{rows:,}",
+        "CPU seconds": "{seconds:.0f}",
+        "Peak memory": "{peak_gb:.1f} GB",
+        "RMSE": "{rmse:.2f}",
+    }
+    fits = ([cell.format(**fit) for cell in cells.values()] for fit in results["fits"])
+    steps = ([name, f"{value:.2f}"] for name, value in results["step_ms"].items())
+    return {
+        "large_tables": markdown(cells, fits),
+        "batched_ensemble": markdown(["Networks", "CPU ms a step"], steps),
+    }
+
+
 if __name__ == "__main__":
     results = {"step_ms": measure_steps(), "fits": [measure_fit(rows) for rows in (50_000, 1_000_000)]}
-    RESULT.parent.mkdir(exist_ok=True)
-    RESULT.write_text(json.dumps(results, indent=1) + "\n")
-    print(json.dumps(results, indent=1))
+    write_figures(RESULT, results)
+    for name, text in tables(results).items():
+        write_result(name, text)

@@ -1,0 +1,1 @@
+../../examples/_results.py
