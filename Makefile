@@ -42,7 +42,9 @@ check: docs
 bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/speed/compare.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/speed/scale.py
-	$(BIN)/python benchmarks/speed/devices.py
+	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python benchmarks/speed/devices.py
+	$(BIN)/python benchmarks/ivon_step.py
+	$(BIN)/python benchmarks/laplace_classes.py
 
 # The estimators beside CatBoost, NGBoost and a linear model, and on a million rows. It reports CPU time.
 bench-tables: install .venv-tables/installed

@@ -1,14 +1,18 @@
-"""The manual shows the figures that the benchmark wrote."""
+"""The manual shows the figures that the benchmarks wrote."""
 
 import json
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).absolute().parents[2]
 
 
-def test_the_table_is_that_of_the_result_file(monkeypatch):
+@pytest.mark.parametrize("script", ["run.py", "scale.py"])
+def test_the_tables_are_those_of_the_result_file(script, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks/tables")
-    names = runpy.run_path(str(ROOT / "benchmarks/tables/run.py"))
-    table = names["markdown"](json.loads(names["RESULT"].read_text(encoding="utf-8")))
-    assert table in (ROOT / "docs/tables.md").read_text(encoding="utf-8")
+    names = runpy.run_path(str(ROOT / "benchmarks/tables" / script))
+    tables = names["tables"](json.loads(names["RESULT"].read_text(encoding="utf-8")))
+    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    assert tables and all(table in page for table in tables.values())
