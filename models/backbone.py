@@ -71,11 +71,8 @@ class Backbone(FeatureLayer):
         encoder, preprocessing = hub.load_parts(name, image_size, max_length)
         if not isinstance(preprocessing, hub.Pixels):
             return TextBackbone(encoder, preprocessor=preprocessing, name="backbone")
-        options = preprocessing._asdict() | {
-            "class_token": hub.has_class_token(encoder),
-            "pixel_max": pixel_max,
-        }
-        return ImageBackbone(encoder, **options, name="backbone")
+        options: dict[str, Any] = preprocessing._asdict() | {"class_token": hub.has_class_token(encoder)}
+        return ImageBackbone(encoder, **options, pixel_max=pixel_max, name="backbone")
 
     @property
     def width(self) -> int:

@@ -66,7 +66,7 @@ class Precomputed(FeatureLayer):
 
 def backbone_of(model: BayesianModel) -> Any:
     """The layer below the heads of a model that `mount` made; for any other model, None."""
-    layers = getattr(model.network, "layers", ())
+    layers = getattr(model.network, "layers", [])
     return layers[1] if len(layers) == 3 and isinstance(layers[2], Heads) else None
 
 

@@ -127,7 +127,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_weights(folder: Path) -> dict[str, np.ndarray]:
     """Arrays by name, without a task model's `bert.` prefix and with `gamma` and `beta` in today's names."""
-    safetensors, arrays = _optional("safetensors"), {}
+    safetensors = _optional("safetensors")
+    arrays: dict[str, np.ndarray] = {}
     for path in weight_files(folder):
         try:
             arrays |= _optional("safetensors.numpy").load_file(path)

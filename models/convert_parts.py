@@ -63,7 +63,8 @@ def config_of(layer: keras.Layer) -> dict[str, Any]:
     The blocks of KerasHub's ViT list sizes that they derive. They are only ever saved as part of a backbone.
     """
     config = layer.get_config()
-    named = {name for kind in type(layer).__mro__ for name in inspect.signature(kind.__init__).parameters}
+    kinds: tuple[Any, ...] = type(layer).__mro__
+    named = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
     if has_graph(layer) or set(config) <= named:
         return config
     try:

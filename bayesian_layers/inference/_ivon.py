@@ -173,6 +173,6 @@ class IVON(keras.optimizers.Optimizer):
         return posterior
 
     def get_config(self) -> dict[str, Any]:
-        names = ("num_examples", "temperature", "prior_scale", "prior_gain", "initial_curvature")
-        names += ("beta_1", "beta_2", "clip_radius", "seed")
+        names = ["num_examples", "temperature", "prior_scale", "prior_gain", "initial_curvature"]
+        names += ["beta_1", "beta_2", "clip_radius", "seed"]
         return super().get_config() | {name: getattr(self, name) for name in names}

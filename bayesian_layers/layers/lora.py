@@ -131,13 +131,11 @@ class LoRAEnsemble(LinearLayer):
         parts = zip(blocks, *map(tf.unstack, stacks), strict=True)
         # With fewer rows than members some blocks are empty, which a convolution does not take.
         is_convolution = isinstance(self.map, ConvMap)
-        return tf.concat(
-            [
-                on_any_rows(lambda x, own=own: function(x, *own), block, may_be_empty=is_convolution)
-                for block, *own in parts
-            ],
-            0,
-        )
+
+        def apply(block: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
+            return on_any_rows(lambda x: function(x, *own), block, may_be_empty=is_convolution)
+
+        return tf.concat([apply(*part) for part in parts], 0)
 
     def get_config(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_config().items() if k not in ("posterior", "prior")}

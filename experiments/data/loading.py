@@ -80,7 +80,8 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     if not labelled and schema.task == "regression":
         y = y[:, None].astype(np.float32)
     are_photos = all(isinstance(x, Photos) for x in xs)
-    split = PhotoSplit(Photos.joined(xs), y) if are_photos else ArraySplit(join_rows(xs), y)
+    joined: Any = Photos.joined(xs) if are_photos else join_rows(xs)
+    split = (PhotoSplit if are_photos else ArraySplit)(joined, y)
     if len(sources) > 1:
         split.parts = tuple((source.name, len(part)) for source, part in zip(sources, ys, strict=True))
     return split

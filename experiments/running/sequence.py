@@ -74,7 +74,9 @@ def _load(settings: Settings) -> Problem:
 
         return backbone_for(settings, "image").size
 
-    reading = settings.reading | ({"backbone_size": backbone_size} if settings.names_backbone else {})
+    reading = dict(settings.reading)
+    if settings.names_backbone:
+        reading["backbone_size"] = backbone_size
     problem = load_problem(settings.data, **reading)
     before = folder.stored_fingerprint(settings.folder)
     stored = next(settings.folder.glob(f"*/{FILE_NAME}"), None)

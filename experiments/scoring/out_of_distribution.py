@@ -49,10 +49,10 @@ def make_scorers(model: BayesianModel, problem: Problem, names: Sequence[str]) -
     for name in (name for name in names if name in kinds):
         with _if_possible(name):
             scores[name] = kinds[name](model, rows)
-    has_pixels = problem.schema.pixel_max and problem.raw is problem
-    if "odin" in names and has_pixels and problem.task == "classification":
+    pixel_max = problem.schema.pixel_max if problem.raw is problem else None
+    if "odin" in names and pixel_max and problem.task == "classification":
         with _if_possible("odin"):
-            odin = ODIN(model, epsilon=0.0014 * problem.schema.pixel_max)
+            odin = ODIN(model, epsilon=0.0014 * pixel_max)
             odin(problem.test.arrays(2)[0])
             scores["odin"] = odin
     return scores

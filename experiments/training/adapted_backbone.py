@@ -33,7 +33,7 @@ class AdaptedBackbone:
 
     def job_fields(self, settings: Settings, replicas: int) -> dict[str, Any]:
         plan = fit_to_rows(_PLAN, settings, self.frozen.train.rows, replicas)
-        shared = {"fingerprint": self.frozen.fingerprint, "notes": self.frozen.notes}
+        shared: dict[str, Any] = {"fingerprint": self.frozen.fingerprint, "notes": self.frozen.notes}
         return {"problem": AdaptedProblem(**vars(self.frozen.raw) | shared), "plan": plan, "pretrained": self}
 
     def network(self, outputs: int, method: models.LayerFactory) -> keras.Model:

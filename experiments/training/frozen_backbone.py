@@ -91,7 +91,8 @@ class FeatureProblem(Problem):
             if schema.pixel_max is None or schema.shape[-1] not in (1, 3):
                 raise RunError("--pretrained needs grey or RGB pixels, from 0 to 1 or from 0 to 255.")
             backbone = backbone.with_options(pixel_max=schema.pixel_max, channels=schema.shape[-1])
-        fields = vars(problem) | {name: FeatureSplit(one, backbone) for name, one in problem.splits.items()}
+        fields = dict(vars(problem))
+        fields |= {name: FeatureSplit(one, backbone) for name, one in problem.splits.items()}
         fields["fingerprint"] = hashlib.sha256((problem.fingerprint + backbone.digest()).encode()).hexdigest()
         note = f"Each head reads the {backbone.width} features of {settings.pretrained}."
         fields |= {"statistics": {}, "notes": (*problem.notes, note)}

@@ -13,12 +13,13 @@ _SPREAD = 1.5  # Members that start at a trained network have little left to lea
 @register("lora-ensemble", any_likelihood=True)
 def lora_ensemble(job: Job) -> BayesianModel:
     """Members that adapt a frozen network: the pretrained one, or else a plain one trained on this data."""
+    members = job.settings.ensemble_size
     if job.pretrained:
         job = job.with_plan(learning_rate=job.settings.learning_rate or _RATE, head_rate=1.0)
-        members = job.settings.ensemble_size
         return job.fit(job.wrap(job.network("lora-ensemble", rank=_RANK, ensemble_size=members)))
     plain = job.plain()
     job.reseed()
-    options = {"rank": _RANK, "ensemble_size": job.settings.ensemble_size, "factor_spread": _SPREAD}
-    network = models.convert(plain.network, "lora-ensemble", logits=False, **options).network
-    return job.fit(job.wrap(network))
+    converted = models.convert(
+        plain.network, "lora-ensemble", logits=False, rank=_RANK, ensemble_size=members, factor_spread=_SPREAD
+    )
+    return job.fit(job.wrap(converted.network))
