@@ -36,6 +36,8 @@ WITH_DEFAULTS = (
     "core/test_layer_contract.py::test_a_draw_is_the_same_function",
     "core/test_layer_contract.py::test_trains_in_sequential",
     "core/test_model.py::test_bad_input",
+    "core/test_model.py::test_what_comes_before",  # A cut graph's unused operations must be optimised away.
+    "export/test_device_contract.py::test_recurrent_layers",  # Likewise.
     "formats/test_formats.py",
     "outputs/test_training.py",
     "runner/test_command.py",

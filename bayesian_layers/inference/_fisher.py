@@ -3,6 +3,7 @@
 import math
 
 import tensorflow as tf
+from tensorflow_probability import distributions as tfd
 
 from bayesian_layers import likelihoods
 from bayesian_layers._inputs.weights import spread
@@ -19,9 +20,8 @@ def fisher_roots(
 
     That is exact up to `MOST_ROOTS` outputs if the likelihood's KL has a formula, and else true on average.
     """
-    if (
-        type(likelihood) is likelihoods.Categorical
-    ):  # Λ = diag(p) - p pᵀ = R Rᵀ, with R = (I - p 1ᵀ) diag(√p).
+    if type(likelihood) is likelihoods.Categorical:
+        # Λ = diag(p) - p pᵀ = R Rᵀ, with R = (I - p 1ᵀ) diag(√p).
         p = tf.nn.softmax(outputs)
         scaled = [tf.sqrt(p * spread(weight, len(p.shape))) * probe for probe in _probes(outputs, seed)]
         return [one - p * tf.reduce_sum(one, -1, keepdims=True) for one in scaled]
@@ -49,9 +49,16 @@ def _kl_slope(likelihood: likelihoods.Likelihood, outputs: tf.Tensor, weight: tf
     here = likelihood.distribution(likelihood.parameters(tf.stop_gradient(outputs)))
     with tf.GradientTape() as tape:
         tape.watch(outputs)
-        divergence = here.kl_divergence(likelihood.distribution(likelihood.parameters(outputs)))
+        divergence = _kl(here, likelihood.distribution(likelihood.parameters(outputs)))
         divergence *= spread(weight, len(divergence.shape))
     return tape.gradient(divergence, outputs)
+
+
+def _kl(here: tfd.Distribution, there: tfd.Distribution) -> tf.Tensor:
+    if isinstance(here, tfd.Poisson):  # TFP has no formula for it.
+        rate = here.rate_parameter()
+        return rate * (here.log_rate_parameter() - there.log_rate_parameter() - 1) + there.rate_parameter()
+    return here.kl_divergence(there)
 
 
 def _eigenvector_roots(

@@ -5,6 +5,7 @@ Each subcommand is imported only when it runs, so that `--help` does not wait fo
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = flags.pop("command")
     silence_tensorflow()
     try:
-        return _COMMANDS[command](**flags) or 0
+        with warnings.catch_warnings():
+            # The command's plain networks train with dropout, and are meant to predict without it.
+            warnings.filterwarnings("ignore", "Keras turns the noise")
+            return _COMMANDS[command](**flags) or 0
     except KeyboardInterrupt:
         resumes = " The same command resumes the run." * (command in ("run", "reproduce"))
         print(f"\nInterrupted.{resumes}", file=sys.stderr)

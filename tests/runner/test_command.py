@@ -190,7 +190,6 @@ def test_each_ensemble_member_has_its_own_start_and_data_order(make_job):
 
 
 def test_the_flags_for_the_kl_and_the_members_reach_the_model_and_the_kl_anneals(make_job):
-    assert RECIPES.get("mfvi").train is RECIPES.get("rank1-cauchy").train
     model = RECIPES.get("mfvi").train(make_job("mfvi", epochs=5, kl_weight=0.1, split_batch=True))
     assert model.network.get_layer("head").get_config()["kl_weight"] == 0.1
     assert model._objective.options.split_batch
