@@ -27,11 +27,13 @@ def rounds_in_memory(
     )
     members, own = places.shape
     drawn = plan.steps_per_epoch * plan.batch_size // members
+    # A member's pass may repeat its rows. The repeats are mixed, which adds noise that regularises it.
+    length = math.ceil(split.rows // members / own) * own
 
     @tf.autograph.experimental.do_not_convert
     def rows_of(epoch: tf.Tensor) -> tf.Tensor:
         keys = tf.stack([tf.constant(seed, tf.int64), epoch])
-        passes = tf.argsort(tf.random.stateless_uniform([math.ceil(drawn / own), own], keys))
+        passes = tf.argsort(tf.random.stateless_uniform([math.ceil(drawn / length), length], keys)) % own
         order = tf.reshape(tf.reshape(passes, [-1])[:drawn], [plan.steps_per_epoch, -1])
         by_step = tf.transpose(tf.gather(places, order, axis=1), [1, 0, 2])
         return tf.reshape(by_step, [plan.steps_per_epoch // steps, steps * plan.batch_size])
