@@ -39,6 +39,7 @@ WITH_DEFAULTS = (
     "core/test_model.py::test_what_comes_before",  # A cut graph's unused operations must be optimised away.
     "export/test_device_contract.py::test_recurrent_layers",  # Likewise.
     "formats/test_formats.py",
+    "hub/",
     "outputs/test_training.py",
     "runner/test_command.py",
     "runner/test_strategies.py::test_two_worker_processes",

@@ -256,9 +256,10 @@ def test_rounds_give_each_member_all_its_own_rows_in_each_pass_and_restart_at_an
         return np.stack([y for _, y in rounds_in_memory(split, plan, 2, seed=1, **options).take(count)])
 
     whole = rows(4)
-    passes = whole.reshape(4, 2, 2, 5).swapaxes(1, 2).reshape(4, 20)  # From [pass, step, member, row].
-    np.testing.assert_array_equal(np.sort(passes.reshape(4, 2, 10)), np.tile(split.places, (4, 1, 1)))
-    assert len({tuple(one) for one in passes}) == 4
+    passes = whole.reshape(2, 4, 2, 5).swapaxes(1, 2).reshape(2, 2, 20)  # From [pass, step, member, row].
+    np.testing.assert_array_equal(np.sort(passes), np.tile(np.repeat(split.places, 2, 1), (2, 1, 1)))
+    assert not np.array_equal(*passes)
+    assert all(len(set(one[0, :10])) < 10 for one in passes)  # The repeats are mixed, not one after another.
     np.testing.assert_array_equal(rows(2, first_epoch=1), whole[2:])
 
 
