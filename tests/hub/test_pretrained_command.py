@@ -24,14 +24,14 @@ def write_photos(folder, x, y):
 def test_a_folder_of_photos_becomes_a_served_model_that_flags_foreign_ones(
     hub, shared_data, tmp_path, capsys
 ):
-    """With ResNet-18, at a third of its usual side to save time."""
+    """With ResNet-18 at 128 pixels, to save time. At 80 it misses about a third of the digits."""
     cifar, digits = np.load(shared_data / "cifar10_train_0.npz"), np.load(shared_data / "mnist_test.npz")
     rows = np.concatenate([np.flatnonzero(cifar["label"] == label)[:40] for label in (1, 6, 7, 8)])
     photos = write_photos(tmp_path / "photos", cifar["image"][rows], cifar["label"][rows])
     held_out = np.concatenate([np.flatnonzero(cifar["label"] == label)[60:85] for label in (1, 6, 7, 8)])
     validation = write_photos(tmp_path / "validation", cifar["image"][held_out], cifar["label"][held_out])
     foreign = write_photos(tmp_path / "foreign", digits["image"][:20, ..., 0], [0] * 20)
-    flags = ["--pretrained", "timm/resnet18.a1_in1k", "--image-size", "80", "--method", "laplace"]
+    flags = ["--pretrained", "timm/resnet18.a1_in1k", "--image-size", "128", "--method", "laplace"]
     flags += ["--validation", validation]  # Enough of them for a steady threshold.
     assert main(["run", "--data", photos, "--ood", foreign, *flags, "--out", str(tmp_path / "run")]) == 0
     scores = json.loads((tmp_path / "run/laplace/scores.json").read_text())
