@@ -1,7 +1,5 @@
 """The GP head's posterior, through `BayesianModel`."""
 
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
@@ -66,15 +64,6 @@ def test_an_exact_gp_above_dropout_holds_each_row_once_and_has_the_variance_of_o
     found = model.predictive(X).parameters
     np.testing.assert_allclose(found.latent_variance[..., 0], np.tile(deviation[:, None] ** 2, 8), rtol=1e-3)
     assert np.ptp(found.centres[..., 0], axis=1).min() > 0
-
-
-def test_an_older_posterior_above_dropout_predicts_as_it_did_until_it_is_made_again(tmp_path):
-    model = keras.models.load_model(Path(__file__).parents[1] / "formats/1/mcd-gp.keras")
-    model.save(tmp_path / "again.keras")
-    again = keras.models.load_model(tmp_path / "again.keras")
-    assert np.ptp(again.predictive(X).parameters.latent_variance, axis=1).max() > 0
-    again.fit_posterior(X)
-    assert np.ptp(again.predictive(X).parameters.latent_variance, axis=1).max() == 0
 
 
 def test_classes_follow_the_mean_field_rule():

@@ -52,6 +52,15 @@ def assert_answers_as_stored(path, batch_sizes=(None,)):
     assert all(np.array_equal(v.numpy(), old) for v, old in zip(model.variables, before, strict=False))
 
 
+def test_a_stored_posterior_above_dropout_predicts_as_it_did_until_it_is_made_again(tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 2)).astype("float32")
+    keras.models.load_model(STORED / "mcd-gp.keras").save(tmp_path / "again.keras")
+    again = keras.models.load_model(tmp_path / "again.keras")
+    assert np.ptp(again.predictive(x).parameters.latent_variance, axis=1).max() > 0
+    again.fit_posterior(x)
+    assert np.ptp(again.predictive(x).parameters.latent_variance, axis=1).max() == 0
+
+
 def test_a_stored_run_predicts_serves_and_resumes(tmp_path, capsys):
     shutil.copytree(STORED / "run", tmp_path / "run")
     shutil.copy(STORED / "homes.csv", tmp_path)
