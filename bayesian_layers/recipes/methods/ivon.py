@@ -19,12 +19,18 @@ _SETTINGS: dict[str, tuple[float, dict[str, Any]]] = {
     "classification": (0.4, {"temperature": 0.5}),
     "regression": (0.06, {"temperature": 0.1, "prior_gain": 1.0}),
 }
+# A deep network learns slowly until the initial curvature is forgotten, so its memory is a share of the run.
+# What is learnt is far lower, so the temperature falls too, or the draws would drown the weights.
+_DEEP_MEMORY, _DEEP_TEMPERATURE = 1 / 8, 0.01
 
 
 @register("ivon", models=("mlp", "lenet", "wrn"), any_likelihood=True)
 def ivon(job: Job) -> BayesianModel:
     """The plain network under the IVON optimizer, whose prior takes the place of weight decay."""
     rate, options = _SETTINGS[job.problem.task]
+    if job.settings.architecture == "wrn":
+        memory = max(_DEEP_MEMORY * job.plan.steps, 100)
+        options = options | {"beta_2": 1 - 1 / memory, "temperature": _DEEP_TEMPERATURE}
     job = job.with_plan(learning_rate=job.settings.learning_rate or rate, l2=0.0)
     optimizer = inference.IVON(
         Schedule(job.plan), num_examples=job.problem.train.rows, seed=job.seed, **options
