@@ -11,6 +11,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tensorflow.python.util import tf_stack
 
+from tests.slow import SLOW
+
 # The tests compile many programs and run each a few times, so LLVM need not optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 tf.config.set_logical_device_configuration(
@@ -45,6 +47,11 @@ WITH_DEFAULTS = (
     "runner/test_strategies.py::test_two_worker_processes",
 )
 EXTRACT_STACK, ONE_STACK = tf_stack.extract_stack, tf_stack.extract_stack()
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_modifyitems(items):

@@ -91,7 +91,7 @@ def test_trains_in_a_subclassed_model_under_xla():
     assert_all_weights_train(Subclassed(), COMPILED, jit_compile=True)
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 def test_trains_in_sequential_and_functional_models_on_two_replicas(two_replicas):
     with two_replicas.scope():
         assert_all_weights_train(functional(COMPILED, in_sequential), COMPILED)
@@ -121,7 +121,7 @@ def test_a_new_process_gets_the_same_config_kl_and_seeded_outputs(tmp_path):
     np.testing.assert_allclose(found["outputs"], network(x), atol=1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 def test_a_draw_is_the_same_function_for_any_batch_and_under_xla():
     x = all_inputs(6, COMPILED)
     model = bl.BayesianModel(functional(COMPILED), bl.likelihoods.Gaussian(1.0), samples=6)

@@ -35,7 +35,7 @@ DIGIT_NETWORKS = {
 }
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(digits):
     """The networks share one `fit` and no weights, so each trains as it would alone."""
     x, x_test, y, y_test = digits
@@ -55,7 +55,7 @@ def test_at_their_defaults_the_layers_reach_90_percent_on_digits_in_a_plain_fit(
     assert {name: value for name, value in zip(outputs, accuracies, strict=True) if not value > 0.9} == {}
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 def test_conjugate_regression_recovers_the_closed_form():
     random, copies, steps = np.random.default_rng(0), 32, 500
     # Orthogonal columns make the true posterior factorise, so mean-field can match it exactly.
@@ -91,7 +91,11 @@ def test_a_convolution_without_noise_is_the_stock_one(options):
     x = np.random.normal(size=(3, 6, 8, 8)).astype("float32")
     stock = Conv2D(4, 3, bias_initializer="random_normal", **options)
     ours = bl.Conv2DFlipout(4, 3, posterior=bl.posteriors.Normal(initial_scale=1e-9), **options)
-    expected, _ = stock(x), ours(x)
+    try:
+        expected = stock(x)
+    except tf.errors.UnimplementedError:
+        pytest.skip("without oneDNN, the stock layer of an old Keras cannot take channels first on a CPU")
+    ours(x)
     ours.kernel.assign(stock.kernel)
     ours.bias.assign(stock.bias)
     np.testing.assert_allclose(ours(x), expected, atol=1e-5)

@@ -237,7 +237,7 @@ def test_no_rows_get_no_answers_from_python_a_graph_or_an_export(tmp_path):
         assert answer(tf.zeros([0, X.shape[1]]))["mean"].shape == (0, 3)
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 def test_a_row_has_one_answer_whichever_replica_gets_it_and_though_one_gets_none(two_replicas):
     with two_replicas.scope():
         layers = [keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization(), RefusesNoRows()]

@@ -138,7 +138,7 @@ METHODS = {
 }
 
 
-@pytest.mark.long
+@pytest.mark.newest_only
 @pytest.mark.parametrize("method", METHODS)
 def test_an_eager_tape_gets_the_gradient_and_the_noise_can_be_turned_off(method):
     model, x, step = METHODS[method](), tf.constant(X[:3] + 0.3), np.float32([0.01, 0, 0, 0])

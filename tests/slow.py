@@ -1,0 +1,47 @@
+"""The tests that `make test` leaves out, to stay under 15 minutes. `make test-all` and Bazel run them.
+
+A test belongs here if it takes several seconds and the code that it runs has quicker tests too. The tests of
+stored formats, of the public names and on real data never do. An entry is the start of a test's name.
+"""
+
+SLOW = (
+    "bert/test_command.py::test_a_run_fine_tunes_exports_and_predicts",
+    "bert/test_methods.py::test_a_saved_model_reloads_after_a_plain_import",
+    "conformal/test_flag.py::test_intervals_by_group",
+    "core/test_layer_contract.py::test_a_new_process_gets_the_same",
+    "core/test_layer_contract.py::test_trains_in_sequential_and_functional_models_on_two_replicas",
+    "core/test_model.py::test_two_replicas_match_one_device_on_uneven_batches",
+    "decisions/test_examples.py::test_example[",
+    "estimators/test_estimators.py::test_300_rows_of_mostly_noise",
+    "estimators/test_estimators.py::test_other_methods_learn_a_large_target",
+    "export/test_device_contract.py::test_a_stored_model_of_each_method[bert]",
+    "export/test_device_contract.py::test_a_stored_model_of_each_method[layers]",
+    "export/test_device_contract.py::test_a_stored_model_of_each_method[nngp]",
+    "export/test_device_contract.py::test_bounds_by_bisection",
+    "export/test_device_contract.py::test_every_likelihood_as_one_of_several_outputs",
+    "gp/test_promises.py::test_the_answer_survives_batching_saving_xla_and_export[variational_model]",
+    "gp/test_two_moons.py",
+    "hub/test_backbone.py::test_a_text_model_takes_strings_when_trained_saved_and_served[tiny_roberta]",
+    "hub/test_backbone.py::test_lora_members_adapt_the_backbone_and_leave_its_weights[tiny_distilbert]",
+    "hub/test_pretrained_command.py::test_lora_trains_on_streamed_photos",
+    "hub/test_pretrained_command.py::test_methods_share_the_features_of_grey_arrays",
+    "inference/test_closed_form.py::test_nuts_with_the_rows_in_several_batches",
+    "inference/test_methods.py::test_the_gap_example",
+    "layers/test_cells.py::test_a_tagger_of_cells",
+    "manual/test_manual.py::test_the_examples_run[bert]",
+    "manual/test_manual.py::test_the_examples_run[distributed]",
+    "manual/test_manual.py::test_the_examples_run[gaussian-processes]",
+    "manual/test_manual.py::test_the_examples_run[sampling]",
+    "manual/test_manual.py::test_the_examples_run[segmentation]",
+    "manual/test_manual.py::test_the_examples_run[shift]",
+    "manual/test_manual.py::test_the_examples_run[trained]",
+    "reproduce/test_reproduce.py::test_mnist_scores_rotation",
+    "reproduce/test_reproduce.py::test_the_full_cifar_setting_runs",
+    "runner/test_strategies.py::test_a_wide_resnet_on_two_replicas",
+    "variational/test_measurements.py",
+    "variational/test_variational_layers.py::test_a_text_model_trains",
+    "xla/test_xla.py::test_the_command_runs_compares_and_reports",
+    "xla/test_xla.py::test_the_steps_lower_to_static_float32_hlo[bert:rank1]",
+    "xla/test_xla.py::test_the_steps_lower_to_static_float32_hlo[hidden layers]",
+    "xla/test_xla.py::test_the_steps_lower_to_static_float32_hlo[wide_resnet:mcd-gp]",
+)
