@@ -3,6 +3,7 @@
 import dataclasses
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -17,6 +18,29 @@ from bayesian_layers.recipes.training.plan import default_plan
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
+
+
+@pytest.mark.parametrize(
+    ("model", "epochs", "beta_2", "temperature"),
+    [("wrn-10-1", 400, 1 - 8 / 1600, 0.01), ("wrn-10-1", 1, 0.99, 0.01), ("lenet", 400, None, 0.5)],
+)
+def test_ivon_has_a_short_memory_and_a_low_temperature_only_in_a_wide_resnet(
+    model, epochs, beta_2, temperature, tmp_path, monkeypatch
+):
+    x = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype="uint8")
+    np.savez(tmp_path / "images.npz", x=x, y=np.arange(40) % 2)
+    flags = {"model": model, "epochs": epochs, "batch_size": 8, "out": str(tmp_path)}
+    settings = Settings(data=[str(tmp_path / "images.npz")], **flags)
+    problem = load_problem(settings.data, **settings.reading)
+    plan = dataclasses.replace(default_plan(settings, problem.train.rows), steps_per_epoch=4)
+    fit = mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(ResumableJob, "fit", fit)
+    with pytest.raises(InterruptedError):
+        RECIPES.get("ivon").train(
+            ResumableJob(method="ivon", problem=problem, settings=settings, plan=plan, seed=0)
+        )
+    _, optimizer = fit.call_args.args
+    assert (optimizer.beta_2, optimizer.temperature) == (beta_2, temperature)
 
 
 @pytest.mark.parametrize("method", ["hmc", "sgld", "csghmc", "svgd", "swag", "laplace", "ivon", "mile"])
