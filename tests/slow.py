@@ -1,7 +1,7 @@
 """The tests that `make test` leaves out, to stay under 15 minutes. `make test-all` and Bazel run them.
 
-A test belongs here if it takes several seconds and the code that it runs has quicker tests too. The tests of
-stored formats, of the public names and on real data never do. An entry is the start of a test's name.
+An entry is the start of a test's name. Nothing else runs the examples and pages listed here, so use
+`make test-all` after changing one. The tests in formats/ and surface/, and those on real data, never go here.
 """
 
 SLOW = (
