@@ -34,6 +34,6 @@ py_binary(
         main = "tests/run_pytest.py",
         deps = [":library"],
     )
-    for area in {path.split("/")[1]: None for path in glob(["tests/*/test_*.py"])}
+    for area in {path.split("/")[1]: None for path in glob(["tests/*/**/test_*.py"])}
     if area != "packaging"
 ]

@@ -1,7 +1,8 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
-SELECT ?= not slow
+CORE_TESTS := tests/model tests/export/test_saved_model.py \
+	$(addprefix tests/layers/,test_kl.py test_layer_contract.py test_layers.py)
 FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p' setup.py)
 
 # Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
@@ -10,7 +11,7 @@ pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_
 
 site_packages = $(1)/bin/python -c "import site; print(site.getsitepackages()[0])"
 
-.PHONY: demo test test-all test-floors test-hub check install bench bench-tables check-estimators docs
+.PHONY: demo test test-floors test-hub check install bench bench-tables check-estimators docs
 
 # Trains four methods on scikit-learn's digits, compares them also on letters and rotated digits, and writes a report.
 demo: install
@@ -19,20 +20,16 @@ demo: install
 # pip and the checks use one core each, so the two environments are set up side by side.
 test:
 	$(MAKE) --no-print-directory --jobs 2 check .venv-floors/installed .venv-hub/installed
-	$(call pytest,.venv) -m "$(SELECT)"
+	$(call pytest,.venv)
 	$(MAKE) --no-print-directory test-floors test-hub
-
-# With the tests that tests/slow.py lists.
-test-all:
-	$(MAKE) --no-print-directory test SELECT="slow or not slow"
 
 # The core and export tests, with the oldest TensorFlow, Keras and NumPy that setup.py allows.
 test-floors: .venv-floors/installed
-	$(call pytest,.venv-floors) tests/core -m "($(SELECT)) and not newest_only"
+	$(call pytest,.venv-floors) $(CORE_TESTS) -m "not newest_only"
 
 # The tests of pretrained backbones. KerasHub may need an older Keras than the rest are tested on.
 test-hub: .venv-hub/installed
-	$(call pytest,.venv-hub) tests/hub -m "$(SELECT)"
+	$(call pytest,.venv-hub) tests/hub
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -19,12 +19,11 @@ from bayesian_layers import (
     shift,
     variational,
 )
-from bayesian_layers import preprocessing as preprocessing
 from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.layers import *  # noqa: F403
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive
-from bayesian_layers.tabular import beyond_range, embeddings, gates  # noqa: F401  Registers their layers.
+from bayesian_layers.tabular import beyond_range, embeddings, encoder, gates  # noqa: F401  Registers layers.
 
 __all__ = [
     "BayesianModel",

@@ -11,8 +11,6 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tensorflow.python.util import tf_stack
 
-from tests.slow import SLOW
-
 # The tests compile many programs and run each a few times, so LLVM need not optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 tf.config.set_logical_device_configuration(
@@ -34,24 +32,19 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # preparing its tracebacks. They skip both. Subprocesses and the tests below keep the defaults, and so run
 # each kind of layer, likelihood and stored method, the export and the command as a user does.
 WITH_DEFAULTS = (
-    "core/test_export.py",
-    "core/test_layer_contract.py::test_a_draw_is_the_same_function",
-    "core/test_layer_contract.py::test_trains_in_sequential",
-    "core/test_model.py::test_bad_input",
-    "core/test_model.py::test_what_comes_before",  # A cut graph's unused operations must be optimised away.
+    "export/test_saved_model.py",
+    "layers/test_layer_contract.py::test_a_draw_is_the_same_function",
+    "layers/test_layer_contract.py::test_trains_in_sequential",
+    "model/test_model.py::test_bad_input",
+    "model/test_model.py::test_what_comes_before",  # A cut graph's unused operations must be optimised away.
     "export/test_device_contract.py::test_recurrent_layers",  # Likewise.
     "formats/test_formats.py",
     "hub/",
-    "outputs/test_training.py",
+    "likelihoods/test_training.py",
     "runner/test_command.py",
     "runner/test_strategies.py::test_two_worker_processes",
 )
 EXTRACT_STACK, ONE_STACK = tf_stack.extract_stack, tf_stack.extract_stack()
-
-
-def pytest_itemcollected(item):
-    if item.nodeid.removeprefix("tests/").startswith(SLOW):
-        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bayesian_layers import models
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.models.wide_resnet import build_wide_resnet
+from bayesian_layers.models.networks.wide_resnet import build_wide_resnet
 from bayesian_layers.recipes.data import Pretrained, TableData
 from bayesian_layers.recipes.training import loop
 from bayesian_layers.recipes.training.finishing import fit_held_out_noise

@@ -54,7 +54,7 @@ def _load_model(folder: Path) -> Any:
 
 def _without_backbone(model: Any, x: Any) -> tuple[Any, Any]:
     """Under a frozen backbone, the head and the rows' features. So every photo is read first."""
-    from bayesian_layers.models.backbone_heads import Precomputed, backbone_of, mount
+    from bayesian_layers.models.backbones.heads import Precomputed, backbone_of, mount
 
     if (backbone := backbone_of(model)) is None:
         return model, x

@@ -10,10 +10,10 @@ import numpy as np
 
 import bayesian_layers as bl
 from bayesian_layers import distance, gp
-from bayesian_layers.models.bert import bert
-from bayesian_layers.models.bert_checkpoint import BertConfig
-from bayesian_layers.models.bert_tokenizer import BertTokenizer
-from bayesian_layers.models.wide_resnet import wide_resnet
+from bayesian_layers.models.bert.checkpoint import BertConfig
+from bayesian_layers.models.bert.network import bert
+from bayesian_layers.models.bert.tokenizer import BertTokenizer
+from bayesian_layers.models.networks.wide_resnet import wide_resnet
 
 CLASSES = 3
 _WIDTH = 4

@@ -17,7 +17,7 @@ from bayesian_layers.experiments.running.device_files import export_for_devices
 from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
 from bayesian_layers.experiments.training.resumable import CHECKPOINTS, ResumableJob
-from bayesian_layers.models.backbone_heads import backbone_of, head_of
+from bayesian_layers.models.backbones.heads import backbone_of, head_of
 from bayesian_layers.recipes.methods import RECIPES
 from bayesian_layers.recipes.training.finishing import without_optimizer
 from bayesian_layers.recipes.training.progress import Progress

@@ -13,8 +13,8 @@ from bayesian_layers.evaluation import NearestNeighbors
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.data import Problem
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.models.backbone import Backbone, ImageBackbone
-from bayesian_layers.models.backbone_heads import Precomputed, mount
+from bayesian_layers.models.backbones.backbone import Backbone, ImageBackbone
+from bayesian_layers.models.backbones.heads import Precomputed, mount
 from bayesian_layers.recipes.splits import ArraySplit, Split
 from bayesian_layers.recipes.training.plan import Plan, fit_to_rows
 

@@ -13,7 +13,7 @@ from bayesian_layers.experiments.devices.strategies import is_chief, require_agr
 from bayesian_layers.experiments.training.adapted_backbone import AdaptedBackbone
 from bayesian_layers.experiments.training.checkpoint import Checkpoint
 from bayesian_layers.experiments.training.text_model import TextModel
-from bayesian_layers.models.backbone_heads import backbone_of, head_of
+from bayesian_layers.models.backbones.heads import backbone_of, head_of
 from bayesian_layers.recipes.job import Job
 from bayesian_layers.recipes.training.progress import say
 

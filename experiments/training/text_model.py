@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from bayesian_layers.experiments.data import Problem, Split
 from bayesian_layers.experiments.data.tokens import TokenProblem, TokenSplit
-from bayesian_layers.models.bert import bert, tokenizer_of
-from bayesian_layers.models.bert_checkpoint import locate, read_config, weight_files
+from bayesian_layers.models.bert.checkpoint import locate, read_config, weight_files
+from bayesian_layers.models.bert.network import bert, tokenizer_of
 from bayesian_layers.models.factory import LayerFactory
 
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers.preprocessing import TableEncoder
+from bayesian_layers.tabular.encoder import TableEncoder
 
 
 def test_encoding_matches_numpy_after_reloading(tmp_path):

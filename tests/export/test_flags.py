@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers._draws.noise import flag_rows
-from bayesian_layers.preprocessing import TableEncoder
+from bayesian_layers.tabular.encoder import TableEncoder
 
 
 class FlagAbove(keras.Layer):

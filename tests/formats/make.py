@@ -12,16 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers.experiments import runner
-from bayesian_layers.experiments.checkpoints import Checkpoint
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.data import load_problem
-from bayesian_layers.experiments.device_cases import builder_cases
-from bayesian_layers.experiments.methods import RECIPES
-from tests.core import test_layer_contract as core
+from bayesian_layers.experiments.devices.cases import builder_cases
+from bayesian_layers.experiments.running.jobs import make_jobs
+from bayesian_layers.experiments.running.steps import train_and_save
+from bayesian_layers.experiments.training.checkpoint import Checkpoint
+from bayesian_layers.recipes.methods import RECIPES
 from tests.formats.test_formats import run_flags
 from tests.gp import test_promises as gp
+from tests.layers import test_layer_contract as core
 
 
 def write_table(path):
@@ -50,9 +51,9 @@ def every_method(folder):
         data = folder / f"{RECIPES.get(method).tasks[-1]}.npz"
         small = {"epochs": 4, "batch_size": 4, "samples": 4, "ensemble_size": 2}
         settings = Settings(data=[str(data)], method=[method], out=str(folder / "scratch"), **small)
-        (job,) = runner._jobs(settings, load_problem(data), tf.distribute.get_strategy())
+        (job,) = make_jobs(settings, load_problem(data), tf.distribute.get_strategy())
         job.folder.mkdir(parents=True)
-        runner._train(job)
+        train_and_save(job)
         yield method, keras.models.load_model(job.folder / "model.keras"), x[:3]
     mock.patch.stopall()
 

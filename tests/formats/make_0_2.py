@@ -15,7 +15,7 @@ import numpy as np
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import main
-from tests.core import test_layer_contract as core
+from tests.layers import test_layer_contract as core
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(60, 3)).astype("float32")

@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 from bayesian_layers.experiments.cli import main
-from bayesian_layers.experiments.methods import RECIPES
+from bayesian_layers.recipes.methods import RECIPES
 
 STORED, ADDED = Path(__file__).with_name("1"), Path(__file__).with_name("0.2")
 NAMES = sorted(path.stem for path in STORED.glob("*.keras"))

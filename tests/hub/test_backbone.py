@@ -9,7 +9,7 @@ from PIL import Image
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.data.images import _decode
-from bayesian_layers.models import hub as loading
+from bayesian_layers.models.backbones import hub as loading
 
 
 @pytest.fixture(scope="module")

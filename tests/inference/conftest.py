@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import bayesian_layers as bl
+from tests.export.conftest import assert_exports, runtimes  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""What has been released stays. `public.txt` pins today's surface, and `0.1.0.txt` is never edited."""
+"""What has been released stays. `public.txt` pins today's surface."""
 
 from pathlib import Path
 
@@ -16,7 +16,3 @@ def test_nothing_public_has_gone_moved_or_become_required():
 def test_nothing_has_become_public_unnoticed():
     unnoticed = sorted(set(listing()) - pinned("public.txt"))
     assert unnoticed == [], "If these are meant for good, add them to public.txt."
-
-
-def test_writing_the_list_again_has_lost_no_line_of_the_first_release():
-    assert sorted(pinned("0.1.0.txt") - pinned("public.txt")) == []

@@ -1,0 +1,1 @@
+"""Pretrained KerasHub encoders as frozen layers, and the heads that are trained on their features."""

@@ -1,0 +1,307 @@
+"""A pretrained model as one layer, from raw images or text to a vector of features."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers._config import register
+from bayesian_layers._draws.noise import current_draw
+from bayesian_layers._inputs.signature import to_array
+from bayesian_layers.layers.base import FeatureLayer, Layer
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.models.backbones import encoded_images, hub
+from bayesian_layers.models.backbones.feature_cache import cached
+from bayesian_layers.models.backbones.heads import mount
+
+ROWS_AT_ONCE = 16
+
+
+class Backbone(FeatureLayer):
+    """A frozen, pretrained model with its preprocessing: raw images or text in, `[rows, width]` out.
+
+    Make one with `Backbone.load`. It needs the extra `hub`.
+
+    ```python
+    backbone = bl.models.Backbone.load("facebook/dinov2-small")
+    network = bl.models.mlp([backbone.width], 20, hidden_units=(), method="rank1")
+    head = bl.BayesianModel(network, "categorical")
+    head.compile("adam")
+    head.fit(backbone.features(photos), labels, epochs=50)
+    model = backbone.with_head(head)  # It takes photos.
+    ```
+    """
+
+    def __init__(self, encoder: keras.Model, **kwargs: Any) -> None:
+        super().__init__(**{"trainable": False, **kwargs, "autocast": False})
+        self.set_options(encoder=encoder)
+        if not self.trainable:
+            encoder.trainable = False
+        self.built = True
+
+    @staticmethod
+    def load(
+        name: str | os.PathLike[str],
+        *,
+        image_size: int | None = None,
+        pixel_max: float = 255,
+        max_length: int = 128,
+    ) -> "Backbone":
+        """Loads a ResNet, ViT, DINOv2, DistilBERT, RoBERTa or other encoder that KerasHub knows.
+
+        Args:
+            name: a KerasHub preset, a Hugging Face name such as `"timm/resnet18.a1_in1k"`, or a folder.
+            image_size: the side that images are resized to; by default, the one that it was trained on.
+            pixel_max: the value of white in your images.
+            max_length: the most tokens that are read of a text.
+        """
+        require_count(image_size=image_size, max_length=max_length)
+        require_positive(pixel_max=pixel_max)
+        encoder, preprocessing = hub.load_parts(name, image_size, max_length)
+        if not isinstance(preprocessing, hub.Pixels):
+            return TextBackbone(encoder, preprocessor=preprocessing, name="backbone")
+        options: dict[str, Any] = preprocessing._asdict() | {"class_token": hub.has_class_token(encoder)}
+        return ImageBackbone(encoder, **options, pixel_max=pixel_max, name="backbone")
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return _tokens_or_map(self.encoder.output).shape[-1]
+
+    def compute_output_spec(self, inputs: Any, training: bool | None = None) -> keras.KerasTensor:
+        return keras.KerasTensor((inputs.shape[0], self.width), "float32")
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self.trainable_weights or layers_of(self.encoder, Layer):  # It is fine-tuned, or was converted.
+            return self._encode(inputs, training)
+        known, key = draw.constants if (draw := current_draw()) else {}, (id(self), inputs.ref())
+        if key not in known:
+            known[key] = self._frozen(inputs)
+        return known[key]
+
+    def _encode(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _frozen(self) -> Any:
+        """The whole encoder as one operation, traced once: a model's graphs are then small."""
+
+        def encode(inputs: tf.Tensor) -> tf.Tensor:
+            with keras.StatelessScope():  # The trace must read the variables, not a caller's values for them.
+                return self._encode(inputs, False)
+
+        return tf.function(encode, reduce_retracing=True, autograph=False)
+
+    def features(self, x: Any, *, cache: bool = True, verbose: bool = True) -> np.ndarray:
+        """Computes each row's features, `[rows, width]`, for a head to train on.
+
+        Args:
+            x: an array of images, a list of texts or of images, or a data set of batches.
+            cache: keeps them under `~/.keras/bayesian_layers/features`, by the weights and each row's
+                content, so that no row is computed twice.
+            verbose: shows a progress bar on standard error, if it takes more than a moment.
+        """
+
+        def compute(rows: np.ndarray) -> np.ndarray:
+            return self._frozen(tf.constant(rows)).numpy()
+
+        found, seconds = [], 0.2 if sys.stderr.isatty() else 30
+        bar = tqdm(
+            desc="Features", total=_count(x), unit=" rows", disable=not verbose, delay=2, mininterval=seconds
+        )
+        with bar, cached(compute, self.digest()) if cache else contextlib.nullcontext(compute) as encode:
+            for rows in _batches(x):
+                found.append(encode(self._checked(rows)))
+                bar.update(len(rows))
+        if not found:
+            raise ValueError("Expected some rows to compute the features of; got none.")
+        return np.concatenate(found)
+
+    def with_head(self, head: BayesianModel) -> BayesianModel:
+        """A model that takes raw inputs, from one that was trained on this backbone's `features`.
+
+        All the draws of a prediction share one pass of the backbone.
+
+        Args:
+            head: a model of any method. It is shared, not copied, and its calibration is kept.
+        """
+        return mount(self, head)
+
+    def with_options(self, **changes: Any) -> Self:
+        """A backbone of the same options but for these. It shares the weights."""
+        options = {name: getattr(self, name) for name in (*self._option_names, "name", "trainable")}
+        return type(self)(**options | changes)
+
+    def digest(self) -> str:
+        """A hash of all that the features depend on, besides the inputs."""
+        digest = hashlib.sha256(json.dumps(_without_names(self._identity()), sort_keys=True).encode())
+        for weight in self.weights:
+            digest.update(np.ascontiguousarray(weight.numpy()).tobytes())
+        return digest.hexdigest()
+
+    def _identity(self) -> Any:
+        return self.get_config()
+
+    def _checked(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        hub.import_hub()
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@register
+class ImageBackbone(Backbone):
+    """Resizes whole images, without cropping, and gives the class token or else the mean over positions.
+
+    Args:
+        size, scale, offset: as in `hub.Pixels`.
+    """
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        *,
+        size: Any,
+        scale: Any,
+        offset: Any,
+        pixel_max: float,
+        class_token: bool,
+        channels: int = 3,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(encoder, **kwargs)
+        self.set_options(size=tuple(size), scale=tuple(scale), offset=tuple(offset))
+        self.set_options(pixel_max=float(pixel_max), class_token=class_token, channels=channels)
+
+    def new_input(self) -> keras.KerasTensor:
+        return keras.Input((None, None, self.channels), name="image")
+
+    def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
+        pixels = self._resized(tf.cast(images, tf.float32) * (255 / self.pixel_max))
+        pixels = pixels * tf.constant(list(self.scale)) + tf.constant(list(self.offset))
+        inputs = keras.tree.pack_sequence_as(self.encoder.input, [pixels])
+        outputs = tf.cast(_tokens_or_map(self.encoder(inputs, training=training)), tf.float32)
+        if self.class_token:
+            return outputs[:, 0]
+        return tf.reduce_mean(outputs, range(1, len(outputs.shape) - 1))
+
+    def _resized(self, pixels: tf.Tensor) -> tf.Tensor:
+        """As Pillow's bicubic filter does it."""
+        if pixels.shape[-3:-1] == list(self.size):
+            return pixels
+        return tf.clip_by_value(tf.image.resize(pixels, list(self.size), "bicubic", antialias=True), 0, 255)
+
+    def serving_signatures(self) -> dict[str, Any]:
+        def decode_one(contents: tf.Tensor) -> tf.Tensor:
+            pixels = self._resized(encoded_images.decode(contents)) * (self.pixel_max / 255)
+            return pixels if self.channels == 3 else tf.image.rgb_to_grayscale(pixels)
+
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
+        def decode(image_bytes: tf.Tensor) -> tf.Tensor:
+            return tf.map_fn(
+                decode_one, image_bytes, fn_output_signature=tf.TensorSpec([*self.size, self.channels])
+            )
+
+        return {"image_bytes": decode}
+
+    def _checked(self, rows: np.ndarray) -> np.ndarray:
+        if rows.ndim != 4 or rows.shape[-1] not in (1, 3) or rows.dtype.kind not in "iuf":
+            raise ValueError(
+                "Expected images `[rows, height, width, channels]`, with 1 or 3 channels. Received: "
+                f"{rows.dtype} of shape {rows.shape}"
+            )
+        if not 0 <= rows.min() <= rows.max() <= 1.001 * self.pixel_max or (
+            rows.dtype.kind == "f" and rows.max() <= 1 < self.pixel_max and (rows % 1).any()
+        ):
+            raise ValueError(
+                f"Expected pixels from 0 to {self.pixel_max:g}. Received: {rows.min():g} to {rows.max():g}. "
+                "Give them without normalising, or load the backbone with another `pixel_max`."
+            )
+        return np.broadcast_to(rows, (*rows.shape[:3], 3)).astype(np.float32)
+
+
+@register
+class TextBackbone(Backbone):
+    """Tokenises strings, and gives the mean over each one's tokens.
+
+    Args:
+        preprocessor: KerasHub's, from strings to `token_ids` and a `padding_mask`.
+    """
+
+    def __init__(self, encoder: keras.Model, *, preprocessor: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(encoder, **kwargs)
+        self.set_options(preprocessor=preprocessor)
+
+    def new_input(self) -> keras.KerasTensor:
+        return keras.Input((), dtype="string", name="text")
+
+    def _encode(self, texts: tf.Tensor, training: bool | None) -> tf.Tensor:
+        tokens = self._tokenize(texts)
+        outputs = tf.cast(_tokens_or_map(self.encoder(tokens, training=training)), tf.float32)
+        mask = tf.cast(tokens["padding_mask"], tf.float32)[..., None]
+        return tf.reduce_sum(outputs * mask, 1) / tf.reduce_sum(mask, 1)
+
+    @functools.cached_property
+    def _tokenize(self) -> Any:
+        """A function of its own, because only that keeps the order of the byte-pair tokenizer's look-ups."""
+
+        def tokenize(texts: tf.Tensor) -> dict[str, tf.Tensor]:
+            tokens = self.preprocessor(texts)
+            longest = tf.reduce_max(tf.math.count_nonzero(tokens["padding_mask"], 1, dtype=tf.int32))
+            return {name: values[:, :longest] for name, values in tokens.items()}  # Padding costs time.
+
+        return tf.function(tokenize, [tf.TensorSpec([None], tf.string)], autograph=False)
+
+    def _identity(self) -> Any:
+        return [self.get_config(), list(self.preprocessor.tokenizer.get_vocabulary())]
+
+    def _checked(self, rows: np.ndarray) -> np.ndarray:
+        if rows.ndim != 1 or not all(isinstance(row, str | bytes) for row in rows):
+            raise ValueError(f"Expected one text in each row. Received: {rows.dtype} of shape {rows.shape}")
+        return np.array([tf.compat.as_bytes(row) for row in rows], object)
+
+
+def _tokens_or_map(outputs: Any) -> Any:
+    return outputs["sequence_output"] if isinstance(outputs, dict) else outputs
+
+
+def _without_names(config: Any) -> Any:
+    """Keras numbers the names of layers in the order in which a program makes them."""
+    if isinstance(config, dict):
+        return {k: _without_names(v) for k, v in config.items() if k not in ("name", "build_config")}
+    return [_without_names(part) for part in config] if isinstance(config, list | tuple) else config
+
+
+def _count(x: Any) -> int | None:
+    return None if isinstance(x, tf.data.Dataset) or not hasattr(x, "__len__") else len(x)
+
+
+def _batches(x: Any) -> Iterator[np.ndarray]:
+    """A few rows at a time, without any labels."""
+    parts: Iterable[Any]
+    if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("Expected a data set that ends; got an endless one. Remove `repeat()`.")
+    if isinstance(x, str | bytes):
+        raise ValueError("Expected a list of texts; got one string. Put it in a list.")
+    if isinstance(x, list | tuple) and len({np.shape(row) for row in x}) > 1:  # Images of several sizes.
+        parts = (np.asarray(row)[None] for row in x)
+    elif isinstance(x, list | tuple) or hasattr(x, "shape"):
+        parts = [x]
+    else:
+        parts = (batch[0] if isinstance(batch, tuple) else batch for batch in x)
+    for part in parts:
+        for start in range(0, len(part), ROWS_AT_ONCE):
+            yield to_array(part[start : start + ROWS_AT_ONCE])

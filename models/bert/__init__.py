@@ -1,0 +1,1 @@
+"""BERT in core TensorFlow operations: the network, its layers, its tokenizer and its checkpoints."""

@@ -1,0 +1,97 @@
+"""Turns a trained Keras model into its version under a method, keeping its weights."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from bayesian_layers.models.convert.converter import Converter
+from bayesian_layers.models.convert.dry_run import NotReached
+from bayesian_layers.models.convert.layer_state import has_graph, is_block
+from bayesian_layers.models.convert.weights import train_only_updates
+from bayesian_layers.models.factories.standard import LoRAFactory
+from bayesian_layers.models.factory import LayerFactory, layer_factory
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """The result of `convert`. Printing it lists the layers.
+
+    Attributes:
+        network: the new, uncompiled network.
+        changed: what became of each changed layer, by its path in the original.
+        skipped: why each layer that the method would have changed was only copied.
+    """
+
+    network: keras.Model
+    changed: dict[str, str]
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = []
+        for title, notes in ("Changed", self.changed), ("Not changed", self.skipped):
+            lines += [f"{title}: {len(notes)}", *(f"  {path}: {note}" for path, note in notes.items())]
+        return "\n".join(lines)
+
+
+def convert(
+    model: keras.Model,
+    method: str | LayerFactory,
+    *,
+    layers: Iterable[str] | None = None,
+    logits: bool | Iterable[str] = True,
+    factor_spread: float = 0.0,
+    **options: Any,
+) -> Conversion:
+    """Copies a built Keras model, with the method's layers holding its trained weights.
+
+    BatchEnsemble starts from the same predictions; rank-1, mean-field and MC dropout add their noise around
+    them. A GP head replaces each output's last dense layer and needs training; the features below it stay the
+    same, because each spectral bound is raised to what the trained kernel needs. `model` is left as it was.
+    A LoRA ensemble starts from the same predictions, and trains only its updates and its members' heads.
+    `"deterministic"` only removes a final softmax, for a temperature or a Laplace approximation.
+
+    Args:
+        model: the trained model, with one output or several. The models and custom layers in it
+            are entered too, and so is a subclassed model.
+        method: a method's name or a `LayerFactory`.
+        layers: names or paths (`base/conv1`, or `base` for all of it) of the layers to convert; by default
+            all that are not frozen, and under LoRA all. MC dropout turns existing dropout on, and goes in
+            front of any other layer named here.
+            With neither, it goes in front of the hidden dense layers and the head.
+        logits: remove a final softmax or sigmoid, since `BayesianModel` takes logits. With several
+            outputs, it can be the names of those from which to remove it.
+        factor_spread: ensemble members' factors start at N(1, factor_spread^2). Above 0 the members
+            start further apart, and no longer from the same predictions. LoRA updates start at this share
+            of their kernel's size.
+        **options: the method's options, such as `ensemble_size` or `dropout_rate`.
+    """
+    _check_model(model)
+    factory = layer_factory(method, **options)
+    try:
+        converter = Converter(model, factory, layers, logits)
+        network, changes = converter.network(), converter.changes
+    except NotReached as error:
+        raise ValueError(
+            f"Expected a model whose layers can be exchanged, but {error}. It needs a `get_config`, and "
+            "layers that it keeps in attributes and calls. If its inputs are not floats, wrap it first: "
+            "`keras.Model(inputs, model(inputs))`."
+        ) from error
+    if not changes.converted and type(factory) is not LayerFactory:
+        reasons = "".join(f" {path}: {reason}." for path, reason in list(changes.skipped.items())[:3])
+        raise ValueError(f"Expected layers that {method!r} can change; {model.name!r} has none.{reasons}")
+    changes.copy_weights(factor_spread)
+    if isinstance(factory, LoRAFactory):
+        train_only_updates(network)
+    return Conversion(network, changes.changed, changes.skipped)
+
+
+def _check_model(model: keras.Model) -> None:
+    if not has_graph(model) and not (isinstance(model, keras.Model) and is_block(model)):
+        raise ValueError(
+            "Expected a Sequential or functional Keras 3 model, or a subclassed one that holds layers; got "
+            f"{type(model).__name__}. Of a BayesianModel, convert the `network`; of an ensemble, each member."
+        )
+    if not (getattr(model, "outputs", None) if has_graph(model) else model.built):
+        raise ValueError(f"Expected a built model; {model.name!r} has no input shape. Load or call it first.")

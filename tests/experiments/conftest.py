@@ -1,0 +1,1 @@
+from tests.linear_models import linear_model  # noqa: F401
