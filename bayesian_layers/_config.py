@@ -1,10 +1,11 @@
 """Serialisation shared by everything that goes into a `.keras` file."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import keras
+
+from bayesian_layers._registry import Registry
 
 T = TypeVar("T")
 
@@ -17,19 +18,6 @@ def register(cls: type[T]) -> type[T]:
 def register_as(group: str) -> Any:
     """Like `register`, for classes whose short name is used in several groups (`Normal`)."""
     return keras.saving.register_keras_serializable(f"bayesian_layers.{group}")
-
-
-def naming(group: str, names: dict[str, Any]) -> Callable[[str], Callable[[type[T]], type[T]]]:
-    """Makes a group's decorator `@named("name")`, which registers a class for saving and for `resolve`."""
-
-    def named(name: str) -> Callable[[type[T]], type[T]]:
-        def decorate(cls: type[T]) -> type[T]:
-            names[name] = cls
-            return register_as(group)(cls)
-
-        return decorate
-
-    return named
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,15 +33,15 @@ class Configurable:
         return cls(**{name: keras.saving.deserialize_keras_object(value) for name, value in config.items()})
 
 
-def resolve(identifier: Any, base: type[T], names: Mapping[str, Any], argument: str) -> T:
+def resolve(identifier: Any, base: type[T], registry: Registry[Any], argument: str) -> T:
     """Turns a name, a saved config or an object into an instance of `base`."""
-    if isinstance(identifier, str) and identifier in names:
-        return names[identifier]()
+    if isinstance(identifier, str) and identifier in registry:
+        return registry.get(identifier)()
     if isinstance(identifier, dict):
         identifier = keras.saving.deserialize_keras_object(identifier)
     if not isinstance(identifier, base):
         raise ValueError(
-            f"Expected `{argument}` to be one of {sorted(names)} or a {base.__name__} object. "
+            f"Expected `{argument}` to be one of {registry.names()} or a {base.__name__} object. "
             f"Received: {identifier!r}"
         )
     return identifier

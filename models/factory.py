@@ -1,16 +1,14 @@
 """The layer factory: an architecture asks it for layers, and so never needs to know the method.
 
-To add a method, decorate a subclass with `@register("name")`. One in `models/factories/` is also listed in
-`FACTORIES`, under its module.
+To add a method, decorate a subclass with `@FACTORIES.register("name")`.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
-from bayesian_layers._registry import Registry
+from bayesian_layers._registry import FACTORIES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,37 +88,6 @@ class LayerFactory:
             **kwargs: `name` and `dtype`.
         """
         return self.dense(units, **kwargs)
-
-
-FACTORIES: Registry[type[LayerFactory]] = Registry(
-    "bayesian_layers.models.factories",
-    {
-        "distance_heads": ("dm", "duq", "ova-dm"),
-        "members": ("ensemble",),
-        "standard": (
-            "batch-ensemble",
-            "deterministic",
-            "lora-ensemble",
-            "mc-dropout",
-            "mcd-gp",
-            "mfvi",
-            "rank1",
-            "rank1-cauchy",
-            "sngp",
-        ),
-    },
-)
-_Factory = TypeVar("_Factory", bound=type[LayerFactory])
-
-
-def register(name: str) -> Callable[[_Factory], _Factory]:
-    """A class decorator that makes a factory known to `layer_factory`."""
-
-    def add(factory: _Factory) -> _Factory:
-        FACTORIES.add(name, factory)
-        return factory
-
-    return add
 
 
 def layer_factory(method: str | LayerFactory, **options: Any) -> LayerFactory:

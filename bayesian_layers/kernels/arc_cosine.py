@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesian_layers._config import register_as
-from bayesian_layers.kernels.base import NAMES, Kernel
+from bayesian_layers._registry import KERNELS
+from bayesian_layers.kernels.base import Kernel
 
 _EDGE = 1 - 1e-14  # The arc cosine has no gradient at ±1.
 _TINY = 1e-100
@@ -25,7 +25,7 @@ def arc_cosine(product: tf.Tensor, square1: tf.Tensor, square2: tf.Tensor, order
     return tf.square(norms) * (3 * sine * cosine + rest * (1 + 2 * tf.square(cosine))) / math.pi
 
 
-@register_as("kernels")
+@KERNELS.register("arc-cosine")
 class ArcCosine(Kernel):
     """The kernel of one infinitely wide layer of a network (Cho and Saul, 2009).
 
@@ -59,6 +59,3 @@ class ArcCosine(Kernel):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "order": self.order}
-
-
-NAMES["arc-cosine"] = ArcCosine

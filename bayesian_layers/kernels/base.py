@@ -1,6 +1,6 @@
 """What every kernel has: an amplitude, length scales, an exact matrix and random features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,13 +9,12 @@ import tensorflow as tf
 
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._config import resolve
-
-NAMES: dict[str, Callable[[], "Kernel"]] = {}
+from bayesian_layers._registry import KERNELS
 
 
 def get(identifier: Any) -> "Kernel":
     """A kernel from its name, its config or itself."""
-    return resolve(identifier, Kernel, NAMES, "kernel")
+    return resolve(identifier, Kernel, KERNELS, "kernel")
 
 
 def standard_normal(generator: np.random.Generator, rows: int, columns: int, orthogonal: bool) -> np.ndarray:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._config import register_as
-from bayesian_layers.kernels.base import NAMES, Kernel
+from bayesian_layers._registry import KERNELS
+from bayesian_layers.kernels.base import Kernel
 
 
 def _root(square: tf.Tensor) -> tf.Tensor:
@@ -16,7 +16,7 @@ def _root(square: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(tf.where(positive, square, tf.ones_like(square))) * tf.cast(positive, square.dtype)
 
 
-@register_as("kernels")
+@KERNELS.register("brownian")
 class Brownian(Kernel):
     """The kernel of Brownian motion, for random walks that start from 0 at the origin (Lévy, 1948).
 
@@ -52,6 +52,3 @@ class Brownian(Kernel):
         half = projected * weights["tails"] / 2
         change = -2 * tf.sin(half + weights["phases"]) * tf.sin(half)  # A difference would lose slow waves.
         return (2 / projected.shape[-1]) ** 0.5 * weights["gains"] * change
-
-
-NAMES["brownian"] = Brownian

@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count, require_positive
-from bayesian_layers._config import register_as
+from bayesian_layers._registry import KERNELS
 from bayesian_layers.kernels.arc_cosine import arc_cosine
-from bayesian_layers.kernels.base import NAMES, Kernel, standard_normal
+from bayesian_layers.kernels.base import Kernel, standard_normal
 
 _ACTIVATIONS = {"relu": tf.nn.relu, "erf": tf.math.erf}
 
 
-@register_as("kernels")
+@KERNELS.register("nngp")
 class NNGP(Kernel):
     """The kernel of an infinitely wide, fully connected Bayesian network (Lee et al., 2018).
 
@@ -116,6 +116,3 @@ class NNGP(Kernel):
     def get_config(self) -> dict[str, Any]:
         names = ("depth", "activation", "weight_variance", "bias_variance")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
-
-
-NAMES["nngp"] = NNGP

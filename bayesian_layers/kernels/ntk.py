@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from bayesian_layers._config import register_as
+from bayesian_layers._registry import KERNELS
 from bayesian_layers.kernels.arc_cosine import arc_cosine
-from bayesian_layers.kernels.base import NAMES
 from bayesian_layers.kernels.nngp import NNGP
 
 _SLOPES = {
@@ -16,7 +15,7 @@ _SLOPES = {
 }
 
 
-@register_as("kernels")
+@KERNELS.register("ntk")
 class NTK(NNGP):
     """The neural tangent kernel, which describes a wide network trained by gradient descent.
 
@@ -51,6 +50,3 @@ class NTK(NNGP):
             change = tf.concat([values[..., count // 2 :], values[..., : count // 2]], -1)
             carried = self.weight_variance**0.5 * _SLOPES[self.activation](values) * (change + carried)
         return self._last_features(layers[-1]) + carried / count**0.5
-
-
-NAMES["ntk"] = NTK

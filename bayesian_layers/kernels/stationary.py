@@ -10,8 +10,9 @@ import tensorflow as tf
 from tensorflow_probability import math as tfp_math
 
 from bayesian_layers._config import register_as
+from bayesian_layers._registry import KERNELS
 from bayesian_layers.kernels._cosine import cosine
-from bayesian_layers.kernels.base import NAMES, Kernel
+from bayesian_layers.kernels.base import Kernel
 
 _MATERN = {
     0.5: tfp_math.psd_kernels.MaternOneHalf,
@@ -41,7 +42,7 @@ class _Stationary(Kernel):
         return (2 / projected.shape[-1]) ** 0.5 * cosine(projected + weights["phases"])
 
 
-@register_as("kernels")
+@KERNELS.register("rbf")
 class RBF(_Stationary):
     """The squared-exponential kernel, for very smooth functions. Its name is `"rbf"`.
 
@@ -91,4 +92,6 @@ class Matern(_Stationary):
         return {**super().get_config(), "nu": self.nu}
 
 
-NAMES.update(rbf=RBF, **{f"matern{int(2 * nu)}2": functools.partial(Matern, nu) for nu in _MATERN})
+KERNELS.register("matern12")(functools.partial(Matern, 0.5))
+KERNELS.register("matern32")(functools.partial(Matern, 1.5))
+KERNELS.register("matern52")(functools.partial(Matern, 2.5))

@@ -11,13 +11,12 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._checks import require
-from bayesian_layers._config import naming, resolve
+from bayesian_layers._config import resolve
 from bayesian_layers._inputs.weights import product, row_weight, spread
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.support import Support, support_of
 
 NORMAL_QUARTILES = 1.3489795  # The distance between those of N(0, 1).
-NAMES: dict[str, Any] = {}
-named = naming("likelihoods", NAMES)
 
 
 def get(identifier: Any) -> "Likelihood":
@@ -32,7 +31,7 @@ def get(identifier: Any) -> "Likelihood":
     Args:
         identifier: a name such as `"student-t"`, a saved config, or a likelihood, which is returned as it is.
     """
-    return resolve(identifier, Likelihood, NAMES, "likelihood")
+    return resolve(identifier, Likelihood, LIKELIHOODS, "likelihood")
 
 
 def sum_over_outputs(values: tf.Tensor, keep: int = 2) -> tf.Tensor:

@@ -9,7 +9,8 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._checks import require
 from bayesian_layers._inputs.weights import row_weight
-from bayesian_layers.likelihoods.base import Likelihood, log_mean_exp, named, sum_over_outputs
+from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods.base import Likelihood, log_mean_exp, sum_over_outputs
 
 
 class _Logits(Likelihood):
@@ -58,7 +59,7 @@ class _Logits(Likelihood):
         raise NotImplementedError
 
 
-@named("categorical")
+@LIKELIHOODS.register("categorical", for_classes=True)
 class Categorical(_Logits):
     """For one class out of several. Its name is `"categorical"`.
 
@@ -143,7 +144,7 @@ class Categorical(_Logits):
         )
 
 
-@named("bernoulli")
+@LIKELIHOODS.register("bernoulli", for_classes=True)
 class Bernoulli(_Logits):
     """For a yes or no, or for several independent ones (multi-label). Its name is `"bernoulli"`.
 

@@ -9,11 +9,11 @@ import tensorflow as tf
 from scipy import special
 
 from bayesian_layers._arguments import require_count, require_positive
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.classification import Categorical
 
 
-@named("heteroscedastic-categorical")
+@LIKELIHOODS.register("heteroscedastic-categorical", for_classes=True)
 class HeteroscedasticCategorical(Categorical):
     """For classes with noisy labels, where the noise depends on the input (Collier et al., 2021).
 

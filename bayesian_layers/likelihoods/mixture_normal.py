@@ -8,14 +8,14 @@ from scipy import special
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_count
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.numeric import RealValued, positive
 
 # Of a component, in the network's units. Without it, one could narrow for ever on a value that repeats.
 MIN_COMPONENT_SCALE = 1e-3
 
 
-@named("mixture")
+@LIKELIHOODS.register("mixture")
 class MixtureNormal(RealValued):
     """For numbers with several modes, or with skew: a mixture density network (Bishop, 1994).
 

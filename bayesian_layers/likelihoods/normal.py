@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.numeric import MIN_SCALE, RealValued, positive
 
 
@@ -33,7 +33,7 @@ class _Normal(RealValued):
         return tfd.Normal(parameters[..., 0], parameters[..., 1])
 
 
-@named("gaussian")
+@LIKELIHOODS.register("gaussian")
 class Gaussian(_Normal):
     """For numbers whose noise has the same size in every row. Its name is `"gaussian"`.
 
@@ -94,7 +94,7 @@ class Gaussian(_Normal):
         return {**super().get_config(), "scale": self.given_scale}
 
 
-@named("heteroscedastic")
+@LIKELIHOODS.register("heteroscedastic")
 class Heteroscedastic(_Normal):
     """For numbers whose noise differs from row to row. Its name is `"heteroscedastic"`.
 
@@ -122,7 +122,7 @@ class Heteroscedastic(_Normal):
         return loc, positive(raw_scale)
 
 
-@named("multivariate-normal")
+@LIKELIHOODS.register("multivariate-normal")
 class MultivariateNormal(RealValued):
     """For several numbers whose errors are correlated. Its name is `"multivariate-normal"`.
 

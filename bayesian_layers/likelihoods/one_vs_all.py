@@ -4,11 +4,11 @@ import math
 
 import tensorflow as tf
 
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.classification import Categorical
 
 
-@named("one-vs-all")
+@LIKELIHOODS.register("one-vs-all", for_classes=True)
 class OneVsAll(Categorical):
     """For classes, when an input may belong to none of them. Its name is `"one-vs-all"`.
 
@@ -35,7 +35,7 @@ class OneVsAll(Categorical):
         return tf.exp(tf.minimum(parameters, 0.0))
 
 
-@named("one-vs-all-distance")
+@LIKELIHOODS.register("one-vs-all-distance", for_classes=True)
 class OneVsAllDistance(OneVsAll):
     """`OneVsAll` for a network that ends in `bl.distance.DistanceLogits` (Padhy et al., 2020).
 
@@ -49,7 +49,7 @@ class OneVsAllDistance(OneVsAll):
         return math.log(2) + tf.math.log_sigmoid(-tf.abs(outputs))
 
 
-@named("duq")
+@LIKELIHOODS.register("duq", for_classes=True)
 class RadialScores(OneVsAll):
     """`OneVsAll` for a network that ends in `bl.distance.DUQ` (van Amersfoort et al., 2020).
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers.likelihoods.base import Likelihood, named
+from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric, positive
 from bayesian_layers.likelihoods.support import COUNTS, POSITIVE
 
@@ -64,7 +65,7 @@ class _Counts(_Positive):
         return self.distribution(tf.cast(parameters, tf.float64))
 
 
-@named("poisson")
+@LIKELIHOODS.register("poisson")
 class Poisson(_Counts):
     """For counts whose variance equals their mean. Its name is `"poisson"`.
 
@@ -87,7 +88,7 @@ class Poisson(_Counts):
             return NegativeBinomial(ignore_nan=self.ignore_nan)
 
 
-@named("negative-binomial")
+@LIKELIHOODS.register("negative-binomial")
 class NegativeBinomial(_Counts):
     """For counts, such as sales or visits. Its name is `"negative-binomial"`.
 
@@ -109,7 +110,7 @@ class NegativeBinomial(_Counts):
         return super().with_moments(mean, tf.maximum(variance - mean, 1e-20))
 
 
-@named("gamma")
+@LIKELIHOODS.register("gamma")
 class Gamma(_Positive):
     """For amounts above zero, such as durations. Its name is `"gamma"`.
 
@@ -127,7 +128,7 @@ class Gamma(_Positive):
         return tfd.Gamma(1 / tf.square(spread), 1 / (tf.square(spread) * mean))
 
 
-@named("log-normal")
+@LIKELIHOODS.register("log-normal")
 class LogNormal(_Positive):
     """For amounts above zero with a long tail, such as prices. Its name is `"log-normal"`.
 

@@ -10,13 +10,13 @@ import tensorflow_probability as tfp
 from scipy import special
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.numeric import RealValued, positive
 
 LEVELS = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975)
 
 
-@named("quantiles")
+@LIKELIHOODS.register("quantiles")
 class Quantiles(RealValued):
     """For quantile regression, which assumes no shape of the noise. Its name is `"quantiles"`.
 

@@ -6,11 +6,11 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers.likelihoods.base import named
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.numeric import RealValued, positive
 
 
-@named("student-t")
+@LIKELIHOODS.register("student-t")
 class StudentT(RealValued):
     """For numbers with outliers, which pull the fit far less than under a Gaussian.
 

@@ -10,17 +10,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from bayesian_layers._config import Configurable, naming, resolve
+from bayesian_layers._config import Configurable, resolve
 from bayesian_layers._draws.noise import Noise
+from bayesian_layers._registry import POSTERIORS
 from bayesian_layers.priors import Prior
-
-NAMES: dict[str, Any] = {}
-family = naming("posteriors", NAMES)
 
 
 def get(identifier: Any) -> "RandomWeight":
     """A family from its name, its config or itself."""
-    return resolve(identifier, RandomWeight, NAMES, "posterior")
+    return resolve(identifier, RandomWeight, POSTERIORS, "posterior")
 
 
 def read(variable: keras.Variable) -> tf.Tensor:
@@ -143,7 +141,7 @@ class RandomWeight(Configurable):
         return tf.reduce_sum(posterior.log_prob(value)) - tf.reduce_sum(prior.log_prob(value))
 
 
-@family("point")
+@POSTERIORS.register("point")
 class Point(RandomWeight):
     """An ordinary weight, with no noise and no KL. Its name is `"point"`."""
 

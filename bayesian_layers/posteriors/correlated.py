@@ -10,7 +10,8 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
-from bayesian_layers.posteriors.base import family, read
+from bayesian_layers._registry import POSTERIORS
+from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.location_scale import LocationScale
 
 MAX_FULL_SIZE = 4096  # 8 million parameters, and a 64 MB matrix in each step.
@@ -52,7 +53,7 @@ class _Correlated(LocationScale):
         return tf.reduce_sum(each) - log_det / 2
 
 
-@family("low-rank")
+@POSTERIORS.register("low-rank")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class LowRank(_Correlated):
     """A Normal that captures the main correlations between a tensor's entries (Ong et al., 2018).
@@ -89,7 +90,7 @@ class LowRank(_Correlated):
         return tf.reduce_sum(tf.square(directions), 1), tf.linalg.logdet(gram)
 
 
-@family("full-covariance")
+@POSTERIORS.register("full-covariance")
 class FullCovariance(_Correlated):
     """A Normal with any correlations between a tensor's entries, for tensors of up to 4,096 entries.
 

@@ -11,11 +11,12 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
-from bayesian_layers.posteriors.base import family, read
+from bayesian_layers._registry import POSTERIORS
+from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.location_scale import LocationScale
 
 
-@family("real-nvp")
+@POSTERIORS.register("real-nvp")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RealNVP(LocationScale):
     """A normalising flow, for a posterior that is far from Normal (Dinh et al., 2017).

@@ -6,7 +6,8 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._draws.noise import Noise
-from bayesian_layers.posteriors.base import family, read
+from bayesian_layers._registry import POSTERIORS
+from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.location_scale import LocationScale
 
 
@@ -21,7 +22,7 @@ class MeanField(LocationScale):
         return read(self.loc) + self.scale() * self.standard(noise, self.shape)
 
 
-@family("normal")
+@POSTERIORS.register("normal")
 class Normal(MeanField):
     """An independent Normal for each entry: mean-field inference (Blundell et al., 2015).
 
@@ -39,7 +40,7 @@ class Normal(MeanField):
         return tfd.Normal(read(self.loc), self.scale())
 
 
-@family("cauchy")
+@POSTERIORS.register("cauchy")
 class Cauchy(MeanField):
     """An independent Cauchy for each entry, for heavy-tailed rank-1 factors (Dusenberry et al., 2020).
 

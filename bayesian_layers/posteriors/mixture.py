@@ -8,11 +8,12 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
-from bayesian_layers.posteriors.base import family, read
+from bayesian_layers._registry import POSTERIORS
+from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.location_scale import LocationScale
 
 
-@family("mixture")
+@POSTERIORS.register("mixture")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Mixture(LocationScale):
     """An equal mixture of mean-field Normals, for a posterior with several modes.

@@ -9,10 +9,8 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers._config import Configurable, naming, register_as, resolve
-
-NAMES: dict[str, Any] = {}
-named = naming("priors", NAMES)
+from bayesian_layers._config import Configurable, register_as, resolve
+from bayesian_layers._registry import PRIORS
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,7 +45,7 @@ class _LocationScale(Prior):
         require_positive(scale=self.scale)
 
 
-@named("normal")
+@PRIORS.register("normal")
 class Normal(_LocationScale):
     """An independent Normal on each entry. Its name is `"normal"`, and it is the default.
 
@@ -60,7 +58,7 @@ class Normal(_LocationScale):
         return tfd.Normal(float(self.loc), float(self.scale))
 
 
-@named("cauchy")
+@PRIORS.register("cauchy")
 class Cauchy(_LocationScale):
     """An independent Cauchy on each entry, which allows a few large weights. Its name is `"cauchy"`.
 
@@ -138,4 +136,4 @@ def get(identifier: Any) -> Prior:
     """A prior from its name, its config, a TFP distribution or itself."""
     if isinstance(identifier, tfd.Distribution):
         return Fixed(_describe(identifier))
-    return resolve(identifier, Prior, NAMES, "prior")
+    return resolve(identifier, Prior, PRIORS, "prior")

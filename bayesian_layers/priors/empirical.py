@@ -8,7 +8,8 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers.priors.base import Prior, _LocationScale, named
+from bayesian_layers._registry import PRIORS
+from bayesian_layers.priors.base import Prior, _LocationScale
 
 _SPREADS_IN_A_TIED_SCALE = 3
 
@@ -22,7 +23,7 @@ class _FromMoments(Prior):
             )
 
 
-@named("empirical-bayes")
+@PRIORS.register("empirical-bayes")
 @dataclasses.dataclass(eq=False)
 class EmpiricalBayes(_FromMoments):
     """A Normal prior whose scale is learned, so that it needs no tuning. Its name is `"empirical-bayes"`.
@@ -40,7 +41,7 @@ class EmpiricalBayes(_FromMoments):
         return tfd.Normal(float(self.loc), tf.sqrt(tf.reduce_mean(squares)))
 
 
-@named("tied")
+@PRIORS.register("tied")
 @dataclasses.dataclass(eq=False)
 class Tied(_FromMoments):
     """A Normal prior centred on the posterior's mean, which does not pull weights towards zero.
@@ -65,7 +66,7 @@ class Tied(_FromMoments):
         return tfd.Normal(posterior.mean(), float(self.scale or self._suitable_scale))
 
 
-@named("previous")
+@PRIORS.register("previous")
 class Previous(_LocationScale):
     """A prior for continual learning: the posterior from the previous task (Nguyen et al., 2018).
 

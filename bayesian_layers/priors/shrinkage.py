@@ -6,10 +6,11 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers.priors.base import Prior, named
+from bayesian_layers._registry import PRIORS
+from bayesian_layers.priors.base import Prior
 
 
-@named("scale-mixture")
+@PRIORS.register("scale-mixture")
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ScaleMixture(Prior):
     """A spike-and-slab prior of two Normals, which drives unneeded weights to zero (Blundell et al., 2015).
@@ -43,7 +44,7 @@ class _CappedHorseshoe(tfd.Horseshoe):
         return super().log_prob(tf.maximum(tf.abs(value), 1e-6 * self.scale), name)
 
 
-@named("horseshoe")
+@PRIORS.register("horseshoe")
 @dataclasses.dataclass(eq=False)
 class Horseshoe(Prior):
     """A sparsity prior, which shrinks most weights to zero and spares large ones (Carvalho et al., 2009).

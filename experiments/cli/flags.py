@@ -5,15 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.experiments.config import EXPORTS, EXTRA_SCORES, STRATEGIES, Settings
 from bayesian_layers.experiments.reproduce import reproduction_names
 from bayesian_layers.recipes.methods import RECIPES
 
-# The likelihoods for numbers. Their registry needs TensorFlow, which `--help` must not wait for.
-LIKELIHOODS = (
-    *("gaussian", "heteroscedastic", "student-t", "mixture", "quantiles", "multivariate-normal"),
-    *("poisson", "negative-binomial", "gamma", "log-normal"),
-)
+NUMERIC_LIKELIHOODS = LIKELIHOODS.names(for_classes=False)
 
 
 def _number(kind: type, expected: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -153,9 +150,9 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--likelihood",
-        choices=LIKELIHOODS,
+        choices=NUMERIC_LIKELIHOODS,
         metavar="NAME",
-        help=f"for a numeric target: {', '.join(LIKELIHOODS)}",
+        help=f"for a numeric target: {', '.join(NUMERIC_LIKELIHOODS)}",
     )
     add("--heteroscedastic", action="store_true", help="predict the noise of each row's target or label")
     add("--ensemble-size", **_COUNT, help=f"members of any ensemble (default: {Settings.ensemble_size})")

@@ -7,10 +7,11 @@ from typing import Any
 import keras
 
 from bayesian_layers import distance
-from bayesian_layers.models.factory import LayerFactory, register
+from bayesian_layers._registry import FACTORIES
+from bayesian_layers.models.factory import LayerFactory
 
 
-@register("duq")
+@FACTORIES.register("duq")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DUQFactory(LayerFactory):
     """RBF scores about moving centroids (van Amersfoort et al., 2020); `head_options` goes to `DUQ`."""
@@ -21,8 +22,8 @@ class DUQFactory(LayerFactory):
         return distance.DUQ(units, **self.head_options, **kwargs)
 
 
-@register("dm")
-@register("ova-dm")
+@FACTORIES.register("dm")
+@FACTORIES.register("ova-dm")
 class DistanceBased(LayerFactory):
     """Negative distances as logits (Padhy et al., 2020). The two methods differ in their likelihood."""
 

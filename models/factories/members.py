@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
+from bayesian_layers._registry import FACTORIES
 from bayesian_layers.layers.member_layers import DenseMembers
-from bayesian_layers.models.factory import LayerFactory, register
+from bayesian_layers.models.factory import LayerFactory
 
 
-@register("ensemble")
+@FACTORIES.register("ensemble")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MembersFactory(LayerFactory):
     """Members that share no weights, and run as one batched product in each layer."""

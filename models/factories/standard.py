@@ -7,17 +7,18 @@ from typing import Any, ClassVar
 import keras
 
 from bayesian_layers import layers, priors
+from bayesian_layers._registry import FACTORIES
 from bayesian_layers.layers.cells import RandomCell
 from bayesian_layers.layers.maps import MAPS
-from bayesian_layers.models.factory import LayerFactory, register
+from bayesian_layers.models.factory import LayerFactory
 from bayesian_layers.posteriors.base import get as get_posterior
 
 _OF_A_RANDOM_BIAS = ("bias_posterior", "bias_prior")
 
-register("deterministic")(LayerFactory)
+FACTORIES.register("deterministic")(LayerFactory)
 
 
-@register("mc-dropout")
+@FACTORIES.register("mc-dropout")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MonteCarloDropout(LayerFactory):
     """Dropout that stays on at inference (Gal and Ghahramani, 2016)."""
@@ -54,7 +55,7 @@ class _Swapped(LayerFactory):
         return namesake(*args, **options | kwargs)
 
 
-@register("mfvi")
+@FACTORIES.register("mfvi")
 class MeanFieldFactory(_Swapped):
     """Mean-field variational inference with Flipout (Wen et al., 2018).
 
@@ -73,7 +74,7 @@ class MeanFieldFactory(_Swapped):
         return self.conv2d(filters, kernel_size, **options)
 
 
-@register("batch-ensemble")
+@FACTORIES.register("batch-ensemble")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchEnsembleFactory(_Swapped):
     """Members that share each kernel and own a rank-1 factor of it (Wen et al., 2020)."""
@@ -85,14 +86,14 @@ class BatchEnsembleFactory(_Swapped):
         return {"ensemble_size": self.ensemble_size, **self.layer_options}
 
 
-@register("rank1")
+@FACTORIES.register("rank1")
 class Rank1Factory(BatchEnsembleFactory):
     """BatchEnsemble with a Normal posterior over the factors (Dusenberry et al., 2020)."""
 
     family = "Rank1"
 
 
-@register("rank1-cauchy")
+@FACTORIES.register("rank1-cauchy")
 class Rank1CauchyFactory(Rank1Factory):
     """Rank-1 with Cauchy factors."""
 
@@ -100,7 +101,7 @@ class Rank1CauchyFactory(Rank1Factory):
         return {"posterior": "cauchy", **super()._options()}
 
 
-@register("lora-ensemble")
+@FACTORIES.register("lora-ensemble")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoRAFactory(BatchEnsembleFactory):
     """Members that share frozen kernels, and own low-rank updates and a head (Halbheer et al., 2024).
@@ -118,7 +119,7 @@ class LoRAFactory(BatchEnsembleFactory):
         return self.dense(units, rank=None, kernel_initializer="zeros", spread=1.0, **kwargs)
 
 
-@register("sngp")
+@FACTORIES.register("sngp")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpectralNormalizedGP(LayerFactory):
     """Hidden layers of bounded spectral norm under a random-feature GP head (Liu et al., 2020).
@@ -147,7 +148,7 @@ class SpectralNormalizedGP(LayerFactory):
         )
 
 
-@register("mcd-gp")
+@FACTORIES.register("mcd-gp")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DropoutGP(MonteCarloDropout, SpectralNormalizedGP):
     """SNGP with Monte Carlo dropout in its hidden layers."""

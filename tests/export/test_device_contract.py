@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers.likelihoods.base import NAMES as LIKELIHOODS
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.model.access import reader_of
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
@@ -58,7 +58,7 @@ def test_float32_stands_in_for_float64_only_where_rows_show_that_it_can(assert_e
 
 
 def test_every_likelihood_as_one_of_several_outputs_and_any_names_of_inputs(assert_exports):
-    likelihoods = {name: bl.likelihoods.get(name) for name in LIKELIHOODS}
+    likelihoods = {name: bl.likelihoods.get(name) for name in LIKELIHOODS.names()}
     likelihoods["gaussian"] = bl.likelihoods.Gaussian(0.5)
     area, size = keras.Input((2,), name="floor area"), keras.Input((1,), name="größe")
     hidden = bl.MCDropout(0.3)(keras.layers.Dense(8, "gelu")(keras.layers.Concatenate()([area, size])))

@@ -12,7 +12,7 @@ from scipy import stats
 from tensorflow_probability import distributions as tfd
 
 import bayesian_layers as bl
-from bayesian_layers.likelihoods.base import NAMES
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.predictive import Parameters
 from tests.likelihoods.laws import COUNTS, LAWS, L, Mixed
 
@@ -38,10 +38,10 @@ def by_row(function, *columns):
 
 
 def test_every_named_likelihood_for_numbers_has_a_law():
-    assert {name for name, kind in NAMES.items() if not kind.is_classification} <= set(LAWS)
+    assert set(LIKELIHOODS.names(for_classes=False)) <= set(LAWS)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LIKELIHOODS.names())
 def test_units_gives_a_width_that_the_model_takes(name):
     likelihood = L.get(name)
     network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(likelihood.units(3))])

@@ -9,10 +9,10 @@ import pytest
 from scipy import stats
 
 import bayesian_layers as bl
+from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.experiments.cli import main
-from bayesian_layers.experiments.cli.flags import LIKELIHOODS
+from bayesian_layers.experiments.cli.flags import NUMERIC_LIKELIHOODS
 from bayesian_layers.experiments.running.jobs import make_jobs
-from bayesian_layers.likelihoods.base import NAMES
 from bayesian_layers.recipes.methods import RECIPES
 
 
@@ -26,7 +26,9 @@ def counts(tmp_path):
 
 
 def test_the_flag_offers_every_likelihood_for_numbers():
-    assert set(LIKELIHOODS) == {name for name in NAMES if not bl.likelihoods.get(name).is_classification}
+    assert set(NUMERIC_LIKELIHOODS) == {
+        name for name in LIKELIHOODS.names() if not bl.likelihoods.get(name).is_classification
+    }
 
 
 def test_a_poisson_run_comes_close_to_the_true_law(counts, tmp_path):

@@ -7,8 +7,7 @@ scores, saves and exports whatever it returns. To add one, decorate it:
     def rank1(job: Job) -> bl.BayesianModel:
         return job.fit(job.wrap(job.network("rank1")))
 
-A recipe in this folder is also listed in `RECIPES`, under its module. That module is imported only when the
-method is chosen, so `--help` can list the methods without TensorFlow.
+A recipe's module is imported only when the method is chosen, so `--help` needs no TensorFlow.
 """
 
 import dataclasses
@@ -51,30 +50,7 @@ class Recipe:
     check: Callable[["Job"], None] | None = None
 
 
-RECIPES: Registry[Recipe] = Registry(
-    __name__,
-    {
-        "after_training": ("hyper-ensemble", "laplace", "swag"),
-        "auto": ("auto",),
-        "class_heads": ("dm", "duq", "ova", "ova-dm"),
-        "from_layers": (
-            "batch-ensemble",
-            "deterministic",
-            "ensemble",
-            "mc-dropout",
-            "mfvi",
-            "rank1",
-            "rank1-cauchy",
-        ),
-        "gaussian_processes": ("deep-gp", "gp", "nngp", "sparse-gp"),
-        "gp_heads": ("mcd-gp", "sngp"),
-        "ivon": ("ivon",),
-        "lora": ("lora-ensemble",),
-        "mcmc": ("csghmc", "hmc", "mile", "sgld", "svgd"),
-        "tabm": ("tabm",),
-        "temperature": ("temperature",),
-    },
-)
+RECIPES: Registry[Recipe] = Registry("methods", __name__)
 
 
 def register(name: str, **fields: Any) -> Callable[[Train], Train]:
