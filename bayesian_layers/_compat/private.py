@@ -1,4 +1,7 @@
-"""Uses of APIs that Keras or TensorFlow do not promise to keep. `graphs.py` and `sublayers.py` have more."""
+"""Uses of APIs that Keras or TensorFlow do not promise to keep. `graphs.py` and `sublayers.py` have more.
+
+A private module is imported in the function that uses it, so that its loss cannot break the whole package.
+"""
 
 import contextlib
 import inspect
@@ -8,9 +11,6 @@ from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters import get_data_adapter
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.eager import record
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ def tensors_around(network: keras.Model, layer: keras.Layer) -> tuple[Any, Any]:
 
 def dataset_of(batches: Any) -> tf.data.Dataset:
     """A Python generator or a `PyDataset`, as Keras itself converts it."""
+    from keras.src.trainers.data_adapters import get_data_adapter
+
     adapter = get_data_adapter(batches)
     dataset, length = adapter.get_tf_dataset(), adapter.num_batches
     return dataset.apply(tf.data.experimental.assert_cardinality(length)) if length else dataset
@@ -101,6 +103,8 @@ def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
 
 def is_recording() -> bool:
     """Whether a gradient tape is open."""
+    from tensorflow.python.eager import record
+
     return record.could_possibly_record()
 
 
@@ -111,6 +115,8 @@ def is_under_xla() -> bool:
 
 def computed_once(values: tf.Tensor) -> tf.Tensor:
     """Under XLA, keeps the making of `values` from being repeated inside each operation that reads them."""
+    from tensorflow.compiler.tf2xla.python import xla
+
     return xla.optimization_barrier(values)[0]
 
 

@@ -1,13 +1,16 @@
-"""Lists every public name, argument and flag. `python tests/surface/listing.py` prints the pinned form."""
+"""Lists the names, arguments and flags that the manual shows. Run as a module, it writes `released.txt`."""
 
 import argparse
 import inspect
 import re
+from pathlib import Path
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import make_parser
 from bayesian_layers.recipes.methods import RECIPES
 
+ROOT = Path(__file__).absolute().parents[2]
+RELEASED = Path(__file__).with_name("released.txt")
 # Every member of these classes is for users.
 WHOLE = ("BayesianModel", "Predictive", "BayesianOptimizer", "TaskEnsemble", "LayerFactory")
 # Of other classes, only these members are. The rest is how the package's parts talk to each other.
@@ -50,17 +53,18 @@ def parameters(thing):
     return [one for one in inspect.signature(thing).parameters.values() if one.name != "self"]
 
 
-def _lines():
-    """A line for each argument, so that adding one changes no other line."""
-    for name, thing, _ in public_things():
-        yield name
-        for place, one in enumerate(parameters(thing)):
-            if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
-                position = "" if one.kind == one.KEYWORD_ONLY else f"{place}: "
-                yield f"{name}({position}{one.name}{'' if one.default is one.empty else '=...'})"
+def signature(thing):
+    """Such as `(x, y=, *, seed=)`, where `=` marks an argument that has a default."""
+    named = [one for one in parameters(thing) if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    words = [one.name + ("" if one.default is one.empty else "=") for one in named]
+    positional = sum(one.kind != one.KEYWORD_ONLY for one in named)
+    if positional < len(words):
+        words.insert(positional, "*")
+    return f"({', '.join(words)})" if words else ""
 
 
-def _flags():
+def flags():
+    """Each flag of the command, and each of its choices."""
     (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for action in parser._actions:
@@ -69,9 +73,16 @@ def _flags():
     yield from (f"bayesian-layers run --method {name}" for name in RECIPES.names())
 
 
-def listing():
-    return sorted({*_lines(), *_flags()})
+def words_in(pages):
+    return set(re.findall(r"[\w-]+", " ".join(page.read_text(encoding="utf-8") for page in pages)))
+
+
+def shown_in_the_manual():
+    reference, guides = words_in(ROOT.glob("docs/reference/*.md")), words_in(ROOT.glob("docs/*.md"))
+    shown = [(name, thing) for name, thing, _ in public_things() if name.split(".")[-1] in reference]
+    names = [name + signature(thing) for name, thing in shown]
+    return sorted(names) + sorted(flag for flag in flags() if flag.split()[-1] in guides)
 
 
 if __name__ == "__main__":
-    print(*listing(), sep="\n")
+    RELEASED.write_text("\n".join(shown_in_the_manual()) + "\n", encoding="utf-8")
