@@ -9,11 +9,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from bayesian_layers._draws.hoisting import LOOP
-from bayesian_layers._files import atomic_path, local_path
+from bayesian_layers._files import atomic_path, exists, names_in
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers.export import Servable
 
@@ -22,12 +21,18 @@ WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
 def require_free(path: str | os.PathLike[str], overwrite: bool) -> None:
     """Raises if an export to `path` would replace anything but an earlier export that may be replaced."""
-    folder = local_path(path)
-    occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    if occupied and not (overwrite and (folder / "saved_model.pb").exists()):
+    names = names_in(path)
+    occupied = exists(path) if names is None else bool(names)
+    if occupied and not (overwrite and _is_export(set(names or ()))):
         raise FileExistsError(
             f"'{path}' exists. Use a new version's folder; `overwrite=True` replaces an earlier export."
         )
+
+
+def _is_export(names: set[str]) -> bool:
+    """Whether a folder's entries are those of an export, or of one that a kill left without its graph."""
+    parts = {"assets", "assets.extra", "fingerprint.pb", "variables"}
+    return "saved_model.pb" in names or ("assets.extra" in names and names <= parts)
 
 
 class _Store(tf.saved_model.experimental.TrackableResource):
@@ -124,6 +129,8 @@ def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
 
 def _restore_names(path: Path, names: Mapping[str, str]) -> None:
     """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
+    from tensorflow.core.protobuf import saved_model_pb2
+
     saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
     (graph,) = saved.meta_graphs
     inputs = graph.signature_def["serving_default"].inputs

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.sampling import trial_draw
-from bayesian_layers._files import atomic_path, local_path
+from bayesian_layers._files import atomic_path, exists, names_in
 from bayesian_layers._inputs.batch import unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import zero_row
@@ -77,7 +77,7 @@ class Export:
             require_free(path, overwrite)
             servable = self._servable(self._checked_spec(input_signature), "summary")
             return write_saved_model(self.model, path, servable, self._signatures(servable.spec))
-        if local_path(path).exists() and not (overwrite and local_path(path).is_file()):
+        if exists(path) and not (overwrite and names_in(path) is None):
             raise FileExistsError(f"'{path}' exists. Choose another path; `overwrite=True` replaces a file.")
         try:
             content, report = self._converted(converter_for(self.format), input_signature)

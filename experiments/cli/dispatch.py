@@ -11,8 +11,10 @@ from typing import Any
 
 from bayesian_layers._files import lack_of_space
 from bayesian_layers.experiments.cli.flags import make_parser
+from bayesian_layers.experiments.cli.mirror import local_folder
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, silence_tensorflow
+from bayesian_layers.recipes.methods import RECIPES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,23 +59,29 @@ def _one_line(error: Exception, command: str) -> str | None:
     return str(error) if isinstance(error, RunError | ValueError | ImportError | OSError) else None
 
 
-def _run(**flags: Any) -> None:
+def _run(out: str | None = None, **flags: Any) -> None:
     from bayesian_layers.experiments.running.sequence import run
 
-    run(Settings(**flags), demo="data" not in flags)
+    def is_of_a_run(name: str) -> bool:
+        return name.endswith((".json", ".html")) or name.partition(".")[0] in RECIPES.names()
+
+    with local_folder(out, is_of_a_run) as out:
+        run(Settings(out=out, **flags), demo="data" not in flags)
 
 
-def _predict(**flags: Any) -> None:
+def _predict(folder: str, **flags: Any) -> None:
     import_tensorflow_quietly()
     from bayesian_layers.experiments.cli.prediction import predict
 
-    predict(**flags)
+    with local_folder(folder, lambda name: name.endswith((".json", ".keras")), writes=False) as local:
+        predict(local, **flags)
 
 
-def _reproduce(**flags: Any) -> None:
+def _reproduce(out: str | None = None, **flags: Any) -> None:
     from bayesian_layers.experiments.reproduce.reproduction import reproduce
 
-    reproduce(**flags)
+    with local_folder(out, lambda name: True) as out:
+        reproduce(out=out, **flags)
 
 
 def _check_device(strategy: str = "default", **flags: Any) -> int:

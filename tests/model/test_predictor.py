@@ -93,13 +93,6 @@ def test_int8_quantization_keeps_a_spectral_bound():
     assert 0 < np.abs(after - before).max() < 0.01
 
 
-def test_an_address_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="local path"):
-        bl.BayesianModel(network(Dense(3)), "categorical").export("ram://bucket/m/1")
-    assert not list(tmp_path.iterdir())
-
-
 def wide(family="normal", **options):
     return type(bl.posteriors.base.get(family))(initial_scale=0.5, **options)
 

@@ -133,16 +133,6 @@ def test_bad_flags_get_one_line_and_write_nothing(flags, message, tmp_path, caps
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("command", [["run"], ["reproduce", "uci"]])
-@pytest.mark.parametrize("out", ["gs://bucket/run", "ram://run"])
-def test_a_url_for_out_is_refused_and_makes_no_local_folder(command, out, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert main([*command, "--out", out]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert f"Expected a local path. Received: '{out}'." in line
-    assert not list(tmp_path.iterdir())
-
-
 class Counter(keras.callbacks.Callback):
     """Counts steps, as a sampler counts its samples, and does `act(model)` as one epoch begins."""
 
