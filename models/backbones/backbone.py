@@ -48,6 +48,7 @@ class Backbone(FeatureLayer):
         self.set_options(encoder=encoder)
         if not self.trainable:
             encoder.trainable = False
+        self.supports_jit = False  # XLA has neither strings nor antialiased resizing.
         self.built = True
 
     @staticmethod
@@ -56,7 +57,7 @@ class Backbone(FeatureLayer):
         *,
         image_size: int | None = None,
         pixel_max: float = 255,
-        max_length: int = 128,
+        max_length: int | None = None,
     ) -> "Backbone":
         """Loads a ResNet, ViT, DINOv2, DistilBERT, RoBERTa or other encoder that KerasHub knows.
 
@@ -64,7 +65,8 @@ class Backbone(FeatureLayer):
             name: a KerasHub preset, a Hugging Face name such as `"timm/resnet18.a1_in1k"`, or a folder.
             image_size: the side that images are resized to; by default, the one that it was trained on.
             pixel_max: the value of white in your images.
-            max_length: the most tokens that are read of a text.
+            max_length: the most tokens that are read of a text; by default 128, or fewer if the model has
+                fewer positions. More than it has are refused.
         """
         require_count(image_size=image_size, max_length=max_length)
         require_positive(pixel_max=pixel_max)

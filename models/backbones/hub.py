@@ -1,15 +1,21 @@
 """Gets a pretrained model, and the preprocessing that it was trained with, from KerasHub."""
 
+import contextlib
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers.models.extras import import_extra
+
 _PREPROCESSOR_CONFIG = "preprocessor_config.json"
+_DEFAULT_MAX_LENGTH = 128
 
 
 class Pixels(NamedTuple):
@@ -21,30 +27,48 @@ class Pixels(NamedTuple):
 
 
 def import_hub() -> ModuleType:
-    try:
-        import keras_hub
-    except ImportError as error:
-        raise ImportError(
-            f"Pretrained backbones need `pip install 'bayesian-layers[hub]'` ({error})."
-        ) from error
-    return keras_hub
+    return import_extra("keras_hub", "hub")
 
 
-def load_parts(name: str | os.PathLike[str], image_size: int | None, max_length: int) -> tuple[Any, Any]:
+def load_parts(
+    name: str | os.PathLike[str], image_size: int | None, max_length: int | None
+) -> tuple[Any, Any]:
     """KerasHub's backbone; and its `Pixels`, or for text its preprocessor."""
     hub, name = import_hub(), os.fspath(name)
-    try:
+    with _loading(name):
         preset = _preset(name)
-        if (pixels := _pixels(hub, preset)) is None:
-            return hub.models.Backbone.from_preset(preset), _text_preprocessor(hub, preset, max_length)
-        pixels = pixels._replace(size=(image_size, image_size)) if image_size else pixels
-        return hub.models.Backbone.from_preset(preset, image_shape=(*pixels.size, 3)), pixels
+        if (pixels := _pixels(hub, preset)) is not None:
+            pixels = pixels._replace(size=(image_size, image_size)) if image_size else pixels
+            return hub.models.Backbone.from_preset(preset, image_shape=(*pixels.size, 3)), pixels
+        encoder = hub.models.Backbone.from_preset(preset)
+    length = _text_length(hub, encoder, max_length)
+    with _loading(name):
+        return encoder, _text_preprocessor(hub, preset, length)
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Each hub's client and each file's reader has errors of its own.
         cause = " ".join(str(error).split())[:240]
         raise ValueError(
             f"Cannot load the backbone {name!r} ({cause}). Check the name and the network; or put the "
             "model's files, such as config.json and model.safetensors, in a folder, and give its path."
         ) from error
+
+
+def _text_length(hub: ModuleType, encoder: Any, max_length: int | None) -> int:
+    """The number of tokens to read. An encoder with relative positions has no table of them, and no limit."""
+    positions = [table.sequence_length for table in layers_of(encoder, hub.layers.PositionEmbedding)]
+    if max_length is None:
+        return min([_DEFAULT_MAX_LENGTH, *positions])
+    if positions and max_length > min(positions):
+        raise ValueError(
+            f"Expected max_length of at most {min(positions)}, the positions that this model has; "
+            f"got {max_length}. Lower it, or choose a model for longer texts."
+        )
+    return max_length
 
 
 def has_class_token(encoder: Any) -> bool:

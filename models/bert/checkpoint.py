@@ -1,17 +1,16 @@
 """Reads a BERT checkpoint in Hugging Face's format: its sizes, its tokenizer and its weights."""
 
 import dataclasses
-import importlib
 import json
 import os
 import re
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from bayesian_layers.models.bert.tokenizer import BertTokenizer
+from bayesian_layers.models.extras import import_extra
 
 _INDEX = "model.safetensors.index.json"
 _FILES = [
@@ -83,7 +82,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
     """The folder of a checkpoint: `source` itself, or the cached download of that Hugging Face name."""
     if Path(source).is_dir():
         return Path(source)
-    hub = _optional("huggingface_hub")
+    hub = import_extra("huggingface_hub", "bert")
     try:
         return Path(hub.snapshot_download(str(source), allow_patterns=_FILES))
     except (OSError, ValueError) as error:
@@ -127,11 +126,11 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_weights(folder: Path) -> dict[str, np.ndarray]:
     """Arrays by name, without a task model's `bert.` prefix and with `gamma` and `beta` in today's names."""
-    safetensors = _optional("safetensors")
+    safetensors = import_extra("safetensors", "bert")
     arrays: dict[str, np.ndarray] = {}
     for path in weight_files(folder):
         try:
-            arrays |= _optional("safetensors.numpy").load_file(path)
+            arrays |= import_extra("safetensors.numpy", "bert").load_file(path)
         except safetensors.SafetensorError as error:
             raise ValueError(f"Cannot read {path} ({error}). Download or save it again.") from error
 
@@ -231,12 +230,3 @@ def _read_json(path: Path) -> dict[str, Any]:
         return json.loads(_existing(path).read_text(encoding="utf-8"))
     except json.JSONDecodeError as error:
         raise ValueError(f"Expected JSON in {path}; {error}.") from error
-
-
-def _optional(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"Pretrained BERT weights need {module}. In the project's folder, run: pip install '.[bert]'"
-        ) from error

@@ -24,7 +24,7 @@ class BertEmbeddings(keras.Layer):
 
     Tokens after the first `[SEP]` are the second segment, so a pair of sentences needs no further input.
     An id outside the vocabulary, or a token past the last position, gives NaN: in compiled code and in
-    an export it spoils its own row, where `check_inputs` cannot run.
+    an export only its own row is lost, where `check_inputs` cannot run.
 
     The layer's config holds the tokenizer, which is so saved with the model.
     """

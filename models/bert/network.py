@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.models.bert.checkpoint import BertConfig, locate, read_config, read_weights
 from bayesian_layers.models.bert.layers import BertAttention, BertEmbeddings, BertPooling
 from bayesian_layers.models.bert.tokenizer import BertTokenizer
@@ -76,12 +77,8 @@ def tokenizer_of(model: keras.Model) -> BertTokenizer:
     Args:
         model: a network from `bert`, or a `BayesianModel` or an ensemble of them.
     """
-    pending = [model]
-    while pending:
-        layer = pending.pop()
-        if isinstance(layer, BertEmbeddings):
-            return layer.tokenizer
-        pending.extend(getattr(layer, "layers", ()))
+    if embeddings := layers_of(model, BertEmbeddings):
+        return embeddings[0].tokenizer
     raise ValueError(f"Expected a model made by models.bert; {model.name!r} has no BERT embeddings.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from bayesian_layers.models.convert.converter import Converter
-from bayesian_layers.models.convert.dry_run import NotReached
+from bayesian_layers.models.convert.dry_run import NotConvertible
 from bayesian_layers.models.convert.layer_state import has_graph, is_block
 from bayesian_layers.models.convert.weights import train_only_updates
 from bayesian_layers.models.factories.standard import LoRAFactory
@@ -72,7 +72,7 @@ def convert(
     try:
         converter = Converter(model, factory, layers, logits)
         network, changes = converter.network(), converter.changes
-    except NotReached as error:
+    except NotConvertible as error:
         raise ValueError(
             f"Expected a model whose layers can be exchanged, but {error}. It needs a `get_config`, and "
             "layers that it keeps in attributes and calls. If its inputs are not floats, wrap it first: "

@@ -15,7 +15,7 @@ from bayesian_layers.models.convert.layer_state import config_of, parts_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
+class BlockConfig:
     """Makes a block again as its author wrote it, with every layer in it built, and without calling it.
 
     Attributes:
@@ -53,7 +53,7 @@ class ConvertedBlock(keras.Model):
     their addresses in the block, and exchanges them again when it is loaded.
 
     Args:
-        block: made by `blueprint`. It is changed in place.
+        block: made by `block_config`. It is changed in place.
         replacements: built layers, by the address of the layer that each one replaces.
     """
 
@@ -61,7 +61,7 @@ class ConvertedBlock(keras.Model):
         self,
         *,
         block: keras.Layer,
-        blueprint: Blueprint,
+        block_config: BlockConfig,
         replacements: Mapping[str, keras.Layer],
         frozen: Collection[str] | None = None,
         name: str | None = None,
@@ -74,7 +74,7 @@ class ConvertedBlock(keras.Model):
         if frozen is not None:
             for address, part in parts_of(block):
                 part.trainable = address not in frozen
-        self.block, self._blueprint, self._addresses = block, blueprint, tuple(replacements)
+        self.block, self._block_config, self._addresses = block, block_config, tuple(replacements)
         self.supports_masking = self.built = True
 
     def call(
@@ -107,7 +107,7 @@ class ConvertedBlock(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         parts = dict(parts_of(self.block))
-        return dataclasses.asdict(self._blueprint) | {
+        return dataclasses.asdict(self._block_config) | {
             "name": self.name,
             "replacements": keras.saving.serialize_keras_object({at: parts[at] for at in self._addresses}),
             "frozen": [address for address, part in parts.items() if not part.trainable],
@@ -115,13 +115,13 @@ class ConvertedBlock(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        blueprint = Blueprint(config["block"], config["builds"])
+        block_config = BlockConfig(config["block"], config["builds"])
         replacements = {
             at: keras.saving.deserialize_keras_object(saved) for at, saved in config["replacements"].items()
         }
         return cls(
-            block=blueprint.make(),
-            blueprint=blueprint,
+            block=block_config.make(),
+            block_config=block_config,
             replacements=replacements,
             frozen=set(config["frozen"]),
             name=config["name"],

@@ -13,9 +13,9 @@ from bayesian_layers.layers import MCDropout
 from bayesian_layers.layers.cells import RandomCell
 from bayesian_layers.layers.dropout_cells import DropoutCell
 from bayesian_layers.layers.maps import MAPS
-from bayesian_layers.models.convert.dry_run import NotReached
+from bayesian_layers.models.convert.dry_run import NotConvertible
 from bayesian_layers.models.convert.graph import rebuild
-from bayesian_layers.models.convert.inventory import Survey
+from bayesian_layers.models.convert.inventory import Inventory
 from bayesian_layers.models.convert.layer_state import (
     children,
     copy_state,
@@ -24,7 +24,7 @@ from bayesian_layers.models.convert.layer_state import (
     is_ours,
     unbuilt_copy,
 )
-from bayesian_layers.models.convert.output_layers import ELEMENTWISE, End, ends_of
+from bayesian_layers.models.convert.output_layers import ELEMENTWISE, ModelOutput, outputs_of
 from bayesian_layers.models.convert.replacements import (
     CONVERTIBLE,
     LINEAR,
@@ -32,7 +32,7 @@ from bayesian_layers.models.convert.replacements import (
     RECURRENT,
     SPATIAL_DROPOUTS,
     dropout_left_on,
-    method_form,
+    replacement_for,
 )
 from bayesian_layers.models.convert.weights import adopt_weights, own_weights, unwrapped
 from bayesian_layers.models.factories.standard import LoRAFactory
@@ -50,14 +50,14 @@ _SHARED = (
 
 
 def _has_dropout(layer: keras.Layer) -> bool:
-    """Whether any stock dropout acts in it: a layer, or an option of attention or of a recurrent cell."""
+    """Whether any built-in dropout acts in it: a layer, or an option of attention or of a recurrent cell."""
     parts = [part for part in layers_of(layer, keras.Layer) if not isinstance(part, DropoutCell)]
     rates = [part.rate for part in parts if isinstance(part, _DROPOUTS)]
     rates += [getattr(part, name, 0) for part in parts for name in ("dropout", "recurrent_dropout")]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _no_form(layer: keras.Layer) -> str:
+def _no_replacement(layer: keras.Layer) -> str:
     return f"the method has no form of {type(layer).__name__}"
 
 
@@ -96,9 +96,9 @@ class Converter:
         logits: bool | Iterable[str],
     ) -> None:
         self.changes = Changes()
-        self._model, self._factory, self._survey = model, factory, Survey(model)
+        self._model, self._factory, self._inventory = model, factory, Inventory(model)
         names = [names] if isinstance(names, str) else names
-        self._named = None if names is None else self._survey.named(names)
+        self._named = None if names is None else self._inventory.named(names)
 
         # What the method changes is read off the layers that it makes.
         hidden, head = factory.dense(1), factory.head(1)
@@ -107,15 +107,15 @@ class Converter:
         self._drops = isinstance(factory.dropout(), MCDropout)
         self._adapts = isinstance(factory, LoRAFactory)
 
-        self._ends = ends_of(model, logits, self._survey)
-        self._squashes = {id(end.squash) for end in self._ends}
-        self._heads = {id(_last_map(end) if self._adapts else end.head) for end in self._ends}
-        for end in self._ends if self._swaps_head else ():
-            if type(end.head) is not keras.layers.Dense:
+        self._outputs = outputs_of(model, logits, self._inventory)
+        self._activations_to_remove = {id(output.activation_layer) for output in self._outputs}
+        self._heads = {id(_last_map(output) if self._adapts else output.head) for output in self._outputs}
+        for output in self._outputs if self._swaps_head else ():
+            if type(output.head) is not keras.layers.Dense:
                 raise ValueError(
                     f"Expected {model.name!r} to end in a Dense layer, for the method's head to replace; "
-                    f"its output {end.name!r} ends in {type(end.head).__name__}. Add pooling and a Dense "
-                    "layer first."
+                    f"its output {output.name!r} ends in {type(output.head).__name__}. Add pooling and a "
+                    "Dense layer first."
                 )
         self._after_dropout = self._places_for_dropout() if self._drops else set()
 
@@ -125,23 +125,23 @@ class Converter:
             network = rebuild(self._model, self.replace)
         else:
             self._converted(self._model)  # It has no form, but weights of its own are listed.
-            network = self._entered(self._model) or self._survey.trial(self._model).copy
-        for end in self._ends:
-            if end.squashed_in_code:
-                self._skip(end.head, "its own code turns the logits into probabilities; remove that step")
+            network = self._entered(self._model) or self._inventory.dry_run(self._model).copy
+        for output in self._outputs:
+            if output.activates_in_code:
+                self._skip(output.head, "its own code turns the logits into probabilities; remove that step")
         return network
 
     def _places_for_dropout(self) -> set[int]:
         places = []
         if self._named is not None:
             places = [
-                one for one in self._survey.layers if isinstance(one, LINEAR) and id(one) in self._named
+                one for one in self._inventory.layers if isinstance(one, LINEAR) and id(one) in self._named
             ]
-        for end in self._ends if self._named is None else ():
-            if not any(map(self._has_dropout_to_leave_on, end.route)):
-                own = [step for step in end.route if isinstance(step, LINEAR)]
+        for output in self._outputs if self._named is None else ():
+            if not any(map(self._has_dropout_to_leave_on, output.steps)):
+                own = [step for step in output.steps if isinstance(step, LINEAR)]
                 places += [step for step in own[1:] if isinstance(step, keras.layers.Dense)] + own[-1:]
-        return {id(step) for step in places if not self._survey.obstacle(step)}
+        return {id(step) for step in places if not self._inventory.obstacle(step)}
 
     def _has_dropout_to_leave_on(self, step: keras.Operation) -> bool:
         kinds = (keras.layers.Dropout, keras.layers.Bidirectional, *RECURRENT)
@@ -152,22 +152,22 @@ class Converter:
         if type(layer) in (keras.layers.Dropout, *SPATIAL_DROPOUTS):
             if set((layer.noise_shape or ())[1:]) == {1}:
                 return "it drops whole branches (stochastic depth)"
-            return self._survey.obstacle(layer) if layer.rate else "its rate is 0"
+            return self._inventory.obstacle(layer) if layer.rate else "its rate is 0"
         if isinstance(layer, _DROPOUTS):
-            return _no_form(layer)
-        return _TRAINING_ONLY if dropout_left_on(layer) is None else self._survey.obstacle(layer)
+            return _no_replacement(layer)
+        return _TRAINING_ONLY if dropout_left_on(layer) is None else self._inventory.obstacle(layer)
 
     def _kernel_obstacle(self, layer: keras.Layer) -> str | None:
         """The reason why a layer with kernels cannot be converted, or None if it can."""
         if type(layer) not in CONVERTIBLE:
-            return _no_form(layer)
+            return _no_replacement(layer)
         if any(
             getattr(p, "lora_enabled", False) or p.quantization_mode for p in layers_of(layer, keras.Layer)
         ):
             return "it is quantized or has LoRA"
         if not layer.trainable and self._named is None and not self._adapts:
             return "it is frozen"
-        return self._survey.obstacle(layer)
+        return self._inventory.obstacle(layer)
 
     def replace(self, layer: keras.Layer) -> list[keras.Layer]:
         """The layers that take the place of a step of a graph, in order."""
@@ -177,7 +177,7 @@ class Converter:
         return self._after_any_dropout(layer, new or self._copied(layer))
 
     def _after_any_dropout(self, layer: keras.Layer, new: keras.Layer) -> list[keras.Layer]:
-        if id(layer) in self._squashes:
+        if id(layer) in self._activations_to_remove:
             self._note(layer, "now gives logits")
         if id(layer) not in self._after_dropout:
             return [new]
@@ -215,27 +215,27 @@ class Converter:
             {"rank": None} if self._adapts and id(layer) in self._heads else {}
         )
         obstacle = self._kernel_obstacle(layer)
-        if obstacle is None and (new := method_form(layer, self._factory, **options)) is not None:
+        if obstacle is None and (new := replacement_for(layer, self._factory, **options)) is not None:
             self.changes.adoptions.append((layer, new))
             return new
         if not is_block(layer):
-            self._skip(layer, obstacle or _no_form(layer))
+            self._skip(layer, obstacle or _no_replacement(layer))
         elif not is_whole:
-            self._skip(layer, f"{_no_form(layer)}'s own weights")
+            self._skip(layer, f"{_no_replacement(layer)}'s own weights")
         return None
 
     def _with_dropout_on(self, layer: keras.Layer) -> keras.Layer | None:
-        is_step = isinstance(layer, keras.layers.Dropout) and not self._survey.is_in_block(layer)
+        is_step = isinstance(layer, keras.layers.Dropout) and not self._inventory.is_in_block(layer)
         if not is_step and not _has_dropout(layer):
             return None
         if obstacle := self._dropout_obstacle(layer):
-            self.changes.skipped[self._survey.path(layer)] = obstacle
+            self.changes.skipped[self._inventory.path(layer)] = obstacle
             return None
         self.changes.copies.append((layer, new := dropout_left_on(layer)))
         return new
 
     def _new_head(self, layer: keras.Layer) -> keras.Layer:
-        if id(layer) not in self._squashes and layer.activation is not keras.activations.linear:
+        if id(layer) not in self._activations_to_remove and layer.activation is not keras.activations.linear:
             raise ValueError(
                 f"Expected a last layer with no activation, or a softmax or sigmoid to remove; "
                 f"{layer.name!r} has {layer.get_config()['activation']}. Move it into a layer of its own."
@@ -245,10 +245,10 @@ class Converter:
         return new
 
     def _as_logits(self, layer: keras.Layer) -> dict[str, Any]:
-        return {"activation": "linear"} if id(layer) in self._squashes else {}
+        return {"activation": "linear"} if id(layer) in self._activations_to_remove else {}
 
     def _copied(self, layer: keras.Layer) -> keras.Layer:
-        if id(layer) in self._squashes and isinstance(layer, ELEMENTWISE):
+        if id(layer) in self._activations_to_remove and isinstance(layer, ELEMENTWISE):
             return keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy.name)
         has_vocabulary = any(hasattr(part, "save_assets") for part in layers_of(layer, keras.Layer))
         if isinstance(layer, _SHARED) or (has_vocabulary and not layer.weights):
@@ -265,8 +265,8 @@ class Converter:
             # Keras does not save which layers of a block are frozen, and a `ConvertedBlock` does.
             if pairs or (self._adapts and block.weights):
                 inside.copy_weights(0.0)
-                converted = self._survey.trial(block).exchanged(pairs, self._restorers())
-        except NotReached as error:
+                converted = self._inventory.dry_run(block).exchanged(pairs, self._restorers())
+        except NotConvertible as error:
             has_head = any(id(part) in self._heads for part in layers_of(block, keras.Layer))
             if block is self._model or (has_head and self._swaps_head):
                 raise
@@ -294,7 +294,9 @@ class Converter:
             seen.add(id(layer))
             if has_graph(layer):
                 yield from self._rebuilt(layer)
-            elif (new := self._converted(layer)) or id(layer) in self._squashes | self._after_dropout:
+            elif (new := self._converted(layer)) or id(
+                layer
+            ) in self._activations_to_remove | self._after_dropout:
                 yield layer, _built_like(layer, self._after_any_dropout(layer, new or self._copied(layer)))
             elif is_block(layer):
                 yield from self._exchanges(layer, seen)
@@ -314,33 +316,39 @@ class Converter:
     def _restorers(self) -> dict[int, Callable[[Any], Any] | None]:
         """For the layers at the ends, what turns their new outputs back into the old ones."""
         if self._swaps_head:
-            return {id(step): None for end in self._ends for step in end.route[end.route.index(end.head) :]}
-        squashes = [end.squash for end in self._ends if end.squash is not None]
-        return {id(layer): getattr(layer, "activation", layer.call) for layer in squashes}
+            return {
+                id(step): None
+                for output in self._outputs
+                for step in output.steps[output.steps.index(output.head) :]
+            }
+        activations = [
+            output.activation_layer for output in self._outputs if output.activation_layer is not None
+        ]
+        return {id(layer): getattr(layer, "activation", layer.call) for layer in activations}
 
     def _note_training_noise(self, layer: keras.Layer) -> None:
         """Lists a custom layer that calls `keras.random.dropout`, say, from its own code."""
         is_custom = not is_ours(layer) and not type(layer).__module__.startswith("keras.")
-        is_noted = self._survey.path(layer) in self.changes.skipped
+        is_noted = self._inventory.path(layer) in self.changes.skipped
         if self._drops and is_custom and self._is_chosen(layer) and not is_noted:
             try:
-                if self._survey.trial(layer).has_training_noise():
+                if self._inventory.dry_run(layer).has_training_noise():
                     self._skip(layer, "the noise in its own code acts in training only")
-            except NotReached as error:
+            except NotConvertible as error:
                 self._skip(layer, f"any dropout in its own code stays off: {error}")
 
     def _skip(self, layer: keras.Layer, reason: str) -> None:
-        self.changes.skipped.setdefault(self._survey.path(layer), reason)
+        self.changes.skipped.setdefault(self._inventory.path(layer), reason)
 
     def _note(self, layer: keras.Layer, note: str, *, converted: bool = False) -> None:
-        path, changed = self._survey.path(layer), self.changes.changed
+        path, changed = self._inventory.path(layer), self.changes.changed
         changed[path] = f"{changed[path]}; {note}" if path in changed else note
         self.changes.converted |= converted
 
 
-def _last_map(end: End) -> keras.Layer | None:
+def _last_map(output: ModelOutput) -> keras.Layer | None:
     """The last layer with weights on the way to an output, if it is a linear one."""
-    last = next((s for s in reversed(end.route) if isinstance(s, keras.Layer) and own_weights(s)), None)
+    last = next((s for s in reversed(output.steps) if isinstance(s, keras.Layer) and own_weights(s)), None)
     return last if type(last) in MAPS else None
 
 

@@ -13,7 +13,7 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.sublayers import first_call
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers.layers.base import Layer
-from bayesian_layers.models.convert.converted_block import Blueprint, ConvertedBlock, first_and_named
+from bayesian_layers.models.convert.converted_block import BlockConfig, ConvertedBlock, first_and_named
 from bayesian_layers.models.convert.layer_state import classes_in, copy_state, has_graph, is_block, parts_of
 
 _ROWS = 3  # The first two are equal, which shows whether a tensor still leads with its rows.
@@ -22,7 +22,7 @@ _FREE_SIZES = (4, 32, 224)  # For axes of no fixed size; the first that the bloc
 Calls = list[tuple[keras.Layer, tf.Tensor]]
 
 
-class NotReached(Exception):
+class NotConvertible(Exception):
     """The layers in a block cannot be exchanged. The message says why, for `Conversion.skipped`."""
 
 
@@ -31,13 +31,13 @@ def _failure_means(reason: str) -> Iterator[None]:
     """A block is the user's code, and can raise anything."""
     try:
         yield
-    except NotReached:
+    except NotConvertible:
         raise
     except Exception as error:
-        raise NotReached(f"{reason} ({type(error).__name__})") from error
+        raise NotConvertible(f"{reason} ({type(error).__name__})") from error
 
 
-class Trial:
+class DryRun:
     """One block, and a copy of it that gives the same outputs. The original is called, and never changed.
 
     Attributes:
@@ -47,8 +47,9 @@ class Trial:
     def __init__(self, original: keras.Layer) -> None:
         self._kind = type(original).__name__
         with _failure_means(f"{self._kind} cannot be rebuilt from its config"), classes_in(original):
-            self._blueprint = Blueprint.of(original)
-            self.copy = self._blueprint.make()
+            self._block_config = BlockConfig.of(original)
+            self.copy = self._block_config.make()
+            self.copy.name = original.name
             copy_state(original, self.copy)
             copies = dict(parts_of(self.copy))
             self._addresses = {id(part): address for address, part in parts_of(original)}
@@ -58,7 +59,7 @@ class Trial:
             with _watching([part for part in copies.values() if _is_leaf(part)]) as self._calls:
                 self.outputs, expected = self._run(self.copy), self._run(original)
         if not _agree(self.outputs, expected):
-            raise NotReached(f"{self._kind} gives other outputs when rebuilt from its config")
+            raise NotConvertible(f"{self._kind} gives other outputs when rebuilt from its config")
 
     def _choose_inputs(self, block: keras.Layer) -> None:
         first, named = first_and_named(block, *(first_call(block) or _call_as_built(block)))
@@ -78,7 +79,7 @@ class Trial:
     def _call(self, block: keras.Layer, training: bool) -> Any:
         return block(self._first, **self._named, training=training)
 
-    def route(self, place: int | None) -> tuple[list[keras.Layer], bool]:
+    def layers_called(self, place: int | None) -> tuple[list[keras.Layer], bool]:
         """The original's layers in the order of their calls, up to the one that gives an output.
 
         The flag says whether one does, or whether the block's own code comes after them all.
@@ -116,17 +117,20 @@ class Trial:
         removed, added = [copies[address] for address in replacements], list(replacements.values())
         with _failure_means(f"{self._kind} fails with the new layers in it"):
             converted = ConvertedBlock(
-                block=self.copy, blueprint=self._blueprint, replacements=replacements, name=self.copy.name
+                block=self.copy,
+                block_config=self._block_config,
+                replacements=replacements,
+                name=self.copy.name,
             )
             with _watching(removed) as stale, _without_noise(added):
                 found = keras.tree.flatten(self._run(self.copy))
         if stale:
-            raise NotReached(f"{self._kind} keeps its layers where they cannot be exchanged")
+            raise NotConvertible(f"{self._kind} keeps its layers where they cannot be exchanged")
         for place, (new, old) in enumerate(zip(found, keras.tree.flatten(self.outputs), strict=True)):
-            route, gives_it = self.route(place)
-            as_before = restore.get(id(route[-1]), tf.identity) if gives_it else lambda values: values
+            steps, gives_it = self.layers_called(place)
+            as_before = restore.get(id(steps[-1]), tf.identity) if gives_it else lambda values: values
             if as_before and not _agree(as_before(new), old):
-                raise NotReached(f"{self._kind} gives other outputs with the new layers in it")
+                raise NotConvertible(f"{self._kind} gives other outputs with the new layers in it")
         return converted
 
     def has_training_noise(self) -> bool:
@@ -171,7 +175,8 @@ def _watching(layers: Sequence[keras.Layer]) -> Iterator[Calls]:
     regularizers = [layer.activity_regularizer for layer in layers]
 
     def record(layer: keras.Layer, outputs: tf.Tensor) -> tf.Tensor:
-        calls.append((layer, outputs))
+        if tf.executing_eagerly():  # Keras also traces a block that has no `build`, to build it.
+            calls.append((layer, outputs))
         return tf.zeros([])
 
     for layer in layers:

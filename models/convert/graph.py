@@ -27,10 +27,10 @@ def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Ope
             yield prefix + step.name, step
 
 
-def routes(model: keras.Model, opened: Open) -> list[tuple[str, list[keras.Operation]]]:
+def steps_by_output(model: keras.Model, opened: Open) -> list[tuple[str, list[keras.Operation]]]:
     """Each output's name, and in order the steps that it depends on.
 
-    `opened(step, place)` gives what stands for a step; `place` says which of its outputs ends the route.
+    `opened(step, place)` gives what stands for a step; `place` says which of its outputs is wanted.
     """
     is_keyed = not isinstance(model, keras.Sequential) and isinstance(model.output, Mapping)
     outputs = model.output if is_keyed else {}

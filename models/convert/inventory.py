@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import keras
 
-from bayesian_layers.models.convert.dry_run import NotReached, Trial
+from bayesian_layers.models.convert.dry_run import DryRun, NotConvertible
 from bayesian_layers.models.convert.graph import steps
 from bayesian_layers.models.convert.layer_state import children, has_graph, is_block
 
 
-class Survey:
+class Inventory:
     """The layers of `model`, through nested models and blocks.
 
     Attributes:
@@ -21,7 +21,7 @@ class Survey:
         self._paths: dict[int, str] = {}
         self._blocks: dict[int, list[keras.Layer]] = {}  # The tried blocks around a layer, outermost first.
         self._tied: set[int] = set()
-        self._trials: dict[int, Trial | NotReached] = {}
+        self._dry_runs: dict[int, DryRun | NotConvertible] = {}
         if has_graph(model):
             self._add_graph(model, "", [])
         else:
@@ -71,25 +71,25 @@ class Survey:
             chosen |= found
         return chosen
 
-    def trial(self, block: keras.Layer) -> Trial:
-        """The one trial of a block, made when it is first needed. Raises `NotReached` if there is none."""
+    def dry_run(self, block: keras.Layer) -> DryRun:
+        """The dry run of a block, made when first needed. Raises `NotConvertible` if there is none."""
         if id(block) in self._tied:
-            raise NotReached(f"{type(block).__name__} shares layers with the rest of the model")
-        if id(block) not in self._trials:
+            raise NotConvertible(f"{type(block).__name__} shares layers with the rest of the model")
+        if id(block) not in self._dry_runs:
             try:
-                self._trials[id(block)] = Trial(block)
-            except NotReached as error:
-                self._trials[id(block)] = error
-        if isinstance(found := self._trials[id(block)], NotReached):
+                self._dry_runs[id(block)] = DryRun(block)
+            except NotConvertible as error:
+                self._dry_runs[id(block)] = error
+        if isinstance(found := self._dry_runs[id(block)], NotConvertible):
             raise found
         return found
 
     def obstacle(self, layer: keras.Layer) -> str | None:
         """Why the blocks around `layer` do not let it be exchanged, if they do not."""
         try:
-            reasons: Iterator[str | None] = (self.trial(b).obstacle(layer) for b in self._blocks[id(layer)])
+            reasons: Iterator[str | None] = (self.dry_run(b).obstacle(layer) for b in self._blocks[id(layer)])
             return next(filter(None, reasons), None)
-        except NotReached as error:
+        except NotConvertible as error:
             return str(error)
 
     def opened(self, step: keras.Operation, place: int | None) -> list[keras.Operation]:
@@ -98,7 +98,7 @@ class Survey:
         The block itself comes last if its own code gives that output.
         """
         try:
-            layers, gives_output = self.trial(step).route(place) if is_block(step) else ([], False)
-        except NotReached:
+            layers, gives_output = self.dry_run(step).layers_called(place) if is_block(step) else ([], False)
+        except NotConvertible:
             return [step]
         return layers if gives_output else [*layers, step]

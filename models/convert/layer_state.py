@@ -1,7 +1,10 @@
 """What a layer is made of, and how to make it again with the same state."""
 
+import functools
 import inspect
+import re
 import tempfile
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +12,8 @@ import keras
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.sublayers import held_layers
+
+_BASE_ARGUMENTS = {"name", "trainable", "dtype"}  # Keras puts them in every layer's config.
 
 
 def has_graph(layer: Any) -> bool:
@@ -52,28 +57,72 @@ def parts_of(block: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
 
 def classes_in(layer: keras.Layer) -> keras.utils.CustomObjectScope:
     """A scope in which the user's own layers in `layer` can be read from configs without being registered."""
+
+    def reader(kind: type[keras.Layer]) -> Any:
+        if _argument_names(kind) >= _BASE_ARGUMENTS:
+            return kind
+        return types.SimpleNamespace(from_config=functools.partial(_from_config, kind))
+
     kinds = {type(part) for part in layers_of(layer, keras.Layer)}
     own = [kind for kind in kinds if not kind.__module__.startswith("keras.")]
-    return keras.utils.CustomObjectScope({keras.saving.get_registered_name(kind): kind for kind in own})
+    return keras.utils.CustomObjectScope(
+        {keras.saving.get_registered_name(kind): reader(kind) for kind in own}
+    )
+
+
+def _argument_names(kind: type) -> set[str]:
+    """Those that the constructor takes, or hands on to a base class in `**kwargs`."""
+    names: set[str] = set()
+    bases: tuple[Any, ...] = kind.__mro__
+    for base in bases:
+        parameters = inspect.signature(base.__init__).parameters
+        names |= set(parameters)
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+            break
+    return names
+
+
+def _accepted(kind: type[keras.Layer], config: dict[str, Any]) -> dict[str, Any]:
+    """`config`, less any entries that the constructor refuses.
+
+    Keras lists `trainable` and `dtype` even for a constructor without `**kwargs`. The blocks of KerasHub's
+    ViT list sizes that they derive.
+    """
+    names = _argument_names(kind)
+    if set(config) <= names:
+        return config
+    try:
+        kind.from_config(dict(config))
+    except (TypeError, ValueError) as error:
+        if re.search("(Unrecognized|unexpected) keyword argument", str(error)):
+            return {name: value for name, value in config.items() if name in names}
+    return config
+
+
+def _from_config(kind: type[keras.Layer], config: dict[str, Any]) -> keras.Layer:
+    """As `kind.from_config`. What the constructor refuses is set afterwards, or must come out the same."""
+    accepted = _accepted(kind, config)
+    layer = kind.from_config(dict(accepted))
+    for name in config.keys() - accepted.keys():
+        if name == "dtype":
+            layer.dtype_policy = keras.dtype_policies.get(config[name])
+        elif name == "activity_regularizer":
+            layer.activity_regularizer = keras.regularizers.get(config[name])
+        elif name in ("name", "trainable"):
+            setattr(layer, name, config[name])
+        elif _saved(layer.get_config()[name]) != _saved(config[name]):
+            raise TypeError(f"{kind.__name__} does not take the {name!r} of its config.")
+    return layer
+
+
+def _saved(value: Any) -> Any:
+    return keras.saving.serialize_keras_object(value)
 
 
 def config_of(layer: keras.Layer) -> dict[str, Any]:
-    """The layer's config, less any entries that Keras says its constructor does not take.
-
-    The blocks of KerasHub's ViT list sizes that they derive. They are only ever saved as part of a backbone.
-    """
-    config = layer.get_config()
-    kinds: tuple[Any, ...] = type(layer).__mro__
-    named = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
-    if has_graph(layer) or set(config) <= named:
-        return config
-    try:
-        with classes_in(layer):
-            type(layer).from_config(dict(config))
-    except (TypeError, ValueError) as error:
-        if "Unrecognized keyword arguments" in str(error):
-            return {name: value for name, value in config.items() if name in named}
-    return config
+    """The entries of the layer's config that its constructor takes."""
+    with classes_in(layer):
+        return layer.get_config() if has_graph(layer) else _accepted(type(layer), layer.get_config())
 
 
 def unbuilt_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
@@ -88,12 +137,14 @@ def unbuilt_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
 
     try:
         with classes_in(layer):
-            return type(layer).from_config(unshared(config_of(layer)) | changes)
+            copy = _from_config(type(layer), unshared(layer.get_config()) | changes)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"Expected layer {layer.name!r} to be rebuilt from its config, as saving it also needs; give "
-            f"{type(layer).__name__} a get_config that returns its arguments."
+            f"{type(layer).__name__} a get_config that returns the arguments of its __init__."
         ) from error
+    copy.name = layer.name  # Keras leaves it out of the config of a layer that cannot take it.
+    return copy
 
 
 def copy_state(old: keras.Layer, new: keras.Layer) -> None:

@@ -1,40 +1,45 @@
 """Finds where each output of a trained model ends: its head, and any softmax or sigmoid after that."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
-from bayesian_layers.models.convert.dry_run import NotReached
-from bayesian_layers.models.convert.graph import routes
-from bayesian_layers.models.convert.inventory import Survey
+from bayesian_layers.models.convert.dry_run import NotConvertible
+from bayesian_layers.models.convert.graph import steps_by_output
+from bayesian_layers.models.convert.inventory import Inventory
 from bayesian_layers.models.convert.layer_state import has_graph, is_block
 
 ELEMENTWISE = (keras.layers.Activation, keras.layers.Softmax, keras.layers.Identity)
-_SQUASHES = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
+_PROBABILITY_ACTIVATIONS = (
+    keras.activations.softmax,
+    keras.activations.sigmoid,
+    keras.activations.log_softmax,
+)
 
 
-class End(NamedTuple):
+class ModelOutput(NamedTuple):
     """One output.
 
     Attributes:
-        route: the steps that it depends on, in order.
+        steps: the steps that it depends on, in order.
         head: the last of them that is more than an activation.
-        squash: the step whose softmax or sigmoid is to be removed, if there is one.
-        squashed_in_code: whether it was to give logits, but a block's own code gives probabilities.
+        activation_layer: the step whose softmax or sigmoid is to be removed, if there is one.
+        activates_in_code: whether it was to give logits, but a block's own code gives probabilities.
     """
 
     name: str
-    route: list[keras.Operation]
+    steps: list[keras.Operation]
     head: keras.Operation | None
-    squash: keras.Operation | None
-    squashed_in_code: bool
+    activation_layer: keras.Operation | None
+    activates_in_code: bool
 
 
-def ends_of(model: keras.Model, logits: bool | Iterable[str], survey: Survey) -> list[End]:
+def outputs_of(model: keras.Model, logits: bool | Iterable[str], inventory: Inventory) -> list[ModelOutput]:
     """`logits` says which outputs are to give logits: all, none, or those named."""
-    found = routes(model, survey.opened) if has_graph(model) else _routes_in_code(model, survey)
+    found = steps_by_output(model, inventory.opened) if has_graph(model) else _steps_in_code(model, inventory)
     names = [name for name, _ in found]
     if isinstance(logits, Iterable):
         chosen = [logits] if isinstance(logits, str) else list(logits)
@@ -42,52 +47,60 @@ def ends_of(model: keras.Model, logits: bool | Iterable[str], survey: Survey) ->
         chosen = names if logits else []
     if not set(chosen) <= set(names):
         raise ValueError(f"Expected `logits` to be True, False or some of the outputs {names}; got {chosen}.")
-    ends = []
-    for name, route in found:
-        last = _last_but(route, keras.layers.Identity)
-        squash = last if name in chosen and _squashes(last) else None
-        in_code = name in chosen and is_block(last) and _gives_probabilities(last, survey)
-        ends.append(End(name, route, _last_but(route, ELEMENTWISE), squash, in_code))
-    for end in ends:
-        for other in ends:
-            if end.squash is not None and end.squash in other.route and end.squash is not other.squash:
-                raise ValueError(
-                    f"Expected the probabilities of the output {end.name!r} to be used nowhere else, so that "
-                    f"it can give logits; {other.name!r} depends on them. Make its logits an output of the "
-                    "model, or leave it out of `logits`."
-                )
-    return ends
+    outputs = []
+    for name, steps in found:
+        last = _last_but(steps, keras.layers.Identity)
+        activation_layer = last if name in chosen and _ends_in_probabilities(last) else None
+        in_code = name in chosen and is_block(last) and _gives_probabilities(last, inventory)
+        outputs.append(ModelOutput(name, steps, _last_but(steps, ELEMENTWISE), activation_layer, in_code))
+    _require_unused_probabilities(outputs)
+    return outputs
 
 
-def _routes_in_code(model: keras.Model, survey: Survey) -> list[tuple[str, list[keras.Operation]]]:
-    """`routes` for a subclassed model. Only the order of its calls is known, not what each output reads.
+def _require_unused_probabilities(outputs: list[ModelOutput]) -> None:
+    for output, other in itertools.permutations(outputs, 2):
+        removed = output.activation_layer
+        if removed is not None and removed in other.steps and removed is not other.activation_layer:
+            raise ValueError(
+                f"Expected the probabilities of the output {output.name!r} to be used nowhere else, so that "
+                f"it can give logits; {other.name!r} depends on them. Make its logits an output of the "
+                "model, or leave it out of `logits`."
+            )
 
-    So a layer that gives one output is left off the others' routes. If they do read it, the trial shows it.
+
+def _steps_in_code(model: keras.Model, inventory: Inventory) -> list[tuple[str, list[keras.Operation]]]:
+    """`steps_by_output` for a subclassed model. The order of calls is known, but not what an output reads.
+
+    So a layer that gives one output is left off the others' steps. If they do read it, the dry run shows it.
     """
-    outputs = survey.trial(model).outputs
-    found = [survey.opened(model, place) for place in range(len(keras.tree.flatten(outputs)))]
-    lasts = [route[-1] for route in found]
+    outputs = inventory.dry_run(model).outputs
+    found = [inventory.opened(model, place) for place in range(len(keras.tree.flatten(outputs)))]
+    lasts = [steps[-1] for steps in found]
     is_keyed = isinstance(outputs, Mapping)
     names = [path[0] for path, _ in keras.tree.flatten_with_path(outputs)] if is_keyed else None
     return [
-        (name, [step for step in route[:-1] if step not in lasts] + route[-1:])
-        for name, route in zip(names or [last.name for last in lasts], found, strict=True)
+        (name, [step for step in steps[:-1] if step not in lasts] + steps[-1:])
+        for name, steps in zip(names or [last.name for last in lasts], found, strict=True)
     ]
 
 
-def _gives_probabilities(block: keras.Layer, survey: Survey) -> bool:
+def _gives_probabilities(block: keras.Layer, inventory: Inventory) -> bool:
     try:
-        outputs = [np.asarray(one, np.float32) for one in keras.tree.flatten(survey.trial(block).outputs)]
-    except NotReached:
+        outputs = [
+            np.asarray(one, np.float32) for one in keras.tree.flatten(inventory.dry_run(block).outputs)
+        ]
+    except NotConvertible:
         return False
     return any(one.ndim > 1 and one.min() >= 0 and np.allclose(one.sum(-1), 1, atol=1e-2) for one in outputs)
 
 
-def _squashes(step: keras.Operation | None) -> bool:
+def _ends_in_probabilities(step: keras.Operation | None) -> bool:
     """A recurrent layer's activation is inside its loop, where it cannot be taken away."""
-    ends_in_one = getattr(step, "activation", None) in _SQUASHES and not isinstance(step, keras.layers.RNN)
-    return ends_in_one or isinstance(step, keras.layers.Softmax)
+    if isinstance(step, keras.layers.RNN):
+        return False
+    activation = getattr(step, "activation", None)
+    return activation in _PROBABILITY_ACTIVATIONS or isinstance(step, keras.layers.Softmax)
 
 
-def _last_but(route: list[keras.Operation], kinds: type | tuple[type, ...]) -> keras.Operation | None:
-    return next((step for step in reversed(route) if not isinstance(step, kinds)), None)
+def _last_but(steps: list[keras.Operation], kinds: type | tuple[type, ...]) -> keras.Operation | None:
+    return next((step for step in reversed(steps) if not isinstance(step, kinds)), None)

@@ -1,4 +1,4 @@
-"""Makes a method's form of a stock layer, with the same arguments and not yet built."""
+"""Makes a method's replacement for a built-in layer, with the same arguments and not yet built."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +41,7 @@ _RNN_OPTIONS = (
 )
 
 
-def method_form(layer: keras.Layer, factory: LayerFactory, **changes: Any) -> keras.Layer | None:
+def replacement_for(layer: keras.Layer, factory: LayerFactory, **changes: Any) -> keras.Layer | None:
     """The factory's layer in place of one with kernels; None if it has none."""
 
     def new_cell(cell: keras.Layer) -> keras.Layer | None:
@@ -67,7 +67,7 @@ def method_form(layer: keras.Layer, factory: LayerFactory, **changes: Any) -> ke
 
 
 def dropout_left_on(layer: keras.Layer) -> keras.Layer | None:
-    """A dropout or recurrent layer that drops in inference too; None if its cell is of no stock kind."""
+    """A dropout or recurrent layer that drops in inference too; None if its cell is of no built-in kind."""
     if not isinstance(layer, keras.layers.Dropout):
         return _with_cells(layer, _dropout_cell)
     shape = (

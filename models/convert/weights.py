@@ -62,7 +62,7 @@ def _start_factors(layer: Factored, factors: keras.Variable, inputs: int, spread
 
 
 def adopt_weights(old: keras.Layer, new: keras.Layer, *, factor_spread: float) -> None:
-    """`copy_trained_weights` for each kernel of the stock layer `old`, of which `new` is a method's form."""
+    """`copy_trained_weights` for each kernel of the Keras layer `old`, which `new` replaces."""
 
     def copy(part: keras.Layer, kernel: keras.Variable, bias: keras.Variable | None) -> None:
         values = None if bias is None else np.asarray(bias)

@@ -10,9 +10,9 @@ from bayesian_layers._config import register
 
 @register
 class FusedBatchNormalization(keras.layers.BatchNormalization):
-    """Has the arguments, weights and results of the stock layer, and trains faster on images.
+    """Has the arguments, weights and results of Keras's layer, and trains faster on images.
 
-    It falls back on the stock layer in inference and wherever the kernel does not apply. In particular,
+    It falls back on Keras's layer in inference and wherever the kernel does not apply. In particular,
     the kernel cannot pool the rows of several replicas.
     """
 

@@ -159,3 +159,31 @@ def test_without_the_network_one_line_says_where_to_put_the_files(hub, monkeypat
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ValueError, match=r"^Cannot load the backbone 'nobody/nothing'.* in a folder.*\.$"):
         bl.models.Backbone.load("nobody/nothing")
+
+
+def test_max_length_is_held_to_the_encoders_positions(hub, tiny_distilbert, tmp_path):
+    tokenizer = hub.tokenizers.DistilBertTokenizer.from_preset(tiny_distilbert)
+    encoder = hub.models.DistilBertBackbone(tokenizer.vocabulary_size(), 1, 2, 8, 16, max_sequence_length=6)
+    for part in encoder, tokenizer:
+        part.save_to_preset(tmp_path / "short")
+    with pytest.raises(ValueError, match=r"^Expected max_length of at most 6, .* got 7"):
+        bl.models.Backbone.load(tmp_path / "short", max_length=7)
+    long, cut = bl.models.Backbone.load(tmp_path / "short").features(["a b c d e f g h", "a b c d"])
+    np.testing.assert_allclose(long, cut, atol=1e-6)
+
+
+@pytest.mark.parametrize("preset", ["tiny_vit", "tiny_distilbert"])
+def test_the_default_compile_trains_and_predicts_where_there_is_a_gpu(preset, request, monkeypatch):
+    """Keras turns XLA on by default if a GPU is listed, and XLA can neither resize these nor read text."""
+    images = np.random.default_rng(0).uniform(0, 255, (4, 11, 13, 3)).astype("float32")
+    x = images if preset == "tiny_vit" else np.array(["a cat", "a dog"] * 2, object)
+    model = bl.BayesianModel(bl.models.pretrained(request.getfixturevalue(preset), 2), "categorical")
+    devices = [*tf.config.list_physical_devices(), tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.config, "list_physical_devices", lambda kind=None: devices)
+        without_backbone = bl.BayesianModel(plain(2), "categorical")
+        without_backbone.compile("adam")
+        model.compile("adam")
+    assert without_backbone.jit_compile and not model.jit_compile
+    assert np.isfinite(model.fit(x, np.arange(4) % 2, verbose=0).history["loss"]).all()
+    np.testing.assert_allclose(model.predict(x, verbose=0)["mean"].sum(1), 1, rtol=1e-5)

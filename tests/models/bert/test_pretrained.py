@@ -123,5 +123,5 @@ def test_missing_and_broken_files_are_named(folder):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match=r"pip install '\.\[bert\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'bayesian-layers\[bert\]'"):
         locate(TINY)
