@@ -9,7 +9,6 @@ import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-from tensorflow.python.util import tf_stack
 
 # The tests compile many programs and run each a few times, so LLVM need not optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -28,23 +27,9 @@ settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
-# Most tests trace a graph and run it a few times, so a good part of their time goes to optimising it and to
-# preparing its tracebacks. They skip both. Subprocesses and the tests below keep the defaults, and so run
-# each kind of layer, likelihood and stored method, the export and the command as a user does.
-WITH_DEFAULTS = (
-    "export/test_saved_model.py",
-    "layers/test_layer_contract.py::test_a_draw_is_the_same_function",
-    "layers/test_layer_contract.py::test_trains_in_sequential",
-    "model/test_model.py::test_bad_input",
-    "model/test_model.py::test_what_comes_before",  # A cut graph's unused operations must be optimised away.
-    "export/test_device_contract.py::test_recurrent_layers",  # Likewise.
-    "formats/test_formats.py",
-    "hub/",
-    "likelihoods/test_training.py",
-    "runner/test_command.py",
-    "runner/test_strategies.py::test_two_worker_processes",
-)
-EXTRACT_STACK, ONE_STACK = tf_stack.extract_stack, tf_stack.extract_stack()
+# Filtering tracebacks slows tracing, and changes only the text of errors. It is left on, as a user has it,
+# for the tests that read that text closely.
+FILTERED_TRACEBACKS = ("test_bad_input", "test_command.py", "tests/export/", "tests/hub/")
 
 
 def pytest_collection_modifyitems(items):
@@ -60,24 +45,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--no-shortcuts",
-        action="store_true",
-        help="run every test with graph optimisation and full tracebacks",
-    )
-
-
-def take_shortcuts(taken):
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": taken})
-    tf_stack.extract_stack = (lambda stacklevel=1: ONE_STACK) if taken else EXTRACT_STACK
-    for config in tf.debugging, keras.config:
-        (config.disable_traceback_filtering if taken else config.enable_traceback_filtering)()
-
-
 def pytest_runtest_setup(item):
-    keeps_defaults = any(part in item.nodeid for part in WITH_DEFAULTS)
-    take_shortcuts(not (keeps_defaults or item.config.getoption("--no-shortcuts")))
+    filters = any(part in item.nodeid for part in FILTERED_TRACEBACKS)
+    for config in tf.debugging, keras.config:
+        (config.enable_traceback_filtering if filters else config.disable_traceback_filtering)()
     gc.collect()
     gc.freeze()  # Exempts what earlier tests left from garbage collection, which Keras runs often.
 
