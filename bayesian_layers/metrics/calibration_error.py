@@ -7,15 +7,17 @@ import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._config import register
-from bayesian_layers.metrics.classes import ClassMetric
+from bayesian_layers.metrics.classes import Classes, ClassMetric
 from bayesian_layers.metrics.ranking import RANK_CELLS, rank_cell
 from bayesian_layers.metrics.streaming import Tally
 
 
 def bin_of(probability: tf.Tensor, num_bins: int) -> tf.Tensor:
     """The index of the equal-width bin (lo, hi] that holds each probability; 0 is in the first."""
-    edges = tf.constant(np.arange(1, num_bins) / num_bins, probability.dtype)
-    return tf.reduce_sum(tf.cast(probability[..., None] > edges, tf.int32), -1)
+    edges = tf.constant(np.arange(num_bins + 1) / num_bins, probability.dtype)
+    nearest = tf.clip_by_value(tf.cast(probability * num_bins + 0.5, tf.int32), 0, num_bins)
+    is_below = probability <= tf.gather(edges, nearest)
+    return tf.clip_by_value(nearest - tf.cast(is_below, tf.int32), 0, num_bins - 1)
 
 
 class BinnedError(ClassMetric):
@@ -30,12 +32,13 @@ class BinnedError(ClassMetric):
     def _cells(self) -> int:
         return self.num_bins
 
-    def _cell(self, confidence: tf.Tensor) -> tf.Tensor:
-        return bin_of(confidence, self.num_bins)
+    def _cell(self, classes: Classes) -> tf.Tensor:
+        return bin_of(tf.reduce_max(classes.probabilities, -1), self.num_bins)
 
     def tally(self, y_true: Any, y_pred: Any) -> Tally:
-        confidence, correct = self.classes(y_true, y_pred).top()
-        return Tally.of(correct - confidence, cell=self._cell(confidence))
+        classes = self.classes(y_true, y_pred)
+        confidence, correct = classes.top()
+        return Tally.of(correct - confidence, cell=self._cell(classes))
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         return super().summarise(mass, tf.abs(total))
@@ -91,8 +94,8 @@ class AdaptiveCalibrationError(BinnedError):
     def _cells(self) -> int:
         return RANK_CELLS
 
-    def _cell(self, confidence: tf.Tensor) -> tf.Tensor:
-        return rank_cell(1 - confidence)
+    def _cell(self, classes: Classes) -> tf.Tensor:
+        return rank_cell(classes.doubt())
 
     def summarise(self, mass: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         before, rows = tf.cumsum(mass, -1, exclusive=True), tf.reduce_sum(mass, -1, keepdims=True)
@@ -132,7 +135,7 @@ class ClasswiseCalibrationError(BinnedError):
         labels, probabilities, _ = self.classes(y_true, y_pred)
         if labels.shape[-1] != self.num_classes:
             raise ValueError(f"Expected num_classes={self.num_classes} classes; got {labels.shape[-1]}.")
-        cell = tf.range(self.num_classes) * self.num_bins + self._cell(probabilities)
+        cell = tf.range(self.num_classes) * self.num_bins + bin_of(probabilities, self.num_bins)
         return Tally.of(labels - probabilities, cell=cell)
 
     def get_config(self) -> dict[str, Any]:

@@ -22,6 +22,12 @@ class Classes(NamedTuple):
         chosen = tf.one_hot(tf.argmax(self.probabilities, -1), self.labels.shape[-1], dtype=self.labels.dtype)
         return tf.reduce_sum(chosen * self.probabilities, -1), tf.reduce_sum(chosen * self.labels, -1)
 
+    def doubt(self) -> tf.Tensor:
+        """1 less the largest probability. Where that would round to 0, it is the sum of the others."""
+        largest = tf.reduce_max(self.probabilities, -1)
+        others = tf.reduce_sum(self.probabilities * tf.cast(self.probabilities < 0.5, largest.dtype), -1)
+        return tf.where(largest > 1 - 1e-5, others, 1 - largest)
+
 
 class ClassMetric(StreamingMetric):
     """The base of the metrics for classes, which all take these inputs and arguments.
@@ -30,13 +36,17 @@ class ClassMetric(StreamingMetric):
     positive class of two. Inside a `BayesianModel` it is the average over draws. `y_true` holds class numbers
     (`[rows, ...]` or `[rows, ..., 1]`), one-hot vectors or probabilities.
 
-    A label out of range, or an invalid probability, raises an error in eager code. In a compiled step, where
-    XLA drops assertions, it makes the metric NaN.
+    A label out of range, or an invalid probability, raises an error.
 
     Args:
         from_logits: whether `y_pred` holds logits. It has no effect inside a `BayesianModel`.
         **kwargs: `name` and `dtype`, as for any Keras metric.
     """
+
+    expects = (
+        "probabilities, and labels among their classes. If the model returns logits, pass from_logits=True "
+        "to the metric"
+    )
 
     def __init__(self, *, from_logits: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -57,8 +67,10 @@ def read_classes(metric: StreamingMetric, y_true: Any, y_pred: Any, *, from_logi
         binary = scores.shape.rank == 1 or scores.shape[-1] == 1
         if binary:
             positive = scores[:, None] if scores.shape.rank == 1 else scores
-            negative = tf.zeros_like(positive) if from_logits else 1 - positive
-            scores = tf.stack([negative, positive], -1)
+            if from_logits:  # The larger logit is 0, since a softmax cannot take +inf.
+                scores = tf.minimum(tf.stack([-positive, positive], -1), 0)
+            else:
+                scores = tf.stack([1 - positive, positive], -1)
     elif predictive.class_probabilities is None:
         raise ValueError(
             f"{type(metric).__name__} needs class probabilities, but the model is a regression. "
@@ -73,14 +85,18 @@ def read_classes(metric: StreamingMetric, y_true: Any, y_pred: Any, *, from_logi
     labels = _label_distribution(as_float(y_true, metric.dtype), scores, binary)
     if from_logits and predictive is None:
         return Classes(labels, tf.nn.softmax(scores), tf.nn.log_softmax(scores))
-    scores = _checked(
-        scores,
-        tf.reduce_all(scores >= -1e-6, -1) & (tf.reduce_sum(scores, -1) <= 1 + _SLACK),
-        "Expected class probabilities, between 0 and 1 and summing to 1 at most (logits need "
-        "from_logits=True; independent labels need a last axis of 1)",
+    scores = checked_probabilities(
+        scores, "logits need from_logits=True; independent labels need a last axis of 1"
     )
     tiny = np.finfo(np.float32).tiny
     return Classes(labels, scores, tf.math.log(tf.where(scores < tiny, tf.cast(tiny, metric.dtype), scores)))
+
+
+def checked_probabilities(scores: tf.Tensor, advice: str) -> tf.Tensor:
+    """`scores`, `[..., classes]`, if they are probabilities. In a graph, NaN where they are not."""
+    valid = tf.reduce_all(scores >= -1e-6, -1) & (tf.reduce_sum(scores, -1) <= 1 + _SLACK)
+    message = f"Expected class probabilities, between 0 and 1 and summing to 1 at most ({advice})"
+    return _checked(scores, valid, message)
 
 
 def _without_ignored(y: tf.Tensor, observed: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

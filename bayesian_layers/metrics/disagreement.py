@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers.metrics.classes import read_classes
+from bayesian_layers.metrics.classes import checked_probabilities, read_classes
 from bayesian_layers.metrics.streaming import StreamingMetric, Tally, as_float, predictive_of
 
 
@@ -15,6 +15,8 @@ class _PairwiseMetric(StreamingMetric):
 
     `y_pred` is a `Predictive`, whose draws are the members, or probabilities `[rows, members, classes]`.
     """
+
+    expects = "each member's probabilities. If the model returns logits, apply a softmax"
 
     def over_pairs(self, probabilities: tf.Tensor) -> tf.Tensor:
         """The sum over ordered pairs: `[rows, members, ..., classes]` to `[rows, ...]`."""
@@ -33,8 +35,10 @@ class _PairwiseMetric(StreamingMetric):
                 f"Expected each member's probabilities, [rows, members, classes]; got {probabilities.shape}. "
                 "Compile the metric into a BayesianModel, or pass `model.predictive(x)` as y_pred."
             )
-        members = probabilities.shape[1]
-        return Tally.of(self.over_pairs(probabilities) / max(members * (members - 1), 1))
+        if predictive is None:
+            probabilities = checked_probabilities(probabilities, "logits need a softmax")
+        members, keeps_nan = probabilities.shape[1], 0 * tf.reduce_sum(probabilities, [1, -1])
+        return Tally.of(self.over_pairs(probabilities) / max(members * (members - 1), 1) + keeps_nan)
 
 
 @register
@@ -78,7 +82,7 @@ class NormalizedDisagreement(Disagreement):
 class PairwiseDivergence(_PairwiseMetric):
     """An ensemble's diversity: the mean KL(p_i ‖ p_j) over all ordered pairs of members, in nats.
 
-    The inputs are those of `Disagreement`.
+    A probability of 0 counts as float32's smallest. The inputs are those of `Disagreement`.
 
     Args:
         name: the metric's name in the logs.

@@ -51,8 +51,8 @@ class ContinuousRankedProbabilityScore(RegressionMetric):
     """The CRPS, which extends the absolute error to a predicted distribution. Lower is better.
 
     CRPS = E|Y - y| - E|Y - Y'| / 2, in the target's units (Gneiting and Raftery, 2007). It is exact for
-    Normal likelihoods. For others it is integrated numerically to about 0.1%, which costs a few hundred
-    evaluations of the CDF. The inputs and arguments are those of `RegressionMetric`.
+    Normal likelihoods and their mixtures. For others it is integrated numerically to about 0.1%, which costs
+    a few hundred evaluations of the CDF. The inputs and arguments are those of `RegressionMetric`.
     """
 
     def entries(self, y: tf.Tensor, predictive: Predictive) -> tf.Tensor:

@@ -26,8 +26,8 @@ class RiskCoverageArea(ClassMetric):
     def tally(self, y_true: Any, y_pred: Any) -> Tally:
         predictive = predictive_of(y_pred)
         if predictive is None or predictive.likelihood.is_classification:
-            confidence, correct = self.classes(y_true, y_pred).top()
-            return Tally.of(1 - correct, cell=rank_cell(1 - confidence))
+            classes = self.classes(y_true, y_pred)
+            return Tally.of(1 - classes.top()[1], cell=rank_cell(classes.doubt()))
         y = predictive.likelihood.targets(as_float(y_true, tf.float32), predictive.mean.shape)
         loss = tf.cast(tf.square(y - predictive.mean), self.dtype)
         return Tally.of(loss, cell=rank_cell(tf.sqrt(predictive.variance)))

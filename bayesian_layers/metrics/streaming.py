@@ -7,7 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.private import is_under_xla
 from bayesian_layers._inputs.weights import as_weight, product
+from bayesian_layers.metrics.sums import add_compensated, sums_by_cell
 from bayesian_layers.predictive import Predictive
 
 
@@ -43,11 +45,15 @@ class StreamingMetric(keras.metrics.Metric):
 
     takes_predictive = True  # Asks `BayesianModel` for its whole `Predictive` as `y_pred`, not the mean.
     cells = 1  # The table's rows. A subclass sets it before it calls this constructor.
+    expects = "valid targets and predictions"  # For the error that a compiled step cannot raise itself.
 
     def __init__(self, *, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name=name or self.default_name(), dtype=dtype)
         self.mass = self.add_variable((self.cells,), "zeros", dtype=self.dtype, name="mass")
         self.total = self.add_variable((self.cells,), "zeros", dtype=self.dtype, name="total")
+        self._mass_remainder = self.add_variable((self.cells,), "zeros", dtype=self.dtype)
+        self._total_remainder = self.add_variable((self.cells,), "zeros", dtype=self.dtype)
+        self._invalid_batches = self.add_variable((), "zeros", dtype=self.dtype)
 
     @classmethod
     def default_name(cls) -> str:
@@ -72,13 +78,33 @@ class StreamingMetric(keras.metrics.Metric):
             tally.cell, *(tf.math.multiply_no_nan(part, weight) for part in tally[1:])
         )  # Of padding.
 
+    @tf.autograph.experimental.do_not_convert
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         tally = self.weighted_tally(y_true, y_pred, sample_weight)
-        cell = tf.reshape(tf.clip_by_value(tally.cell, 0, self.cells - 1), [-1])
-        for variable, addend in ((self.mass, tally.mass), (self.total, tally.value)):
-            variable.assign_add(tf.math.unsorted_segment_sum(tf.reshape(addend, [-1]), cell, self.cells))
+        cell = tf.clip_by_value(tally.cell, 0, self.cells - 1)
+        mass, total = (sums_by_cell(part, cell, self.cells) for part in (tally.mass, tally.value))
+        if predictive_of(y_pred) is None and not tf.executing_eagerly():
+            self._check_batch(as_float(y_pred, self.dtype), mass + total)
+        add_compensated(self.mass, self._mass_remainder, mass)
+        add_compensated(self.total, self._total_remainder, total)
 
+    def _check_batch(self, predictions: tf.Tensor, sums: tf.Tensor) -> None:
+        """In a graph, invalid input becomes NaN. So does the output of a diverged network, which is no error.
+
+        XLA drops assertions, so there the batch is counted, and `result` raises once it is read outside.
+        """
+        is_invalid = tf.reduce_any(tf.math.is_nan(sums)) & tf.reduce_all(predictions < np.inf)
+        self._invalid_batches.assign_add(tf.cast(is_invalid, self.dtype))
+        if not is_under_xla():
+            tf.debugging.Assert(~is_invalid, [self._invalid_input_message()])
+
+    def _invalid_input_message(self) -> str:
+        return f"{type(self).__name__} received a batch that it cannot score. Expected {self.expects}."
+
+    @tf.autograph.experimental.do_not_convert
     def result(self) -> tf.Tensor:
+        if tf.executing_eagerly() and tf.convert_to_tensor(self._invalid_batches) > 0:
+            raise ValueError(self._invalid_input_message())
         return self.summarise(tf.convert_to_tensor(self.mass), tf.convert_to_tensor(self.total))
 
 

@@ -164,7 +164,7 @@ def test_cross_entropy_against_human_votes(shared_data):
         ([0], [[np.nan, 0.5]], "got .*nan"),
     ],
 )
-def test_bad_values_raise_eagerly_and_give_nan_when_compiled(y, p, message):
+def test_bad_values_raise_eagerly_and_are_nan_inside_xla(y, p, message):
     with pytest.raises(ValueError, match=message):
         metrics.ExpectedCalibrationError()(y, p)
     chosen = metrics.ExpectedCalibrationError(), metrics.MaximumCalibrationError(), metrics.BrierScore()
