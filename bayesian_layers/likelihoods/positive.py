@@ -8,12 +8,14 @@ import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods import distributions
 from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric, positive
 from bayesian_layers.likelihoods.support import COUNTS, POSITIVE
 
 MAX_LOG = 30.0  # Its square's exponential still fits in float32.
-MIN_SPREAD = 3e-3  # Of the deviation over the mean. Below it, float32's log-gamma is too coarse.
+MIN_SPREAD = 3e-3  # In the network's units. Without it, a spread could narrow for ever on a repeated value.
+_NO_SPREAD = 1e-6  # A deviation this far below the mean is near float32's rounding.
 
 
 class _Positive(Numeric):
@@ -30,7 +32,7 @@ class _Positive(Numeric):
 
     def with_moments(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         """The parameters that come closest to this mean and variance."""
-        return tf.stack([mean, tf.maximum(tf.sqrt(variance) / mean, MIN_SPREAD)], -1)
+        return tf.stack([mean, tf.maximum(tf.sqrt(variance) / mean, _NO_SPREAD)], -1)
 
     def widened(self, factor: float) -> tuple[Likelihood, Any]:
         """The draws' means are stretched on a log scale, where they stay above zero."""
@@ -60,17 +62,12 @@ class _Positive(Numeric):
 class _Counts(_Positive):
     support = COUNTS
 
-    def marginals(self, parameters: tf.Tensor) -> tfd.Distribution:
-        """In float64: in float32, the CDF of a count in the hundreds is already off by 0.001."""
-        return self.distribution(tf.cast(parameters, tf.float64))
-
 
 @LIKELIHOODS.register("poisson")
 class Poisson(_Counts):
     """For counts whose variance equals their mean. Its name is `"poisson"`.
 
     Most real counts vary more, and suit `NegativeBinomial`. The network outputs the logarithm of each rate.
-    Above rates of about 50,000, float32 rounding moves the NLL by more than 0.05.
 
     Args:
         target_scale: multiplies the rate. The targets' mean, which `scaled_to` sets, gives training a good
@@ -81,7 +78,7 @@ class Poisson(_Counts):
     per_target = 1
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
-        return tfd.Poisson(parameters[..., 0])
+        return distributions.Poisson(parameters[..., 0])
 
     def _wider_family(self) -> _Positive:
         with tf.init_scope():
@@ -102,9 +99,7 @@ class NegativeBinomial(_Counts):
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
-        mean, spread = tf.unstack(parameters, axis=-1)
-        logits = tf.math.log(mean) + 2 * tf.math.log(spread)
-        return tfd.NegativeBinomial(1 / tf.square(spread), logits, require_integer_total_count=False)
+        return distributions.NegativeBinomial(*tf.unstack(parameters, axis=-1))
 
     def with_moments(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         return super().with_moments(mean, tf.maximum(variance - mean, 1e-20))
@@ -124,8 +119,7 @@ class Gamma(_Positive):
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
-        mean, spread = tf.unstack(parameters, axis=-1)
-        return tfd.Gamma(1 / tf.square(spread), 1 / (tf.square(spread) * mean))
+        return distributions.Gamma(*tf.unstack(parameters, axis=-1))
 
 
 @LIKELIHOODS.register("log-normal")
@@ -142,10 +136,10 @@ class LogNormal(_Positive):
     """
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
-        return tfd.LogNormal(tf.math.log(parameters[..., 0]), parameters[..., 1])
+        return distributions.LogNormal(*tf.unstack(parameters, axis=-1))
 
     def with_moments(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-        square = tf.maximum(tf.math.log1p(variance / tf.square(mean)), MIN_SPREAD**2)
+        square = tf.maximum(tf.math.log1p(variance / tf.square(mean)), _NO_SPREAD**2)
         return tf.stack([mean * tf.exp(-square / 2), tf.sqrt(square)], -1)
 
     def scaling(self, y: np.ndarray) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods import distributions
 from bayesian_layers.likelihoods.numeric import RealValued, positive
 
 
@@ -37,7 +38,7 @@ class StudentT(RealValued):
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         loc, scale, df = tf.unstack(parameters, axis=-1)
-        return tfd.StudentT(df, loc, scale)
+        return distributions.StudentT(df, loc, scale)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "df": self.df}

@@ -41,12 +41,14 @@ class Support(NamedTuple):
 
     def cdf(self, distribution: tfd.Distribution, y: tf.Tensor) -> tf.Tensor:
         """P(Y ≤ y) for any y. TFP's own interpolates between whole numbers, and may be NaN outside."""
+        shape = tf.broadcast_static_shape(y.shape, distribution.batch_shape)  # Some of TFP's CDFs lose it.
         if self.is_real_line:
-            return distribution.cdf(y)
+            return tf.ensure_shape(distribution.cdf(y), shape)
         y = tf.floor(y) if self.discrete else y
         below, above = y < self.low if self.discrete else y <= self.low, y >= self.high
         found = distribution.cdf(tf.cast(tf.where(below | above, self.inside, y), distribution.dtype))
-        return tf.where(below, 0.0, tf.where(above, 1.0, tf.cast(found, tf.float32)))
+        found = tf.ensure_shape(tf.cast(found, tf.float32), shape)
+        return tf.where(below, 0.0, tf.where(above, 1.0, found))
 
     def quantile(
         self,
