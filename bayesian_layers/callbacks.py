@@ -21,8 +21,9 @@ class KLAnnealing(keras.callbacks.Callback):
     ```
 
     The weight follows the epoch number or the optimizer's step count, so a resumed run continues the ramp. It
-    is 1 again after `fit`. Each epoch's logs get `kl_weight`, `nll` and `kl` (KL / N, before the weight). For
-    a network outside a `BayesianModel`, `nll` is the rest of the loss, including other regularizers.
+    is 1 in validation, so that epochs can be compared, and after `fit`. Each epoch's logs get `kl_weight`,
+    `nll` and `kl` (KL / N, before the weight). For a network outside a `BayesianModel`, `nll` is the rest of
+    the loss, including other regularizers.
 
     Args:
         epochs: the length of the ramp in epochs.
@@ -35,7 +36,7 @@ class KLAnnealing(keras.callbacks.Callback):
             raise ValueError(f"Expected one of `epochs` and `steps`. Received: {epochs=}, {steps=}")
         require_count(epochs=epochs, steps=steps)
         self.epochs, self.steps = epochs or 0, steps or 0
-        self._weight = -1.0
+        self._weight = self._trained_weight = -1.0
 
     def _set(self, weight: float) -> None:
         if weight != self._weight:
@@ -56,10 +57,15 @@ class KLAnnealing(keras.callbacks.Callback):
         else:
             per_epoch = self.params.get("steps")
             progress = (self._epoch + ((batch + 1) / per_epoch if per_epoch else 1)) / self.epochs
-        self._set(min(progress, 1.0))
+        self._trained_weight = min(progress, 1.0)
+        self._set(self._trained_weight)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._layers = layers_of(self.model, VariationalLayer)
+        self._set(1.0)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs["kl_weight"] = self._weight
+        logs["kl_weight"] = self._trained_weight
         if "kl" not in logs:
             counters = [layer.row_counter for layer in self._layers]
             means = [counter.kl_sums.numpy() / max(counter.rows.numpy(), 1) for counter in counters]

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+from tensorflow_probability import bijectors as tfb
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._config import Configurable
+from bayesian_layers._inputs.origins import less_origin
 from bayesian_layers._inputs.weights import as_weight, product
 from bayesian_layers.likelihoods.base import Likelihood, sum_over_outputs
 
@@ -52,7 +55,8 @@ class Predictive:
     ```
 
     Every array is a tensor whose first axis is the rows, and `np.asarray` converts it. `len` counts the rows,
-    and a slice or an array of row numbers selects some.
+    and a slice or an array of row numbers selects some. They are float32. Where that cannot hold the target,
+    such as a Unix time, the mean, the draws and the quantiles are float64.
 
     Args:
         likelihood: the model's likelihood.
@@ -60,6 +64,9 @@ class Predictive:
         mask: the Keras mask of the network's output. It is False at padding, which `log_prob` and the metrics
             leave out.
     """
+
+    origin: Any = None  # If the target has one, the parameters describe the target less this.
+    stamp: Any = None  # The state of the model that made it, for a threshold that is fitted to it.
 
     def __init__(self, likelihood: Likelihood, parameters: Parameters, *, mask: Any = None) -> None:
         self.likelihood = likelihood
@@ -77,6 +84,7 @@ class Predictive:
         numbers = tf.range(len(self)).numpy()[rows].reshape(-1)
         chosen = self.with_parameters(self.parameters.map(lambda value: tf.gather(value, numbers)))
         chosen.mask = None if self.mask is None else tf.gather(self.mask, numbers)
+        chosen.stamp = self.stamp
         return chosen
 
     def with_parameters(self, parameters: Parameters) -> "Predictive":
@@ -89,23 +97,50 @@ class Predictive:
         for name in list(vars(other)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(other, name)
-        other.parameters = parameters
+        other.parameters, other.stamp = parameters, None
         return other
+
+    def with_origin(self, origin: Any) -> "Predictive":
+        """The predictive of origin + y, where this one's parameters describe y."""
+        if not np.any(origin) and self.origin is None:
+            return self
+        other = self.with_parameters(self.parameters)
+        other.origin, other.stamp = (origin if np.any(origin) else None), self.stamp
+        return other
+
+    def without_origin(self) -> "Predictive":
+        """The float32 predictive of the target less its origin. Errors and densities are the same."""
+        return self.with_origin(None)
+
+    def plus_origin(self, values: tf.Tensor) -> tf.Tensor:
+        """Values of `without_origin()`, in the target's units."""
+        return values if self.origin is None else tf.cast(values, tf.float64) + self.origin
+
+    def less_origin(self, y: Any) -> tf.Tensor:
+        """Targets for `without_origin()`."""
+        y = y.to_numpy() if hasattr(y, "to_numpy") else y
+        if self.origin is None:
+            return tf.convert_to_tensor(y)
+        return less_origin(y, self.origin)
 
     @cached_property
     def draws(self) -> tf.Tensor:
         """The mean under each draw, `[rows, draws, ...]`. A draw is the same function for every row."""
+        return self.plus_origin(self._draw_means)
+
+    @cached_property
+    def _draw_means(self) -> tf.Tensor:
         return self.likelihood.mean(self.parameters.draws)
 
     @cached_property
     def _component_means(self) -> tf.Tensor:
         marginals = self.parameters.marginals
-        return self.draws if marginals is None else self.likelihood.mean(marginals)
+        return self._draw_means if marginals is None else self.likelihood.mean(marginals)
 
     @cached_property
     def mean(self) -> tf.Tensor:
         """The prediction: the mean of y. For classes, the probability of each class."""
-        return tf.reduce_mean(self._component_means, 1)
+        return self.plus_origin(tf.reduce_mean(self._component_means, 1))
 
     @cached_property
     def variance(self) -> tf.Tensor:
@@ -140,7 +175,11 @@ class Predictive:
     @cached_property
     def distribution(self) -> tfd.Distribution:
         """The mixture as a TFP distribution. For the categorical likelihood it is over class numbers."""
-        return self.likelihood.mixture(self.parameters.components)
+        if self.origin is None:
+            return self.likelihood.mixture(self.parameters.components)
+        return tfb.Shift(self.origin)(
+            self.likelihood.mixture(tf.cast(self.parameters.components, tf.float64))
+        )
 
     def log_prob(self, y: Any, *, sample_weight: Any = None) -> tf.Tensor:
         """Returns log p(y | x, data) for each row, `[rows]`. Masked and ignored targets are left out.
@@ -149,8 +188,7 @@ class Predictive:
             y: the targets, in any form that `fit` takes.
             sample_weight: multiplies the result for each row, or for each position in a row.
         """
-        if not tf.is_tensor(y):
-            y = tf.convert_to_tensor(y.to_numpy() if hasattr(y, "to_numpy") else y)
+        y = self.less_origin(y)
         weight = product(None if sample_weight is None else as_weight(sample_weight), self.mask)
         if tf.executing_eagerly():
             self.likelihood.check_targets(y, self.mean.shape, weight)
@@ -203,7 +241,7 @@ class Predictive:
         Args:
             y: the values at which to evaluate it, one for each target.
         """
-        return self._cdf_function()(self.likelihood.targets(tf.convert_to_tensor(y), self.mean.shape))
+        return self._cdf_function()(self.likelihood.targets(self.less_origin(y), self.mean.shape))
 
     def _cdf_function(self) -> Callable[[tf.Tensor], tf.Tensor]:
         marginals = self.likelihood.marginals(self.parameters.components)
@@ -219,6 +257,8 @@ class Predictive:
             raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
         if not 0 < probability < 1:
             raise ValueError(f"Expected a probability between 0 and 1. Received: {probability!r}")
+        if self.origin is not None:
+            return self.plus_origin(self.without_origin().quantile(probability))
 
         # Cantelli's inequality brackets the quantile of any distribution with this mean and variance.
         odds, deviation = (probability / (1 - probability)) ** 0.5, tf.sqrt(self.variance)
@@ -259,18 +299,29 @@ class Stage(Configurable):
     A stage is a registered dataclass of plain values, so that it is saved with the model. Its methods use
     only TensorFlow operations, so that it is exported too.
 
+    A stage holds for the model as it was when the stage was fitted, or else attached. Once what it
+    `depends_on` has changed, the model refuses to predict with it.
+
     Args:
         output: for a model with several outputs, the name of the one that the stage is for.
     """
 
     output: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
     reads_features: ClassVar[bool] = False  # `outputs_for` then gets each network's features as `inputs`.
+    depends_on: ClassVar[tuple[str, ...]] = ("weights",)  # Fields of `model.stamps.Stamp`.
+    fitted_by: ClassVar[str] = "the function that made it"
+    stamp = None  # The state of the model that it was fitted to; None if it was made by hand.
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether it changes the predictive, and so bears on more than `predict` and the exports."""
+        return type(self).adjust is not Stage.adjust
 
     def get_config(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_config().items() if k != "output" or v is not None}
 
     def adjust(self, predictive: Predictive) -> Predictive:
-        """Changes the predictive, as recalibration does."""
+        """Changes the predictive, as recalibration does. It is given the predictive `without_origin`."""
         return predictive
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
@@ -291,3 +342,5 @@ class Stage(Configurable):
 
 class Threshold(Stage):
     """A threshold fitted to the model's current predictions. Recalibrating the model removes it."""
+
+    depends_on = ("weights", "noise", "recalibration", "draws")

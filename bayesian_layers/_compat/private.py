@@ -120,11 +120,6 @@ def computed_once(values: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(values)[0]
 
 
-def is_squashed(outputs: tf.Tensor) -> bool:
-    """Whether `outputs` came straight from a Keras softmax or sigmoid."""
-    return hasattr(outputs, "_keras_logits")
-
-
 class LossPart(keras.metrics.Mean):
     """Tracks one term of the loss for the logs."""
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.keras_calls import is_exporting
 from bayesian_layers._compat.private import computed_once, is_under_xla
 from bayesian_layers._compat.replicas import only_cpus
 from bayesian_layers._draws.context import CallContext
@@ -60,9 +61,9 @@ class FreshNoise(Noise):
         if not _hashes_faster():
             return tf.random.stateless_uniform(shape, self.seed())
         first, second = tf.unstack(tf.bitcast(self.seed(), tf.uint32))
-        key = _scramble(first + _scramble(second))
+        key = scrambled(first + scrambled(second))
         places = _positions(tf.reduce_prod(tf.convert_to_tensor(shape, tf.int32)))
-        bits = _scramble(_scramble(tf.bitwise.bitwise_xor(places, key)) + _scramble(key + first))
+        bits = scrambled(scrambled(tf.bitwise.bitwise_xor(places, key)) + scrambled(key + first))
         return tf.reshape(_open_unit_interval(bits), shape)
 
     def normal(self, shape: Any) -> tf.Tensor:
@@ -117,19 +118,19 @@ class DrawNoise(Noise):
     def uniform_by_position(self, shape: Any) -> tf.Tensor:
         bits = self._bits([])
         for size in shape:
-            bits = _scramble(tf.bitwise.bitwise_xor(bits[..., None], _scramble(_positions(size))))
+            bits = scrambled(tf.bitwise.bitwise_xor(bits[..., None], scrambled(_positions(size))))
         return _open_unit_interval(bits)
 
 
 def uniform_of_rows(x: Any, seed: int) -> tf.Tensor:
     """One uniform number for each row, from its bits and the seed. Zeros at its end change nothing."""
-    key = _scramble(tf.constant(seed % 2**32, tf.uint32) + 1)
+    key = scrambled(tf.constant(seed % 2**32, tf.uint32) + 1)
     for part in tf.nest.flatten(x):
         numbers = tf.strings.to_hash_bucket_fast(part, 2**24) if part.dtype == tf.string else part
         size = tf.reduce_prod(tf.shape(part)[1:])
         bits = tf.bitcast(tf.reshape(tf.cast(numbers, tf.float32), [tf.shape(part)[0], size]), tf.uint32)
-        terms = _scramble(bits * (2 * _positions(size) + 1))
-        key = _scramble(key + tf.bitcast(tf.reduce_sum(tf.bitcast(terms, tf.int32), 1), tf.uint32))
+        terms = scrambled(bits * (2 * _positions(size) + 1))
+        key = scrambled(key + tf.bitcast(tf.reduce_sum(tf.bitcast(terms, tf.int32), 1), tf.uint32))
     return _open_unit_interval(key)
 
 
@@ -137,7 +138,7 @@ def _positions(size: Any) -> tf.Tensor:
     return tf.bitcast(tf.range(1, size + 1), tf.uint32)
 
 
-def _scramble(bits: tf.Tensor) -> tf.Tensor:
+def scrambled(bits: tf.Tensor) -> tf.Tensor:
     """The finaliser of MurmurHash3: each input bit flips each output bit half of the time."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, tf.constant(shift, tf.uint32)))
@@ -160,6 +161,32 @@ class NoNoise(Noise):
 
     def normal(self, shape: Any) -> tf.Tensor:
         return tf.zeros(shape)
+
+
+def dropped(
+    inputs: tf.Tensor, rate: float, mask_shape: Sequence[int | None] | None, noise: Noise
+) -> tf.Tensor:
+    """Dropout. In `mask_shape`, as in Keras's `noise_shape`, None is the inputs' own size."""
+    if rate == 0 or isinstance(noise, NoNoise):
+        return inputs
+    sizes = list(keras.ops.shape(inputs))
+    given = (
+        [None] * len(sizes) if mask_shape is None else [1] * (len(sizes) - len(mask_shape)) + [*mask_shape]
+    )
+    shape = [size if wanted is None else wanted for size, wanted in zip(sizes, given, strict=True)]
+    kept = noise.uniform_by_position(shape[1:] if noise.shared_by_rows else shape) >= rate
+    outputs = inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - rate)))
+    outputs.set_shape(inputs.shape)
+    return outputs
+
+
+def require_no_export(layer: keras.Layer, does: str) -> None:
+    """Refuses Keras's own export of a layer that is making a single draw."""
+    if is_exporting():
+        raise ValueError(
+            f"Keras's own export would serve a single draw: layer '{layer.name}' {does}. To serve the mean "
+            "and the variance over draws, write `bl.BayesianModel(network).export(path)`."
+        )
 
 
 class GaussianOutput(NamedTuple):

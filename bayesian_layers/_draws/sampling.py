@@ -12,6 +12,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import layers_of, undoing_failed_build
 from bayesian_layers._draws.hoisting import LOOP, DrawGraph, Runner, Tensors
 from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.stock_layers import as_in_model
 from bayesian_layers._inputs.empty import on_any_rows
 
 REUSE_BYTES = 192 * 2**20  # Making them takes as much again, for a moment.
@@ -40,7 +41,7 @@ def trial_draw(network: keras.Layer, x: Any) -> tuple[Any, Draw]:
     with Draw(tf.constant(0), tf.constant(0), trial=True).active() as draw, undoing_failed_build(network):
         if not all(layer.built for layer in layers_of(network, keras.Layer)):
             network(tf.nest.map_structure(lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype.name), x))
-        with keras.StatelessScope():
+        with keras.StatelessScope(), as_in_model(network):
             return network(doubled(x), training=False), draw
 
 
@@ -69,6 +70,7 @@ class Draws:
     Args:
         first: the first network's place in its ensemble, on which its noise depends.
         noise_free: turns every layer's noise off, which leaves one draw for each member.
+        dropout: leaves Keras's own dropout on.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Draws:
         *,
         first: int = 0,
         noise_free: bool = False,
+        dropout: bool = False,
     ) -> None:
         def trace(network: keras.Layer, place: int) -> tuple[DrawGraph, int]:
             made: list[Draw] = []
@@ -91,7 +94,8 @@ class Draws:
                 with draw.active():
                     return read(network, network(x, training=False), draw)
 
-            graph, members = DrawGraph(one_draw, like), ensemble_size_of(network)
+            with as_in_model(network, dropout=dropout):
+                graph, members = DrawGraph(one_draw, like), ensemble_size_of(network)
             return graph, members * (math.ceil(samples / len(networks) / members) if made[0].noisy else 1)
 
         self._traced = [trace(network, place) for place, network in enumerate(networks, first)]

@@ -1,10 +1,8 @@
 """The one reader: whatever a user passes becomes checked batches here."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows, unpack
@@ -21,6 +19,9 @@ class Targets(Protocol):
 
     def checked(self, y: Any, weight: Any, class_weight: Any) -> tuple[Any, Any]:
         """Targets and weights as tensors. Raises for those that the likelihoods cannot take."""
+
+    def less_origins(self, y: Any) -> Any:
+        """Targets as a compiled step takes them. Those that are float32 have been checked, and are so."""
 
     def mask(self, y: Any) -> Any:
         """Which targets count."""
@@ -83,8 +84,9 @@ class Reader:
     def batch(self, element: Any) -> Batch:
         """A data set's element as a `Batch`. It makes no checks of values, so a compiled step can call it."""
         x, y, weight, extras = unpack(element)
-        x = self.signature.tensors(x)
+        x = self.signature.tensors(x, in_step=True)
         y, weight = self._targets.arranged(y, "y"), self._targets.arranged(weight, "sample_weight")
+        y = None if y is None else self._targets.less_origins(y)
         weight = tf.ones([rows_in(x)]) if weight is None else tf.nest.map_structure(as_weight, weight)
         return Batch(x, y, weight, None if y is None else self._targets.mask(y), extras)
 
@@ -106,9 +108,6 @@ class Reader:
 
         given = {"y": y, "sample_weight": weight}
         y, weight = (column(self._targets.arranged(values, what), what) for what, values in given.items())
-        first = self.signature.tensors(slice_rows(x, slice(1)))
-        pairs = zip(tf.nest.flatten(x), tf.nest.flatten(first), strict=True)
-        _warn_if_rounded([*(array for array, like in pairs if like.dtype.is_floating), *tf.nest.flatten(y)])
         return x, y, weight
 
     def _checked_inputs(self, x: Any) -> Any:
@@ -126,18 +125,3 @@ class Reader:
         if extras is not None:
             return x, y, tf.ones([rows_in(x)]) if weight is None else weight, extras
         return (x, y) if weight is None else (x, y, weight)
-
-
-def _warn_if_rounded(arrays: list[Any]) -> None:
-    """Warns of a column whose values differ by so little, for their size, that float32 blurs them."""
-    for array in arrays:
-        if array is None or len(array.shape) > 2:
-            continue
-        sample = np.ma.masked_invalid(np.asarray(array[:: len(array) // 1024 + 1], np.float64))
-        size, deviation = (np.ma.filled(value, 0.0) for value in (abs(sample).max(0), sample.std(0)))
-        if np.any(blurred := (np.spacing(np.float32(size)) > 1e-3 * deviation) & (deviation > 1e-12 * size)):
-            warnings.warn(
-                f"A column of values near {np.max(size * blurred):.3g} varies too little for float32, in "
-                "which the model computes. Subtract an offset first, such as the earliest time.",
-                stacklevel=5,
-            )

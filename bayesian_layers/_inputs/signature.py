@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bayesian_layers._checks import require
 from bayesian_layers._compat.private import layers_of
+from bayesian_layers._inputs.origins import less_origin
 
 
 def to_array(values: Any) -> np.ndarray:
@@ -29,7 +30,8 @@ def _array_or_tensor(values: Any) -> Any:
 
 def _spec(shape: Any, dtype: Any, name: str | None = None) -> tf.TensorSpec:
     dtype = tf.as_dtype(dtype)
-    return tf.TensorSpec((None, *shape[1:]), tf.float32 if dtype.is_floating else dtype, name)
+    is_narrow = dtype.is_floating and dtype != tf.float64
+    return tf.TensorSpec((None, *shape[1:]), tf.float32 if is_narrow else dtype, name)
 
 
 def zero_row(like: Any) -> tf.Tensor:
@@ -46,6 +48,10 @@ class Signature:
 
     Sequential and functional networks declare theirs. For a subclassed one they are learned from the calls
     that succeed, and a size that has been seen to vary becomes free.
+
+    Attributes:
+        origins: for the declared inputs that float32 would blur, by their place: each column's origin and
+            scale, `[2, columns]`. The network gets (x - origin) / scale.
     """
 
     def __init__(self, network: keras.Layer) -> None:
@@ -55,6 +61,7 @@ class Signature:
         self._trained = False  # Whether `_seen` comes from training data, which no prediction overrules.
         self._layers: list[keras.Layer] = []
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
+        self.origins: dict[int, np.ndarray] = {}
 
     def _declared(self) -> Any:
         if self._known is None:
@@ -137,12 +144,27 @@ class Signature:
         # A tuple, since `tf.data` would stack a list.
         return tf.nest.pack_sequence_as(tuple(declared) if isinstance(declared, list) else declared, parts)
 
-    def tensors(self, x: Any) -> Any:
-        """One batch as tensors of the network's dtypes and shapes."""
+    def parts(self, x: Any) -> list[Any]:
+        """One batch's inputs as they came, in the order of the network's."""
+        return tf.nest.flatten(self._arrange(x, self._declared()))
+
+    def tensors(self, x: Any, *, in_step: bool = False) -> Any:
+        """One batch as tensors of the network's dtypes and shapes.
+
+        Args:
+            in_step: in a compiled step float32 inputs have been checked, and so need no float64 arithmetic.
+        """
         declared = self._declared()
         x = self._arrange(x, declared)
         if declared is not None:
-            pairs = zip(tf.nest.flatten(x), tf.nest.flatten(declared), strict=True)
+            parts = tf.nest.flatten(x)
+            for place, (origin, scale) in self.origins.items():
+                if not (in_step and parts[place].dtype == tf.float32):
+                    wide = tf.TensorSpec(tf.nest.flatten(declared)[place].shape, tf.float64)
+                    is_narrow = tf.is_tensor(parts[place]) and parts[place].dtype == tf.float32
+                    given = _conform(parts[place], tf.TensorSpec(wide.shape) if is_narrow else wide)
+                    parts[place] = less_origin(given, origin, scale)
+            pairs = zip(parts, tf.nest.flatten(declared), strict=True)
             return tf.nest.pack_sequence_as(x, [_conform(value, spec) for value, spec in pairs])
         x = tf.nest.map_structure(tf.convert_to_tensor, x)
         return tf.nest.map_structure(lambda t: tf.cast(t, tf.float32) if t.dtype.is_floating else t, x)
@@ -206,19 +228,24 @@ class Signature:
 
         paths = keras.tree.flatten_with_path(spec)
         named = [
-            tf.TensorSpec(one.shape, one.dtype, name_of(i, path, one)) for i, (path, one) in enumerate(paths)
+            tf.TensorSpec(one.shape, tf.float64 if i in self.origins else one.dtype, name_of(i, path, one))
+            for i, (path, one) in enumerate(paths)
         ]
         return keras.tree.pack_sequence_as(spec, named)
 
     def get_state(self) -> dict[str, Any]:
         """What was learned from the data, for the model's config. Each spec is one string of JSON."""
         seen = None if self._seen is None else tf.nest.map_structure(_spec_to_text, self._seen)
-        return {"seen": keras.saving.serialize_keras_object(seen), "columns": self.columns}
+        origins = (
+            {"origins": [[place, o.tolist()] for place, o in self.origins.items()]} if self.origins else {}
+        )
+        return {"seen": keras.saving.serialize_keras_object(seen), "columns": self.columns, **origins}
 
     def set_state(self, state: dict[str, Any]) -> None:
         seen = keras.saving.deserialize_keras_object(state["seen"])
         self._seen = seen and tf.nest.map_structure(lambda text: tf.TensorSpec(*json.loads(text)), seen)
         self.columns, self._trained = state["columns"], self._seen is not None
+        self.origins = {place: np.array(values) for place, values in state.get("origins", ())}
 
 
 def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """The two kinds of source, arrays and streams, behind one interface."""
 
+import copy
 import functools
 import itertools
 import math
@@ -18,6 +19,7 @@ from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows
 BATCH_SIZE = 256  # For inference, where the answer does not depend on it.
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
 MAX_KEPT_BATCHES, MAX_KEPT_BYTES = 50_000, 2 * 2**30  # Of a generator that has to be read twice.
+SAMPLE_ENTRIES, SAMPLE_BATCHES, GENERATOR_SAMPLE_BATCHES = 2**24, 2048, 64
 NO_ROWS = "Expected some rows. Received an empty data set."
 
 Element = tuple[Any, ...]  # (x,), (x, y), (x, y, weight) or (x, y, weight, extras), as Keras passes them.
@@ -35,6 +37,10 @@ def is_stream(x: Any) -> bool:
 def count_by_reading(dataset: tf.data.Dataset) -> int:
     """Reads a batched data set to its end."""
     return int(dataset.reduce(np.int64(0), lambda n, batch: n + tf.cast(rows_in(batch), tf.int64)))
+
+
+def _entries(element: Any) -> int:
+    return max(sum(math.prod(np.shape(part)) for part in tf.nest.flatten(element) if part is not None), 1)
 
 
 class Data:
@@ -79,6 +85,19 @@ class Data:
         """The number of rows. A stream is read once for it."""
         raise NotImplementedError
 
+    def raw_sample(self) -> list[Element]:
+        """Unchecked batches, in the user's own types, from which to learn the data's units.
+
+        They are all the rows; or of more than `SAMPLE_ENTRIES`, a random share of arrays and the start of a
+        stream. Later reading checks the rows afresh, as it must once the units have changed.
+        """
+        for name in ("first", "_tensors", "_checked"):
+            vars(self).pop(name, None)
+        return self._raw_sample()
+
+    def _raw_sample(self) -> list[Element]:
+        raise NotImplementedError
+
     def input_specs(self) -> Any:
         """Something with the shapes and types of the inputs, where sizes that vary are None."""
         return self.first[0]
@@ -113,6 +132,13 @@ class Arrays(Data):
 
     def count(self) -> int:
         return tf.nest.flatten(self._arrays)[0].shape[0]
+
+    def _raw_sample(self) -> list[Element]:
+        rows, most = self.count(), max(SAMPLE_ENTRIES * self.count() // _entries(self._arrays), 2)
+        if rows <= most:
+            return [self._arrays]
+        chosen = np.random.default_rng(0).choice(rows, most, replace=False)
+        return [tf.nest.map_structure(lambda a: None if a is None else np.asarray(a)[chosen], self._arrays)]
 
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         size = batch_size or BATCH_SIZE
@@ -178,6 +204,18 @@ class Stream(Data):
     def count(self) -> int:
         with as_value_errors():
             return count_by_reading(self._checked)
+
+    def _raw_sample(self) -> list[Element]:
+        batches, entries, source = [], 0, iter(self._source)
+        for element in itertools.islice(
+            source, SAMPLE_BATCHES if self.can_reread else GENERATOR_SAMPLE_BATCHES
+        ):
+            batches.append(element if self.can_reread else copy.deepcopy(element))  # It may reuse its arrays.
+            if (entries := entries + _entries(element)) > SAMPLE_ENTRIES:
+                break
+        if not self.can_reread:
+            self._source = itertools.chain(list(batches), source)
+        return batches
 
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         return map(self._check, self._source)

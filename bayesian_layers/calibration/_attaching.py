@@ -6,10 +6,10 @@ from typing import Any
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import likelihoods_of, output_name
+from bayesian_layers.model.access import fix_seed, likelihoods_of, output_name, stamp_of
 from bayesian_layers.model.held_out import labelled
 from bayesian_layers.model.outputs import SINGLE
-from bayesian_layers.predictive import Stage
+from bayesian_layers.predictive import Stage, Threshold
 
 
 def attach_fitted(
@@ -38,9 +38,12 @@ def attach_fitted(
         raise ValueError(f"Expected an output that this calibration suits. None of {list(likelihoods)} does.")
     data, stages = labelled(model, *rows), {}
     data = data.rereadable(float("inf")) if len(names) > 1 else data
+    if replaces and issubclass(replaces, Threshold):
+        fix_seed(model)
     for name in names:
         stages[name] = fit(data, name)
         stages[name].output = name or None
         model.detach(replaces or type(stages[name]), output=name or None)
+        stages[name].stamp = stamp_of(model, name)
         model.attach(stages[name])
     return stages[names[0]] if is_one else stages

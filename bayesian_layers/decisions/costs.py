@@ -33,6 +33,7 @@ class LeastCost(Stage):
         output: for a model with several outputs, the name of the one that this is for.
     """
 
+    depends_on = ()
     costs: Any
     quantile: float | None = dataclasses.field(default=None, kw_only=True)
 

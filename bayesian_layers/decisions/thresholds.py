@@ -49,6 +49,12 @@ class _UncertaintyThreshold(Threshold):
         if not math.isfinite(self.threshold):
             raise ValueError(f"Expected a finite `threshold`. Received: {self.threshold}")
 
+    @classmethod
+    def _fitted_to(cls, predictive: Predictive, threshold: float, score: str) -> Self:
+        rule = cls(threshold=threshold, score=score)
+        rule.stamp = predictive.stamp
+        return rule
+
     def _passes(self, predictive: Predictive) -> tf.Tensor:
         return uncertainty(predictive, self.score) <= self.threshold
 
@@ -71,6 +77,8 @@ class Deferral(_UncertaintyThreshold):
             `"entropy"` or `"mutual_information"`; for regression `"variance"` or `"epistemic_variance"`.
         output: for a model with several outputs, the name of the one that this is for.
     """
+
+    fitted_by = "`bl.decisions.Deferral.fit`"
 
     @classmethod
     def fit(
@@ -124,10 +132,10 @@ class Deferral(_UncertaintyThreshold):
                 )
             last = allowed[rates[allowed] <= error_rate][-1]
         elif answered[last] == len(scores):  # A budget of nothing defers no new row either.
-            return cls(threshold=float(np.finfo(np.float32).max), score=score)
+            return cls._fitted_to(predictive, float(np.finfo(np.float32).max), score)
         # Halfway to the next score, so that rounding does not move a validation row across.
         halfway = np.float32(values[last : last + 2].mean())
-        return cls(threshold=float(values[last] if halfway in values else halfway), score=score)
+        return cls._fitted_to(predictive, float(values[last] if halfway in values else halfway), score)
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         accept = self._passes(predictive)
@@ -177,6 +185,8 @@ class OpenSet(_UncertaintyThreshold):
         output: for a model with several outputs, the name of the one that this is for.
     """
 
+    fitted_by = "`bl.decisions.OpenSet.fit`"
+
     @classmethod
     def fit(
         cls, predictive: Predictive, *, false_alarm_rate: float = 0.05, score: str = "confidence"
@@ -194,7 +204,7 @@ class OpenSet(_UncertaintyThreshold):
         class_probabilities(predictive, "OpenSet")
         require_level(false_alarm_rate=false_alarm_rate)
         scores = _validation_scores(predictive, score)
-        return cls(threshold=false_alarm_threshold(scores, false_alarm_rate), score=score)
+        return cls._fitted_to(predictive, false_alarm_threshold(scores, false_alarm_rate), score)
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         known = self._passes(predictive)

@@ -1,6 +1,5 @@
 """`evaluate`: accuracy, calibration and out-of-distribution detection in one call."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers._arguments import require_count
-from bayesian_layers._inputs.batch import rows_in
+from bayesian_layers._inputs.batch import JoinedArrays, rows_in
+from bayesian_layers.calibration.conformal.regions import Conformal
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.evaluation.ood import ood_scores
+from bayesian_layers.evaluation.served import ServedRegions
 from bayesian_layers.metrics import LabelCountCrossEntropy
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import output_name
+from bayesian_layers.model.access import output_name, require_fitted
 from bayesian_layers.model.held_out import batch_predictive, input_batches, labelled, predicted
 from bayesian_layers.predictive import Predictive
 
@@ -27,7 +28,8 @@ class Evaluation:
     """The result of `evaluate`. Print it for a table.
 
     Attributes:
-        test: an `Estimate` for each metric, by name.
+        test: an `Estimate` for each metric, by name. With a guarantee attached, `conformal_coverage` and
+            `conformal_size` score the sets or intervals that are served.
         ood: for each score, its `auroc`, `aupr` and `fpr_at_95_tpr`. Empty without out-of-distribution rows.
         rows: values for each row, for `bl.plots`. For classes: `confidence` (the top probability), `correct`
             and `label`. For regression: `error` (target minus mean), `variance`, and `cdf` at the target. For
@@ -91,15 +93,21 @@ def evaluate(
     """
     scored = output_name(model, output)
     require_count(batch_size=batch_size, resamples=resamples)
-    rows, inside, outside = _GrowingColumns(), _GrowingColumns(), _GrowingColumns()
+    rows, inside, outside = JoinedArrays(), JoinedArrays(), JoinedArrays()
     bootstraps: list[Bootstrap] = []
     seen, random = 0, np.random.default_rng([seed, 1])
+    guarantees = [s for s in model.stages if isinstance(s, Conformal) and (s.output or "") == scored]
+    served = [ServedRegions(stage, resamples=resamples, seed=seed) for stage in guarantees]
+    if guarantees:
+        require_fitted(model, guarantees)
 
     for batch, predictive in predicted(model, labelled(model, x, y, sample_weight), batch_size, scored):
         if not bootstraps:
             groups = [all_metrics(predictive), {"human_cross_entropy": LabelCountCrossEntropy()}]
             bootstraps = [Bootstrap(group, resamples=resamples, seed=seed) for group in groups]
         bootstraps[0].update(batch.y, predictive, batch.weight)
+        for regions in served:
+            regions.update(batch, predictive)
         seen += len(predictive)
         if label_counts is not None and seen <= len(label_counts):
             bootstraps[1].update(label_counts[seen - len(predictive) : seen], predictive, batch.weight)
@@ -108,12 +116,14 @@ def evaluate(
     if label_counts is not None and len(label_counts) != seen:
         raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")
     figures = bootstraps[0].figures() | ({} if label_counts is None else bootstraps[1].figures())
+    for regions in served:
+        figures |= regions.bootstrap.figures()
     if np.isnan(figures.get("normalized_disagreement", [0])[0]):  # There is no error to divide by.
         del figures["normalized_disagreement"]
     for inputs in () if ood is None else input_batches(model, ood, batch_size):
         if rows_in(inputs):
             outside.add(_all_scores(inputs, batch_predictive(model, inputs, scored), scores))
-    test_scores, foreign = inside.joined(), outside.joined()
+    test_scores, foreign = inside.arrays(), outside.arrays()
     if ood is not None and not foreign:
         raise ValueError("Expected some rows in `ood`; got none.")
     return Evaluation(
@@ -122,7 +132,7 @@ def evaluate(
             name: detection_estimates(test_scores[name], foreign[name], resamples=resamples, seed=seed)
             for name in foreign
         },
-        rows=rows.joined(),
+        rows=rows.arrays(),
         test_scores=test_scores,
         ood_scores=foreign,
     )
@@ -134,15 +144,3 @@ def _all_scores(inputs: Any, predictive: Predictive, scores: Scores | None) -> C
         if values.shape != (len(predictive),):
             raise ValueError(f"Expected {name!r} to give one number for each row; got shape {values.shape}.")
     return ood_scores(predictive) | further
-
-
-class _GrowingColumns:
-    def __init__(self) -> None:
-        self._parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-
-    def add(self, columns: Columns) -> None:
-        for name, values in columns.items():
-            self._parts[name].append(values)
-
-    def joined(self) -> Columns:
-        return {name: np.concatenate(parts) for name, parts in self._parts.items()}

@@ -85,6 +85,8 @@ class OutOfDistribution(Stage):
     distances: Sequence[Distance] = dataclasses.field(repr=False)
     threshold: float
     reads_features: ClassVar[bool] = True
+    depends_on = ("weights", "noise", "draws")
+    fitted_by = "a new score, such as `bl.evaluation.NearestNeighbors(model, x).attach(x_validation)`"
 
     def outputs_for(self, predictive: Predictive, inputs: Any) -> dict[str, tf.Tensor]:
         score = mean_distance(self.distances, inputs)

@@ -20,7 +20,7 @@ from bayesian_layers.evaluation.feature_distances import (
 )
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import features_of, require_one_output
+from bayesian_layers.model.access import features_of, fix_seed, reader_of, require_one_output, stamp_of
 from bayesian_layers.model.held_out import input_batches, labelled
 
 _MOST_FEATURES = 8192
@@ -35,9 +35,11 @@ class _FeatureScore:
     ) -> None:
         require_one_output(model, f"`{type(self).__name__}`")
         self._model, self._samples, self._batch_size = model, samples or model.samples, batch_size
-        self._own = (
-            None if features is None else BayesianModel(features, Gaussian(1.0), samples=self._samples)
-        )
+        self._weights = stamp_of(model).weights
+        self._own = None
+        if features is not None:
+            self._own = BayesianModel(features, Gaussian(1.0), samples=self._samples, mc_dropout=False)
+            reader_of(self._own).signature.origins = reader_of(model).signature.origins
 
     def _features(self, inputs: Any) -> list[np.ndarray]:
         own = self._own
@@ -61,6 +63,11 @@ class _FeatureScore:
         raise NotImplementedError
 
     def __call__(self, x: Any) -> np.ndarray:
+        if stamp_of(self._model).weights != self._weights:
+            raise ValueError(
+                f"This `{type(self).__name__}` is stale: the model's weights have changed since it was made. "
+                "Make it again from the training rows."
+            )
         batches = input_batches(self._model, x, self._batch_size)
         return np.concatenate([self._score(self._features(inputs)) for inputs in batches])
 
@@ -84,8 +91,11 @@ class _AttachableScore(_FeatureScore):
         require_level(false_alarm_rate=false_alarm_rate)
         if self._own is not None:
             raise ValueError("A score with its own `features` cannot be attached. Leave that argument out.")
+        fix_seed(self._model)
         threshold = false_alarm_threshold(self(x), false_alarm_rate)
-        self._model.attach(OutOfDistribution(distances=self._distances, threshold=threshold))
+        stage = OutOfDistribution(distances=self._distances, threshold=threshold)
+        stage.stamp = stamp_of(self._model)
+        self._model.attach(stage)
 
 
 class NearestNeighbors(_AttachableScore):

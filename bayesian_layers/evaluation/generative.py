@@ -47,7 +47,7 @@ class NegativeLogDensity:
         self._model, self._batch_size = model, batch_size
         networks = [_LogWeight(network, model.likelihood) for network in networks_of(model.network)]
         self._weights = BayesianModel(
-            networks, Gaussian(1.0), samples=samples or model.samples, seed=model.seed or 0
+            networks, Gaussian(1.0), samples=samples or model.samples, seed=model.seed or 0, mc_dropout=False
         )
 
     def __call__(self, x: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ from bayesian_layers.layers.base import PosteriorLayer
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import require_fitted, require_model, require_one_output
+from bayesian_layers.model.access import model_like, require_fitted, require_model, require_one_output
 from bayesian_layers.model.held_out import labelled
 
 
@@ -23,6 +23,7 @@ class _RawOutputs(Likelihood):
     """Makes a predictive's parameters the network's own outputs."""
 
     has_closed_form = True
+    takes_logits = False
 
 
 def _heads(model: BayesianModel) -> list[RandomFeatureGaussianProcess]:
@@ -59,7 +60,10 @@ def fit_mean_field_factor(
     given = heads[0].mean_field_factor
     closed_form = likelihood.has_closed_form and heads[0].prediction == "mean-field"
     batches = list(labelled(model, x, y).batches())
-    raw = BayesianModel(model.network, _RawOutputs(), samples=model.samples, seed=model.seed or 0)
+    raw_outputs = _RawOutputs()
+    raw_outputs.takes_logits = likelihood.takes_logits
+    raw = model_like(model, model.network, raw_outputs)
+    raw.seed = model.seed or 0
 
     def tune(log_factor: float) -> None:
         for head in heads:

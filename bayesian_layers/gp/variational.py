@@ -40,7 +40,7 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         )
         if full:
             self.raw_lower = self.add_weight((size, size), "zeros", name="raw_lower", autocast=False)
-        self.charge_kl_to(self.loc)
+        self.add_kl_loss(self.loc)
 
     def _log_scale(self) -> tf.Tensor:
         return tf.clip_by_value(read(self.raw_scale), -20, 20) + tf.math.log(float(self.initial_scale))

@@ -1,17 +1,28 @@
 """The base classes of the layers, and the hooks that `BayesianModel` calls on them."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
-from bayesian_layers._compat.private import layers_of
-from bayesian_layers._draws.noise import FreshNoise, GaussianOutput, Noise, NoNoise, current_draw
+from bayesian_layers._compat.private import is_recording, layers_of
+from bayesian_layers._draws.noise import (
+    FreshNoise,
+    GaussianOutput,
+    Noise,
+    NoNoise,
+    current_draw,
+    require_no_export,
+)
 from bayesian_layers.layers.kl_scale import KLScale
 from bayesian_layers.layers.row_counter import RowCounter
+from bayesian_layers.layers.seen_data import SeenData
 from bayesian_layers.likelihoods import Likelihood
+
+_SEEN_DATA = "seen_data"
 
 
 class Layer(keras.layers.Layer):
@@ -46,7 +57,16 @@ class Layer(keras.layers.Layer):
         if not self.stochastic:
             return NoNoise()
         draw = current_draw()
-        return draw.noise(self if shared else None) if draw else FreshNoise(self.seed_generator.next)
+        return draw.noise(self if shared else None) if draw else FreshNoise(self._next_seed)
+
+    def _next_seed(self) -> tf.Tensor:
+        require_no_export(self, "is random, unless `bl.set_stochastic(network, False)` turns its noise off")
+        return self.seed_generator.next()
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a draw's outputs depend on its seed, unless the noise is turned off."""
+        return hasattr(self, "seed_generator")
 
     def record_inputs(self, inputs: tf.Tensor) -> None:
         """Records this layer's inputs for `fit_posterior`, or for an initialisation from the data."""
@@ -73,13 +93,21 @@ class Layer(keras.layers.Layer):
     def refresh(self) -> None:
         """Refreshes values derived from the weights, such as spectral norms. Called after training."""
 
+    def derived_weights(self) -> list[keras.Variable]:
+        """The variables that `refresh` writes."""
+        return []
+
 
 class FeatureLayer(Layer):
     """A network's first layer that turns raw inputs into features, such as a pretrained backbone.
 
-    Out-of-distribution scores read its outputs. While it is frozen, the check for a stale GP posterior
+    Out-of-distribution scores read its outputs. While it is frozen, the check for what is stale
     ignores its weights, so a head that was fitted on the features stays valid on top of the layer.
     """
+
+    @property
+    def is_frozen_backbone(self) -> bool:
+        return not self.trainable_weights
 
     def new_input(self) -> keras.KerasTensor:
         """A fresh `keras.Input` for what the layer takes."""
@@ -121,7 +149,7 @@ class VariationalLayer(Layer):
         )
         self.kl_scale = KLScale(self.known_examples)
         self.row_counter = RowCounter(self.kl_scale)
-        self.has_kl = False
+        self.has_kl = self.has_own_prior = False
         if num_examples is not None:
             set_num_examples(self, num_examples)
 
@@ -133,7 +161,7 @@ class VariationalLayer(Layer):
         """KL / N; and the layer's term in the loss, which is that times `kl_weight` and any annealing."""
         return self.kl_scale.apply(self.kl(), self.kl_weight, self.row_counter.rows_seen())
 
-    def charge_kl_to(self, variable: keras.Variable) -> None:
+    def add_kl_loss(self, variable: keras.Variable) -> None:
         """Puts the KL into `losses`, as part of a trainable variable's regularizer. Call it in `build`."""
         variable.regularizer, self.has_kl = KLRegularizer(self, variable.regularizer), True
 
@@ -160,6 +188,8 @@ class KLRegularizer(keras.regularizers.Regularizer):
     def __call__(self, variable: keras.Variable) -> tf.Tensor:
         counter = self.layer.row_counter
         ends_step = counter.end_step()
+        if not ends_step and is_recording():  # A loop of the user's own that leaves `training` unsaid.
+            counter.require_num_examples()
         plain, weighted = self.layer.scaled_kl()
         if ends_step:
             counter.kl_sums.assign_add(tf.stack([plain, weighted]) * tf.cast(counter.batch_rows, tf.float32))
@@ -168,7 +198,15 @@ class KLRegularizer(keras.regularizers.Regularizer):
 
 
 class PosteriorLayer(Layer):
-    """A layer whose posterior comes from a pass over the training data, such as a GP head."""
+    """A layer whose posterior comes from a pass over the training data, such as a GP head.
+
+    Attributes:
+        seen_data: the data sets that the posterior rests on.
+        can_update: whether `fit_posterior` can add rows to the present posterior; see `updating`.
+    """
+
+    is_random = True
+    can_update = _is_updating = False
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -176,10 +214,34 @@ class PosteriorLayer(Layer):
         self.fingerprint = self.add_weight(
             name="fingerprint", initializer="zeros", dtype="int64", trainable=False
         )
+        self.seen_data = SeenData()
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.seen_data.parts:
+            store[_SEEN_DATA] = self.seen_data.as_array()
+
+    def load_own_variables(self, store: Any) -> None:
+        names = list(store.keys())
+        super().load_own_variables({name: store[name] for name in names if name != _SEEN_DATA})
+        self.seen_data = SeenData.from_array(store[_SEEN_DATA]) if _SEEN_DATA in names else SeenData()
 
     def posterior_weights(self) -> list[keras.Variable]:
         """The variables that `fit_posterior` writes."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Within it, `fit_posterior` takes the present posterior as its prior, if the layer `can_update`."""
+        self._is_updating = True
+        try:
+            yield
+        finally:
+            self._is_updating = False
+
+    @property
+    def is_updating(self) -> bool:
+        return self._is_updating
 
     def clear_posterior(self) -> None:
         """Leaves the layer returning its mean, with no variance."""
@@ -202,18 +264,11 @@ class PosteriorBatch(NamedTuple):
     weight: tf.Tensor
 
 
-def member_of_rows(rows: tf.Tensor, ensemble_size: int) -> tf.Tensor:
-    """Each row's member, `[rows]`: contiguous, near-equal blocks. In a draw, its one member, `[1]`."""
-    if draw := current_draw():
-        return tf.reshape(draw.index % ensemble_size, [1])
-    return tf.range(rows) * ensemble_size // tf.maximum(rows, 1)
-
-
 def set_num_examples(model: keras.Layer, num_examples: int) -> None:
     """Sets N, the number of training rows by which the KL is divided, in every layer of a model.
 
-    `fit` counts N itself. Call this for an endless data set or a custom training loop. N is saved with the
-    model.
+    `fit` counts N itself, and a later `fit` on fewer rows does not lower it. Call this for an endless data
+    set or a training loop of your own, which are refused without it. N is saved with the model.
 
     Args:
         model: a model or a single layer.
@@ -236,7 +291,8 @@ def set_stochastic(model: keras.Layer, stochastic: bool) -> None:
         model: a model or a single layer.
         stochastic: False for off, True for on.
     """
-    for layer in layers_of(model, Layer):
-        layer.stochastic = bool(stochastic)
+    for layer in layers_of(model, keras.Layer):
+        if isinstance(layer, Layer) or hasattr(layer, "mc_dropout"):  # A `BayesianModel` may draw dropout.
+            layer.stochastic = bool(stochastic)
     for part in layers_of(model, keras.Model):  # Keras keeps its compiled steps until they are dropped.
         part.train_function = part.test_function = part.predict_function = None

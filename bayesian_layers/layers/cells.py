@@ -55,7 +55,7 @@ class RandomCell(RandomWeightLayer):
     def build(self, input_shape: Shape) -> None:
         self.input_channels = input_shape[-1]
         self.build_weights()
-        self.charge_kl()
+        self.add_weights_kl_loss()
 
     def weight_options(self, prefix: str) -> dict[str, Any]:
         return {k: getattr(self, f"{prefix}_{k}") for k in ("initializer", "regularizer", "constraint")}

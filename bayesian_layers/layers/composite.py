@@ -23,6 +23,7 @@ class Composite(VariationalLayer):
     """
 
     replaces: ClassVar[type]
+    is_random = False  # Its parts may be.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _FOR_PARTS if name in kwargs}

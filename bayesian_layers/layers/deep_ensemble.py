@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register
-from bayesian_layers.layers.base import member_of_rows
+from bayesian_layers._draws.members import Members
 
 
 @register
@@ -44,16 +44,19 @@ class DeepEnsemble(keras.Model):
                 "`[make_network() for _ in range(4)]`."
             )
         self.members = list(members)
+        self._turns = Members(self, len(members))
         self.built = all(member.built for member in members)
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
-        owner = member_of_rows(tf.shape(tf.nest.flatten(inputs)[0])[0], len(self.members))
+        owner = self._turns.of_rows(tf.shape(tf.nest.flatten(inputs)[0])[0])
+        order = None if training else tf.argsort(owner, stable=True)  # In training they are in order.
+        inputs = inputs if training else tf.nest.map_structure(lambda x: tf.gather(x, order), inputs)
         blocks = []
         for index, member in enumerate(self.members):
             start, stop = (tf.reduce_sum(tf.cast(owner < edge, tf.int32)) for edge in (index, index + 1))
             block = tf.nest.map_structure(lambda x, rows=slice(start, stop): x[rows], inputs)
             blocks.append(member(block, training=training))
-        return tf.concat(blocks, 0)
+        return tf.concat(blocks, 0) if training else tf.gather(tf.concat(blocks, 0), tf.argsort(order))
 
     @property
     def losses(self) -> list[tf.Tensor]:

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import NoNoise
+from bayesian_layers._draws.noise import dropped
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 
@@ -61,25 +61,17 @@ class MCDropout(Layer):
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.supports_masking = True
 
-    def _mask_shape(self, inputs: tf.Tensor) -> list[Any]:
-        sizes = list(keras.ops.shape(inputs))
-        if self.by_channel:
-            kept = (0, len(sizes) - 1 if self.data_format == "channels_last" else 1)
-            return [size if axis in kept else 1 for axis, size in enumerate(sizes)]
-        if self.noise_shape is None:
-            return sizes
-        given = [1] * (len(sizes) - len(self.noise_shape)) + list(self.noise_shape)
-        return [size if wanted is None else wanted for size, wanted in zip(sizes, given, strict=True)]
+    def _mask_shape(self, rank: int) -> Sequence[int | None] | None:
+        if not self.by_channel:
+            return self.noise_shape
+        kept = (0, rank - 1 if self.data_format == "channels_last" else 1)
+        return [None if axis in kept else 1 for axis in range(rank)]
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        if self.rate == 0 or isinstance(noise := self.noise(shared=False), NoNoise):
+        if self.rate == 0:
             return inputs
         inputs = keras.ops.cast(inputs, self.compute_dtype)
-        shape = self._mask_shape(inputs)
-        kept = noise.uniform_by_position(shape[1:] if noise.shared_by_rows else shape) >= self.rate
-        outputs = inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - self.rate)))
-        outputs.set_shape(inputs.shape)
-        return outputs
+        return dropped(inputs, self.rate, self._mask_shape(len(inputs.shape)), self.noise(shared=False))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

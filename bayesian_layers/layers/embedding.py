@@ -84,7 +84,7 @@ class EmbeddingReparameterization(RandomWeightLayer):
             constraint=self.embeddings_constraint,
         )
         self.embeddings = self.table.loc
-        self.charge_kl()
+        self.add_weights_kl_loss()
 
     def random_weights(self) -> list[posteriors.RandomWeight]:
         return [self.table]

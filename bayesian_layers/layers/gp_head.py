@@ -1,8 +1,7 @@
 """The Gaussian-process output layer of SNGP."""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -62,6 +61,8 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         **kwargs: those of `VariationalLayer`, such as `kl_weight`.
     """
 
+    can_update = True
+
     def __init__(
         self,
         units: int,
@@ -96,7 +97,6 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         )
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
-        self._updating = False
 
     def build(self, input_shape: Shape) -> None:
         self.random_features.build(input_shape)
@@ -115,7 +115,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         self.covariance_root = self.add_weight(shape, name="covariance_root", **fixed)
         # The logarithm of what validation data has made of `mean_field_factor`, over its given value.
         self.log_tuning = self.add_weight((), name="log_tuning", **fixed)
-        self.charge_kl_to(self.kernel)
+        self.add_kl_loss(self.kernel)
 
     def _mean(self, features: tf.Tensor) -> tf.Tensor:
         mean = keras.ops.matmul(features, read(self.kernel))
@@ -164,15 +164,6 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         for variable in self.posterior_weights():
             variable.assign(tf.zeros(variable.shape))
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """Within it, `fit_posterior` takes the present posterior as its prior."""
-        self._updating = True
-        try:
-            yield
-        finally:
-            self._updating = False
-
     def fit_posterior(self, batches: Iterable[PosteriorBatch], likelihood: Likelihood) -> None:
         if self.laplace != "gaussian" and not likelihood.is_classification:
             raise ValueError(f"Expected laplace='gaussian' for regression. Received: {self.laplace!r}")
@@ -182,7 +173,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
                 f"{type(likelihood).__name__} takes more. Use laplace='gaussian'."
             )
         precision, root = np.eye(self.num_features), None
-        if self._updating:
+        if self.is_updating:
             precision, root = self.precision.numpy(), self.covariance_root.numpy().astype(np.float64)
             batches = list(batches)
             if batches[0].y is not None:
@@ -200,7 +191,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
             gp_laplace.accumulate(gram, features.numpy(), weight.numpy())
         self.precision.assign(precision + gram)
         self.covariance_root.assign(gp_laplace.conditioned(root, gram))
-        self.noise_free_posterior |= not self._updating
+        self.noise_free_posterior |= not self.is_updating
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         return {"kernel": [self.kernel], "bias": [self.bias] if self.use_bias else []}

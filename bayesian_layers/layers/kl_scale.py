@@ -17,9 +17,14 @@ class KLScale:
         self.annealing = keras.Variable(1.0, dtype="float32", trainable=False)
 
     def learn(self, num_examples: float) -> None:
-        """Takes N from the data, unless the user has given it."""
-        if not self.is_given and num_examples > 0:
+        """Takes N from the data, unless the user has given it. It never falls: earlier rows still count."""
+        if not self.is_given and num_examples > self.num_examples.numpy():
             self.num_examples.assign(float(num_examples))
+
+    def forget(self) -> None:
+        """Lets the next `fit` set N afresh, once the prior holds what the earlier rows taught."""
+        if not self.is_given:
+            self.num_examples.assign(0.0)
 
     def apply(self, kl: tf.Tensor, weight: float, rows_seen: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """KL / N, and weight · annealing · KL / N. `rows_seen` stands in for an N that is not known."""

@@ -59,7 +59,7 @@ class LinearLayer(RandomWeightLayer):
         self.input_spec = self.map.build(input_shape)
         self.input_channels = self.map.input_channels(input_shape)
         self.build_weights(self.input_channels)
-        self.charge_kl()
+        self.add_weights_kl_loss()
 
     def build_weights(self, channels: int) -> None:
         raise NotImplementedError

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._config import register
+from bayesian_layers._draws.members import Members
 from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.empty import on_any_rows
-from bayesian_layers.layers.base import member_of_rows
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.layers.maps import ConvMap
 from bayesian_layers.posteriors import RandomWeight
@@ -54,6 +54,7 @@ class LoRAEnsemble(LinearLayer):
             raise ValueError(f"Expected `spread` to be zero or more. Received: {spread!r}")
         super().__init__(*args, posterior="point", prior="normal", **kwargs)
         self.set_options(ensemble_size=ensemble_size, rank=rank, spread=spread)
+        self.members = Members(self, ensemble_size)
 
     def build_weights(self, channels: int) -> None:
         members, (inputs, outputs) = self.ensemble_size, self.map.matrix_shape(channels)
@@ -117,9 +118,9 @@ class LoRAEnsemble(LinearLayer):
         self, function: Callable[..., tf.Tensor], inputs: tf.Tensor, *weights: keras.Variable
     ) -> tf.Tensor:
         """`function(a member's rows, its part of each weight)`, for the members that run."""
-        members, stacks = self.ensemble_size, [self.cast(read(weight)) for weight in weights]
+        members, stacks = self.ensemble_size, [self.members.by_block(self.cast(read(w))) for w in weights]
         if current_draw():
-            return function(inputs, *(tf.gather(stack, member_of_rows(1, members))[0] for stack in stacks))
+            return function(inputs, *(stack[0] for stack in stacks))
         rows = keras.ops.shape(inputs)[0]
         if isinstance(rows, int):
             edges = [-(-member * rows // members) for member in range(members + 1)]

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._config import register
+from bayesian_layers._draws.members import Members, blocks_of_rows
 from bayesian_layers._draws.noise import current_draw
-from bayesian_layers.layers.base import Layer, member_of_rows
+from bayesian_layers.layers.base import Layer
 
 
 class MemberLayer(Layer):
@@ -20,15 +21,17 @@ class MemberLayer(Layer):
     predicts every row.
     """
 
+    is_random = False  # Any noise is for training.
+
     def __init__(self, *, ensemble_size: int = 4, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_count(ensemble_size=ensemble_size)
         self.set_options(ensemble_size=int(ensemble_size))
+        self.members = Members(self, self.ensemble_size)
 
     def own(self, values: Any) -> tf.Tensor:
         """Of values `[members, ...]`, those of the members that run: in a draw just one, else all."""
-        values = tf.cast(values, self.compute_dtype)
-        return tf.gather(values, member_of_rows(1, self.ensemble_size)) if current_draw() else values
+        return self.members.by_block(tf.cast(values, self.compute_dtype))
 
     def each(self, value: float | Sequence[float]) -> np.ndarray:
         """An option that is one number, or one for each member, as `[members, 1, 1]`."""
@@ -48,7 +51,7 @@ class MemberLayer(Layer):
         if isinstance(rows, int) and rows % members == 0:
             return on_full_blocks(inputs)
         # Short blocks are filled with their neighbours' rows, whose results are dropped.
-        starts, owner = -(-tf.range(members) * rows // members), member_of_rows(rows, members)
+        starts, owner = -(-tf.range(members) * rows // members), blocks_of_rows(rows, members)
         sources = tf.minimum(tf.reshape(starts[:, None] + tf.range(longest), [-1]), rows - 1)
         places = owner * longest + tf.range(rows) - tf.gather(starts, owner)
         return tf.gather(on_full_blocks(tf.gather(inputs, sources)), places)

@@ -18,7 +18,19 @@ class RandomWeightLayer(VariationalLayer):
 
     def set_distributions(self, posterior: Any, prior: Any) -> None:
         """Takes the `posterior` and `prior` arguments, and saves them with the layer."""
-        self.family, self.given_prior = posteriors.get(posterior), priors.get(prior)
+        self.family = posteriors.get(posterior)
+        default = self.default_prior()
+        self.given_prior = default if prior is None else priors.get(prior)
+        differs = type(self.given_prior) is not type(default) or vars(self.given_prior) != vars(default)
+        # A copy of a layer, made from its config, gets the default as a dict.
+        self.has_own_prior = differs or not isinstance(prior, str | dict | None)
+
+    @property
+    def is_random(self) -> bool:
+        return any(weight.is_random for weight in self.random_weights()) if self.built else True
+
+    def default_prior(self) -> priors.Prior:
+        return priors.Normal()
 
     def get_config(self) -> dict[str, Any]:
         given = {"posterior": self.family, "prior": self.given_prior}
@@ -28,10 +40,10 @@ class RandomWeightLayer(VariationalLayer):
         """The weights that have a posterior; the first is the one that `posterior` shows."""
         raise NotImplementedError
 
-    def charge_kl(self) -> None:
+    def add_weights_kl_loss(self) -> None:
         """Puts the KL into `losses`, if any weight is random. Call it last in `build`."""
         if random := [weight for weight in self.random_weights() if weight.is_random]:
-            self.charge_kl_to(random[0].loc)
+            self.add_kl_loss(random[0].loc)
 
     @property
     def posterior(self) -> tfd.Distribution:

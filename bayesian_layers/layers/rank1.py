@@ -8,8 +8,8 @@ import tensorflow as tf
 from bayesian_layers import posteriors, priors
 from bayesian_layers._arguments import require_count
 from bayesian_layers._config import register
+from bayesian_layers._draws.members import Members
 from bayesian_layers._draws.noise import Noise
-from bayesian_layers.layers.base import member_of_rows
 from bayesian_layers.layers.linear import LinearLayer
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 from bayesian_layers.posteriors.base import get as get_posterior
@@ -35,11 +35,13 @@ class Factored(RandomWeightLayer):
         family = get_posterior(posterior)
         if not isinstance(family, MeanField | posteriors.Point):
             raise ValueError(f"Expected 'normal', 'cauchy' or 'point' factors. Received: {family}")
-        if prior is None:
-            prior = priors.Cauchy(1, 0.1) if isinstance(family, posteriors.Cauchy) else priors.Normal(1, 0.25)
         super().__init__(*args, posterior=family, prior=prior, **kwargs)
+        self.members = Members(self, ensemble_size)
         initializer = factor_initializer or keras.initializers.RandomNormal(0.9, 0.19**0.5)
         self.set_options(ensemble_size=ensemble_size, factor_initializer=keras.initializers.get(initializer))
+
+    def default_prior(self) -> priors.Prior:
+        return priors.Cauchy(1, 0.1) if isinstance(self.family, posteriors.Cauchy) else priors.Normal(1, 0.25)
 
     def bind_factors(self, name: str, width: int) -> posteriors.RandomWeight:
         return self.family.bind(
@@ -57,7 +59,7 @@ class Factored(RandomWeightLayer):
     def of_rows(self, values: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
         """From `[members, ...]`, the part of each row's member: `[rows or 1, ...]`."""
         # A product, not a gather: optimizers mishandle the repeated indices of a gather's gradient.
-        choice = tf.one_hot(member_of_rows(tf.shape(inputs)[0], self.ensemble_size), self.ensemble_size)
+        choice = tf.one_hot(self.members.of_rows(tf.shape(inputs)[0]), self.ensemble_size)
         if len(values.shape) == 2:
             return choice @ values
         return tf.reshape(choice @ tf.reshape(values, [self.ensemble_size, -1]), [-1, *values.shape[1:]])
@@ -101,7 +103,8 @@ class Rank1(Factored, LinearLayer):
     before r. Training draws new factors for each row, and averages the members' KLs.
 
     In a `BayesianModel` every member sees every row. Outside one, the layer splits a batch into contiguous,
-    near-equal blocks, one for each member.
+    near-equal blocks, one for each member. In inference, which member gets which block changes from call to
+    call.
 
     Args:
         *args: the arguments of the Keras layer that it replaces, by position or by name.

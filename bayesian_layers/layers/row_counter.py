@@ -6,7 +6,6 @@ training call as the end of a step. `BayesianModel` needs none of it, as it coun
 """
 
 import threading
-import warnings
 import weakref
 from typing import Any
 
@@ -19,8 +18,11 @@ from bayesian_layers.layers.kl_scale import KLScale
 
 _METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
 _FIX = "Call `bl.set_num_examples(model, n)`, or pass `num_examples=` to the layers."
+UNCOUNTABLE = (
+    "The KL is divided by the number of training examples, which cannot be counted in data that may be "
+    f"endless. {_FIX}"
+)
 
-_UNWARNED: "weakref.WeakSet[RowCounter]" = weakref.WeakSet()
 _FITS: "weakref.WeakKeyDictionary[Any, dict[Any, int]]" = weakref.WeakKeyDictionary()  # By their callbacks.
 
 
@@ -39,7 +41,7 @@ class RowCounter(keras.metrics.Metric):
         self.rows = self.add_variable((), "zeros", dtype="int64")
         # For `KLAnnealing`'s logs: KL / N before and after its weight, summed over this epoch's rows.
         self.kl_sums = self.add_variable((2,), "zeros", dtype="float32")
-        self._warned = False
+        self._counting_fit: Any = lambda: None  # A weak reference to the callbacks of the `fit` that counts.
         self._open_steps: set[int] = set()  # By thread, as replicas are traced in turns.
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
@@ -48,15 +50,13 @@ class RowCounter(keras.metrics.Metric):
     def note_call(self, rows: tf.Tensor) -> None:
         self.batch_rows.assign(tf.cast(rows, tf.int64))
         self._open_steps.add(threading.get_ident())
-        if not self._warned:
-            _UNWARNED.add(self)
 
     def end_step(self, rows: tf.Tensor | None = None) -> bool:
         """Counts the batch, if the layer has trained on one since the last step, and says whether it had."""
         if threading.get_ident() not in self._open_steps:
             return False
-        self._warn_outside_fit()
         self._open_steps.discard(threading.get_ident())
+        self.require_num_examples()
         self.rows.assign_add(self.batch_rows if rows is None else tf.cast(rows, tf.int64))
         return True
 
@@ -68,7 +68,7 @@ class RowCounter(keras.metrics.Metric):
         method, fit = running_method(_METHODS)
         if method == "fit":
             super().reset_state()
-            self._warned = True  # There is nothing to warn of: this `fit` finds N.
+            self._counting_fit = weakref.ref(fit["callbacks"])
             self._learn(fit, 0)
 
     def result(self) -> dict[str, Any]:
@@ -87,34 +87,29 @@ class RowCounter(keras.metrics.Metric):
         found[id(self)] = max(found.get(id(self), 0), epoch_rows)
         self._scale.learn(found["whole"] or found[id(self)])
 
-    def _warn_outside_fit(self) -> None:
-        if self._warned:
-            return
+    def require_num_examples(self) -> None:
+        """Refuses a training step while N is neither known nor being counted."""
         with tf.init_scope():
-            if self._scale.num_examples.numpy() > 0:
+            if self._scale.num_examples.numpy() > 0 or self._counting_fit() is not None:
                 return
-        for counter in list(_UNWARNED):  # The whole forward pass has run: one warning serves the network.
-            counter._warned = counter._warned or bool(counter._open_steps)
-        _UNWARNED.clear()
-        warnings.warn(
-            "The KL is divided by the number of training examples, which cannot be counted outside `fit`; "
-            f"the rows seen so far stand in for it. {_FIX}",
-            stacklevel=2,
+            # A model that lists its own `metrics` hides this one from `fit`, whose data may still be counted.
+            method, fit = running_method(["fit"])
+            if method and (rows := _rows_of(fit["x"], fit.get("steps_per_epoch"), now=True)):
+                self._scale.learn(rows)
+                return
+        raise ValueError(
+            "The KL is divided by the number of training examples, which cannot be counted in this way of "
+            f"training. {_FIX}"
         )
 
 
-def _rows_of(x: Any, steps: int | None) -> int:
-    """The rows in `fit`'s data, or 0 where they are left to be counted in an epoch."""
+def _rows_of(x: Any, steps: int | None, *, now: bool = False) -> int:
+    """The rows in `fit`'s data. Unless they are needed `now`, a stream's are left to an epoch: 0."""
     if shape := getattr(tf.nest.flatten(x)[0], "shape", None):
         return shape[0]
-    if not steps:
+    if not steps and not now:
         return 0
     dataset = dataset_of(x) if isinstance(x, keras.utils.PyDataset) else x
-    if isinstance(dataset, tf.data.Dataset) and dataset.cardinality() > 0:
+    if isinstance(dataset, tf.data.Dataset) and (dataset.cardinality() > 0 or not steps):
         return count_by_reading(dataset)
-    warnings.warn(
-        "The KL is divided by the number of training examples, which cannot be counted in data that may be "
-        f"endless; the rows of `steps_per_epoch` batches stand in for it. {_FIX}",
-        stacklevel=2,
-    )
-    return 0
+    raise ValueError(UNCOUNTABLE)

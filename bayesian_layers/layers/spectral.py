@@ -97,6 +97,9 @@ class SpectralNormalization(Layer):
     def refresh(self) -> None:
         self.vector.assign(self._converged_vector(self._kernel()))
 
+    def derived_weights(self) -> list[keras.Variable]:
+        return [self.vector]
+
     def multiplier(self, training: bool | None = False) -> tf.Tensor:
         """min(1, bound / ‖W‖), by which the kernel is in effect multiplied."""
         kernel = self._kernel()

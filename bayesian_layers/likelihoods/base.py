@@ -12,6 +12,7 @@ from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._checks import require
 from bayesian_layers._config import resolve
+from bayesian_layers._inputs.origins import less_origin
 from bayesian_layers._inputs.weights import product, row_weight, spread
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.support import Support, support_of
@@ -23,7 +24,7 @@ def get(identifier: Any) -> "Likelihood":
     """Returns a likelihood by name.
 
     ```python
-    likelihood = bl.likelihoods.get("negative-binomial").scaled_to(counts)
+    likelihood = bl.likelihoods.get("negative-binomial")
     network = bl.models.mlp((8,), likelihood.units(1), method="rank1")
     model = bl.BayesianModel(network, likelihood)
     ```
@@ -74,6 +75,7 @@ class Likelihood(keras.layers.Layer):
     is_classification = False
     has_closed_form = False  # Whether `parameters` can integrate out Gaussian outputs.
     trains_on_density = True  # False where `training_log_probs` is not the distribution's own.
+    origin: Any = 0.0  # In float64. The parameters describe the target less this; see `less_origin`.
 
     def __init__(self, *, ignore_nan: bool = False, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -116,7 +118,8 @@ class Likelihood(keras.layers.Layer):
     def scaled_to(self, y: Any) -> Self:
         """Returns a copy with `target_mean` and `target_scale`, if it has them, set from the data.
 
-        The network then works with numbers near 1, while data and predictions stay in their own units.
+        The network then works with numbers near 1, while data and predictions stay in their own units. A new
+        network's first `fit` does this by itself.
 
         Args:
             y: the training targets.
@@ -192,6 +195,16 @@ class Likelihood(keras.layers.Layer):
 
     # The targets.
 
+    @property
+    def has_origin(self) -> bool:
+        return bool(np.any(self.origin))
+
+    def less_origin(self, y: Any) -> Any:
+        """Targets in the user's units, as the parameters describe them. They may have been so already."""
+        if not self.has_origin:
+            return y
+        return less_origin(y, self.origin)
+
     def target_shape(self, output_shape: tf.TensorShape) -> tf.TensorShape:
         """The shape of y, and of the mean, for network outputs of `output_shape`."""
         example = self._example([1] * (len(output_shape) - 1) + [output_shape[-1]])
@@ -258,9 +271,6 @@ class Likelihood(keras.layers.Layer):
                 "weight of 0.",
             )
 
-    def check_scale(self, y: tf.Tensor, weight: tf.Tensor) -> None:
-        """Warns if some `targets` are too large or too small for a network to reach by gradient descent."""
-
     def class_weights(self, y: tf.Tensor, shape: tf.TensorShape, factors: Mapping[Any, float]) -> tf.Tensor:
         """For each entry of y, its class's factor, or 1."""
         labels, weight = self.labels(self.targets(y, shape)), 1.0
@@ -323,7 +333,8 @@ class Likelihood(keras.layers.Layer):
         """The equal mixture of the draws, with one batch entry for each row."""
         components = self.distribution(parameters)
         components = tfd.Independent(components, len(components.batch_shape) - 2)
-        return tfd.MixtureSameFamily(tfd.Categorical(tf.zeros(tf.shape(parameters)[:2])), components)
+        equal = tf.zeros(tf.shape(parameters)[:2], parameters.dtype)
+        return tfd.MixtureSameFamily(tfd.Categorical(equal), components)
 
     def class_probabilities(self, mean: tf.Tensor) -> tf.Tensor:
         """For classes: the mean as `[..., classes]`, summing to 1 over the last axis."""
@@ -337,12 +348,29 @@ class Likelihood(keras.layers.Layer):
         """How much one row tells about its outputs: `[..., width]` → `[...]`. It weights a GP's precision."""
         return tf.ones_like(outputs[..., 0])
 
+    @property
+    def takes_logits(self) -> bool:
+        """Whether a softmax or sigmoid at the network's end is to be undone."""
+        return self.is_classification
+
+    # The size of the noise.
+
+    learns_noise = False  # Whether training sets it, so that validation rows can correct it.
+
     def is_unfitted(self) -> bool:
         """Whether the likelihood has a noise level that has been neither given nor learned."""
         return False
 
     def fit_noise(self, mean_square_error: tf.Tensor) -> None:
         """Sets that noise level from the mean squared error of each output, in the target's units."""
+
+    def with_noise_scaled(self, parameters: tf.Tensor, factor: Any) -> tf.Tensor:
+        """The parameters with each target's noise multiplied by its `factor`, if it `learns_noise`."""
+        raise NotImplementedError
+
+    def scale_noise(self, factor: np.ndarray) -> None:
+        """Makes that change to all later `parameters`."""
+        raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"ignore_nan": True} if self.ignore_nan else {})

@@ -12,6 +12,8 @@ from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.base import Likelihood, log_mean_exp, sum_over_outputs
 
+LARGEST_LOGIT = 1e30
+
 
 class _Logits(Likelihood):
     is_classification = True
@@ -42,7 +44,9 @@ class _Logits(Likelihood):
 
     def parameters(self, outputs: tf.Tensor, variance: tf.Tensor | None = None) -> tf.Tensor:
         """The logits; with a variance, the mean-field rule logits / sqrt(1 + π/8 · variance)."""
-        return outputs if variance is None else outputs * tf.math.rsqrt(1 + math.pi / 8 * variance)
+        # A class that is masked by -inf would give 0 · inf. The clipping lets a NaN through.
+        logits = tf.where(tf.abs(outputs) > LARGEST_LOGIT, tf.sign(outputs) * LARGEST_LOGIT, outputs)
+        return logits if variance is None else logits * tf.math.rsqrt(1 + math.pi / 8 * variance)
 
     def mixture_log_prob(
         self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None = None

@@ -42,16 +42,16 @@ class Gaussian(_Normal):
         y ~ N(target_mean + target_scale · outputs, scale²)
 
     ```python
-    likelihood = bl.likelihoods.Gaussian().scaled_to(y)
-    model = bl.BayesianModel(bl.models.mlp((8,), 1, method="rank1"), likelihood)
+    model = bl.BayesianModel(bl.models.mlp((8,), 1, method="rank1"), bl.likelihoods.Gaussian(0.1))
     ```
 
     Args:
-        scale: the noise's standard deviation, in the target's units. By default `fit` learns it. For a
-            network that was trained elsewhere, `fit_posterior` sets it from the residuals.
+        scale: the noise's standard deviation, in the target's units. By default `fit` learns it, from
+            the validation rows if it is given some. For a network that was trained elsewhere,
+            `fit_posterior` sets it from the residuals.
         target_mean: subtracted from the targets, so that the network can work near 0. One number, or one for
-            each target. Data, loss and predictions stay in the target's own units. `scaled_to` sets it from
-            the data.
+            each target. Data, loss and predictions stay in the target's own units. By default a new network's
+            first `fit` sets it and `target_scale` from the data, unless `scale` or a prior was given.
         target_scale: divides the targets, so that the network can work near 1. One number, or one for each
             target.
         ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
@@ -65,6 +65,7 @@ class Gaussian(_Normal):
         super().__init__(**kwargs)
         require_positive(scale=scale)
         self.given_scale = None if scale is None else float(scale)
+        self.learns_noise = scale is None
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if self.given_scale is None:
@@ -89,6 +90,9 @@ class Gaussian(_Normal):
     def fit_noise(self, mean_square_error: tf.Tensor) -> None:
         noise = tf.sqrt(tf.cast(mean_square_error, tf.float32)) / self.target_scale
         self.raw_noise.assign(tf.math.log(tf.maximum(noise, MIN_SCALE)) / self.SPEED)
+
+    def scale_noise(self, factor: np.ndarray) -> None:
+        self.raw_noise.assign_add(np.log(factor).astype(np.float32) / self.SPEED)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "scale": self.given_scale}
@@ -119,7 +123,7 @@ class Heteroscedastic(_Normal):
 
     def split(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         loc, raw_scale = tf.split(outputs, 2, -1)
-        return loc, positive(raw_scale)
+        return loc, positive(raw_scale) * self.noise_factor
 
 
 @LIKELIHOODS.register("multivariate-normal")

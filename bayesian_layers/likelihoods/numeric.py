@@ -1,13 +1,13 @@
 """What the built-in likelihoods for numbers share. Their parameters are `[..., targets, a few]`."""
 
-import warnings
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_positive
-from bayesian_layers._inputs.weights import spread
+from bayesian_layers._inputs.origins import origin_for
 from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.support import Support
 
@@ -15,15 +15,42 @@ MIN_SCALE = 1e-6  # In the network's units.
 
 
 class Numeric(Likelihood):
-    """The network outputs the first parameter of every target, then the second, and so on."""
+    """The network outputs the first parameter of every target, then the second, and so on.
+
+    Its *scaling* maps the network's outputs, which are near 1, to the target's units. Each part of it is one
+    number, or one for each target, and is both an argument and an attribute.
+
+    Attributes:
+        is_scaled: whether the scaling has been given or set. Until then, a first `fit` may set it.
+    """
 
     has_variance = True
     per_target = 1
+    # The parts of the scaling, with the values at which they do nothing.
+    no_scaling: ClassVar[dict[str, float]] = {"origin": 0.0, "target_scale": 1.0, "noise_factor": 1.0}
+    target_scale: np.ndarray
+    noise_factor: np.ndarray  # What validation rows made of the noise that the network predicts.
 
-    def __init__(self, *, target_scale: Any = 1.0, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
+        given = {name: value for name in self.no_scaling if (value := kwargs.pop(name, None)) is not None}
         super().__init__(**kwargs)
-        self.target_scale = np.asarray(target_scale, np.float32)
+        self.set_scaling(self.no_scaling | given)
+        self.is_scaled = bool(given)
         require_positive(target_scale=self.target_scale.min())
+
+    def get_scaling(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in self.no_scaling}
+
+    def set_scaling(self, parts: Mapping[str, Any]) -> None:
+        """Changes those of the `parts` that differ, since each change makes the model compile anew."""
+        for name, value in parts.items():
+            value = np.asarray(value, np.float64 if name == "origin" else np.float32)
+            if name not in vars(self) or (getattr(self, name) != value).any():
+                setattr(self, name, value)
+        self.is_scaled = True
+
+    def scale_noise(self, factor: np.ndarray) -> None:
+        self.set_scaling({"noise_factor": self.noise_factor * factor})
 
     def units(self, targets: int = 1) -> int:
         return self.per_target * targets
@@ -47,35 +74,42 @@ class Numeric(Likelihood):
 
     def scaled_to(self, y: Any) -> Self:
         y = np.asarray(y, np.float64)
-        return self.from_config(
-            self.get_config() | self.scaling(y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1))
-        )
+        scaling = self.scaling(y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1))
+        return self.from_config(self.get_config() | self.no_scaling | scaling)
 
     def scaling(self, y: np.ndarray) -> dict[str, Any]:
-        """The arguments that bring targets `[rows, targets]`, which may hold NaN, to a size near 1."""
+        """The scaling that brings targets `[rows, targets]`, which may hold NaN, to a size near 1."""
         raise NotImplementedError
 
     def standardised(self, y: np.ndarray) -> np.ndarray:
-        """The first outputs with which a network would predict y."""
+        """The first outputs with which a network would predict y, which is less the `origin` here."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "target_scale": self.target_scale.tolist()}
+        scaling = {
+            name: value.tolist()
+            for name, value in self.get_scaling().items()
+            if self.is_scaled and (name == "target_scale" or (value != self.no_scaling[name]).any())
+        }
+        return super().get_config() | scaling
 
 
 class RealValued(Numeric):
     """A family that is closed under y → shift + factor · y.
 
-    Args:
-        target_mean, target_scale: let the network work in standardised units while data, loss and
-            predictions stay in the target's own. Each is one number, or one for each target.
+    Its scaling also has `target_mean`: y = origin + target_mean + target_scale · (the network's value).
     """
 
     support = Support()
+    learns_noise = True
+    no_scaling: ClassVar[dict[str, float]] = Numeric.no_scaling | {"target_mean": 0.0}
+    target_mean: np.ndarray
 
-    def __init__(self, *, target_mean: Any = 0.0, target_scale: Any = 1.0, **kwargs: Any) -> None:
-        super().__init__(target_scale=target_scale, **kwargs)
-        self.target_mean = np.asarray(target_mean, np.float32)
+    def __init__(self, *, target_mean: Any = None, target_scale: Any = None, **kwargs: Any) -> None:
+        if target_mean is not None and target_scale is not None and kwargs.get("origin") is None:
+            kwargs["origin"] = origin_for(target_mean, target_scale)
+            target_mean = target_mean - kwargs["origin"]
+        super().__init__(target_mean=target_mean, target_scale=target_scale, **kwargs)
 
     def standard_parts(self, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """The locations, then any scales, then any other parameters: each `[..., targets, some]`."""
@@ -86,7 +120,15 @@ class RealValued(Numeric):
         return 1, 1
 
     def parameters(self, outputs: tf.Tensor, variance: tf.Tensor | None = None) -> tf.Tensor:
-        return self.moved(tf.concat(self.standard_parts(outputs), -1), self.target_mean, self.target_scale)
+        standard = tf.concat(self.standard_parts(outputs), -1)
+        if (self.noise_factor != 1).any():
+            standard = self.with_noise_scaled(standard, self.noise_factor)
+        return self.moved(standard, self.target_mean, self.target_scale)
+
+    def with_noise_scaled(self, parameters: tf.Tensor, factor: Any) -> tf.Tensor:
+        (locations, scales), places = self.part_sizes(parameters.shape[-1]), np.arange(parameters.shape[-1])
+        is_scale = (places >= locations) & (places < locations + scales)
+        return parameters * tf.where(is_scale, tf.convert_to_tensor(factor)[..., None], 1.0)
 
     def moved(self, parameters: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
         """The parameters of shift + factor · y."""
@@ -101,26 +143,13 @@ class RealValued(Numeric):
         return 1 / tf.reduce_mean(self.variance(self.parameters(outputs)) / self.target_scale**2, -1)
 
     def scaling(self, y: np.ndarray) -> dict[str, Any]:
-        deviation = np.nanstd(y, 0)
-        return {"target_mean": np.nanmean(y, 0), "target_scale": np.where(deviation > 0, deviation, 1)}
+        mean, deviation = np.nanmean(y, 0), np.nanstd(y, 0)
+        origin = origin_for(mean, deviation)
+        scale = np.where(deviation > 1e-14 * np.abs(mean), deviation, np.maximum(np.abs(mean) * 1e-3, 1))
+        return {"origin": origin, "target_mean": mean - origin, "target_scale": scale}
 
     def standardised(self, y: np.ndarray) -> np.ndarray:
         return (y - self.target_mean) / self.target_scale
-
-    def check_scale(self, y: tf.Tensor, weight: tf.Tensor) -> None:
-        counted = np.broadcast_to(spread(weight, len(y.shape)), y.shape) > 0
-        errors = np.ma.array(self.standardised(np.asarray(y, np.float64)), mask=~counted)
-        sizes = np.ma.filled(np.sqrt((errors**2).reshape(-1, errors.shape[-1]).mean(0)), 1.0)
-        if (far := sizes[(sizes > 100) | ((sizes < 1e-3) & (sizes > 0))]).size:
-            warnings.warn(
-                f"The targets are about {far[0]:.2g} in the network's units, where its outputs start near 1, "
-                f"so it will hardly fit them. Use `bl.likelihoods.{type(self).__name__}(target_mean="
-                "y.mean(0), target_scale=y.std(0))`, or `likelihood.scaled_to(y)`.",
-                stacklevel=4,
-            )
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "target_mean": self.target_mean.tolist()}
 
 
 def positive(raw: tf.Tensor, least: float = MIN_SCALE) -> tf.Tensor:

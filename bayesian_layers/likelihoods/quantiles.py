@@ -52,6 +52,10 @@ class Quantiles(RealValued):
     def part_sizes(self, count: int) -> tuple[int, int]:
         return count, 0
 
+    def with_noise_scaled(self, parameters: tf.Tensor, factor: Any) -> tf.Tensor:
+        centre = parameters[..., self.per_target // 2, None]
+        return centre + tf.convert_to_tensor(factor)[..., None] * (parameters - centre)
+
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         return ThroughQuantiles(parameters, tuple(self.levels))
 

@@ -1,13 +1,16 @@
 """The parts of a `BayesianModel` that the rest of the package may use, though users may not."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers.likelihoods import Likelihood
-from bayesian_layers.model.bayesian_model import OWN_SEED, BayesianModel
+from bayesian_layers.model.bayesian_model import BayesianModel
 from bayesian_layers.model.outputs import SINGLE
+from bayesian_layers.model.stamps import Stamp
+from bayesian_layers.predictive import Stage
 
 
 def require_model(model: Any) -> None:
@@ -23,15 +26,46 @@ def reader_of(model: BayesianModel) -> Reader:
     return model._reader
 
 
-def require_fitted(model: BayesianModel) -> None:
-    """Raises for a GP posterior that is missing or stale."""
-    model._require_fitted()
+def require_fitted(model: BayesianModel, stages: Sequence[Stage] = ()) -> None:
+    """Raises for a GP posterior, a noise or one of these `stages` that is missing or stale."""
+    model._require_fitted(stages)
+
+
+def stamp_of(model: BayesianModel, output: str = SINGLE) -> Stamp:
+    """The model's present state, for `Stage.stamp`."""
+    return model._stamp(output)
+
+
+def fix_seed(model: BayesianModel) -> None:
+    """A threshold holds only for the draws that it is fitted on. An export's default seed is 0 too."""
+    if model.seed is None:
+        model.seed = 0
+
+
+def model_like(
+    model: BayesianModel, network: Any, likelihood: Any, *, same_inputs: bool = True
+) -> BayesianModel:
+    """A model of another network, with the options of `model` and all that it knows of its inputs."""
+    result = BayesianModel(
+        network, likelihood, samples=model.samples, seed=model.seed, mc_dropout=bool(model.mc_dropout)
+    )
+    result._units.are_open = model._units.are_open
+    if same_inputs:
+        result._reader.signature.set_state(model._reader.signature.get_state())
+    return result
+
+
+def network_values(model: BayesianModel, returned: Any, output: str = SINGLE) -> tf.Tensor:
+    """One of the outputs that the network `returned`, as its likelihood takes it; for classes, the logits."""
+    return model._outputs.values(output, model._outputs.by_name(returned)[output])
 
 
 def features_of(model: BayesianModel, inputs: Any, samples: int | None = None) -> list[tf.Tensor]:
     """Each network's features of one checked batch, `[rows, width]`, averaged over the draws."""
-    model._require_fitted()
-    return model._answering("features", samples, OWN_SEED)(inputs)
+    model._require_fitted(with_noise=False)
+    return model._answer(
+        model._request("features")._replace(samples=samples or model.samples), inputs, model._seed()
+    )
 
 
 def prepare_steps(model: BayesianModel, x: Any, y: Any) -> None:

@@ -30,7 +30,7 @@ from bayesian_layers.metrics import (
 )
 from bayesian_layers.model import preconditions
 from bayesian_layers.model.outputs import output_key
-from bayesian_layers.model.predictor import Predictor, Request
+from bayesian_layers.model.predictor import Predictor
 
 SAVED_MODEL = "tf_saved_model"
 QUANTIZATIONS = {SAVED_MODEL: (None,), "litert": (None, "int8", "float16"), "onnx": (None,)}
@@ -107,11 +107,13 @@ class Export:
         if _can_try(networks_of(self.model.network)[0], row):
             self.model._build_from(row)
         preconditions.require_finite_weights(self.model)
-        self.model._require_fitted()
+        self.model._require_fitted(self.model.stages, seed=self.model.seed or 0)
         return spec
 
     def _servable(self, spec: Any, result: str) -> Servable:
-        return self.predictor.servable(spec, Request(result, self.model.samples), self.model.seed or 0)
+        return self.predictor.servable(
+            spec, self.model._request(result)._replace(jit_compile=False), self.model.seed or 0
+        )
 
     def _converted(self, converter: ModuleType, input_signature: Any) -> tuple[bytes, Any]:
         given = (
@@ -143,7 +145,7 @@ class Export:
 
     def _own(self, result: str, x: Any) -> Any:
         seed = tf.constant(self.model.seed or 0, tf.int64)
-        return self.predictor.answer(Request(result, self.model.samples), x, seed)
+        return self.predictor.answer(self.model._request(result)._replace(jit_compile=False), x, seed)
 
     def _largest_difference(self, exported: Any, data: Data) -> float:
         """In any output of floats; for one that exceeds 1, as a share of its largest value."""

@@ -1,20 +1,17 @@
 """Rows that a model was not trained on, with its predictions for them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._inputs.batch import Batch, join, pick, pieces, rows_in
+from bayesian_layers._inputs.batch import Batch, pick, pieces, rows_in
 from bayesian_layers._inputs.sources import Data
-from bayesian_layers._inputs.weights import row_weight, spread
 from bayesian_layers.model.access import reader_of
 from bayesian_layers.model.bayesian_model import BayesianModel
+from bayesian_layers.model.gathered import HeldOut, gathered
 from bayesian_layers.model.outputs import SINGLE
-from bayesian_layers.predictive import Parameters, Predictive
-
-HELD_OUT_BYTES = 128 * 2**20
+from bayesian_layers.predictive import Predictive
 
 
 def _require_end(x: Any) -> None:
@@ -36,8 +33,9 @@ def labelled(model: BayesianModel, x: Any, y: Any, sample_weight: Any = None) ->
 
 
 def batch_predictive(model: BayesianModel, inputs: Any, name: str = SINGLE) -> Predictive:
-    """One output's predictive for one batch."""
-    return pick(model._outputs.arranged(model.predictive(inputs, batch_size=int(rows_in(inputs))), "y"), name)
+    """One output's predictive for one batch. Like a batch's targets, it is less any origin."""
+    found = model.predictive(inputs, batch_size=int(rows_in(inputs)))
+    return pick(model._outputs.arranged(found, "y"), name).without_origin()
 
 
 def predicted(
@@ -49,54 +47,6 @@ def predicted(
             yield batch.for_output(name), batch_predictive(model, batch.x, name)
 
 
-class HeldOut(NamedTuple):
-    """The predictive of many rows, their targets in the shape of its mean, and their weights."""
-
-    predictive: Predictive
-    targets: tf.Tensor
-    weight: tf.Tensor
-
-    def nll(self, predictive: Predictive | None = None) -> float:
-        """The mean weighted NLL, by default under the rows' own predictive."""
-        predictive = self.predictive if predictive is None else predictive
-        log_probs = predictive.likelihood.mixture_log_prob(
-            predictive.parameters.components, self.targets, self.weight
-        )
-        return -float(np.mean(log_probs, dtype=np.float64))
-
-
 def held_out(model: BayesianModel, data: Data, batch_size: int | None = None, name: str = SINGLE) -> HeldOut:
-    """The rows that have any weight. Each position of a sequence or an image counts as a row of its own.
-
-    Where their draws would take more than `HELD_OUT_BYTES`, a random share of them is kept.
-    """
-    parts, share, random = [], 1.0, np.random.default_rng(0)
-
-    def some(part: Any, chosen: np.ndarray) -> Any:
-        return tf.nest.map_structure(lambda t: None if t is None else tf.boolean_mask(t, chosen), part)
-
-    for batch, predictive in predicted(model, data, batch_size, name):
-        part = _by_position(batch, predictive)
-        parts.append(some(part, (row_weight(part[2]).numpy() > 0) & (random.random(len(part[2])) < share)))
-        while sum(4 * one[0].draws.shape.num_elements() for one in parts) > HELD_OUT_BYTES:
-            parts, share = [some(one, random.random(len(one[2])) < 0.5) for one in parts], share / 2
-    parameters, targets, weight = join(parts)
-    if not len(weight):
-        raise ValueError("Expected some targets that are not masked, and have a weight above zero.")
-    whole = predictive.with_parameters(parameters)
-    whole.mask = None  # It is part of the weights now.
-    return HeldOut(whole, targets, weight)
-
-
-def _by_position(batch: Batch, predictive: Predictive) -> tuple[Parameters, tf.Tensor, tf.Tensor]:
-    targets = predictive.likelihood.targets(batch.y, predictive.mean.shape)
-    entries, axes = predictive.likelihood.entry_shape(targets.shape), max(len(targets.shape) - 1, 1)
-    weight = tf.broadcast_to(spread(batch.masked_weight(predictive.mask), len(entries)), entries)
-
-    def flat(values: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(values, [-1, *values.shape[axes:]])
-
-    parameters = predictive.parameters.map(
-        lambda values: flat(tf.experimental.numpy.moveaxis(values, 1, axes))
-    )
-    return parameters, flat(targets), flat(weight)
+    """The rows that have any weight, with one output's predictive; see `gathered`."""
+    return gathered(predicted(model, data, batch_size, name))

@@ -12,13 +12,15 @@ import tensorflow as tf
 from bayesian_layers._compat.private import added_losses
 from bayesian_layers._compat.replicas import among_replicas
 from bayesian_layers._draws.sampling import ensemble_size_of
+from bayesian_layers._draws.stock_layers import as_in_model
 from bayesian_layers._inputs.batch import Batch, join, pick, slice_rows
 from bayesian_layers._inputs.empty import at_least_one_row
 from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.layers.base import KLRegularizer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods import Likelihood
-from bayesian_layers.model.outputs import SINGLE, Drawn, Outputs, checked_output, output_key, output_mask
+from bayesian_layers.model.losses import KerasLoss
+from bayesian_layers.model.outputs import SINGLE, Drawn, Outputs, output_key, output_mask
 from bayesian_layers.predictive import Parameters, Predictive
 
 
@@ -31,7 +33,7 @@ class Step:
         extras: the fourth part of the data set's element, if it has one.
         split_batch: whether each member sees only its own block of the rows.
         outputs: the network's, float32 `[rows, members, ...]`; with `split_batch`, `[rows, 1, ...]`.
-        select: takes this output from all that the network returns.
+        select: takes this output, as the likelihood takes it, from all that the network returns.
     """
 
     network: keras.Layer
@@ -47,7 +49,7 @@ class Step:
     def forward(self, x: Any, *, all_members: bool = False) -> tf.Tensor:
         """Training-mode outputs, laid out as `outputs` are; or of every member, even in a split batch."""
         returned, members = _run_members(self.network, x, self.split_batch and not all_members)
-        return _by_member(checked_output(self.select(returned), self.likelihood), members)
+        return _by_member(self.select(returned), members)
 
 
 Penalty = Callable[[Step], tf.Tensor]
@@ -60,6 +62,7 @@ class CompileOptions:
     penalties: Sequence[Penalty] | Mapping[str, Sequence[Penalty]] = ()
     train_samples: int = 1
     split_batch: bool = False
+    loss: Any = None
 
     def get_config(self) -> dict[str, Any]:
         def saved(penalties: Sequence[Penalty]) -> Any:
@@ -70,9 +73,10 @@ class CompileOptions:
                 )
             return keras.saving.serialize_keras_object(kept)
 
+        config = vars(self) | {"loss": keras.saving.serialize_keras_object(self.loss)}
         if isinstance(self.penalties, Mapping):
-            return vars(self) | {"penalties": {name: saved(own) for name, own in self.penalties.items()}}
-        return vars(self) | {"penalties": saved(self.penalties)}
+            return config | {"penalties": {name: saved(own) for name, own in self.penalties.items()}}
+        return config | {"penalties": saved(self.penalties)}
 
 
 class Scored(NamedTuple):
@@ -88,6 +92,9 @@ class Objective:
 
     The training NLL is the mean of the draws' NLLs, as the ELBO has it, and validation's is that of their
     average, which is what the model predicts with. Penalties need a training step, so validation has none.
+
+    Attributes:
+        losses: the compiled Keras losses that take the place of an output's NLL, by the output's name.
     """
 
     def __init__(
@@ -103,6 +110,7 @@ class Objective:
         if SINGLE not in outputs.likelihoods and options.penalties:
             is_named = isinstance(options.penalties, Mapping)
             outputs.arranged(options.penalties if is_named else "a list", "penalties")
+        self.losses = _in_place_of_nll(options.loss, outputs)
 
     def training(self, batches: Sequence[Batch]) -> tuple[tf.Tensor, list[Scored]]:
         """This replica's share of the loss, and what to log. Each network has its own batch."""
@@ -130,6 +138,47 @@ class Objective:
         logs["loss"] += _per_row(added, batch.rows)
         return Scored(batch, predictives, _added_up(logs, self._regularization()))
 
+    def training_draws(self, x: Any) -> tuple[dict[str, Drawn], tf.Tensor]:
+        """The outputs of every member in training mode, and the loss that the layers added."""
+        passes = [self._forward(network, x) for network in networks_of(self._network)]
+        drawn = {
+            name: Drawn(
+                Parameters(likelihood.parameters(tf.concat([p[0][name] for p in passes], 1))),
+                passes[0][1][name],
+            )
+            for name, likelihood in self._outputs.likelihoods.items()
+        }
+        return drawn, _mean([added for *_, added in passes])
+
+    def loss_of(self, batch: Batch, drawn: dict[str, Drawn], added: tf.Tensor) -> Scored:
+        """The loss and its parts for what `training_draws` gave."""
+        if self.options.penalties:
+            raise ValueError(
+                "Expected no `penalties` beside a step that calls `compute_loss`, which cannot run them. Add "
+                "those terms in your step, or call `super().train_step(data)`."
+            )
+        logs = self._fit_to_data(batch, predictives := self._predictives(drawn), batch.rows, training=True)
+        logs["loss"] += added
+        return Scored(batch, predictives, _added_up(logs, self._regularization(batch.rows)))
+
+    def _forward(
+        self, network: keras.Layer, x: Any
+    ) -> tuple[dict[str, tf.Tensor], dict[str, Any], tf.Tensor]:
+        """Each output `[rows, members and passes, ...]`, its mask, and the loss that the layers added."""
+        passes, added = [], []
+        for _ in range(self.options.train_samples):
+            returned, members = _run_members(network, x, self.options.split_batch)
+            passes.append(self._outputs.by_name(returned))
+            added.append(added_loss(network))  # Now, before a penalty's call of the network replaces it.
+        outputs, masks = {}, {}
+        for name in self._outputs.likelihoods:
+            outputs[name] = tf.concat(
+                [_by_member(self._outputs.values(name, p[name]), members) for p in passes], 1
+            )
+            mask = output_mask(passes[0][name])
+            masks[name] = None if mask is None else _by_member(mask, members)[:, 0]
+        return outputs, masks, _mean(added)
+
     def _predictives(self, drawn: dict[str, Drawn]) -> dict[str, Predictive]:
         likelihoods = self._outputs.likelihoods
         return {name: Predictive(likelihoods[name], p, mask=mask) for name, (p, mask) in drawn.items()}
@@ -138,30 +187,22 @@ class Objective:
         options, rows = self.options, batch.rows
         if among_replicas():
             batch = tf.nest.map_structure(at_least_one_row, batch)
-        passes, added = [], []
-        for _ in range(options.train_samples):
-            returned, members = _run_members(network, batch.x, options.split_batch)
-            passes.append(self._outputs.by_name(returned))
-            added.append(added_loss(network))  # Now, before a penalty's call of the network replaces it.
+        values, masks, added = self._forward(network, batch.x)
         drawn, penalties = {}, []
         for name, likelihood in self._outputs.likelihoods.items():
-            outputs = tf.concat(
-                [_by_member(checked_output(one[name], likelihood), members) for one in passes], 1
-            )
-            mask, own = output_mask(passes[0][name]), batch.for_output(name)
-            mask = None if mask is None else _by_member(mask, members)[:, 0]
+            outputs, mask, own = values[name], masks[name], batch.for_output(name)
             drawn[name] = Drawn(Parameters(likelihood.parameters(outputs)), mask)
             for penalty in pick(options.penalties, name) or ():
                 parts = (own.x, own.y, row_weight(own.masked_weight(mask)), own.extras, options.split_batch)
                 step = Step(network, likelihood, *parts, outputs, functools.partial(self._select, name))
                 penalties.append(penalty(step))
         logs = self._fit_to_data(batch, self._predictives(drawn), rows, training=True)
-        logs["loss"] += _mean(added) + _total(penalties)
+        logs["loss"] += added + _total(penalties)
         seen = (batch._replace(x=None, extras=None), drawn)
         return slice_rows(seen, slice(rows)) if among_replicas() else seen, logs
 
     def _select(self, name: str, returned: Any) -> Any:
-        return self._outputs.by_name(returned)[name]
+        return self._outputs.values(name, self._outputs.by_name(returned)[name])
 
     def _fit_to_data(
         self, batch: Batch, predictives: dict[str, Predictive], rows: tf.Tensor, *, training: bool
@@ -176,6 +217,9 @@ class Objective:
             if not training:
                 nll = -likelihood.mixture_log_prob(parameters.components, *targets)
                 loss = nll if likelihood.trains_on_density else loss
+            if name in self.losses:
+                logits = name not in self._outputs.returns
+                loss = self.losses[name].of_rows(likelihood, parameters.draws, *targets, logits=logits)
             losses.append(self._weights[name] * _per_row(loss, rows))
             nlls[output_key(name, "nll")] = _per_row(nll, rows)
         return {**nlls, "nll": _total(list(nlls.values())), "loss": _total(losses)}
@@ -199,6 +243,27 @@ class Objective:
         return {"loss": _total(terms) / len(networks) + _total(own), "kl": _total(kls) / len(networks)}
 
 
+def _in_place_of_nll(loss: Any, outputs: Outputs) -> dict[str, KerasLoss]:
+    """The losses that are not the likelihoods' own."""
+    if isinstance(loss, list | tuple) and len(loss) == 1:
+        (loss,) = loss
+    if isinstance(loss, Mapping | list | tuple):
+        if SINGLE in outputs.likelihoods:
+            raise ValueError(f"Expected one `loss` for the network's one output. Received: {loss!r}")
+        loss = outputs.arranged(loss, "loss")
+    found = {}
+    for name, likelihood in outputs.likelihoods.items():
+        if pick(loss, name) is None:
+            continue
+        own = KerasLoss(pick(loss, name))
+        if not own.is_own(likelihood):
+            own.require_suits(likelihood)
+            found[name] = own
+        if own.ignore_class is not None:
+            likelihood.ignore_class = own.ignore_class
+    return found
+
+
 def added_loss(network: keras.Layer) -> tf.Tensor:
     """What `add_loss` and activity regularizers gave in the network's latest call."""
     return _total(network.losses if _owns_losses(network) else added_losses(network))
@@ -214,11 +279,18 @@ def _run_members(network: keras.Layer, x: Any, split_batch: bool) -> tuple[Any, 
     members = 1 if split_batch else ensemble_size_of(network)
     if members > 1:
         x = tf.nest.map_structure(lambda value: tf.concat([value] * members, 0), x)
-    return network(x, training=True), members
+    with as_in_model(network):
+        return network(x, training=True), members
 
 
 def _by_member(values: tf.Tensor, members: int) -> tf.Tensor:
-    return tf.stack(tf.split(values, members), 1)
+    """`[members · rows, ...]` → `[rows, members, ...]`. XLA can reshape a dynamic axis, but not split it."""
+    if members == 1:
+        return values[:, None]
+    rows, *rest = keras.ops.shape(values)
+    return tf.transpose(
+        tf.reshape(values, [members, rows // members, *rest]), [1, 0, *range(2, len(rest) + 2)]
+    )
 
 
 def _total(terms: Sequence[Any]) -> tf.Tensor:

@@ -8,25 +8,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._compat.keras_calls import logits_behind
 from bayesian_layers._compat.masks import pass_masks_on
-from bayesian_layers._compat.private import is_squashed, keras_mask
+from bayesian_layers._compat.private import keras_mask
 from bayesian_layers._draws.hoisting import Tensors
-from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.noise import Draw, GaussianOutput
 from bayesian_layers._draws.sampling import interleave, trial_draw
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.weights import checked_weight, product
-from bayesian_layers.likelihoods import Categorical, Likelihood
+from bayesian_layers.likelihoods import Bernoulli, Categorical, Likelihood
 from bayesian_layers.likelihoods import base as likelihoods
+from bayesian_layers.model import stock
 from bayesian_layers.predictive import Parameters
 
 SINGLE = ""  # The name of the output, where there is only one.
 DRAWN_ENTRIES = 2**24  # In all the draws of one batch. Summarising them takes several copies.
-
-_NOT_LOGITS = (
-    "Expected the network to return logits, but it ends in a softmax or sigmoid and so returns "
-    "probabilities. Remove that activation. For a trained network, "
-    '`bl.models.convert(network, "deterministic").network` is a copy without it.'
-)
+_TINY, _EPSILON = 1e-37, 2.0**-24  # What float32 can tell from 0, and from 1.
 
 
 class Drawn(NamedTuple):
@@ -36,15 +33,25 @@ class Drawn(NamedTuple):
     mask: tf.Tensor | None
 
 
-def checked_output(output: Any, likelihood: Likelihood) -> tf.Tensor:
-    """What a network returned, as float32 `[rows, ..., width]`, if the likelihood can take it."""
+def checked_output(output: Any, likelihood: Likelihood, returns: str | None = None) -> tf.Tensor:
+    """What a network returned, for the likelihood: float32 `[rows, ..., width]`; logits for classes.
+
+    Args:
+        returns: an entry of `Outputs.returns`. A final softmax or sigmoid of Keras's own is undone without
+            it.
+    """
     if not tf.is_tensor(output := _unwrapped(output)):
         raise ValueError(
             f"Expected the network to return one tensor. Received: {output!r}. Give a likelihood for each "
             'output, as in `BayesianModel(network, {"kind": "categorical", "size": "gaussian"})`.'
         )
-    if likelihood.is_classification and is_squashed(output):
-        raise ValueError(_NOT_LOGITS)
+    if likelihood.takes_logits and (logits := logits_behind(output)) is not None:
+        output = logits
+    elif returns is not None:
+        output = tf.cast(output, tf.float32)
+        logs = tf.math.log(tf.maximum(output, _TINY))
+        is_odds = returns == stock.PROBABILITIES and not isinstance(likelihood, Categorical)
+        output = logs - tf.math.log(tf.maximum(1 - output, _EPSILON)) if is_odds else logs
     output = tf.cast(output, tf.float32)
     return output[:, None] if len(output.shape) == 1 else output
 
@@ -70,6 +77,7 @@ class Outputs:
 
     Attributes:
         shapes: of the network's outputs, with every size but the last left free. Empty until `build`.
+        returns: `stock.PROBABILITIES` or `stock.RATES`, for the outputs at which the network returns those.
     """
 
     def __init__(self, likelihood: Any, network: keras.Layer) -> None:
@@ -86,6 +94,49 @@ class Outputs:
             raise ValueError(f"Expected a likelihood of its own for each output. Received: {likelihood}")
         self.shapes: dict[str, tf.TensorShape] = {}
         self._outputs_per_input = 0.0
+        self.returns: dict[str, str] = {}
+
+    def read_losses(self, losses: Any) -> None:
+        """Learns what the network returns from the `stock.compiled_losses` that it was trained with."""
+        if isinstance(losses, list):
+            losses = dict(zip(self._order, losses, strict=False))
+        for name, likelihood in self.likelihoods.items():
+            loss = (
+                next(iter(losses.values()), None)
+                if name == SINGLE and isinstance(losses, dict)
+                else pick(losses, name)
+            )
+            if returns := stock.returned_under(loss, likelihood):
+                self.returns[name] = returns
+
+    def values(self, name: str, output: Any) -> tf.Tensor:
+        return checked_output(output, self.likelihoods[name], self.returns.get(name))
+
+    def _read_last_activation(self, name: str, output: Any) -> None:
+        """Finds a softmax or a sigmoid, and refuses one from which the likelihood would not get the same."""
+        likelihood, said = self.likelihoods[name], self.returns.pop(name, None)
+        values = checked_output(output, Likelihood()).numpy()
+        is_tagged = logits_behind(_unwrapped(output)) is not None
+        is_softmax = values.shape[-1] > 1 and (values >= 0).all() and (abs(values.sum(-1) - 1) < 1e-2).all()
+        is_exact = is_softmax and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all()
+        if said == stock.RATES:
+            self.returns[name] = said
+        elif said or is_tagged or (is_exact and isinstance(likelihood, Categorical)):
+            found = checked_output(output, likelihood, stock.PROBABILITIES)
+            is_plain = type(likelihood) in (Categorical, Bernoulli)
+            if is_plain and np.allclose(likelihood.mean(found), values, atol=1e-2, equal_nan=True):
+                self.returns[name] = stock.PROBABILITIES
+            elif is_tagged or not is_plain:
+                raise ValueError(
+                    f"The network ends in a softmax or sigmoid that a {type(likelihood).__name__} likelihood "
+                    "cannot take. A softmax over the last axis suits 'categorical', and a sigmoid "
+                    "'bernoulli'. For any other likelihood, remove that activation."
+                )
+            else:
+                raise ValueError(
+                    "The network's compiled loss takes probabilities, but the network does not return them. "
+                    "End it in a softmax or sigmoid, or compile it with a loss that has `from_logits=True`."
+                )
 
     def as_given(self, values: Mapping[str, Any]) -> Any:
         """Values by name, in the form of the `likelihood` argument: one value, a dict or a list."""
@@ -136,11 +187,9 @@ class Outputs:
         outputs = self.by_name(trial_draw(network, row)[0])
         pass_masks_on(network)  # Also to the layers that were made in building it.
         for name, likelihood in self.likelihoods.items():
-            outputs[name] = checked_output(outputs[name], likelihood)
-            if isinstance(likelihood, Categorical) and tf.executing_eagerly():  # A softmax not Keras's own.
-                values = outputs[name].numpy()
-                if values.shape[-1] > 1 and (values > 0).all() and (abs(values.sum(-1) - 1) < 1e-6).all():
-                    raise ValueError(_NOT_LOGITS)
+            if tf.executing_eagerly() and (likelihood.is_classification or name in self.returns):
+                self._read_last_activation(name, outputs[name])
+            outputs[name] = self.values(name, outputs[name])
         return outputs
 
     def rows_at_once(self, x: Any, samples: int) -> int:
@@ -157,7 +206,7 @@ class Outputs:
         class_weight = self.arranged(class_weight or None, "class_weight")
         targets, weights = {}, {}
         for name, likelihood in self.likelihoods.items():
-            one, shape = tf.convert_to_tensor(pick(y, name)), self.target_shape(name)
+            one, shape = tf.convert_to_tensor(likelihood.less_origin(pick(y, name))), self.target_shape(name)
             targets[name] = tf.cast(one, tf.float32) if one.dtype.is_floating or one.dtype.is_bool else one
             given, factors = pick(weight, name), pick(class_weight, name) if name else class_weight
             if given is not None:
@@ -172,6 +221,13 @@ class Outputs:
             )
         return targets.get(SINGLE, targets), weights.get(SINGLE, weights or None)
 
+    def less_origins(self, y: Any) -> Any:
+        found = {}
+        for name, likelihood in self.likelihoods.items():
+            own = tf.convert_to_tensor(pick(y, name))
+            found[name] = own if own.dtype == tf.float32 else likelihood.less_origin(own)
+        return found.get(SINGLE, found)
+
     def mask(self, y: Any) -> Any:
         masks = {n: one.observed(pick(y, n), self.target_shape(n)) for n, one in self.likelihoods.items()}
         return masks.get(SINGLE, masks)
@@ -180,13 +236,18 @@ class Outputs:
         """What `assemble` needs of one draw."""
         found = {}
         for name, output in self.by_name(returned).items():
-            likelihood, gaussian = self.likelihoods[name], draw.gaussian_of(output)
-            found[f"{name}/draws"] = checked_output(output, likelihood)
+            likelihood, gaussian = self.likelihoods[name], self.gaussian_of(name, output, draw)
+            found[f"{name}/draws"] = self.values(name, output)
             if likelihood.has_closed_form and gaussian and gaussian.moments:
                 found[f"{name}/mean"], found[f"{name}/variance"] = gaussian.moments
             if (mask := output_mask(output)) is not None:
                 found[f"{name}/mask"] = mask
         return found
+
+    def gaussian_of(self, name: str, output: Any, draw: Draw) -> GaussianOutput | None:
+        """The record of the GP layer that gave an output, or the logits behind it."""
+        logits = logits_behind(output) if self.likelihoods[name].takes_logits else None
+        return draw.gaussian_of(output if logits is None else logits)
 
     def assemble(self, networks: list[Tensors]) -> dict[str, Drawn]:
         """Each likelihood's parameters, from what `read_draw` took of each network's draws."""

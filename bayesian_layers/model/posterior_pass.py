@@ -1,10 +1,11 @@
-"""The pass over the training data that follows training, and the check that its results are still current."""
+"""The pass over the data that follows training, for what no optimizer fits."""
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -15,21 +16,38 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.replicas import on_replicas
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.sampling import Draws, trial_draw
-from bayesian_layers._inputs.batch import pieces, rows_in, slice_rows
+from bayesian_layers._inputs.batch import Batch, pieces, rows_in, slice_rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import NO_ROWS, Data
-from bayesian_layers._inputs.weights import spread
-from bayesian_layers.layers.base import FeatureLayer, Layer, PosteriorBatch, PosteriorLayer, VariationalLayer
+from bayesian_layers.layers.base import Layer, PosteriorBatch, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.layers.seen_data import SeenData, hashes_of
+from bayesian_layers.model import noise
 from bayesian_layers.model.compiled import Compiled
+from bayesian_layers.model.gathered import gathered
 from bayesian_layers.model.outputs import SINGLE, Outputs, output_mask
 from bayesian_layers.model.predictor import Predictor, Request
+from bayesian_layers.model.stamps import Hashes, Stamps
+from bayesian_layers.predictive import Predictive
 
-FINGERPRINT_ENTRIES = 1024  # Read from each tensor, evenly spaced, so that the check is cheap at any size.
+_LEAST_SHARE = 0.5  # Of a posterior's rows, from which a later `fit` may make it anew.
+
+
+class _Earlier(NamedTuple):
+    """A layer's posterior as a `fit` found it.
+
+    Attributes:
+        features: the hash of the weights below it; None if the posterior did not belong to them.
+        rows: how many it rests on.
+    """
+
+    weights: list[np.ndarray]
+    features: int | None
+    rows: int
 
 
 class PosteriorPass:
-    """Fits what no optimizer does: each `PosteriorLayer`, and a likelihood's noise that was never learned."""
+    """Fits what no optimizer does: each `PosteriorLayer`, and the size of a regression's noise."""
 
     def __init__(
         self,
@@ -37,10 +55,11 @@ class PosteriorPass:
         reader: Reader,
         outputs: Outputs,
         predictor: Predictor,
+        stamps: Stamps,
         strategy: tf.distribute.Strategy,
     ) -> None:
         self._network, self._reader, self._outputs, self._predictor = network, reader, outputs, predictor
-        self._strategy, self._compiled = strategy, Compiled()
+        self._stamps, self._strategy, self._compiled = stamps, strategy, Compiled()
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         return self._compiled.get(key, self._predictor.layer_settings.version(), make)
@@ -55,67 +74,167 @@ class PosteriorPass:
 
         return self._once("layers", find)
 
-    def clear(self) -> None:
-        for _, layer in self.layers:
+    def require_current(self, hashes: Callable[[], Hashes], *, with_noise: bool = True) -> None:
+        for place, layer in self.layers:
+            if not self._stamps.is_current(hashes(), place, layer):
+                had_one = layer.seen_data.parts or layer.fingerprint.numpy()
+                state = "is stale: the weights have changed since it was made" if had_one else "is missing"
+                raise ValueError(
+                    f"The posterior of layer '{layer.name}' {state}. Call `model.fit_posterior(x, y)` with "
+                    "all the training data. A `fit` on only a few rows takes all of them as "
+                    "`posterior_data=`."
+                )
+        for name, likelihood in self._outputs.likelihoods.items() if with_noise else ():
+            if likelihood.built and likelihood.is_unfitted():
+                raise ValueError(
+                    "The size of the noise has not been learned, so there is no variance to predict. Call "
+                    "`model.fit_posterior(x, y)`, best on rows that the network did not train on, or give "
+                    "it: `bl.likelihoods.Gaussian(scale)`."
+                )
+            if name in self._stamps.noises and self._stamps.is_noise_stale(hashes(), name):
+                raise ValueError(
+                    "The size of the noise is stale: the weights have changed since it was set from their "
+                    "errors. Call `model.fit_posterior(x, y)` again."
+                )
+
+    def set_aside(self) -> dict[int, _Earlier]:
+        """Clears the posteriors for a `fit`, in which the layers give their mean. Returns what they were."""
+        earlier, hashes = {}, self._stamps.hashes() if self.layers else None
+        for place, layer in self.layers:
+            # A file of 0.2 or before has no record of the rows, but has N.
+            counted = getattr(layer, "known_examples", 0) if layer.fingerprint.numpy() else 0
+            rows = layer.seen_data.rows or int(np.asarray(counted))
+            is_current = (
+                hashes is not None and layer.can_update and self._stamps.is_current(hashes, place, layer)
+            )
+            weights = [variable.numpy() for variable in layer.posterior_weights()] if is_current else []
+            features = self._stamps.of_features(hashes, place) if hashes and is_current else None
+            earlier[id(layer)] = _Earlier(weights, features, rows)
             layer.clear_posterior()
             layer.fingerprint.assign(0)
+        return earlier
 
-    def run(self, data: Data, batch_size: int, samples: int, steps: int | None = None) -> None:
-        """Reads all of `data`. Of data that may be endless it reads N rows, or else `steps` batches."""
+    def run(
+        self,
+        data: Data,
+        batch_size: int,
+        draws: Request,
+        steps: int | None = None,
+        *,
+        earlier: dict[int, _Earlier] | None = None,
+        untrained: Iterable[str] = (),
+    ) -> None:
+        """Reads all of `data`. Of data that may be endless it reads N rows, or else `steps` batches.
+
+        Args:
+            draws: how to predict, for the errors from which a noise is set.
+            earlier: what `set_aside` returned, if the data is only that of one `fit` among others.
+            untrained: the outputs whose noise the training has passed over.
+        """
         for layer in layers_of(self._network, Layer):
             layer.refresh()
-        limit = None
-        if data.may_be_endless(steps):
-            if not self.layers:
-                return
-            given = max(
-                (one.num_examples or 0 for one in layers_of(self._network, VariationalLayer)), default=0
-            )
-            if not (limit := given or (steps or 0) * int(rows_in(data.first))):
-                raise ValueError(
-                    "Expected a data set that ends, for the pass over it. Use `dataset.take(batches)`."
-                )
-            data = data.rereadable(limit)
+        stale = self._noises_to_set(untrained) if len(data.first) > 1 else []
+        if not self.layers and not stale:
+            return
+        limit = self._limit(data, steps) if data.may_be_endless(steps) else None
+        data = data.rereadable(limit) if limit else data
+        for name in stale:
+            pairs = self._predicted(_first_rows(data.batches(batch_size), limit), draws, name)
+            self._outputs.likelihoods[name].fit_noise(noise.mean_square_error(pairs))
+        made = self._fit_layers(data, batch_size, limit, earlier or {}) if self.layers else []
+        hashes = self._stamps.hashes()
+        for place, layer in made:
+            layer.fingerprint.assign(self._stamps.below_posterior(hashes, place))
+        for name in stale:
+            self._stamps.stamp_noise(name)
+
+    def after_fit(
+        self,
+        data: Data,
+        steps: int | None,
+        earlier: dict[int, _Earlier],
+        validation: tuple[Data | None, int | None],
+        batch_size: int,
+        draws: Request,
+        untrained: Iterable[str],
+    ) -> None:
+        """`run`; and with validation rows and their number of steps, the noise is then set from those."""
+        rows, validation_steps = validation
+        if rows is not None and any(layer.can_update for _, layer in self.layers):
+            self._correct_noise(rows, batch_size, draws, validation_steps)  # A precision depends on it.
+            untrained = ()
+        self.run(data, batch_size, draws, steps, earlier=earlier, untrained=untrained)
+        if rows is not None:
+            self._correct_noise(rows, batch_size, draws, validation_steps)
+        self._stamps.noises.clear()  # It was trained with the network.
+
+    def _correct_noise(self, data: Data, batch_size: int, draws: Request, steps: int | None) -> None:
+        """Sets each learned noise from validation rows, on which the errors are those of new rows."""
         for name, likelihood in self._outputs.likelihoods.items():
-            if likelihood.is_unfitted() and len(data.first) > 1:
-                likelihood.fit_noise(self._mean_square_error(name, data, batch_size, limit, samples))
+            if likelihood.learns_noise:
+                batches = itertools.islice(data.batches(batch_size), steps)
+                if (first := next(batches, None)) is not None:  # A generator may have been used up.
+                    pairs = self._predicted(itertools.chain([first], batches), draws, name)
+                    likelihood.scale_noise(noise.best_noise_factors(gathered(pairs)))
+                    self._stamps.noises.pop(name, None)
+
+    def _noises_to_set(self, untrained: Iterable[str]) -> list[str]:
+        hashes = functools.cache(self._stamps.hashes)
+        return [
+            name
+            for name, likelihood in self._outputs.likelihoods.items()
+            if likelihood.is_unfitted()
+            or (name in untrained and likelihood.trainable_weights)
+            or (name in self._stamps.noises and self._stamps.is_noise_stale(hashes(), name))
+        ]
+
+    def _limit(self, data: Data, steps: int | None) -> int:
+        given = max((one.num_examples or 0 for one in layers_of(self._network, VariationalLayer)), default=0)
+        if not (limit := given or (steps or 0) * int(rows_in(data.first))):
+            raise ValueError(
+                "Expected a data set that ends, for the pass over it. Use `dataset.take(batches)`."
+            )
+        return limit
+
+    def _predicted(
+        self, batches: Iterable[Batch], draws: Request, name: str
+    ) -> Iterator[tuple[Batch, Predictive]]:
+        for whole in batches:
+            for batch in pieces(whole, self._outputs.rows_at_once(whole.x, draws.samples)):
+                drawn = self._predictor.answer(draws, batch.x, tf.constant(0, tf.int64))
+                yield batch.for_output(name), self._predictor.predictives(drawn, staged=False)[name]
+
+    def _fit_layers(
+        self, data: Data, batch_size: int, limit: int | None, earlier: dict[int, _Earlier]
+    ) -> list[tuple[int, PosteriorLayer]]:
+        """Makes or extends each posterior, and returns the layers that then have one."""
+        rows = hashes_of(batch.x for batch in _first_rows(data.batches(batch_size), limit))[:limit]
+        hashes, made = self._stamps.hashes(), []
         for place, layer in self.layers:
             name = self._output_of(place, layer, data.first[0])
             run = self._once(id(layer), functools.partial(self._features, place, layer, name))
+            batches = _PosteriorBatches(run, data.dataset(batch_size), limit)
+            before, seen = earlier.get(id(layer), _Earlier([], None, 0)), layer.seen_data
+            is_unmoved = before.features == self._stamps.of_features(hashes, place)
+            repeated = seen.rows_among(rows) if seen.parts else before.rows * (len(rows) >= before.rows)
             layer.fingerprint.assign(0)
-            layer.fit_posterior(
-                _PosteriorBatches(run, data.dataset(batch_size), limit), self._outputs.likelihoods[name]
-            )
-        for place, layer in self.layers:
-            layer.fingerprint.assign(self._fingerprints(place)[0])
-
-    def require_current(self) -> None:
-        for place in {place for place, _ in self.layers}:
-            present, *stamps = self._fingerprints(place).numpy()
-            for layer, stored in zip((one for i, one in self.layers if i == place), stamps, strict=True):
-                if stored != present:
-                    state = "is stale: the weights have changed since it was made" if stored else "is missing"
-                    raise ValueError(
-                        f"The posterior of layer '{layer.name}' {state}. Call `model.fit_posterior(x, y)` "
-                        "with the training data."
-                    )
-
-    def _mean_square_error(self, name: str, data: Data, size: int, limit: int | None, samples: int) -> Any:
-        sums, left = 0.0, limit or math.inf
-        rows = self._outputs.rows_at_once(data.first[0], samples)
-        for batch in (piece for whole in data.batches(size) for piece in pieces(whole, rows)):
-            drawn = self._predictor.answer(Request("draws", samples), batch.x, tf.constant(0, tf.int64))
-            predictive, own = self._predictor.predictives(drawn, staged=False)[name], batch.for_output(name)
-            errors = predictive.likelihood.targets(own.y, predictive.mean.shape) - predictive.mean
-            weight = spread(own.masked_weight(predictive.mask), len(errors.shape)) * tf.ones_like(errors)
-            terms = np.stack([tf.math.multiply_no_nan(errors**2, weight), weight]).astype(np.float64)
-            sums += terms.reshape(2, -1, errors.shape[-1]).sum(1)
-            if (left := left - len(errors)) <= 0:
-                break
-        squares, weights = np.asarray(sums)
-        if not weights.all():
-            raise ValueError("Expected some targets with a weight above zero, to set the noise from.")
-        return squares / weights
+            if is_unmoved and repeated < before.rows:  # It holds rows that this data lacks.
+                for variable, value in zip(layer.posterior_weights(), before.weights, strict=True):
+                    variable.assign(value)
+                new = max(1 - repeated / len(rows), 0)
+                with layer.updating():  # Training has already moved the mean, so the targets are left out.
+                    unlabelled = [b._replace(y=None, weight=b.weight * new) for b in batches]
+                    layer.fit_posterior(unlabelled, self._outputs.likelihoods[name])
+                layer.seen_data = seen.with_unknown(before.rows).including(rows)
+            elif len(rows) >= _LEAST_SHARE * before.rows:
+                layer.fit_posterior(batches, self._outputs.likelihoods[name])
+                is_kept = layer.is_updating or (is_unmoved and seen.rows <= len(rows))
+                layer.seen_data = (seen if is_kept else SeenData()).including(rows)
+            else:  # Made from so few, it would forget the earlier rows.
+                layer.seen_data = seen.with_unknown(before.rows)
+                continue
+            made.append((place, layer))
+        return made
 
     def _output_of(self, place: int, layer: PosteriorLayer, x: Any) -> str:
         """The name of the output whose likelihood the layer's posterior rests on."""
@@ -123,7 +242,7 @@ class PosteriorPass:
             return SINGLE
         returned, draw = trial_draw(networks_of(self._network)[place], slice_rows(x, slice(1)))
         for name, output in self._outputs.by_name(returned).items():
-            if (gaussian := draw.gaussian_of(output)) and gaussian.layer is layer:
+            if (gaussian := self._outputs.gaussian_of(name, output, draw)) and gaussian.layer is layer:
                 return name
         raise ValueError(f"Expected '{layer.name}' to be the last layer of one of the network's outputs.")
 
@@ -142,34 +261,14 @@ class PosteriorPass:
 
         return on_replicas(self._strategy, features)
 
-    def _fingerprints(self, place: int) -> tf.Tensor:
-        """One network's present one, then each of its layers' stored ones. Every prediction pays for this."""
 
-        def read() -> tf.Tensor:
-            network = networks_of(self._network)[place]
-            stored = [tf.convert_to_tensor(layer.fingerprint) for layer in layers_of(network, PosteriorLayer)]
-            return tf.stack([_hash_weights(network), *stored])
-
-        return self._once(
-            ("hash", place), lambda: tf.function(read, autograph=False).get_concrete_function()
-        )()
-
-
-def _hash_weights(network: keras.Layer) -> tf.Tensor:
-    """Whole-number arithmetic on the weights' bits: the same on any machine, and never 0."""
-    ignored = {id(v) for layer in layers_of(network, PosteriorLayer) for v in layer.posterior_weights()}
-    ignored |= {id(layer.known_examples) for layer in layers_of(network, VariationalLayer)}
-    ignored |= {
-        id(v) for one in layers_of(network, FeatureLayer) if not one.trainable_weights for v in one.weights
-    }
-    entries = [tf.zeros([0])]
-    for variable in network.weights:
-        size = math.prod(variable.shape)
-        if id(variable) not in ignored and "float" in variable.dtype and size:
-            flat, stride = tf.reshape(variable, [-1]), (size // FINGERPRINT_ENTRIES) | 1
-            entries.append(tf.cast(flat[::stride] if stride > 1 else flat, tf.float32))
-    places = np.concatenate([np.arange(1, part.shape[0] + 1, dtype=np.int64) for part in entries])
-    return 2 * tf.reduce_sum(tf.cast(tf.bitcast(tf.concat(entries, 0), tf.int32), tf.int64) * places) + 1
+def _first_rows(batches: Iterable[Batch], rows: int | None) -> Iterator[Batch]:
+    """The batches, until that many rows have come."""
+    left = rows or math.inf
+    for batch in batches:
+        yield batch
+        if (left := left - int(batch.rows)) <= 0:
+            return
 
 
 @dataclasses.dataclass

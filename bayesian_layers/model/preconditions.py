@@ -11,6 +11,7 @@ from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.layers.row_counter import UNCOUNTABLE
 
 
 def all_finite(results: Any) -> bool:
@@ -58,11 +59,7 @@ def take_num_examples(layers: list[VariationalLayer], data: Data, steps: int | N
     if not (layers := [layer for layer in layers if layer.has_kl and layer.num_examples is None]):
         return
     if data.may_be_endless(steps):
-        raise ValueError(
-            "The KL is divided by the number of training examples, which cannot be counted in a data set "
-            "that may be endless. Call `bl.set_num_examples(model, n)` first, or pass `num_examples=` to "
-            "the layers."
-        )
+        raise ValueError(UNCOUNTABLE)
     count = data.count()
     for layer in layers:
         layer.kl_scale.learn(count)

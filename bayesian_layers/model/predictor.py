@@ -1,7 +1,6 @@
 """The one predictor: inputs → draws → each likelihood's `Predictive` → the stages."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +25,6 @@ from bayesian_layers.predictive import Predictive, Stage
 _SEED = tf.TensorSpec([], tf.int64)
 _FLAG = "flag:"  # Marks what a layer recorded with `flag_rows`, among a draw's results.
 _FEATURES = "features"
-_STOCK_NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "LSTMCell", "GRUCell")
 
 
 class Request(NamedTuple):
@@ -35,11 +33,13 @@ class Request(NamedTuple):
     Attributes:
         result: `"draws"`, each output's `Drawn`; `"validation"`, that and the loss that layers added;
             `"summary"`, what `predict` returns; or `"features"`, each network's mean features.
+        dropout: whether Keras's own dropout stays on.
     """
 
     result: str
     samples: int
     jit_compile: bool = False
+    dropout: bool = False
 
 
 class Predictor:
@@ -71,7 +71,7 @@ class Predictor:
         strategy, shape = self._strategy, tf.nest.flatten(x)[0].shape
         if shape[0] == 1 and len(shape) > 3 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1":
             return slice_rows(self._on_one_device(request, doubled(x), seed), slice(1))
-        stays_here = request.result == "validation" or is_recording()
+        stays_here = request.result == "validation" or is_recording() or self._needs_float64(request, x)
         if strategy is None or stays_here or shape[0] < strategy.num_replicas_in_sync:
             return self._on_one_device(request, x, seed)
         shared = self._compiled.get(
@@ -81,12 +81,19 @@ class Predictor:
         )
         return next(shared(tf.data.Dataset.from_tensors(x), seed))
 
+    def _needs_float64(self, request: Request, x: Any) -> bool:
+        """A TPU has none."""
+        has_origin = request.result == "summary" and any(
+            o.has_origin for o in self._outputs.likelihoods.values()
+        )
+        return has_origin or any(part.dtype == tf.float64 for part in tf.nest.flatten(x))
+
     def predictives(self, drawn: dict[str, Drawn], *, staged: bool = True) -> dict[str, Predictive]:
-        """Each output's predictive, adjusted by its stages."""
+        """Each output's predictive, adjusted by its stages. It is of the target less any origin."""
         found = {}
         for name, (parameters, mask) in drawn.items():
             predictive = Predictive(self._outputs.likelihoods[name], parameters, mask=mask)
-            for stage in self._stages_of(name) if staged else ():
+            for stage in self.stages_of(name) if staged else ():
                 predictive = stage.adjust(predictive)
             found[name] = predictive
         return found
@@ -106,7 +113,7 @@ class Predictor:
 
         return Servable(spec, serve, prepare if any(draws.reused) else None, draws.drawn_bytes())
 
-    def _stages_of(self, name: str) -> list[Stage]:
+    def stages_of(self, name: str) -> list[Stage]:
         return [stage for stage in self.stages if (stage.output or "") == name]
 
     def _versions(self, request: Request) -> tuple[int, int]:
@@ -131,12 +138,8 @@ class Predictor:
             return found
 
         networks = networks_of(self._network)
-        draws = Draws(
-            [*map(with_features, networks)] if reads_features else networks, like, read, request.samples
-        )
-        if draws.count == 1 < request.samples and request.result in ("draws", "summary"):
-            _warn_of_stock_noise(networks[0])
-        return draws
+        networks = [*map(with_features, networks)] if reads_features else networks
+        return Draws(networks, like, read, request.samples, dropout=request.dropout)
 
     def _finish(self, request: Request, x: Any, found: list[Tensors]) -> Any:
         features = [tf.reduce_mean(one[_FEATURES], 1) for one in found if _FEATURES in one]
@@ -149,20 +152,22 @@ class Predictor:
             return drawn
         summary: dict[str, tf.Tensor] = {}
         for name, predictive in self.predictives(drawn).items():
+            predictive = predictive.with_origin(self._outputs.likelihoods[name].origin)
             own = predictive.summary()
-            for stage in self._stages_of(name):
+            for stage in self.stages_of(name):
                 own |= stage.outputs_for(predictive, features if stage.reads_features else x)
             summary |= {output_key(name, key): value for key, value in own.items()}
         for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
             flags = tf.concat([one[key] for one in found if key in one], 1)
             summary[key.removeprefix(_FLAG)] = tf.reduce_any(flags, 1)
         floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
-        return _spoil_rows(summary, [self._signature.is_usable(value) for value in floats])
+        return _mask_invalid_rows(summary, [self._signature.is_usable(value) for value in floats])
 
     def _on_one_device(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
         like, versions = self._signature.spec_for(x), self._versions(request)
         key = (
             request.samples,
+            request.dropout,
             request.result == "validation",
             self._reads_features(request),
             *tf.nest.flatten(like),
@@ -203,7 +208,7 @@ def _concrete(function: Callable[..., Any], *arguments: Any, jit_compile: bool =
     return tf.function(function, autograph=False, jit_compile=jit_compile).get_concrete_function(*arguments)
 
 
-def _spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+def _mask_invalid_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:
     """Marks the rows whose inputs are not all `usable`: NaN, or -1 and False where NaN does not exist.
 
     A NaN cannot be left to spread by itself: a ReLU or a max-pool may turn it into a confident answer.
@@ -212,23 +217,9 @@ def _spoil_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[
         return outputs
     good = tf.reduce_all([tf.reduce_all(u, list(range(1, len(u.shape)))) for u in usable], 0)
 
-    def spoil(value: tf.Tensor) -> tf.Tensor:
+    def masked(value: tf.Tensor) -> tf.Tensor:
         filler = float("nan") if value.dtype.is_floating else -1 if value.dtype.is_integer else False
         rows = tf.reshape(good, [-1] + [1] * (len(value.shape) - 1))
         return tf.where(rows, value, tf.constant(filler, value.dtype))
 
-    return {name: spoil(value) for name, value in outputs.items()}
-
-
-def _warn_of_stock_noise(network: keras.Layer) -> None:
-    """For a network that makes one draw where more were asked for."""
-    layers, kinds = layers_of(network, keras.Layer), tuple(getattr(keras.layers, n) for n in _STOCK_NOISE)
-    levels = ("rate", "stddev", "dropout", "recurrent_dropout")
-    stock = [one.name for one in layers if isinstance(one, kinds) and any(getattr(one, n, 0) for n in levels)]
-    if stock and all(getattr(layer, "stochastic", True) for layer in layers):
-        warnings.warn(
-            f"Keras turns the noise of '{stock[0]}' off in inference, so the epistemic variance is 0. Use "
-            '`bl.MCDropout`, or `bl.models.convert(network, "mc-dropout")`. For a plain network, pass '
-            "`samples=1`.",
-            stacklevel=2,
-        )
+    return {name: masked(value) for name, value in outputs.items()}

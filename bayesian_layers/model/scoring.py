@@ -1,5 +1,6 @@
 """Gives each compiled metric what it takes: the whole `Predictive`, or its mean."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import compiled_metrics
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.weights import product, spread
+from bayesian_layers.model.losses import require_depends_on_errors
 from bayesian_layers.predictive import Predictive
 
 
@@ -21,6 +23,22 @@ def update_metrics(model: keras.Model, y: Any, predictives: Mapping[str, Predict
         if not getattr(metric, "takes_predictive", False):
             arguments = _for_stock_metric(*arguments)
         metric.update_state(*arguments[:2], sample_weight=arguments[2])
+
+
+def require_metrics_take_origins(model: keras.Model, y: Any, predictives: Mapping[str, Predictive]) -> None:
+    """A step sees a target less its origin, which suits only the metrics of errors."""
+    targets = {name: pick(y, name) for name in predictives}
+    for name, metric, _ in compiled_metrics(
+        model, targets, {name: p.mean for name, p in predictives.items()}
+    ):
+        if predictives[name].likelihood.has_origin and not getattr(metric, "takes_predictive", False):
+            score, width = functools.partial(_score, metric), predictives[name].mean.shape[-1]
+            require_depends_on_errors(score, width, f"the metric '{metric.name}'")
+
+
+def _score(metric: keras.Metric, y: tf.Tensor, predicted: tf.Tensor) -> Any:
+    metric.reset_state()
+    return metric(y, predicted)
 
 
 def _for_stock_metric(y: tf.Tensor, predictive: Predictive, weight: Any) -> tuple[Any, Any, Any]:

@@ -109,6 +109,11 @@ def _describe(value: Any) -> Any:
         return {"distribution": name, "parameters": {k: _describe(v) for k, v in given.items()}}
     if isinstance(value, list | tuple):
         return [_describe(item) for item in value]
+    if isinstance(value, tf.Variable | keras.Variable) or getattr(value, "trainable_variables", None):
+        raise ValueError(
+            "Expected a prior with fixed parameters. Received one that holds a variable, which would not be "
+            "trained. For a prior that is learned, use `bl.priors.EmpiricalBayes`."
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise ValueError(

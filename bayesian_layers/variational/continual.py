@@ -3,13 +3,15 @@
 import keras
 
 from bayesian_layers import priors
-from bayesian_layers.layers.random_weights import random_weights_of
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers.layers.random_weights import RandomWeightLayer, random_weights_of
 
 
 def posterior_to_prior(model: keras.Layer) -> None:
     """Makes the current posterior the prior for the next data, for continual learning (Nguyen et al., 2018).
 
     Call it between tasks. It updates each weight that has `prior="previous"`, and nothing is retraced.
+    The next `fit` then counts N, the rows by which those weights' KL is divided, from its own data alone.
 
     Args:
         model: a built model or layer with such weights.
@@ -22,3 +24,6 @@ def posterior_to_prior(model: keras.Layer) -> None:
         )
     for prior in found:
         prior.update()
+    for layer in layers_of(model, RandomWeightLayer):
+        if any(isinstance(weight.prior, priors.Previous) for weight in random_weights_of(layer)):
+            layer.kl_scale.forget()

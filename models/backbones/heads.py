@@ -13,7 +13,7 @@ from bayesian_layers._draws.sampling import ensemble_size_of, trial_draw
 from bayesian_layers.layers.base import FeatureLayer, Layer, PosteriorLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import reader_of, require_one_output
+from bayesian_layers.model.access import model_like, reader_of, require_one_output
 
 
 @register
@@ -106,4 +106,4 @@ def _heads(model: BayesianModel, width: int) -> Heads:
 
 
 def _like(model: BayesianModel, network: Any) -> BayesianModel:
-    return BayesianModel(network, model.likelihood, samples=model.samples, seed=model.seed)
+    return model_like(model, network, model.likelihood, same_inputs=False)

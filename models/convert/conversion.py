@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from bayesian_layers.model.units import pass_units_on
 from bayesian_layers.models.convert.converter import Converter
 from bayesian_layers.models.convert.dry_run import NotConvertible
 from bayesian_layers.models.convert.layer_state import has_graph, is_block
@@ -84,6 +85,7 @@ def convert(
     changes.copy_weights(factor_spread)
     if isinstance(factory, LoRAFactory):
         train_only_updates(network)
+    pass_units_on(model, network)
     return Conversion(network, changes.changed, changes.skipped)
 
 

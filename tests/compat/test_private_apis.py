@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers._compat import private, sublayers
+from bayesian_layers._compat import keras_calls, private, sublayers
 
 PACKAGE = Path(bl.__file__).parent
 FOLDERS = {PACKAGE, PACKAGE / "models", PACKAGE / "experiments"}  # `rglob` does not follow the two links.
@@ -120,8 +120,8 @@ def test_tensors_still_carry_their_mask_and_their_logits():
     embedded = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
     np.testing.assert_array_equal(private.keras_mask(embedded), [[True, False]])
     for activation in keras.activations.softmax, keras.activations.sigmoid:
-        assert private.is_squashed(activation(embedded))
-    assert not private.is_squashed(embedded)
+        assert keras_calls.logits_behind(activation(embedded)) is embedded
+    assert keras_calls.logits_behind(embedded) is None
 
 
 def test_the_arguments_of_a_running_fit_can_be_read():

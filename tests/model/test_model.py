@@ -275,18 +275,14 @@ def late(x, y):
         (lambda m: m.fit(X, Y, sample_weight=-Y), "weights of zero or more"),
         (lambda m: m.predict(X[:, :3]), r"shape \(None, 4\)"),
         (lambda m: m.predictive(X).log_prob(Y + 1), "from 0 to 2"),
-        (lambda m: m.compile("adam", "mse"), "likelihood gives"),
         (lambda m: compiled(network(Dense(3)), "gaussian").fit(X, Y), r"shape \(None, 3\)"),
         (lambda m: compiled(network(Dense(1)), "bernoulli").fit(X, Y), "from 0 to 1"),
         (lambda m: compiled(network(Dense(1))), "bernoulli"),
         (lambda m: compiled(network(Dense(1)), "heteroscedastic"), "even number"),
-        (lambda m: compiled(network(Dense(3, "softmax"))).predict(X), "logits"),
-        (lambda m: compiled(network(Dense(3), keras.layers.Softmax())).predict(X), "logits"),
         (
             lambda m: compiled(network(bl.DenseRank1(3), bl.DenseRank1(3, ensemble_size=2))),
             "one `ensemble_size`",
         ),
-        (lambda m: compiled(network(Dense(3), keras.layers.Lambda(tf.nn.softmax))).predict(X), "logits"),
         (lambda m: compiled([m.network] * 2), "same one twice"),
     ],
 )

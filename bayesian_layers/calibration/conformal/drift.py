@@ -10,7 +10,7 @@ from bayesian_layers._config import register
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile
 from bayesian_layers.calibration.conformal.regions import ConformalRegions, stored
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import output_name
+from bayesian_layers.model.access import output_name, require_fitted
 from bayesian_layers.model.held_out import labelled, predicted
 
 WINDOW = 1000  # The latest scores of each pool, of which its bound is a quantile.
@@ -83,6 +83,7 @@ def update_conformal(model: BayesianModel, x: Any, y: Any = None, *, output: str
         raise ValueError(
             "Expected a model with an adaptive bound. Call `fit_conformal(..., adapt=0.005)` first."
         )
+    require_fitted(model, stages)
     parts, count = [], 0
     for batch, predictive in predicted(model, labelled(model, x, y), None, name):
         stages[0].check_inputs(batch.x)

@@ -51,13 +51,13 @@ class Score:
         if self.name in CLASS_SCORES:
             widened = bound * (1 + _ROUNDING * tf.sign(bound))
             return {"prediction_set": self._of_classes(predictive, inputs) <= widened}
-        low, high, unit = self._start(predictive)
+        low, high, unit = self._start(predictive.without_origin())
         reach = bound * (1 + _ROUNDING * tf.sign(bound)) * unit
         lower, upper = low - reach - _ROUNDING * abs(low), high + reach + _ROUNDING * abs(high)
         # A negative bound can leave nothing between the two. They then meet in the middle.
         lower, upper = tf.minimum(lower, (low + high) / 2), tf.maximum(upper, (low + high) / 2)
         lower, upper = within_support(lower, upper, predictive.likelihood.support)
-        return {"lower": lower, "upper": upper}
+        return {"lower": predictive.plus_origin(lower), "upper": predictive.plus_origin(upper)}
 
     def _start(self, predictive: Predictive) -> tuple[tf.Tensor, tf.Tensor, Any]:
         """The interval whose targets score 0 or less, and the unit of distances from it."""

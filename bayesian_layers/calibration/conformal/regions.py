@@ -20,6 +20,12 @@ class Conformal(Threshold):
     """A region that holds a new row's targets with probability `level` or more."""
 
     level: float
+    fitted_by = "`bl.calibration.fit_conformal`"
+
+    @property
+    def covers_whole_rows(self) -> bool:
+        """Whether the level is that of all a row's targets at once."""
+        return True
 
 
 @register
@@ -82,6 +88,10 @@ class ConformalRegions(Conformal):
         return self._score().region(
             predictive, tf.gather(bounds, 1 + self.pooling.pools(predictive, inputs)), inputs
         )
+
+    @property
+    def covers_whole_rows(self) -> bool:
+        return self.pooling.by in ("all", "group")
 
     def check_inputs(self, inputs: Any) -> None:
         self.pooling.warn_of_unseen(inputs)

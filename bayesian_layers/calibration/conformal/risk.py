@@ -27,6 +27,7 @@ class MissRate(Threshold):
     rate: float
     threshold: float
     label: int = 1
+    fitted_by = "`bl.calibration.fit_miss_rate`"
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         region = Score("probability", 1 - self.rate).region(predictive, -self.threshold, None)
@@ -93,4 +94,4 @@ def fit_miss_rate(
             )
         return MissRate(rate=rate, threshold=-bound, label=int(label))
 
-    return attach_fitted(model, fit, (x, y, None), output, lambda one: one.is_classification)
+    return attach_fitted(model, fit, (x, y, None), output, lambda one: one.is_classification, MissRate)

@@ -1,0 +1,116 @@
+"""What a first `fit` must find out about a network before it changes the units that the network works in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._compat.keras_calls import calls_replaced
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.stock_layers import as_in_model
+from bayesian_layers._inputs.batch import slice_rows
+
+_BOUNDED = {
+    *("Sigmoid", "Tanh", "Softmax", "Softsign", "Relu", "Relu6", "Softplus", "Exp", "Elu", "Selu"),
+    *("Abs", "Square", "Maximum", "Minimum", "While", "StatelessWhile"),
+}
+_PASSING = ("InputLayer", "Concatenate", "Flatten", "Reshape", "Dropout", "Identity", "MCDropout")
+
+
+def returned_for(network: keras.Layer, x: Any) -> Any:
+    """What one draw of the network returns. It leaves no mark."""
+    with (
+        Draw(tf.constant(0), tf.constant(0), trial=True).active(),
+        as_in_model(network),
+        keras.StatelessScope(),
+    ):
+        return network(x, training=False)
+
+
+def is_bounded(network: keras.Layer, x: Any, select: Callable[[Any], Any]) -> bool:
+    """Whether every way from the weights to an output passes last through a sigmoid, a ReLU or the like."""
+    traced = tf.function(lambda rows: select(returned_for(network, rows)), autograph=False)
+    waiting, seen = list(traced.get_concrete_function(slice_rows(x, slice(2))).graph.outputs), set()
+    while waiting:
+        if (op := waiting.pop().op) in seen or op.type in _BOUNDED:
+            continue
+        if op.type in ("ReadVariableOp", "ResourceGather"):
+            return False
+        seen.add(op)
+        waiting += [tensor for tensor in op.inputs if tensor.dtype.is_floating]
+    return True
+
+
+def _first_steps(network: keras.Layer) -> list[keras.Operation]:
+    """The steps that get an input's values as they are, in a Sequential or functional network."""
+    if isinstance(network, keras.Sequential):
+        return [next(layer for layer in network.layers if type(layer).__name__ not in _PASSING)]
+    raw, found = {id(tensor) for tensor in network.inputs}, []
+    for step in network.operations:
+        if type(step).__name__ != "InputLayer" and raw & set(map(id, tf.nest.flatten(step.input))):
+            if type(step).__name__ in _PASSING:
+                raw |= set(map(id, tf.nest.flatten(step.output)))
+            else:
+                found.append(step)
+    return found
+
+
+def can_take_shifted_inputs(network: keras.Layer) -> bool:
+    """Whether nothing in the network expects the raw values, as a `Rescaling` or a layer's own code may."""
+    if not getattr(network, "inputs", None):
+        return False
+
+    def learns_from_scratch(step: keras.Operation) -> bool:
+        if isinstance(step, keras.layers.Normalization):
+            return (
+                len(network.inputs) == 1
+                and bool(step.weights)
+                and step.mean.shape[-1] == network.inputs[0].shape[-1]
+            )
+        is_known = type(step).__module__.startswith(("keras.", "bayesian_layers.")) and not isinstance(
+            step, keras.Model
+        )
+        return (
+            is_known and bool(getattr(step, "trainable_weights", ())) and not hasattr(step, "adapt_to_inputs")
+        )
+
+    return all(map(learns_from_scratch, _first_steps(network)))
+
+
+def move_normalization(network: keras.Layer, columns: np.ndarray, variance: np.ndarray) -> None:
+    """Tells an adapted `Normalization` at the input that these columns now have a mean of 0."""
+    for layer in _first_steps(network):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.adapt_mean.assign(np.where(columns, 0, layer.adapt_mean.numpy()))
+            layer.adapt_variance.assign(np.where(columns, variance, layer.adapt_variance.numpy()))
+            layer.finalize_state()
+
+
+def layers_to_adapt(network: keras.Layer) -> list[keras.Layer]:
+    """Those that start from a sample of their inputs, as a sparse GP does, and have yet to get one."""
+    return [layer for layer in layers_of(network, keras.Layer) if getattr(layer, "needs_adapting", False)]
+
+
+def adapt_layers(network: keras.Layer, x: Any) -> None:
+    """Calls `adapt_to_inputs` on each of those in the order of their calls, with what it then receives."""
+    waiting, received = layers_to_adapt(network), []
+
+    def recording(layer: keras.Layer) -> Callable[..., Any]:
+        def call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            received.append((layer, inputs))
+            return type(layer).call(layer, inputs, *args, **kwargs)
+
+        return call
+
+    while waiting:
+        with calls_replaced([(layer, recording(layer)) for layer in waiting]):
+            returned_for(network, x)
+        if not received:
+            return
+        first, inputs = received[0]
+        first.adapt_to_inputs(inputs)
+        waiting = [layer for layer in waiting if layer is not first]
+        received.clear()
