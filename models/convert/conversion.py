@@ -41,7 +41,7 @@ def convert(
     method: str | LayerFactory,
     *,
     layers: Iterable[str] | None = None,
-    logits: bool | Iterable[str] = True,
+    logits: bool | Iterable[str] | None = None,
     factor_spread: float = 0.0,
     **options: Any,
 ) -> Conversion:
@@ -61,8 +61,9 @@ def convert(
             all that are not frozen, and under LoRA all. MC dropout turns existing dropout on, and goes in
             front of any other layer named here.
             With neither, it goes in front of the hidden dense layers and the head.
-        logits: remove a final softmax or sigmoid, since `BayesianModel` takes logits. With several
-            outputs, it can be the names of those from which to remove it.
+        logits: whether to remove a final softmax or sigmoid, so that the network gives logits; or the names
+            of the outputs from which to remove it. By default it is removed, unless `model` is compiled with
+            a regression loss for that output, such as `"mse"`.
         factor_spread: ensemble members' factors start at N(1, factor_spread^2). Above 0 the members
             start further apart, and no longer from the same predictions. LoRA updates start at this share
             of their kernel's size.

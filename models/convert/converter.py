@@ -93,7 +93,7 @@ class Converter:
         model: keras.Model,
         factory: LayerFactory,
         names: Iterable[str] | None,
-        logits: bool | Iterable[str],
+        logits: bool | Iterable[str] | None,
     ) -> None:
         self.changes = Changes()
         self._model, self._factory, self._inventory = model, factory, Inventory(model)

@@ -28,13 +28,13 @@ def steps(model: keras.Model, prefix: str = "") -> Iterator[tuple[str, keras.Ope
 
 
 def steps_by_output(model: keras.Model, opened: Open) -> list[tuple[str, list[keras.Operation]]]:
-    """Each output's name, and in order the steps that it depends on.
+    """Each output's name, and in order the steps that it depends on. The outputs are in Keras's order.
 
     `opened(step, place)` gives what stands for a step; `place` says which of its outputs is wanted.
     """
     is_keyed = not isinstance(model, keras.Sequential) and isinstance(model.output, Mapping)
     outputs = model.output if is_keyed else {}
-    named = [(key, tensor) for key, part in outputs.items() for tensor in keras.tree.flatten(part)]
+    named = [(key, tensor) for key in sorted(outputs) for tensor in keras.tree.flatten(outputs[key])]
     return [
         (name, _steps_to(tensor, opened))
         for name, tensor in named or [(output_source(tensor)[0].name, tensor) for tensor in model.outputs]

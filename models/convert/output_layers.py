@@ -7,6 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from bayesian_layers.model.losses import KerasLoss
 from bayesian_layers.models.convert.dry_run import NotConvertible
 from bayesian_layers.models.convert.graph import steps_by_output
 from bayesian_layers.models.convert.inventory import Inventory
@@ -37,11 +38,15 @@ class ModelOutput(NamedTuple):
     activates_in_code: bool
 
 
-def outputs_of(model: keras.Model, logits: bool | Iterable[str], inventory: Inventory) -> list[ModelOutput]:
-    """`logits` says which outputs are to give logits: all, none, or those named."""
+def outputs_of(
+    model: keras.Model, logits: bool | Iterable[str] | None, inventory: Inventory
+) -> list[ModelOutput]:
+    """`logits` says which outputs are to give logits: all, none, or those named. None asks the loss."""
     found = steps_by_output(model, inventory.opened) if has_graph(model) else _steps_in_code(model, inventory)
     names = [name for name, _ in found]
-    if isinstance(logits, Iterable):
+    if logits is None:
+        chosen = _not_trained_as_values(model, names)
+    elif isinstance(logits, Iterable):
         chosen = [logits] if isinstance(logits, str) else list(logits)
     else:
         chosen = names if logits else []
@@ -55,6 +60,21 @@ def outputs_of(model: keras.Model, logits: bool | Iterable[str], inventory: Inve
         outputs.append(ModelOutput(name, steps, _last_but(steps, ELEMENTWISE), activation_layer, in_code))
     _require_unused_probabilities(outputs)
     return outputs
+
+
+def _not_trained_as_values(model: keras.Model, names: list[str]) -> list[str]:
+    """Under a loss such as `mse`, a final sigmoid is part of the prediction, and not a link to undo."""
+    losses = model.loss if model.compiled else None
+    if isinstance(losses, list | tuple):
+        losses = dict(zip(names, keras.tree.flatten(losses), strict=False))
+    elif not isinstance(losses, Mapping):
+        losses = dict.fromkeys(names, losses)
+
+    def reads_values(name: str) -> bool:
+        own = keras.tree.flatten(losses.get(name))
+        return any(loss is not None and KerasLoss(loss).reads == "values" for loss in own)
+
+    return [name for name in names if not reads_values(name)]
 
 
 def _require_unused_probabilities(outputs: list[ModelOutput]) -> None:

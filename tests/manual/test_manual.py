@@ -1,6 +1,7 @@
 """Every Python example of the README and the manual runs, with short training, and does as it says."""
 
 import ast
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import bayesian_layers as bl
+from bayesian_layers.models.bert.checkpoint import read_config
 from bayesian_layers.recipes.methods import RECIPES
 from tests.manual.claims import CLAIMS
 
@@ -82,8 +84,12 @@ def shortened():
             options.setdefault("batch_size", next(size for size in range(32, 0, -1) if len(x) % size == 0))
         return fit(self, x, *args, **options | {"epochs": min(epochs, 2), "verbose": 0})
 
+    def first_block_only(*args):
+        return dataclasses.replace(read_config(*args), num_hidden_layers=1)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bl.BayesianModel, "fit", short_fit)
+        patch.setitem(bl.models.bert.__globals__, "read_config", first_block_only)
         for module, name, short in [
             (bl.inference, "hmc", {"warmup": 2, "draws": 4, "leapfrog_steps": 2}),
             (bl.inference, "hyper_ensemble", {"trials": 2, "ensemble_size": 2, "restarts": 0}),
