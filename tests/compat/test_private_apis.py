@@ -138,6 +138,13 @@ def test_the_arguments_of_a_running_fit_can_be_read():
     assert method == "fit" and {"x", "steps_per_epoch", "callbacks"} <= set(arguments)
 
 
+def test_a_layer_can_see_whether_the_whole_model_is_training():
+    seen = []
+    look = keras.layers.Lambda(lambda x: seen.append(keras_calls.outermost_call().get("training")) or x)
+    keras.Sequential([look])(tf.ones((1, 1)), training=True)
+    assert seen[-1] is True
+
+
 def test_keras_keeps_sublayers_in_no_list_that_we_do_not_know():
     class Block(keras.Model):
         def __init__(self):

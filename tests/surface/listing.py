@@ -58,6 +58,8 @@ def signature(thing):
     named = [one for one in parameters(thing) if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     words = [one.name + ("" if one.default is one.empty else "=") for one in named]
     positional = sum(one.kind != one.KEYWORD_ONLY for one in named)
+    # A numeric likelihood takes the parts of its scaling in `**kwargs`.
+    words += [f"{part}=" for part in getattr(thing, "no_scaling", ()) if f"{part}=" not in words]
     if positional < len(words):
         words.insert(positional, "*")
     return f"({', '.join(words)})" if words else ""
