@@ -11,7 +11,6 @@ from bayesian_layers._compat.keras_calls import calls_replaced
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.stock_layers import as_in_model
-from bayesian_layers._inputs.batch import slice_rows
 
 _BOUNDED = {
     *("Sigmoid", "Tanh", "Softmax", "Softsign", "Relu", "Relu6", "Softplus", "Exp", "Elu", "Selu"),
@@ -33,7 +32,7 @@ def returned_for(network: keras.Layer, x: Any) -> Any:
 def is_bounded(network: keras.Layer, x: Any, select: Callable[[Any], Any]) -> bool:
     """Whether every way from the weights to an output passes last through a sigmoid, a ReLU or the like."""
     traced = tf.function(lambda rows: select(returned_for(network, rows)), autograph=False)
-    waiting, seen = list(traced.get_concrete_function(slice_rows(x, slice(2))).graph.outputs), set()
+    waiting, seen = list(traced.get_concrete_function(x).graph.outputs), set()
     while waiting:
         if (op := waiting.pop().op) in seen or op.type in _BOUNDED:
             continue

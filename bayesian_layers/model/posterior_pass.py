@@ -33,6 +33,14 @@ from bayesian_layers.predictive import Predictive
 _LEAST_SHARE = 0.5  # Of a posterior's rows, from which a later `fit` may make it anew.
 
 
+class Rows(NamedTuple):
+    """Data for a pass. `steps` is how many of its batches `fit` was told to take."""
+
+    data: Data
+    batch_size: int
+    steps: int | None = None
+
+
 class _Earlier(NamedTuple):
     """A layer's posterior as a `fit` found it.
 
@@ -116,21 +124,20 @@ class PosteriorPass:
 
     def run(
         self,
-        data: Data,
-        batch_size: int,
+        rows: Rows,
         draws: Request,
-        steps: int | None = None,
         *,
         earlier: dict[int, _Earlier] | None = None,
         untrained: Iterable[str] = (),
     ) -> None:
-        """Reads all of `data`. Of data that may be endless it reads N rows, or else `steps` batches.
+        """Reads all the rows. Of data that may be endless it reads N rows, or else its steps.
 
         Args:
             draws: how to predict, for the errors from which a noise is set.
             earlier: what `set_aside` returned, if the data is only that of one `fit` among others.
             untrained: the outputs whose noise the training has passed over.
         """
+        data, batch_size, steps = rows
         for layer in layers_of(self._network, Layer):
             layer.refresh()
         stale = self._noises_to_set(untrained) if len(data.first) > 1 else []
@@ -150,29 +157,27 @@ class PosteriorPass:
 
     def after_fit(
         self,
-        data: Data,
-        steps: int | None,
-        earlier: dict[int, _Earlier],
-        validation: tuple[Data | None, int | None],
-        batch_size: int,
+        training: Rows,
+        validation: Rows | None,
         draws: Request,
+        *,
+        earlier: dict[int, _Earlier],
         untrained: Iterable[str],
     ) -> None:
-        """`run`; and with validation rows and their number of steps, the noise is then set from those."""
-        rows, validation_steps = validation
-        if rows is not None and any(layer.can_update for _, layer in self.layers):
-            self._correct_noise(rows, batch_size, draws, validation_steps)  # A precision depends on it.
+        """`run` on the training rows. The noise is then set from the validation rows, if there are any."""
+        if validation and any(layer.can_update for _, layer in self.layers):
+            self._correct_noise(validation, draws)  # A precision depends on it.
             untrained = ()
-        self.run(data, batch_size, draws, steps, earlier=earlier, untrained=untrained)
-        if rows is not None:
-            self._correct_noise(rows, batch_size, draws, validation_steps)
-        self._stamps.noises.clear()  # It was trained with the network.
+        self.run(training, draws, earlier=earlier, untrained=untrained)
+        if validation:
+            self._correct_noise(validation, draws)
+        self._stamps.noises.clear()  # A noise that was trained with the network is part of it.
 
-    def _correct_noise(self, data: Data, batch_size: int, draws: Request, steps: int | None) -> None:
+    def _correct_noise(self, rows: Rows, draws: Request) -> None:
         """Sets each learned noise from validation rows, on which the errors are those of new rows."""
         for name, likelihood in self._outputs.likelihoods.items():
             if likelihood.learns_noise:
-                batches = itertools.islice(data.batches(batch_size), steps)
+                batches = itertools.islice(rows.data.batches(rows.batch_size), rows.steps)
                 if (first := next(batches, None)) is not None:  # A generator may have been used up.
                     pairs = self._predicted(itertools.chain([first], batches), draws, name)
                     likelihood.scale_noise(noise.best_noise_factors(gathered(pairs)))

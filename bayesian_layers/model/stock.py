@@ -73,12 +73,8 @@ def compile_arguments(network: keras.Model) -> dict[str, Any]:
     return arguments | {"loss": network.loss}
 
 
-def is_trained(network: keras.Layer) -> bool:
-    """Whether the network's own `fit` has taken a step."""
-    return own_steps(network) > 0
-
-
 def own_steps(network: keras.Layer) -> int:
+    """How many steps the network's own `fit` has taken."""
     optimizer = getattr(network, "optimizer", None)
     return int(optimizer.iterations.numpy()) if isinstance(optimizer, keras.Optimizer) else 0
 
