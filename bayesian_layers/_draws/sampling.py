@@ -58,6 +58,14 @@ def _noise_free_inputs(network: keras.Layer, x: Any, draw: Draw) -> dict[int, li
     return centre.noise_free_inputs
 
 
+def call_in_draw(network: keras.Layer, x: Any, draw: Draw) -> Any:
+    """What the network returns in one draw. A loop over this is what `Draws` computes with less work."""
+    if not draw.noise_free:
+        draw.noise_free_inputs = _noise_free_inputs(network, x, draw)
+    with draw.active():
+        return network(x, training=False)
+
+
 class Draws:
     """Traces what `read` takes from a draw of each network, for inputs `like` these.
 
@@ -89,10 +97,9 @@ class Draws:
 
             def one_draw(x: Any, seed: tf.Tensor, index: tf.Tensor) -> Tensors:
                 made.append(draw := Draw(seed, index, network=place, noise_free=noise_free))
-                if not noise_free:
-                    draw.noise_free_inputs = _noise_free_inputs(network, x, draw)
+                returned = call_in_draw(network, x, draw)
                 with draw.active():
-                    return read(network, network(x, training=False), draw)
+                    return read(network, returned, draw)
 
             with as_in_model(network, dropout=dropout):
                 graph, members = DrawGraph(one_draw, like), ensemble_size_of(network)

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesian_layers._compat.private import dataset_of, running_method
+from bayesian_layers._compat.private import dataset_of, is_recording, running_method
 from bayesian_layers._inputs.sources import count_by_reading
 from bayesian_layers.layers.kl_scale import KLScale
 
@@ -56,7 +56,8 @@ class RowCounter(keras.metrics.Metric):
         if threading.get_ident() not in self._open_steps:
             return False
         self._open_steps.discard(threading.get_ident())
-        self.require_num_examples()
+        if is_recording() or not tf.executing_eagerly():  # Otherwise the loss is only being looked at.
+            self.require_num_examples()
         self.rows.assign_add(self.batch_rows if rows is None else tf.cast(rows, tf.int64))
         return True
 

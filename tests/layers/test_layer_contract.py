@@ -10,6 +10,8 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
+from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.sampling import call_in_draw
 from tests.layers.layer_cases import CASES, COMPILED, DISTINCT, inputs_for
 
 
@@ -37,6 +39,7 @@ def test_any_batch_size(name):
 def test_mixed_precision(name, policy):
     keras.config.set_dtype_policy(policy)
     layer = CASES[name][0]()
+    bl.set_num_examples(layer, 50)
     with tf.GradientTape() as tape:
         outputs = layer(inputs_for(name, 7), training=True)
         loss = tf.reduce_mean(tf.cast(outputs, tf.float32) ** 2) + sum(layer.losses)
@@ -122,12 +125,14 @@ def test_a_new_process_gets_the_same_config_kl_and_seeded_outputs(tmp_path):
 
 
 @pytest.mark.newest_only
-def test_a_draw_is_the_same_function_for_any_batch_and_under_xla():
+def test_a_draw_is_the_same_function_in_a_plain_loop_for_any_batch_and_under_xla():
     x = all_inputs(6, COMPILED)
     model = bl.BayesianModel(functional(COMPILED), bl.likelihoods.Gaussian(1.0), samples=6)
     model.fit_posterior(x)
     before = [variable.numpy() for variable in model.variables]
     draws = model.predictive(x).draws.numpy()
+    by_plain_loop = [call_in_draw(model.network, x, Draw(tf.constant(0), tf.constant(s))) for s in range(6)]
+    np.testing.assert_allclose(draws, np.stack(by_plain_loop, 1), atol=1e-5)
     backwards = model.predictive(tuple(part[::-1] for part in x), batch_size=1).draws.numpy()
     np.testing.assert_allclose(backwards[::-1], draws, atol=1e-5)
     model.compile(jit_compile=True)
