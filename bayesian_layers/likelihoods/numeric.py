@@ -31,7 +31,8 @@ class Numeric(Likelihood):
     target_scale: np.ndarray
     noise_factor: np.ndarray  # What validation rows made of the noise that the network predicts.
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, target_scale: Any = None, **kwargs: Any) -> None:
+        kwargs["target_scale"] = target_scale
         given = {name: value for name in self.no_scaling if (value := kwargs.pop(name, None)) is not None}
         super().__init__(**kwargs)
         self.set_scaling(self.no_scaling | given)

@@ -49,7 +49,7 @@ def test_plain_fit_counts_n(batch_size):
     )
     np.testing.assert_allclose(losses.history["loss"][1:], expected, rtol=1e-4)
     network.fit(X[:30], Y[:30], batch_size=batch_size, verbose=0)
-    assert counted(network, layer) == pytest.approx(30, rel=1e-4)
+    assert counted(network, layer) == pytest.approx(ROWS, rel=1e-4)
 
 
 def test_n_is_counted_in_one_epoch_and_saved(tmp_path):
@@ -92,18 +92,12 @@ def test_a_given_n_overrides_the_count_and_a_regularizer_still_applies():
     assert float(sum(network.losses)) == pytest.approx(normal_kl(layer) / 5 + decay, rel=1e-5)
 
 
-@pytest.mark.parametrize("how", ["loop", "train_on_batch", "fit"])
-def test_one_warning_where_n_cannot_be_counted(how):
+def test_train_on_batch_is_refused_until_n_is_known():
     network, _ = frozen([bl.DenseFlipout(3), bl.DenseRank1(3)])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            if how == "loop":
-                network(X, training=True)
-                sum(network.losses)
-            else:
-                network.train_on_batch(X, Y) if how == "train_on_batch" else network.fit(X, Y, verbose=0)
-    assert sum("set_num_examples" in str(w.message) for w in caught) == (how != "fit")
+    with pytest.raises(ValueError, match="set_num_examples"):
+        network.train_on_batch(X, Y)
+    losses = network.fit(X, Y, batch_size=ROWS, verbose=0).history["loss"]
+    assert network.train_on_batch(X, Y) == pytest.approx(losses[0], rel=0.5)
 
 
 def test_members_kls_are_averaged():

@@ -125,9 +125,9 @@ def test_plain_fit_trains_in_float64():
 
 
 @pytest.mark.parametrize("size", [2e5, 1e-5])
-def test_targets_far_from_unit_size_get_a_warning_that_names_the_cure(size, recwarn):
+def test_targets_out_of_reach_under_a_given_noise_get_a_warning_that_names_the_cure(size, recwarn):
     y, net = size * (1 + 0.2 * X[:, 0]), keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    still(net, bl.likelihoods.Gaussian(target_mean=y.mean(), target_scale=y.std())).fit(X, y, verbose=0)
-    assert not [one for one in recwarn if "target_scale" in str(one.message)]
-    with pytest.warns(UserWarning, match="target_scale"):
-        still(net, "gaussian").fit(X, y, verbose=0)
+    still(net, bl.likelihoods.Gaussian(size / 10).scaled_to(y)).fit(X, y, epochs=0, verbose=0)
+    assert not [one for one in recwarn if "scaled_to" in str(one.message)]
+    with pytest.warns(UserWarning, match="scaled_to"):
+        still(net, bl.likelihoods.Gaussian(size / 10)).fit(X, y, epochs=0, verbose=0)

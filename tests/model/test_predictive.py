@@ -95,8 +95,7 @@ def test_gaussian_noise_is_learned_or_set_from_residuals():
     model.fit(x, y, epochs=30, verbose=0)
     np.testing.assert_allclose(model.likelihood.scale, [0.1, 0.6], rtol=0.12)
     wrapped = bl.BayesianModel(network, "gaussian")
-    with pytest.warns(UserWarning, match="noise has not been learned"):
-        before = wrapped.predictive(x[:1])
+    with pytest.raises(ValueError, match="noise has not been learned"):
+        wrapped.predictive(x[:1])
     wrapped.fit_posterior(x, y)
-    close(wrapped.predictive(x[:1]).variance[0], np.mean((network(x) - y) ** 2, 0))
-    close(before.variance, 1)
+    close(wrapped.predictive(x[:1]).variance[0], np.mean((model.predict(x)["mean"] - y) ** 2, 0))

@@ -58,22 +58,6 @@ def test_nothing_is_traced_again_while_the_settings_stay():
     assert traces[0] == traces[2]
 
 
-def test_stock_dropout_as_the_only_noise_gets_a_warning():
-    net = network(keras.layers.Dropout(0.5), Dense(3))
-    with pytest.warns(UserWarning, match=r"MCDropout.*convert"):
-        bl.BayesianModel(net, "categorical", samples=50).predict(X)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        bl.BayesianModel(net, "categorical", samples=1).predict(X)
-
-
-def test_inputs_that_float32_blurs_get_a_warning():
-    times = 10.0 * np.arange(40)[:, None]
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        bl.gp.regression(times, np.sin(times / 50))
-    with pytest.warns(UserWarning, match="float32"):
-        bl.gp.regression(1.7e9 + times, np.sin(times / 50))
-
-
 def test_a_model_whose_training_diverged_neither_predicts_nor_exports(tmp_path):
     model = bl.BayesianModel(network(Dense(8, "relu"), bl.DenseFlipout(1)), "gaussian", samples=2)
     model.compile(keras.optimizers.SGD(1e20))

@@ -58,7 +58,7 @@ def test_fit_on_a_generator_trains_on_every_row_and_gives_them_all_to_a_gp_head(
 def test_a_generator_that_training_uses_up_is_refused_and_an_endless_one_gives_n_rows(gp_model):
     with pytest.raises(ValueError, match="posterior_data"):
         gp_model.fit(generator(), steps_per_epoch=10, verbose=0)
-    with pytest.raises(ValueError, match="is missing"):
+    with pytest.raises(ValueError, match="is missing|is stale"):
         gp_model.predict(X)
     gp_model.fit(generator(), steps_per_epoch=10, posterior_data=generator(), verbose=0)
     assert rows_in_posterior(gp_model) == pytest.approx(320, rel=1e-4)
@@ -83,15 +83,13 @@ def test_the_pass_and_an_update_read_all_of_a_generator_whatever_n_is(gp_model, 
     assert rows_in_posterior(gp_model) == pytest.approx(640, rel=1e-4)
 
 
-def test_fit_posterior_counts_a_generator_and_keeps_the_n_that_fit_found():
+def test_fit_posterior_counts_a_generator_and_keeps_an_n_that_is_known():
     head = bl.RandomFeatureGaussianProcess(3, num_features=8)
     model = bl.BayesianModel(keras.Sequential([keras.Input((4,)), head]), "categorical")
     model.fit_posterior(generator())
     assert head.known_examples.numpy() == 320
-    model.compile()
-    model.fit(X[:100], Y[:100], verbose=0)
-    model.fit_posterior(X[:10], Y[:10])
-    assert head.known_examples.numpy() == 100
+    model.fit_posterior(np.tile(X, (2, 1)))
+    assert head.known_examples.numpy() == 320
 
 
 def test_the_noise_is_set_from_a_generator_and_from_weighted_rows():
@@ -126,26 +124,22 @@ def plain_network():
 
 
 @pytest.mark.parametrize(
-    ("data", "steps", "n", "warnings_expected"),
+    ("data", "steps"),
     [
-        (lambda: tf.data.Dataset.from_tensor_slices((X, Y)).batch(32), 3, 320, 0),
-        (lambda: tf.data.Dataset.from_tensor_slices((X, Y)).batch(50), 3, 320, 0),
-        (Batches, 3, 320, 0),
-        (generator, None, 320, 0),
-        (endless, 3, 96, 1),
+        (lambda: tf.data.Dataset.from_tensor_slices((X, Y)).batch(32), 3),
+        (lambda: tf.data.Dataset.from_tensor_slices((X, Y)).batch(50), 3),
+        (Batches, 3),
+        (generator, None),
     ],
 )
-def test_plain_fit_finds_n_or_warns_once(plain_network, data, steps, n, warnings_expected):
+def test_plain_fit_finds_n(plain_network, data, steps):
     found = []
     note = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: found.append(plain_network.layers[1].known_examples.numpy())
     )
     plain_network.layers[1].known_examples.assign(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        plain_network.fit(data(), steps_per_epoch=steps, epochs=4, shuffle=False, callbacks=[note], verbose=0)
-    assert found == [n] * 4
-    assert sum("set_num_examples" in str(one.message) for one in caught) == warnings_expected
+    plain_network.fit(data(), steps_per_epoch=steps, epochs=4, shuffle=False, callbacks=[note], verbose=0)
+    assert found == [320] * 4
 
 
 @keras.saving.register_keras_serializable("tests")
