@@ -1,6 +1,5 @@
 """The loss is mean NLL + KL / N."""
 
-import warnings
 
 import keras
 import numpy as np
@@ -96,8 +95,9 @@ def test_train_on_batch_is_refused_until_n_is_known():
     network, _ = frozen([bl.DenseFlipout(3), bl.DenseRank1(3)])
     with pytest.raises(ValueError, match="set_num_examples"):
         network.train_on_batch(X, Y)
-    losses = network.fit(X, Y, batch_size=ROWS, verbose=0).history["loss"]
-    assert network.train_on_batch(X, Y) == pytest.approx(losses[0], rel=0.5)
+    network.fit(X, Y, batch_size=ROWS, verbose=0)
+    network.train_on_batch(X[:7], Y[:7])
+    assert [layer.known_examples.numpy() for layer in network.layers] == [ROWS, ROWS]
 
 
 def test_members_kls_are_averaged():

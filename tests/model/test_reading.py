@@ -1,7 +1,6 @@
 """Generators are read once or kept, N is the number of rows, and a stray call teaches the model nothing."""
 
 import itertools
-import warnings
 
 import keras
 import numpy as np
@@ -58,7 +57,7 @@ def test_fit_on_a_generator_trains_on_every_row_and_gives_them_all_to_a_gp_head(
 def test_a_generator_that_training_uses_up_is_refused_and_an_endless_one_gives_n_rows(gp_model):
     with pytest.raises(ValueError, match="posterior_data"):
         gp_model.fit(generator(), steps_per_epoch=10, verbose=0)
-    with pytest.raises(ValueError, match="is missing|is stale"):
+    with pytest.raises(ValueError, match=r"is missing|is stale"):
         gp_model.predict(X)
     gp_model.fit(generator(), steps_per_epoch=10, posterior_data=generator(), verbose=0)
     assert rows_in_posterior(gp_model) == pytest.approx(320, rel=1e-4)

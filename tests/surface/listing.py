@@ -11,8 +11,9 @@ from bayesian_layers.recipes.methods import RECIPES
 
 ROOT = Path(__file__).absolute().parents[2]
 RELEASED = Path(__file__).with_name("released.txt")
-# Every member of these classes is for users.
+# Every member of these classes is for users, `EXCEPT` a few.
 WHOLE = ("BayesianModel", "Predictive", "BayesianOptimizer", "TaskEnsemble", "LayerFactory")
+EXCEPT = re.compile(r"stamp|(\w+_)?origin")
 # Of other classes, only these members are. The rest is how the package's parts talk to each other.
 FOR_USERS = re.compile(
     r"posterior|prior|kl|weights_by_role|fit|outputs|adapt|matrix|diagonal|covariance|length_scale|amplitude"
@@ -30,6 +31,7 @@ def own_bases(cls):
 def _members(cls):
     names = {member for base in own_bases(cls) for member in vars(base) if not member.startswith("_")}
     chosen = {name for name in names if cls.__name__ in WHOLE or FOR_USERS.fullmatch(name)}
+    chosen -= set(filter(EXCEPT.fullmatch, chosen))
     return sorted({*chosen, *FOR_USERS_OF.get(cls.__name__, ())})
 
 
