@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     arguments = parser.parse_args()
     sys.argv[0] = "bayesian-layers"  # The command reads its files before it imports TensorFlow.
-    from bayesian_layers.experiments.data import load_problem
+    from bayesian_layers.data import read_files
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
@@ -40,7 +40,7 @@ def main() -> None:
         writer.start()  # Apart, so that its memory is not counted.
         writer.join()
         start = time.process_time()
-        load_problem(path)
+        read_files(path)
         seconds = time.process_time() - start
     print(f"{arguments.rows:,} rows: {seconds:.1f} CPU-seconds, peak {peak_bytes() / 2**20:,.0f} MiB")
 

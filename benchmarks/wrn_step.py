@@ -10,10 +10,10 @@ import numpy as np
 from _memory import peak_bytes
 
 import bayesian_layers as bl
-from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.training.cifar import cifar_plan
 from bayesian_layers.models import wide_resnet
-from bayesian_layers.recipes.training.optimizers import l2_penalties, make_optimizer
+from bayesian_layers.training.cifar import published_settings
+from bayesian_layers.training.loop.optimizers import l2_penalties, make_optimizer
+from bayesian_layers.training.plan import Plan
 
 METHODS = ("deterministic", "mc-dropout", "batch-ensemble", "rank1", "rank1-cauchy", "sngp", "mcd-gp", "mfvi")
 BATCH_SIZE, TRAINING_ROWS = 8, 50_000
@@ -23,8 +23,8 @@ def step(method: str) -> tuple[float, float]:
     """The step's loss, and the share of the trainable tensors that got a gradient."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
-    plan = cifar_plan(Settings(batch_size=BATCH_SIZE), method, TRAINING_ROWS)
-    network = wide_resnet((32, 32, 3), 10, method=method, **plan.model_options, **plan.method_options)
+    plan = Plan(**published_settings(method, members=4), steps_per_epoch=TRAINING_ROWS // BATCH_SIZE)
+    network = wide_resnet((32, 32, 3), 10, method=method, **plan.model_options, **plan.factory_options)
     model = bl.BayesianModel(network, "categorical")
     bl.set_num_examples(model, TRAINING_ROWS)
     model.compile(make_optimizer(model, plan), penalties=l2_penalties(model, plan))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bayesian_layers._files import local_path
-from bayesian_layers.recipes.options import TrainingOptions
+from bayesian_layers.training.options import DEFAULT_BERT, TrainingOptions
 
 EXTRA_SCORES = ("knn", "relative-mahalanobis", "mahalanobis", "odin")
 EXPORTS = ("litert", "onnx")
@@ -21,20 +21,7 @@ class RunError(Exception):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
-    """The flags that say how files are read (docs/data.md). None leaves the choice to the data."""
-
-    target: str | None = None
-    text_column: str | None = None
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    decimal: str | None = None
-    date_order: str | None = None
-    image_size: int | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Reading, TrainingOptions):
+class Settings(TrainingOptions):
     """One field for each flag; `cli/flags.py` describes them. None leaves the choice to the data."""
 
     data: Sequence[str] = ("digits",)
@@ -47,13 +34,14 @@ class Settings(Reading, TrainingOptions):
     label_counts: str | None = None
     task: str | None = None
     split_by: str | None = None
+    target: str | None = None
+    text_column: str | None = None
+    categorical: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    date_order: str | None = None
 
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
-    pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
-    max_length: int | None = None
-    pooling: str = "mean"
-
-    seed: int = 0
     conformal: float | None = None
     conformal_by: str | None = None
 
@@ -104,24 +92,29 @@ class Settings(Reading, TrainingOptions):
                 raise RunError(f"--{flag} needs --strategy {strategy}; got --strategy {self.strategy}.")
 
     @property
-    def names_backbone(self) -> bool:
-        """Whether `--pretrained` stands alone, and so puts a frozen backbone under images or text."""
-        return self.model == "mlp" and self.pretrained != Settings.pretrained
-
-    @property
     def _works_on_pixels(self) -> bool:
         return bool(self.crop_and_flip or self.augmix or self.shift)
 
     @property
     def folder(self) -> Path:
         """`--out`, or else `runs/DATA-MODEL`."""
-        model = Path(self.pretrained).name if self.names_backbone else self.model
+        model = Path(str(self.pretrained)).name if self.names_backbone else self.model
         return Path(self.out or Path("runs", f"{Path(self.data[0]).stem or 'data'}-{model}"))
 
     @property
     def reading(self) -> dict[str, Any]:
-        """The keyword arguments of `load_problem`."""
-        names = ("validation", "test", "ood", "task", "split_by", "seed", *vars(Reading()))
+        """The keyword arguments of `read_files`."""
+        names: tuple[str, ...] = (
+            "validation",
+            "test",
+            "ood",
+            "task",
+            "split_by",
+            "seed",
+            "target",
+            "text_column",
+        )
+        names += ("categorical", "ignore", "decimal", "date_order", "image_size")
         wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
         wants = "text" if self.names_backbone and self.text_column else wants
         wants = "image" if self._works_on_pixels else wants
@@ -139,4 +132,5 @@ class Settings(Reading, TrainingOptions):
         free |= set(self.scoring)
         # Run folders of the first release have no entry for these.
         free |= {name for name in ("likelihood", "conformal", "conformal_by") if getattr(self, name) is None}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
+        values = dataclasses.asdict(self) | {"pretrained": self.pretrained or DEFAULT_BERT}
+        return {name: value for name, value in values.items() if name not in free}

@@ -1,48 +1,33 @@
-"""What the regressor and the classifier share: reading a table, and training by a recipe."""
+"""What the regressor and the classifier share: they read a frame with `read_frame`, and call `train`."""
 
-import contextlib
-import dataclasses
 import math
-import random
+import numbers
 import warnings
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_count, require_positive
-from bayesian_layers.estimators.rows import training_rows
-from bayesian_layers.model import BayesianModel
+from bayesian_layers.data import read_frame
+from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.rows import Features, count_rows, take_rows
 from bayesian_layers.predictive import Predictive
-from bayesian_layers.recipes.data import TableData
-from bayesian_layers.recipes.job import Job
-from bayesian_layers.recipes.methods import RECIPES
-from bayesian_layers.recipes.options import TrainingOptions
-from bayesian_layers.recipes.splits import ArraySplit, count_rows, take_rows
-from bayesian_layers.recipes.suitability import check_job
-from bayesian_layers.recipes.training.finishing import without_optimizer
-from bayesian_layers.recipes.training.plan import default_plan
-from bayesian_layers.recipes.training.progress import Progress
-from bayesian_layers.recipes.training.small_tables import for_small_table
-from bayesian_layers.tabular.description import Features
-from bayesian_layers.tabular.frames import describe_frame, read_frame
-from bayesian_layers.tabular.moments import encoder_arguments
+from bayesian_layers.training.options import TrainingOptions
+from bayesian_layers.training.trainer import train
+from bayesian_layers.training.workspace import Workspace
 
 BATCH_SIZE = 2048
 # A CPU rounds a short batch in another way, and scikit-learn wants a row's answer to the last bit.
 _ROW_MULTIPLE = 16
-_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.15, 10_000
-_PATIENCE = 8
 _QUIET_SECONDS = 20.0
+_OPTIONS = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
 
 
 class TableEstimator(BaseEstimator):
     """The base of `BayesianRegressor` and `BayesianClassifier`, which describe its arguments."""
-
-    _task: ClassVar[str]
 
     def __init__(
         self,
@@ -87,56 +72,31 @@ class TableEstimator(BaseEstimator):
         require_positive(learning_rate=self.learning_rate)
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        self.notes_: list[str] = []
-        self._description, x = describe_frame(X, notes=self.notes_)
+        targets, class_names = self._encode_targets(y)
+        weight = None if sample_weight is None else _checked_weights(sample_weight, len(targets))
+        options = TrainingOptions(seed=self._seed(), **{name: getattr(self, name) for name in _OPTIONS})
+        cautions: list[str] = []
+        dataset = read_frame(
+            X, targets, class_names=class_names, weight=weight, seed=options.seed, warnings=cautions
+        )
         validate_data(self, X, skip_check_array=True)
-        rows = training_rows(x, self._encode_targets(y), sample_weight)
-        statistics = encoder_arguments(self._description, rows.x, self.notes_.append)
-        for note in self.notes_:
-            warnings.warn(note, stacklevel=2)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self.model_, choices = self._fit_rows(rows, statistics, seed)
-        self.notes_ += choices
+        for sentence in cautions:
+            warnings.warn(sentence, stacklevel=2)
+        quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
+        trained = train(self.method, dataset, options, workspace=Workspace(quiet_seconds=quiet))
+        self._description, self.model_ = trained.dataset.schema, trained.model
+        self.notes_ = [*dataset.notes, *trained.notes]
         return self
 
-    def _encode_targets(self, y: Any) -> np.ndarray:
-        """Checks the targets, learns what is needed to decode predictions, and returns the model's `y`."""
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:
+        """Checks the targets, and returns them and the classes' names as `read_frame` takes them."""
         raise NotImplementedError
 
-    def _count_outputs(self, y: np.ndarray) -> int:
-        raise NotImplementedError
-
-    def _fit_rows(
-        self, rows: ArraySplit, statistics: dict[str, Any], seed: int
-    ) -> tuple[BayesianModel, list[str]]:
-        """A model of these rows by the chosen recipe, and what the recipe said. It changes no attribute."""
-        recipe = RECIPES.get(self.method)
-        train, validation = (rows, rows) if recipe.holds_out_rows else self._split(rows, seed)
-        outputs = self._count_outputs(rows.y)
-        data = TableData(
-            train=train, validation=validation, task=self._task, num_outputs=outputs, statistics=statistics
-        )
-        names = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
-        options = TrainingOptions(**{name: getattr(self, name) for name in names})
-        plan = dataclasses.replace(default_plan(options, train.rows, task=self._task), patience=_PATIENCE)
-        if not recipe.holds_out_rows:  # Such a recipe chooses its own regularisation.
-            plan = for_small_table(plan, options, data)
-        quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
-        progress = Progress(self.method, quiet)
-        job = Job(method=self.method, problem=data, settings=options, plan=plan, seed=seed, progress=progress)
-        check_job(job)
-        with progress, _keeping_global_generators():
-            job.reseed()
-            model = without_optimizer(recipe.train(job))
-        if job.notes and progress.is_shown:
-            print(*job.notes, sep="\n")
-        return model, job.notes
-
-    def _split(self, rows: ArraySplit, seed: int) -> list[ArraySplit]:
-        if rows.rows < 2:
-            raise ValueError("Expected at least 2 rows, to hold one out for validation; got 1 sample.")
-        count = min(math.ceil(_VALIDATION_SHARE * rows.rows), _MOST_VALIDATION_ROWS)
-        return rows.partition([count], seed, stratify=self._task == "classification")
+    def _seed(self) -> int:
+        """A whole number is the seed itself, as the command's `--seed` is."""
+        if isinstance(self.random_state, numbers.Integral) and 0 <= int(self.random_state) < 2**31:
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
 
     def model_inputs(self, X: Any) -> Features:
         """Converts a table to the inputs that `model_` and its exports take.
@@ -152,7 +112,7 @@ class TableEstimator(BaseEstimator):
         if not hasattr(X, "columns") and len(getattr(X, "shape", ())) == 2:
             validate_data(self, X, skip_check_array=True, reset=False)
         notes: list[str] = []
-        x = read_frame(X, self._description, notes=notes)
+        x = frame_inputs(X, self._description, notes=notes)
         for note in notes:
             warnings.warn(note, stacklevel=3)
         return x
@@ -175,12 +135,10 @@ class TableEstimator(BaseEstimator):
         }
 
 
-@contextlib.contextmanager
-def _keeping_global_generators() -> Iterator[None]:
-    """Keras is seeded through Python's and NumPy's global generators, which belong to the caller."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weight.shape != (rows,):
+        raise ValueError(f"Expected a sample_weight for each of {rows} rows; got the shape {weight.shape}.")
+    if (weight < 0).any() or not weight.any():
+        raise ValueError("Expected sample weights that are not negative, and not all zero.")
+    return weight

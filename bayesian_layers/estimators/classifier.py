@@ -35,12 +35,10 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
     Attributes:
         classes_: the sorted labels.
         model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
-        notes_: sentences on how the columns were read, and on what `"auto"` chose.
+        notes_: sentences on how the columns were read, and on each choice that was made for you.
     """
 
-    _task = "classification"
-
-    def _encode_targets(self, y: Any) -> np.ndarray:
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:
         if isinstance(likelihoods.get(self.likelihood or "categorical"), likelihoods.Bernoulli):
             raise ValueError(
                 "The classifier gives each class an output, even of two. Leave out `likelihood`."
@@ -53,10 +51,7 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         self.classes_, numbers = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"Expected at least two classes in y; got one class, {self.classes_[0]}.")
-        return numbers.astype(np.int32)
-
-    def _count_outputs(self, y: np.ndarray) -> int:
-        return len(self.classes_)
+        return numbers, list(map(str, self.classes_))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns each class's probability, `[rows, classes]`, in the order of `classes_`.

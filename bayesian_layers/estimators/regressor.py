@@ -1,5 +1,6 @@
 """The estimator for numeric targets."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
 from bayesian_layers import likelihoods
+from bayesian_layers.data.columns.precision import origin
 from bayesian_layers.estimators.base import BATCH_SIZE, TableEstimator
-from bayesian_layers.tabular.precision import origin
 
 _LARGEST_TARGET = 1e17  # A variance is a square, which must fit in 32 bits.
 
@@ -35,17 +36,15 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
 
     Attributes:
         model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
-        notes_: sentences on how the columns were read, and on what `"auto"` chose.
+        notes_: sentences on how the columns were read, and on each choice that was made for you.
     """
-
-    _task = "regression"
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _encode_targets(self, y: Any) -> np.ndarray:
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         if np.abs(y).max() > _LARGEST_TARGET:
             raise ValueError(
@@ -55,14 +54,12 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         can_shift = likelihoods.get(self.likelihood or "gaussian").support.is_real_line
         self._origins = np.array([origin(column) if can_shift else 0.0 for column in y.T])
         if self._origins.any():
-            self.notes_.append(
+            warnings.warn(
                 f"y varies too little for 32-bit floats, so {self._origins.tolist()} is subtracted "
-                "from it. `predict` and `predict_interval` add that back; `predictive` and `model_` do not."
+                "from it. `predict` and `predict_interval` add that back; `predictive` and `model_` do not.",
+                stacklevel=3,
             )
-        return (y - self._origins).astype(np.float32)
-
-    def _count_outputs(self, y: np.ndarray) -> int:
-        return y.shape[1]
+        return y - self._origins, []
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values.astype(np.float64).reshape(-1, *self._target_shape)

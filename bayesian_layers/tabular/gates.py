@@ -1,7 +1,7 @@
 """A first layer that learns which of a table's columns and bins matter."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ class GatedDenseMembers(DenseMembers):
     Args:
         sources: for each input, the column that it comes from.
         scaled, ramps: how many of the inputs are scaled numbers, which come first, and ramps, which follow.
-        roughness: the ramps' size beside the scaled numbers'; one number, or one for each member. At 0 a
+        ramp_scale: the ramps' size beside the scaled numbers'; one number, or one for each member. At 0 a
             member is a smooth function of the numbers.
     """
 
@@ -30,11 +30,16 @@ class GatedDenseMembers(DenseMembers):
         sources: Sequence[int],
         scaled: int,
         ramps: int,
-        roughness: float | Sequence[float] = 1.0,
+        ramp_scale: float | Sequence[float] = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.set_options(sources=list(sources), scaled=scaled, ramps=ramps, roughness=roughness)
+        self.set_options(sources=list(sources), scaled=scaled, ramps=ramps, ramp_scale=ramp_scale)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        renamed = {"roughness": "ramp_scale"}  # As version 0.2 saved it.
+        return super().from_config({renamed.get(name, name): value for name, value in config.items()})
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -44,9 +49,9 @@ class GatedDenseMembers(DenseMembers):
 
     def scaled_kernel(self) -> tf.Tensor:
         """The gates multiply the kernel and not the inputs, which spares the inputs' gradient."""
-        sizes, roughness = np.ones(self.input_gates.shape, np.float32), self.each(self.roughness)
-        sizes[:, : self.scaled] = 1 / np.sqrt(1 + roughness**2)
-        sizes[:, self.scaled : self.scaled + self.ramps] = roughness
+        sizes, ramp_scale = np.ones(self.input_gates.shape, np.float32), self.each(self.ramp_scale)
+        sizes[:, : self.scaled] = 1 / np.sqrt(1 + ramp_scale**2)
+        sizes[:, self.scaled : self.scaled + self.ramps] = ramp_scale
         by_column = tf.gather(self.own(self.column_gates), list(self.sources), axis=1)
         return super().scaled_kernel() * (self.own(sizes) * self.own(self.input_gates) * by_column)
 

@@ -14,7 +14,7 @@ from bayesian_layers.experiments.cli.flags import make_parser
 from bayesian_layers.experiments.cli.mirror import local_folder
 from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, silence_tensorflow
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,10 +60,10 @@ def _one_line(error: Exception, command: str) -> str | None:
 
 
 def _run(out: str | None = None, **flags: Any) -> None:
-    from bayesian_layers.experiments.running.sequence import run
+    from bayesian_layers.experiments.running.run import run
 
     def is_of_a_run(name: str) -> bool:
-        return name.endswith((".json", ".html")) or name.partition(".")[0] in RECIPES.names()
+        return name.endswith((".json", ".html")) or name.partition(".")[0] in METHODS.names()
 
     with local_folder(out, is_of_a_run) as out:
         run(Settings(out=out, **flags), demo="data" not in flags)

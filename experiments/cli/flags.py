@@ -8,7 +8,8 @@ from typing import Any
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.experiments.config import EXPORTS, EXTRA_SCORES, STRATEGIES, Settings
 from bayesian_layers.experiments.reproduce import reproduction_names
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
+from bayesian_layers.training.options import DEFAULT_BERT
 
 NUMERIC_LIKELIHOODS = LIKELIHOODS.names(for_classes=False)
 
@@ -71,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="COLUMN,...",
         help="copy these columns, such as an ID, beside the answers",
     )
-    _add_dialect_flags(add)
+    _add_notation_flags(add)
 
     add = command("reproduce", "Run a published experiment, and compare with its paper.").add_argument
     add("name", choices=reproduction_names(), help="the experiment")
@@ -98,7 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_dialect_flags(add: Callable[..., Any]) -> None:
+def _add_notation_flags(add: Callable[..., Any]) -> None:
     add("--decimal", choices=("point", "comma"), help="the decimal mark, if the file leaves it in doubt")
     add("--date-order", choices=("dmy", "mdy"), help="day or month first, if the file leaves it in doubt")
 
@@ -138,7 +139,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--categorical", action="append", metavar="COLUMN", help="read this column's numbers as categories")
     add("--ignore", action="append", metavar="COLUMN", help="leave a column out")
     add("--image-size", **_COUNT, help="resize images to this many pixels a side")
-    _add_dialect_flags(add)
+    _add_notation_flags(add)
 
     add = parser.add_argument_group("model").add_argument
     add("--model", help="mlp (the default), lenet, lenet-WIDTH, wrn-DEPTH-WIDTH or bert")
@@ -146,7 +147,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--method",
         type=_names,
         metavar="NAME,...",
-        help=f"any of {', '.join(RECIPES.names())} (default: {','.join(Settings.method)})",
+        help=f"any of {', '.join(METHODS.names())} (default: {','.join(Settings.method)})",
     )
     add(
         "--likelihood",
@@ -168,9 +169,9 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a pretrained model for images or text: a Hugging Face name such as facebook/dinov2-small, a "
         "KerasHub preset or a folder. Each method trains a head on it, and lora-ensemble also fine-tunes it. "
-        f"With --model bert, the checkpoint to fine-tune (default: {Settings.pretrained})",
+        f"With --model bert, the checkpoint to fine-tune (default: {DEFAULT_BERT})",
     )
-    add("--max-length", **_COUNT, help="cut each text to this many tokens (default: 128)")
+    add("--max-length", **_COUNT, help="cut each text to this many tokens (default: from the longest text)")
     add(
         "--pooling",
         choices=("mean", "cls"),

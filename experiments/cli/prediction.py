@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers.experiments.data import DataError, Schema
-from bayesian_layers.experiments.data.images import ImageSource
-from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.photos import Photos
-from bayesian_layers.experiments.data.read_options import ReadOptions
-from bayesian_layers.experiments.data.source import Source
-from bayesian_layers.experiments.data.tables import TableSource
+from bayesian_layers.data import DataError, Schema
+from bayesian_layers.data.errors import listed
+from bayesian_layers.data.files.images import ImageSource
+from bayesian_layers.data.files.opening import open_source
+from bayesian_layers.data.files.photos import Photos
+from bayesian_layers.data.files.read_options import ReadOptions
+from bayesian_layers.data.files.source import Source
+from bayesian_layers.data.files.tables import TableSource
+from bayesian_layers.data.rows import Features, count_rows, take_rows
 from bayesian_layers.experiments.running.damage import model_damage
-from bayesian_layers.recipes.splits import Features, count_rows, take_rows
-from bayesian_layers.tabular.errors import listed
 
 _MOST_PROBABILITY_COLUMNS = 20
 _CLASS_OUTPUTS = ("decision", "label")  # Of decision rules: a class number, or -1.
@@ -142,9 +142,9 @@ def _batches(model: Any, x: Features, schema: Schema, size: int) -> Iterator[Any
         if isinstance(batch, Photos):
             batch = np.asarray(batch)
         elif schema.kind == "text" and reader_of(model).signature.spec.dtype.is_integer:
-            from bayesian_layers.experiments.training.text_model import encode_texts
+            from bayesian_layers.models.bert.network import tokenizer_of
 
-            batch = encode_texts(model, np.asarray(batch))
+            batch = tokenizer_of(model)(np.asarray(batch)).numpy()
         yield batch
 
 

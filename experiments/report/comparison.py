@@ -31,7 +31,7 @@ def number(value: float) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
+class ScoreColumn:
     """One figure in a table.
 
     `ideal` is its best possible value: infinite if higher or lower is better, None if it is not ranked.
@@ -82,28 +82,28 @@ class Column:
         return hints.get(self.ideal, f"best near {self.ideal or 0:.0%}")
 
 
-ACCURACY = Column(
+ACCURACY = ScoreColumn(
     "test", "accuracy", "Accuracy", "The share of rows whose most likely class is right.", math.inf, percent
 )
-RMSE = Column("test", "rmse", "RMSE", "The root mean squared error of the mean, in the target's units.")
-NLL = Column(
+RMSE = ScoreColumn("test", "rmse", "RMSE", "The root mean squared error of the mean, in the target's units.")
+NLL = ScoreColumn(
     "test",
     "nll",
     "NLL",
     "Negative log-likelihood: how surprised the model is by the true answers. It punishes confident mistakes "
     "and needless doubt, so it is the best single figure.",
 )
-ECE = Column(
+ECE = ScoreColumn(
     "test",
     "ece",
     "ECE",
     "Expected calibration error: the average gap between confidence and accuracy, in 15 bins. 0.02 is two "
     "percentage points. Chance alone keeps it above 0 on a small test set.",
 )
-COVERAGE = Column(
+COVERAGE = ScoreColumn(
     "test", "coverage_90", "90% coverage", "The share of targets inside their 90% interval.", 0.9, percent
 )
-AUROC = Column(
+AUROC = ScoreColumn(
     "ood",
     "auroc",
     "OOD AUROC",
@@ -123,14 +123,16 @@ SHIFTED = [
 ]
 HEADLINE = [
     *(ACCURACY, RMSE, NLL, ECE, COVERAGE),
-    Column("test", "brier", "Brier", "The squared error of the probabilities, averaged over the classes."),
-    Column(
+    ScoreColumn(
+        "test", "brier", "Brier", "The squared error of the probabilities, averaged over the classes."
+    ),
+    ScoreColumn(
         "test",
         "crps",
         "CRPS",
         "Like an absolute error, in the target's units, but of the whole distribution.",
     ),
-    Column(
+    ScoreColumn(
         "conformal",
         "coverage",
         "Conformal coverage",
@@ -138,20 +140,20 @@ HEADLINE = [
         None,
         percent,
     ),
-    Column(
+    ScoreColumn(
         "conformal", "size", "Conformal size", "The mean number of classes in a set, or width of an interval."
     ),
     AUROC,
-    Column(
+    ScoreColumn(
         "ood", "aupr", "OOD AUPR", "The average precision of flagging those rows by that score.", math.inf
     ),
     *SHIFTED,
 ]
 COST = [
-    Column(
+    ScoreColumn(
         None, "parameters", "Parameters", "Learned numbers, with every stored sample.", None, "{:,}".format
     ),
-    Column(
+    ScoreColumn(
         None,
         "latency_ms",
         "Latency (ms)",
@@ -161,37 +163,37 @@ COST = [
     ),
 ]
 FURTHER = [
-    Column(
+    ScoreColumn(
         "test", "mce", "Maximum CE", "The largest gap in any bin of the ECE. A bin of one row can decide it."
     ),
-    Column("test", "adaptive_ece", "Adaptive ECE", "The ECE over bins that hold equal numbers of rows."),
-    Column(
+    ScoreColumn("test", "adaptive_ece", "Adaptive ECE", "The ECE over bins that hold equal numbers of rows."),
+    ScoreColumn(
         "test",
         "classwise_ece",
         "Class-wise ECE",
         "The ECE of every class's probability, not only the top one's.",
     ),
-    Column(
+    ScoreColumn(
         "test",
         "calibration_error",
         "Calibration error",
         "The mean gap between a quantile's level and the share of targets below it.",
     ),
-    Column(
+    ScoreColumn(
         "test",
         "sharpness",
         "Sharpness",
         "The typical predicted standard deviation. It should be near the RMSE.",
         None,
     ),
-    Column(
+    ScoreColumn(
         "test",
         "human_cross_entropy",
         "Human cross-entropy",
         "The NLL of people's votes, in place of the one true label.",
     ),
-    Column("test", "aurc", "AURC", "The area under the risk-coverage curve."),
-    Column(
+    ScoreColumn("test", "aurc", "AURC", "The area under the risk-coverage curve."),
+    ScoreColumn(
         "test",
         "disagreement",
         "Disagreement",
@@ -199,17 +201,17 @@ FURTHER = [
         None,
         percent,
     ),
-    Column(
+    ScoreColumn(
         "test",
         "normalized_disagreement",
         "Disagreement / error",
         "The disagreement divided by the error rate, since weak members disagree anyway.",
         None,
     ),
-    Column(
+    ScoreColumn(
         "test", "pairwise_kl", "Pairwise KL", "The mean divergence between two draws' probabilities.", None
     ),
-    Column(
+    ScoreColumn(
         "ood",
         "fpr_at_95_tpr",
         "FPR at 95% TPR",
@@ -220,7 +222,7 @@ FURTHER = [
 ]
 
 
-def present(columns: Sequence[Column], methods: dict[str, Results]) -> list[Column]:
+def present(columns: Sequence[ScoreColumn], methods: dict[str, Results]) -> list[ScoreColumn]:
     return [
         column for column in columns if any(column.value(entry) is not None for entry in methods.values())
     ]
@@ -235,7 +237,7 @@ def comparison_table(results: Results, width: float = math.inf) -> str:
     return _aligned(columns, results["methods"])
 
 
-def _aligned(columns: Sequence[Column], methods: dict[str, Results]) -> str:
+def _aligned(columns: Sequence[ScoreColumn], methods: dict[str, Results]) -> str:
     lines = [["Method", *(column.title for column in columns)]]
     lines += [[name, *(column.text(entry) for column in columns)] for name, entry in methods.items()]
     first, *widths = (max(map(len, cells)) for cells in zip(*lines, strict=True))

@@ -46,7 +46,7 @@ def write_report(results: Results, path: str | os.PathLike[str], mistakes: Seque
         staged.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _breakdown(methods: dict[str, Results], group: str, part: str, column: comparison.Column) -> Any:
+def _breakdown(methods: dict[str, Results], group: str, part: str, column: comparison.ScoreColumn) -> Any:
     """Columns and rows for a table of one figure, with a column for each score or corruption."""
     rows = {name: entry.get(group, {}).get(part, {}) for name, entry in methods.items()}
     keys = dict.fromkeys(key for row in rows.values() for key in row)

@@ -10,83 +10,93 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from scipy import stats
 from sklearn.linear_model import BayesianRidge
 
+from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import evaluate
 from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.data import Problem, load_problem
 from bayesian_layers.experiments.reproduce.protocol import RIDGE
 from bayesian_layers.experiments.running import folder
-from bayesian_layers.experiments.running.jobs import make_jobs
-from bayesian_layers.experiments.training.resumable import CHECKPOINTS
-from bayesian_layers.recipes.methods import RECIPES
-from bayesian_layers.recipes.training.finishing import without_optimizer
+from bayesian_layers.experiments.running.loading import for_methods, read_dataset
+from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
+from bayesian_layers.training.methods import METHODS
+from bayesian_layers.training.networks import preprocess
+from bayesian_layers.training.trainer import train
 
 _SCORED = ("test", "validation")
 _PLAIN = "deterministic"
 
 
 def run_for_figures(
-    settings: Settings, train_share: float = 1.0, labels_per_class: int | None = None
+    settings: Settings,
+    train_share: float = 1.0,
+    labels_per_class: int | None = None,
+    *,
+    validates: bool = True,
 ) -> None:
-    """Writes the method's `scores.json`, unless it is there. Keeps the plain network, to start from."""
+    """Writes the method's `scores.json`, unless it is there. Keeps the plain network, to start from.
+
+    Args:
+        validates: whether the validation rows are scored too.
+    """
     (method,) = settings.method
-    problem = load_problem(settings.data, **settings.reading)
-    kept = np.arange(round(train_share * problem.train.rows))  # The rows are in a random order.
-    problem = dataclasses.replace(problem, train=problem.train.in_memory().take(kept))
+    dataset = read_dataset(settings)
+    kept = np.arange(round(train_share * dataset.train.rows))  # The rows are in a random order.
+    dataset = dataclasses.replace(dataset, train=dataset.train.in_memory().take(kept))
     if labels_per_class:
-        problem = _with_few_labels(problem, labels_per_class)
-    with folder.claimed(settings, problem.fingerprint):
+        dataset = _with_few_labels(dataset, labels_per_class)
+    with folder.claimed(settings, dataset.fingerprint):
         if (path := settings.folder / method / "scores.json").exists():
             print(f"{method}  is already trained", flush=True)
             return
-        folder.write_json(path, _ridge(problem) if method == RIDGE else _network(settings, problem))
+        folder.write_json(
+            path, _ridge(dataset) if method == RIDGE else _network(settings, dataset, validates)
+        )
         shutil.rmtree(path.parent / CHECKPOINTS, ignore_errors=True)
 
 
-def _with_few_labels(problem: Problem, count: int) -> Problem:
+def _with_few_labels(dataset: Dataset, count: int) -> Dataset:
     """So many training rows of each class are all the labels that there are, for validation too."""
-    pool = problem.train.in_memory()
-    rows = np.stack([np.flatnonzero(pool.y == label)[:count] for label in range(problem.num_outputs)], 1)
-    validation, train = (pool.take(part.ravel()) for part in np.split(rows, [count // 5]))
-    return dataclasses.replace(problem, train=train, validation=validation)
+    pool = dataset.train.in_memory()
+    rows = np.stack([np.flatnonzero(pool.y == label)[:count] for label in range(dataset.num_outputs)], 1)
+    validation, rest = (pool.take(part.ravel()) for part in np.split(rows, [count // 5]))
+    return dataclasses.replace(dataset, train=rest, validation=validation)
 
 
-def _network(settings: Settings, problem: Problem) -> dict[str, Any]:
+def _network(settings: Settings, dataset: Dataset, validates: bool) -> dict[str, Any]:
     keras.backend.clear_session()
-    (job,) = make_jobs(settings, problem, tf.distribute.get_strategy())
-    keras.utils.set_random_seed(job.seed)
-    model = RECIPES.get(job.method).train(job)
-    if job.method == _PLAIN:
-        without_optimizer(model).save(job.folder / "model.keras")
-    splits, score = job.problem.splits, RECIPES.get(job.method).ood_score
+    place = MethodFolder(settings, *settings.method)
+    trained = train(place.method, for_methods(settings, dataset), settings, workspace=place)
+    model = trained.model
+    if place.method == _PLAIN:
+        model.save(place.path / "model.keras")
+    splits, score = trained.dataset.splits, METHODS.get(place.method).ood_score
     test = evaluate(
         model,
         *splits["test"].arrays(),
         ood=splits["ood"].arrays()[0] if "ood" in splits else None,
         resamples=1,
     )
-    found = {
-        "test": test.test,
-        "validation": evaluate(model, *splits["validation"].arrays(), resamples=1).test,
-    }
-    found |= {"ood": test.ood[score]} if test.ood else {}
-    return {name: {key: figure.value for key, figure in figures.items()} for name, figures in found.items()}
+    found = {"test": test.test} | ({"ood": test.ood[score]} if test.ood else {})
+    nll = trained.findings.cross_validated_nll
+    if validates and nll is None:
+        found["validation"] = evaluate(model, splits["validation"].batches(2048), resamples=1).test
+    scores = {name: {key: figure.value for key, figure in figures.items()} for name, figures in found.items()}
+    return scores if nll is None else scores | {"validation": {"nll": nll}}
 
 
-def _ridge(problem: Problem) -> dict[str, Any]:
+def _ridge(dataset: Dataset) -> dict[str, Any]:
     """scikit-learn's Bayesian ridge, on the features and the rows that the networks train on."""
-    x, y = problem.train.arrays()
-    ridge = BayesianRidge().fit(np.asarray(problem.preprocess(x)), y.ravel())
+    x, y = dataset.train.arrays()
+    ridge = BayesianRidge().fit(np.asarray(preprocess(dataset, x)), y.ravel())
 
     def figures(x: Any, y: np.ndarray) -> dict[str, float]:
-        predictive = stats.norm(*ridge.predict(np.asarray(problem.preprocess(x)), return_std=True))
+        predictive = stats.norm(*ridge.predict(np.asarray(preprocess(dataset, x)), return_std=True))
         return {
             "nll": float(-predictive.logpdf(y.ravel()).mean()),
             "rmse": float(np.sqrt(np.mean((predictive.mean() - y.ravel()) ** 2))),
             "coverage_90": float(np.mean(np.abs(predictive.cdf(y.ravel()) - 0.5) <= 0.45)),
         }
 
-    return {name: figures(*getattr(problem, name).arrays()) for name in _SCORED}
+    return {name: figures(*getattr(dataset, name).arrays()) for name in _SCORED}

@@ -12,7 +12,7 @@ from bayesian_layers.experiments.devices.startup import import_tensorflow_quietl
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
 from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
 from bayesian_layers.experiments.running.folder import read_json, write_json
-from bayesian_layers.experiments.running.sequence import run
+from bayesian_layers.experiments.running.run import run
 
 
 def reproduce(
@@ -75,7 +75,9 @@ def _run_once(experiment: Experiment, data_set: str, row: str, split: int) -> No
 
         entry = experiment.protocol["sets"][data_set]
         fewer = {name: entry[name] for name in ("train_share", "labels_per_class") if name in entry}
-        work = functools.partial(run_for_figures, **fewer)
+        paths = experiment.protocol["columns"].values()
+        validates = experiment.protocol.get("chooses") or any(p.startswith("validation.") for p in paths)
+        work = functools.partial(run_for_figures, **fewer, validates=validates)
     is_new, start = not (folder / "scores.json").exists(), time.process_time()
     try:
         work(settings)

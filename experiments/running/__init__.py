@@ -1,1 +1,1 @@
-"""`bayesian-layers run`. `sequence.py` gives the order of the steps."""
+"""`bayesian-layers run`. `run.py` gives the order of the steps."""

@@ -6,8 +6,8 @@ import zipfile
 import zlib
 from pathlib import Path
 
+from bayesian_layers.data.schema import FILE_NAME, Schema
 from bayesian_layers.experiments.config import RunError
-from bayesian_layers.experiments.data.schema import FILE_NAME, Schema
 
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 

@@ -8,8 +8,8 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from bayesian_layers.data import ArrayRows, Dataset
 from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.data import ArraySplit, Problem
 from bayesian_layers.experiments.scoring.shifted import DIGITS_PIXEL_MAX
 
 # The capitals that nobody would take for a digit, as one might O, I, Z, S or B.
@@ -27,21 +27,21 @@ _TILTS = (-9, -3, 3, 9)
 _SIDE, _WIDTH, _BLOCK = 32, 22, 4
 
 
-def with_demo_inputs(settings: Settings, problem: Problem) -> tuple[Settings, Problem]:
+def with_demo_inputs(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset]:
     """Adds what the flags leave open. The fingerprint stays that of the digits, as training is the same."""
-    if problem.schema.pixel_max != DIGITS_PIXEL_MAX:  # A folder of the user's that is named `digits`.
-        return settings, problem
+    if dataset.schema.pixel_max != DIGITS_PIXEL_MAX:  # A folder of the user's that is named `digits`.
+        return settings, dataset
     notes = []
-    if problem.ood is None:
-        x = letters().reshape(-1, *problem.schema.shape)
-        no_labels = np.zeros(len(x), np.int32) if problem.class_names else np.zeros((len(x), 1), np.float32)
-        problem = dataclasses.replace(problem, ood=ArraySplit(x, no_labels))
+    if dataset.ood is None:
+        x = letters().reshape(-1, *dataset.schema.shape)
+        no_labels = np.zeros(len(x), np.int32) if dataset.class_names else np.zeros((len(x), 1), np.float32)
+        dataset = dataclasses.replace(dataset, ood=ArrayRows(x, no_labels))
         settings = dataclasses.replace(settings, ood=["capital letters"])
         notes.append(f"Unfamiliar inputs: {len(x)} capital letters, reduced to 8 x 8 pixels like the digits.")
     if settings.shift is None:
         settings = dataclasses.replace(settings, shift="rotation")
         notes.append("Shifted inputs: the test digits, rotated by 15 to 90 degrees.")
-    return settings, dataclasses.replace(problem, notes=(*problem.notes, *notes))
+    return settings, dataset.with_notes(*notes)
 
 
 def letters() -> np.ndarray:

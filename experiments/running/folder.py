@@ -11,7 +11,7 @@ from typing import Any
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError, Settings
 
-ANSWERS = "answers.json"
+ANSWERS, TRAINING = "answers.json", "training.json"
 _IDENTITY = "run.json"
 
 
@@ -32,6 +32,11 @@ def read_json(path: Path) -> Any:
 def stored_fingerprint(out: Path) -> str | None:
     """The fingerprint of the data that the folder's run was started with."""
     return _read_identity(out).get("data") if (out / _IDENTITY).is_file() else None
+
+
+def splits_in_file_order(out: Path) -> bool:
+    """Whether the folder holds a run of version 0.1 or 0.2, which split the rows as the files had them."""
+    return (out / _IDENTITY).is_file() and "split" not in _read_identity(out)
 
 
 def _read_identity(out: Path) -> dict[str, Any]:
@@ -58,7 +63,7 @@ def claimed(settings: Settings, fingerprint: str) -> Iterator[None]:
         elif taken := [n for n in ("results.json", "report.html", *settings.method) if (out / n).exists()]:
             raise RunError(f"{out / taken[0]} exists and is not part of a run. Choose another --out.")
         else:
-            write_json(out / _IDENTITY, identity)
+            write_json(out / _IDENTITY, identity | {"split": "by value"})
         for folder in out, *(out / method for method in settings.method):
             for leftover in list(folder.glob(".partial-*" if folder == out else "**/.partial-*")):
                 shutil.rmtree(leftover, ignore_errors=True)  # What a kill during a save left behind.

@@ -1,6 +1,6 @@
 """Scores a trained model, as the plain JSON of `results.json`."""
 
-from bayesian_layers.experiments.scoring.entry import check_scoring, describe, score
+from bayesian_layers.experiments.scoring.figures import check_scoring, describe_dataset, score
 from bayesian_layers.experiments.scoring.latency import latencies
 
-__all__ = ["check_scoring", "describe", "latencies", "score"]
+__all__ = ["check_scoring", "describe_dataset", "latencies", "score"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers.experiments.data import Problem
+from bayesian_layers.data import Dataset
 from bayesian_layers.experiments.scoring.shifted import image_shape, rotated
 from bayesian_layers.model import BayesianModel
 
@@ -12,13 +12,13 @@ DEGREES = 30  # People still read such an image with ease.
 _ROWS = 500
 
 
-def answers(model: BayesianModel, problem: Problem, shift: str | None) -> dict[str, dict[str, list[Any]]]:
+def answers(model: BayesianModel, dataset: Dataset, shift: str | None) -> dict[str, dict[str, list[Any]]]:
     """For images and text: each row's `label` (-1 if out of distribution), `answer` and `confidence`."""
-    if problem.task != "classification" or not (problem.kind == "text" or image_shape(problem)):
+    if dataset.task != "classification" or not (dataset.kind == "text" or image_shape(dataset)):
         return {}
     found = {}
-    for name in ["ood"] * (problem.ood is not None) + ["rotated"] * (shift == "rotation") + ["test"]:
-        x, y = first_rows(problem, name, _ROWS)
+    for name in ["ood"] * (dataset.ood is not None) + ["rotated"] * (shift == "rotation") + ["test"]:
+        x, y = first_rows(dataset, name, _ROWS)
         mean = np.asarray(model.predictive(x).mean, np.float64)
         found[name] = {
             "label": [-1] * len(y) if name == "ood" else y.tolist(),
@@ -28,10 +28,10 @@ def answers(model: BayesianModel, problem: Problem, shift: str | None) -> dict[s
     return found
 
 
-def first_rows(problem: Problem, name: str, count: int) -> tuple[Any, np.ndarray]:
+def first_rows(dataset: Dataset, name: str, count: int) -> tuple[Any, np.ndarray]:
     """`(x, y)` of the set `test`, `ood` or `rotated`."""
     if name != "rotated":
-        return problem.splits[name].arrays(count)
-    x, y = problem.raw.test.arrays(count)
-    (turned,) = rotated(problem, x, y, degrees=[DEGREES])
-    return problem.encode(np.concatenate([images for images, _ in turned.batches])), y
+        return dataset.splits[name].arrays(count)
+    x, y = dataset.raw.test.arrays(count)
+    (turned,) = rotated(dataset, x, y, degrees=[DEGREES])
+    return dataset.encode(np.concatenate([images for images, _ in turned.batches])), y

@@ -4,25 +4,25 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import Evaluation
-from bayesian_layers.experiments.data import Problem
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.plots.calibration import reliability_bins
 
 _POINTS = 100
 
 
-def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, problem: Problem) -> dict[str, Any]:
+def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, dataset: Dataset) -> dict[str, Any]:
     """For each plot, its columns by name."""
     rows = evaluation.rows
     found: dict[str, dict[str, Any]] = {}
-    if problem.task == "classification":
+    if dataset.task == "classification":
         _, confidence, accuracy, count = reliability_bins(rows["confidence"], rows["correct"])
         found["reliability"] = {"confidence": confidence, "accuracy": accuracy, "rows": count}
         found["classes"] = _means(rows["label"], accuracy=rows["correct"], confidence=rows["confidence"])
         uncertainty, loss = 1 - rows["confidence"], 1 - rows["correct"]
     else:
-        x, y = problem.test.arrays(_POINTS)
+        x, y = dataset.test.arrays(_POINTS)
         predictive = model.predictive(x)
         lower, upper = predictive.interval(0.9)
         found["band"] = {"mean": predictive.mean, "lower": lower, "upper": upper, "target": y}

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import ODIN, Evaluation, Mahalanobis, NearestNeighbors, RelativeMahalanobis
 from bayesian_layers.evaluation.bootstrap import detection_estimates
-from bayesian_layers.experiments.data import Problem
 from bayesian_layers.experiments.scoring.estimates import as_json
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.recipes.training.progress import say
+from bayesian_layers.training.loop.progress import say
 
 FEATURE_ROWS = 5000  # The training rows that the scores on features are fitted to.
 
 
-def ood_figures(evaluation: Evaluation, ood_score: str, problem: Problem, seed: int) -> dict[str, Any]:
+def ood_figures(evaluation: Evaluation, ood_score: str, dataset: Dataset, seed: int) -> dict[str, Any]:
     """The figures of the method's own score, with those of every score under `scores`."""
     if ood_score not in evaluation.ood:
         raise ValueError(f"Expected one of this model's scores, {list(evaluation.ood)}; got {ood_score!r}.")
     every = {name: as_json(figures) for name, figures in evaluation.ood.items()}
-    if problem.ood is not None and problem.ood.parts:
+    if dataset.ood is not None and dataset.ood.parts:
         for name, figures in every.items():
-            figures["by_source"] = _by_source(evaluation, name, problem.ood.parts, seed)
+            figures["by_source"] = _by_source(evaluation, name, dataset.ood.parts, seed)
     return {"score": ood_score, **every[ood_score], "scores": every}
 
 
@@ -38,22 +38,22 @@ def _by_source(
     }
 
 
-def make_scorers(model: BayesianModel, problem: Problem, names: Sequence[str]) -> dict[str, Any]:
-    """The `--extra-scores` that apply to this problem. BERT gets none, as its passes are costly."""
+def make_scorers(model: BayesianModel, dataset: Dataset, names: Sequence[str]) -> dict[str, Any]:
+    """The `--extra-scores` that apply to this dataset. BERT gets none, as its passes are costly."""
     scores: dict[str, Any] = {}
-    if problem.kind == "text" and not problem.is_table:
+    if dataset.kind == "text" and not dataset.is_table:
         return scores
-    rows = problem.train.dataset(250, seed=0).take(FEATURE_ROWS // 250)
+    rows = dataset.train.batches(250, seed=0).take(FEATURE_ROWS // 250)
     kinds: dict[str, Any] = {"knn": NearestNeighbors, "mahalanobis": Mahalanobis}
-    kinds |= {"relative-mahalanobis": RelativeMahalanobis} if problem.task == "classification" else {}
+    kinds |= {"relative-mahalanobis": RelativeMahalanobis} if dataset.task == "classification" else {}
     for name in (name for name in names if name in kinds):
         with _if_possible(name):
             scores[name] = kinds[name](model, rows)
-    pixel_max = problem.schema.pixel_max if problem.raw is problem else None
-    if "odin" in names and pixel_max and problem.task == "classification":
+    pixel_max = dataset.schema.pixel_max if dataset.raw is dataset else None
+    if "odin" in names and pixel_max and dataset.task == "classification":
         with _if_possible("odin"):
             odin = ODIN(model, epsilon=0.0014 * pixel_max)
-            odin(problem.test.arrays(2)[0])
+            odin(dataset.test.arrays(2)[0])
             scores["odin"] = odin
     return scores
 

@@ -5,9 +5,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayesian_layers.experiments.data import DataError, Schema, delimited, limits, load_problem
-from bayesian_layers.experiments.data.opening import open_source
-from bayesian_layers.experiments.data.read_options import ReadOptions
+from bayesian_layers.data import DataError, Schema, read_files
+from bayesian_layers.data.files import delimited, limits
+from bayesian_layers.data.files.opening import open_source
+from bayesian_layers.data.files.read_options import ReadOptions
 
 ROWS = 60
 NOISE = np.random.default_rng(0).normal(size=ROWS).round(2) + 0.0  # Without -0.0, which Excel does not keep.
@@ -46,15 +47,15 @@ def homes():
 
 @pytest.mark.parametrize(("encoding", "separator"), [("cp1252", ","), ("utf-16", "\t"), ("utf-8-sig", ",")])
 def test_excels_encodings(encoding, separator, homes, write):
-    problem = load_problem(write(homes.to_csv(index=False, sep=separator), "t.txt", encoding))
-    assert problem.schema.categories == {"town": sorted(set(homes.town))}
-    assert problem.fingerprint == load_problem(write(homes.to_csv(index=False))).fingerprint
-    assert any("Windows-1252" in note for note in problem.notes) == (encoding == "cp1252")
+    dataset = read_files(write(homes.to_csv(index=False, sep=separator), "t.txt", encoding))
+    assert dataset.schema.categories == {"town": sorted(set(homes.town))}
+    assert dataset.fingerprint == read_files(write(homes.to_csv(index=False))).fingerprint
+    assert any("Windows-1252" in note for note in dataset.notes) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("cell", ["§§¤¶±", "\N{GRINNING FACE}" * 9, "Ã©"])
+@pytest.mark.parametrize("cell", ["§§¤¶±", "\N{GRINNING FACE}" * 9, "Ã©", "₹12,34", "°C"])
 def test_utf8_that_looks_like_noise_is_still_utf8(cell, write):
-    assert list(opened(write(f"a,b\n{cell},1\n")).table.strings("a")) == [cell]
+    assert list(opened(write(f"{cell}\tb\n{cell}\t1\n")).table.strings(cell)) == [cell]
 
 
 def test_a_workbook_gives_its_csvs_values(homes, write, tmp_path):
@@ -62,9 +63,9 @@ def test_a_workbook_gives_its_csvs_values(homes, write, tmp_path):
         pd.DataFrame({"Read me": ["Homes sold"]}).to_excel(book, sheet_name="Notes", index=False)
         homes.to_excel(book, sheet_name="Homes", index=False, startrow=2, startcol=1)
         book.sheets["Homes"]["A1"], book.sheets["Homes"]["H50"] = "Homes, 2024", "check this"
-    problem = load_problem(tmp_path / "t.xlsx", decimal="comma")
-    assert problem.fingerprint == load_problem(write(homes.to_csv(index=False))).fingerprint
-    assert any("'Homes', is read" in note for note in problem.notes)
+    dataset = read_files(tmp_path / "t.xlsx", decimal="comma")
+    assert dataset.fingerprint == read_files(write(homes.to_csv(index=False))).fingerprint
+    assert any("'Homes', is read" in note for note in dataset.notes)
 
 
 def test_a_workbooks_text_may_have_thousands_points(tmp_path):
@@ -108,7 +109,7 @@ def test_a_workbooks_percentages_errors_damage_and_size(tmp_path, monkeypatch):
 )
 def test_money_and_percentages(cells, values, write):
     source = opened(write({"c": cells, "y": "a"}))
-    assert source.meaning("c") == "number"
+    assert source.column_type("c") == "number"
     np.testing.assert_array_equal(source.values("c", "number"), values)
 
 
@@ -123,26 +124,26 @@ def test_mixed_units_are_refused(cells, write):
 )
 def test_labels_with_digits_are_classes(labels, write):
     path = write({"x": NOISE, "y": cycled(*labels)})
-    problem = load_problem(path, test=path)
-    assert [problem.class_names[i] for i in problem.test.arrays()[1]] == list(cycled(*labels))
+    dataset = read_files(path, test=path)
+    assert [dataset.class_names[i] for i in dataset.test.arrays()[1]] == list(cycled(*labels))
 
 
 def test_categories_with_digits_are_inputs_and_a_slip_among_numbers_is_not(write):
     columns = {"net": cycled("3G", "4G"), "kids": cycled("0", "1", "3+"), "y": NOISE}
-    assert load_problem(write(columns)).schema.categories == {"net": ["3G", "4G"], "kids": ["0", "1", "3+"]}
+    assert read_files(write(columns)).schema.categories == {"net": ["3G", "4G"], "kids": ["0", "1", "3+"]}
     with pytest.raises(DataError, match="'3x' is not a plain number"):
-        load_problem(write(columns | {"kids": ["3x", *cycled("0", "1")[1:]]}))
+        read_files(write(columns | {"kids": ["3x", *cycled("0", "1")[1:]]}))
 
 
 def test_long_and_padded_labels_stay_apart_and_equal_numbers_do_not(write, tmp_path):
     long = (10**16, 10**16 + 1, 10**16 + 2)
     pd.DataFrame({"x": NOISE, "y": np.resize(long, ROWS)}).to_parquet(tmp_path / "t.parquet")
     for path in tmp_path / "t.parquet", write({"x": NOISE, "y": cycled(*long)}):
-        assert load_problem(path).class_names == tuple(map(str, long))
-    assert load_problem(write({"x": NOISE, "y": cycled("007", "7")})).class_names == ("007", "7")
-    assert load_problem(write({"x": NOISE, "y": cycled("1", "1.0", "2")})).class_names == ("1", "2")
+        assert read_files(path).class_names == tuple(map(str, long))
+    assert read_files(write({"x": NOISE, "y": cycled("007", "7")})).class_names == ("007", "7")
+    assert read_files(write({"x": NOISE, "y": cycled("1", "1.0", "2")})).class_names == ("1", "2")
     assert (
-        load_problem(write({"x": NOISE, "y": cycled("1.1", "1.10", "2")}), task="regression").num_outputs == 1
+        read_files(write({"x": NOISE, "y": cycled("1.1", "1.10", "2")}), task="regression").num_outputs == 1
     )
 
 
@@ -169,9 +170,9 @@ def test_labelled_text_without_a_header_is_refused(write):
         opened(write("".join(f"Doe, {'x' * i}\t{i % 2}\n" for i in range(30))))
 
 
-@pytest.mark.parametrize("block", [1, 9, 30, 2**21])
+@pytest.mark.parametrize("block", [1, 3, 100])
 def test_rows_keep_their_lines_and_numbers_wherever_a_block_ends(block, write, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(delimited, "_BLOCK_ROWS", block)
     text = 'a,b\n1,x\n,\n2,"p\n\nq"\n\n3, "r,s"\n4,"t ""u"""\n5,6" nail\n--,--\n6,y,,\n7,z'
     table = opened(write(text)).table
     assert list(table.strings("b")) == ["x", "p\n\nq", "r,s", 't "u"', '6" nail', "y", "z"]
@@ -193,15 +194,15 @@ def test_rows_keep_their_lines_and_numbers_wherever_a_block_ends(block, write, m
     ],
 )
 def test_row_numbers_are_left_out(ids, write):
-    problem = load_problem(write(ids | {"noise": NOISE, "y": np.repeat(["a", "b"], ROWS // 2)}))
-    assert list(problem.schema.columns) == ["noise"]
-    assert any(f"{next(iter(ids))!r} is left out" in note for note in problem.notes)
+    dataset = read_files(write(ids | {"noise": NOISE, "y": np.repeat(["a", "b"], ROWS // 2)}))
+    assert list(dataset.schema.columns) == ["noise"]
+    assert any(f"{next(iter(ids))!r} is left out" in note for note in dataset.notes)
 
 
 def test_a_sorted_column_that_may_be_an_id_is_kept_with_a_note(write):
-    problem = load_problem(write({"customer": np.arange(ROWS) ** 2, "y": NOISE}))
-    assert list(problem.schema.columns) == ["customer"]
-    assert "--ignore 'customer'" in problem.notes[-1]
+    dataset = read_files(write({"customer": np.arange(ROWS) ** 2, "y": NOISE}))
+    assert list(dataset.schema.columns) == ["customer"]
+    assert "--ignore 'customer'" in dataset.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +217,7 @@ def test_a_sorted_column_that_may_be_an_id_is_kept_with_a_note(write):
     ],
 )
 def test_doubtful_dates_get_a_note(column, said, write):
-    notes = load_problem(write(column | {"y": NOISE})).notes
+    notes = read_files(write(column | {"y": NOISE})).notes
     notes = [note for note in notes if "two-digit" in note or "serial" in note]
     assert [said in note for note in notes] == [True] if said else not notes
 
@@ -241,8 +242,8 @@ def test_doubtful_dates_get_a_note(column, said, write):
         ("2020-01-01;1", {}, "c\n01/02/1970", "--date-order"),
     ],
 )
-def test_new_rows_are_read_in_the_dialect_of_training(training, flags, new, value, write, tmp_path):
-    load_problem(write("c;d;y\n" + f"{training};a\n{training};b\n" * 9), **flags).schema.save(tmp_path)
+def test_new_rows_are_read_in_the_notationof_training(training, flags, new, value, write, tmp_path):
+    read_files(write("c;d;y\n" + f"{training};a\n{training};b\n" * 9), **flags).schema.save(tmp_path)
     if ",d" not in new and ";d" not in new:
         new = new.replace("\n", "\t1\n").replace("c\t1", "c\td") + "\t1"
     source, schema = opened(write(new, "new.csv")), Schema.load(tmp_path)

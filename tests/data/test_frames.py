@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 
-from bayesian_layers.tabular.description import Description
-from bayesian_layers.tabular.errors import DataError
-from bayesian_layers.tabular.frames import describe_frame, read_frame
+from bayesian_layers.data.columns.description import Description
+from bayesian_layers.data.columns.frames import describe_frame, frame_inputs
+from bayesian_layers.data.errors import DataError
 
 ROWS = 40
 AREA = np.where(np.arange(ROWS) % 9 == 0, np.nan, np.arange(ROWS) * 1.5)
@@ -59,7 +59,7 @@ def test_each_form_gives_the_same_arrays(form):
     assert list(description.columns.values()) == ["number", "category", "date", "number"]
     assert list(description.categories.values()) == [["", "Oslo", "Zürich"]]
     stored = Description(**json.loads(json.dumps(dataclasses.asdict(description))))
-    for found in x, read_frame(homes(), stored), read_frame(frame, describe_frame(homes())[0]):
+    for found in x, frame_inputs(homes(), stored), frame_inputs(frame, describe_frame(homes())[0]):
         np.testing.assert_array_equal(found["numbers"], np.c_[AREA, DAYS, GARDEN].astype(np.float32))
         assert list(found["categories"][:, 0]) == [town or "" for town in TOWNS]
 
@@ -69,14 +69,14 @@ def test_new_rows_are_read_by_name_and_may_be_empty_or_unseen():
     new = pd.DataFrame(
         {"garden": [None, None], "Town": ["oslo", "Rome"], "sold": pd.NaT, "area": None, "z": 1}
     )
-    x = read_frame(new, description, notes=notes)
+    x = frame_inputs(new, description, notes=notes)
     assert np.isnan(x["numbers"]).all()
     assert list(x["categories"][:, 0]) == ["Oslo", "Rome"]
     assert "'Rome'" in notes[0]
     with pytest.raises(DataError, match="no column 'area'"):
-        read_frame(new.drop(columns="area"), description)
+        frame_inputs(new.drop(columns="area"), description)
     with pytest.raises(DataError, match="3 features, but the model expects 4"):
-        read_frame(np.ones((2, 3)), description)
+        frame_inputs(np.ones((2, 3)), description)
 
 
 def test_declared_categories_keep_their_values_in_any_dtype():
@@ -86,7 +86,7 @@ def test_declared_categories_keep_their_values_in_any_dtype():
     description, _ = describe_frame(frame)
     assert description.categories == {"zone": ["10", "20"], "band": ["(-1, 9]", "(9, 99]"]}
     new = pd.DataFrame({"zone": [20.0, np.nan], "band": "(9, 99]"})
-    assert read_frame(new, description)["categories"].tolist() == [["20", "(9, 99]"], ["", "(9, 99]"]]
+    assert frame_inputs(new, description)["categories"].tolist() == [["20", "(9, 99]"], ["", "(9, 99]"]]
 
 
 def test_durations_and_times_of_day_are_seconds():
@@ -114,7 +114,7 @@ def test_values_that_float32_would_merge_stay_apart():
     description, x = describe_frame(np.c_[times, AREA])
     assert list(description.origins) == ["x0"]
     np.testing.assert_array_equal(x[:, 0].astype(float) + description.origins["x0"], times)
-    np.testing.assert_array_equal(read_frame([[times[3], 1]], description)[0, 0], x[3, 0])
+    np.testing.assert_array_equal(frame_inputs([[times[3], 1]], description)[0, 0], x[3, 0])
 
 
 @pytest.mark.parametrize(

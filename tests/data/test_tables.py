@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesian_layers.experiments.data import DataError, limits, load_problem
-from bayesian_layers.experiments.data.read_options import ReadOptions
-from bayesian_layers.tabular.dialect import Dialect
-from bayesian_layers.tabular.frames import from_arrow
-from bayesian_layers.tabular.reading import TableReader
+from bayesian_layers.data import DataError, read_files
+from bayesian_layers.data.columns.frames import from_arrow
+from bayesian_layers.data.columns.notation import Notation
+from bayesian_layers.data.columns.reading import TableReader
+from bayesian_layers.data.files import limits
+from bayesian_layers.data.files.read_options import ReadOptions
 
 ROWS = 60
 
@@ -38,13 +39,13 @@ def homes():
 def load(tmp_path):
     def load_text(text, **flags):
         (tmp_path / "t.csv").write_bytes(text.encode())
-        return load_problem(tmp_path / "t.csv", **flags)
+        return read_files(tmp_path / "t.csv", **flags)
 
     return load_text
 
 
-def assert_holds(problem, homes):
-    parts = [split.arrays() for split in (problem.train, problem.validation, problem.test)]
+def assert_holds(dataset, homes):
+    parts = [split.arrays() for split in (dataset.train, dataset.validation, dataset.test)]
     y = np.concatenate([y for _, y in parts])[:, 0]
     numbers, towns = (
         np.concatenate([x[k] for x, _ in parts])[y.argsort()] for k in ("numbers", "categories")
@@ -85,9 +86,9 @@ SAME = {
 
 @pytest.mark.parametrize("form", SAME)
 def test_each_form_gives_the_same_values(form, homes, load):
-    problem = load(SAME[form](homes))
-    assert problem.task == "regression"
-    assert_holds(problem, homes)
+    dataset = load(SAME[form](homes))
+    assert dataset.task == "regression"
+    assert_holds(dataset, homes)
 
 
 @pytest.mark.parametrize("title", ["", "Measured in 2024, by hand\n"])
@@ -99,7 +100,7 @@ def test_decimal_commas_in_every_column_are_not_separators(title, homes, load):
 
 def test_parquet(homes, tmp_path):
     homes.astype({"town": "category"}).set_axis(np.arange(ROWS) ** 2).to_parquet(tmp_path / "t.parquet")
-    assert_holds(load_problem(tmp_path / "t.parquet"), homes)
+    assert_holds(read_files(tmp_path / "t.parquet"), homes)
 
 
 def test_joined_tables_are_matched_by_name(homes, tmp_path):
@@ -107,7 +108,7 @@ def test_joined_tables_are_matched_by_name(homes, tmp_path):
     (tmp_path / "b.tsv").write_text(
         csv(homes[30:].iloc[:, ::-1].rename(columns=str.upper), sep="\t"), "utf-8"
     )
-    assert_holds(load_problem([tmp_path / "a.csv", tmp_path / "b.tsv"]), homes)
+    assert_holds(read_files([tmp_path / "a.csv", tmp_path / "b.tsv"]), homes)
 
 
 def edited(frame, column, value):
@@ -149,7 +150,7 @@ def test_bad_tables_get_one_line_that_names_the_cause(message, homes, load):
 def test_binary_files_unknown_targets_and_sizes_are_refused(homes, load, tmp_path, monkeypatch):
     (tmp_path / "binary.csv").write_bytes(bytes(range(256)))
     with pytest.raises(DataError, match="not text in UTF-8"):
-        load_problem(tmp_path / "binary.csv")
+        read_files(tmp_path / "binary.csv")
     with pytest.raises(DataError, match=r"no column 'cost'.*'price'"):
         load(csv(homes), target="cost")
     monkeypatch.setattr(limits, "TEXT_BYTES", 100)
@@ -165,27 +166,27 @@ def column(cells, separator=";", **options):
 
 def test_ambiguous_cells_need_an_option():
     with pytest.raises(DataError, match="--decimal"):
-        column(["1.234", "5"]).numbers("c", Dialect())
-    assert column(["1.234", "5"], decimal="comma").numbers("c", Dialect())[0] == 1234
-    assert column(["1.234", "5"], separator=",").numbers("c", Dialect())[0] == 1.234
+        column(["1.234", "5"]).numbers("c", Notation())
+    assert column(["1.234", "5"], decimal="comma").numbers("c", Notation())[0] == 1234
+    assert column(["1.234", "5"], separator=",").numbers("c", Notation())[0] == 1.234
     with pytest.raises(DataError, match="--date-order"):
-        column(["01/02/1970"]).dates("c", Dialect())
-    assert column(["01/02/1970"], date_order="dmy").dates("c", Dialect())[0] == 31
-    assert column(["01/02/1970"], date_order="mdy").dates("c", Dialect())[0] == 1
+        column(["01/02/1970"]).dates("c", Notation())
+    assert column(["01/02/1970"], date_order="dmy").dates("c", Notation())[0] == 31
+    assert column(["01/02/1970"], date_order="mdy").dates("c", Notation())[0] == 1
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=5), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_survive_any_pair_of_marks(values, marks):
     cells = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
-    np.testing.assert_allclose(column(cells).numbers("c", Dialect()), values, atol=0.00501, rtol=0)
+    np.testing.assert_allclose(column(cells).numbers("c", Notation()), values, atol=0.00501, rtol=0)
 
 
 def test_labels_are_matched_by_name_and_unseen_ones_refused(homes, load, tmp_path):
     other = tmp_path / "other.csv"
     other.write_text(csv(homes[:2].assign(town=["OSLO", "Zürich"])), encoding="utf-8")
-    problem = load(csv(homes), target="town", test=other)
-    assert [problem.class_names[i] for i in problem.test.arrays()[1]] == ["Oslo", "Zürich"]
+    dataset = load(csv(homes), target="town", test=other)
+    assert [dataset.class_names[i] for i in dataset.test.arrays()[1]] == ["Oslo", "Zürich"]
     other.write_text(csv(homes[:2].assign(town=["Oslo", "Rome"])), encoding="utf-8")
     with pytest.raises(DataError, match="line 3, column 'town': the label 'Rome'"):
         load(csv(homes), target="town", test=other)
@@ -195,10 +196,10 @@ def test_labels_are_matched_by_name_and_unseen_ones_refused(homes, load, tmp_pat
 
 def test_what_is_left_out_is_said(homes, load):
     frame = homes.assign(owner=[f"owner number {i}" for i in range(ROWS)])
-    problem = load(csv(frame), target="area", categorical=["change"], ignore=["sold"])
-    assert problem.schema.columns == {"town": "category", "change": "category", "price": "number"}
-    assert problem.train.rows + problem.validation.rows + problem.test.rows == ROWS - 3
-    notes = " ".join(problem.notes)
+    dataset = load(csv(frame), target="area", categorical=["change"], ignore=["sold"])
+    assert dataset.schema.columns == {"town": "category", "change": "category", "price": "number"}
+    assert dataset.train.rows + dataset.validation.rows + dataset.test.rows == ROWS - 3
+    notes = " ".join(dataset.notes)
     assert "'owner' is left out" in notes
     assert "3 rows with no target" in notes
 
@@ -223,5 +224,5 @@ def test_split_by_a_column(homes, load):
 
 def test_concrete_matches_pandas(shared_data):
     path = shared_data / "uci" / "concrete.csv"
-    x, y = load_problem(path, test=path).test.arrays()
+    x, y = read_files(path, test=path).test.arrays()
     np.testing.assert_allclose(np.c_[x, y], pd.read_csv(path), rtol=1e-6)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from bayesian_layers.experiments.data import ArraySplit, DataError, load_problem, load_split
+from bayesian_layers.data import ArrayRows, DataError, read_files, read_test_rows
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,52 +71,52 @@ def local_sets(tmp_path_factory):
 
 
 def levels(split, **options):
-    x, y = next(split.dataset(99, **options).as_numpy_iterator())
+    x, y = next(split.batches(99, **options).as_numpy_iterator())
     found = x.mean(axis=(1, 2, 3)).round().astype(int)
     np.testing.assert_array_equal(y, found % 2)
     return found.tolist()
 
 
 def test_images_are_streamed_resized_and_split():
-    problem = load_problem("toy_images", image_size=8, ood="toy_images@test[:3]")
-    assert not isinstance(problem.train, ArraySplit)
-    assert (problem.class_names, problem.schema.shape) == (("even", "odd"), (8, 8, 3))
-    assert (problem.train.rows, problem.validation.rows, problem.ood.rows) == (45, 5, 3)
-    assert sorted(levels(problem.train) + levels(problem.validation)) == list(range(50))
-    assert sorted(levels(problem.test)) == list(range(100, 107))
-    assert levels(load_split(problem, "toy_images")) == levels(problem.test)
+    dataset = read_files("toy_images", image_size=8, ood="toy_images@test[:3]")
+    assert not isinstance(dataset.train, ArrayRows)
+    assert (dataset.class_names, dataset.schema.shape) == (("even", "odd"), (8, 8, 3))
+    assert (dataset.train.rows, dataset.validation.rows, dataset.ood.rows) == (45, 5, 3)
+    assert sorted(levels(dataset.train) + levels(dataset.validation)) == list(range(50))
+    assert sorted(levels(dataset.test)) == list(range(100, 107))
+    assert levels(read_test_rows(dataset, "toy_images")) == levels(dataset.test)
     seeds = tf.data.Dataset.from_tensor_slices([1, 2, 1])
-    passes = seeds.flat_map(lambda seed: problem.train.dataset(99, seed=seed))
+    passes = seeds.flat_map(lambda seed: dataset.train.batches(99, seed=seed))
     first, second, again = (x[:, 0, 0, 0].tolist() for x, _ in passes.as_numpy_iterator())
     assert first == again != second
 
 
 def test_joined_sets_keep_their_labels():
-    problem = load_problem(["toy_images@train", "toy_images@test"], image_size=8)
-    found = levels(problem.train) + levels(problem.validation) + levels(problem.test)
+    dataset = read_files(["toy_images@train", "toy_images@test"], image_size=8)
+    found = levels(dataset.train) + levels(dataset.validation) + levels(dataset.test)
     assert sorted(found) == [*range(50), *range(100, 107)]
 
 
 def test_text_with_a_hidden_test_set_gets_a_seeded_one():
-    problem = load_problem("toy_text", wants="text")
-    x, y = problem.test.arrays()
+    dataset = read_files("toy_text", wants="text")
+    x, y = dataset.test.arrays()
     assert [int(text.removeprefix("café ")) % 2 for text in x] == list(y)
     assert len(y) == 4
 
 
 def test_named_features_are_a_table():
-    x, y = load_problem("toy_table").train.arrays()
+    x, y = read_files("toy_table").train.arrays()
     np.testing.assert_array_equal(x["numbers"], 2 * y)
     assert list(x["categories"][:, 0]) == [("even", "odd")[int(2 * v) % 2] for v in y[:, 0]]
 
 
 def test_no_run_of_rows_is_held_out_from_a_set_stored_in_order():
     with pytest.raises(DataError, match="stored in order"):
-        load_problem("toy_sorted")
+        read_files("toy_sorted")
 
 
 def test_unknown_names_and_splits():
     with pytest.raises(DataError, match="no split 'dev'"):
-        load_problem("toy_images@dev")
+        read_files("toy_images@dev")
     with pytest.raises(DataError, match="not a file, a folder"):
-        load_problem("toy_absent")
+        read_files("toy_absent")

@@ -15,7 +15,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
 from bayesian_layers.estimators import BayesianClassifier, BayesianRegressor
-from bayesian_layers.estimators.rows import training_rows
 
 
 def test_a_raw_frame_gives_nearly_the_true_law(regressor, new_homes):
@@ -146,11 +145,3 @@ def test_some_of_scikit_learns_checks(estimator, check):
 def test_bad_choices_are_refused(estimator, options, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(np.arange(9.0)[:, None], np.arange(9) % 3, **options)
-
-
-def test_copies_are_merged_but_a_discrete_tables_repeats_are_not():
-    x = np.arange(20, dtype="float32")[:, None]
-    merged = training_rows(np.r_[x, x[:5]], np.zeros(25, "int32"), None)
-    np.testing.assert_allclose(merged.weight, np.where(merged.x[:, 0] < 5, 2, 1) / 1.25)
-    assert training_rows(np.r_[x, x, x], np.repeat(np.int32([0, 0, 1]), 20), None).rows == 60
-    assert training_rows(np.tile(x, (9, 1)), np.zeros(180, "int32"), None).rows == 180

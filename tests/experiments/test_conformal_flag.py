@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from bayesian_layers.data import read_files
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import RunError, Settings
-from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.running.conformal import set_aside
 
 
@@ -46,7 +46,7 @@ def test_intervals_by_group(table, tmp_path, capsys):
     calm, wild = found["groups"].values()
     assert [calm["coverage"], wild["coverage"]] == pytest.approx([0.8, 0.8], abs=0.11)
     assert wild["size"] > 2 * calm["size"]
-    x, y = load_problem(table).test.arrays()
+    x, y = read_files(table).test.arrays()
     saved = keras.models.load_model(tmp_path / "deterministic/model.keras").predict(x)
     assert found["coverage"] == pytest.approx(np.mean((saved["lower"] <= y) & (y <= saved["upper"])))
     assert "&lt;calm&gt;" in (tmp_path / "report.html").read_text()
@@ -64,10 +64,10 @@ def test_sets_by_class(table, tmp_path, capsys):
 
 
 def test_the_calibration_rows_are_in_no_other_split(table):
-    problem = set_aside(load_problem(table), Settings(conformal=0.9))
-    others = np.concatenate([split.targets() for split in problem.labelled_splits])
-    assert problem.calibration.rows + len(others) == 3000
-    assert not np.isin(problem.calibration.targets(), others).any()
+    dataset = set_aside(read_files(table), Settings(conformal=0.9))
+    others = np.concatenate([rows.targets() for rows in (dataset.train, dataset.validation, dataset.test)])
+    assert dataset.calibration.rows + len(others) == 3000
+    assert not np.isin(dataset.calibration.targets(), others).any()
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_the_calibration_rows_are_in_no_other_split(table):
 )
 def test_what_cannot_work_is_refused_before_training(table, flags, words):
     with pytest.raises(RunError, match=words):
-        set_aside(load_problem(table), Settings(**{"conformal": 0.9} | flags))
+        set_aside(read_files(table), Settings(**{"conformal": 0.9} | flags))

@@ -16,15 +16,15 @@ import sklearn.metrics
 from PIL import Image
 
 import bayesian_layers as bl
+from bayesian_layers.data import DataError, read_files
 from bayesian_layers.experiments import cli
 from bayesian_layers.experiments.config import Settings
-from bayesian_layers.experiments.data import DataError, load_problem
 from bayesian_layers.experiments.report import comparison_table, write_report
 from bayesian_layers.experiments.report.findings import findings
+from bayesian_layers.experiments.running.confident_errors import confident_mistakes
 from bayesian_layers.experiments.running.demo import with_demo_inputs
 from bayesian_layers.experiments.running.folder import ANSWERS, write_json
-from bayesian_layers.experiments.running.mistakes import confident_mistakes
-from bayesian_layers.experiments.scoring import check_scoring, describe, score
+from bayesian_layers.experiments.scoring import check_scoring, describe_dataset, score
 from bayesian_layers.experiments.scoring.answers import answers
 
 MARKUP = "<script>alert(1)</script> {{ 7 * 7 }} $\\x$ 猫"
@@ -72,7 +72,7 @@ def test_results_are_those_of_the_saved_model(run):
         keras.models.load_model(out / "temperature" / "model.keras"),
     )
     assert [type(stage).__name__ for stage in model.stages] == ["Temperature"]
-    x, y = load_problem(["digits"], wants="image", seed=0).test.arrays()
+    x, y = read_files(["digits"], wants="image", seed=0).test.arrays()
     p, strange = model.predict(x)["mean"], model.predict(noise)["mean"]
     assert entry["test"]["accuracy"] == pytest.approx(np.mean(p.argmax(-1) == y))
     assert entry["test"]["nll"] == pytest.approx(sklearn.metrics.log_loss(y, p), rel=1e-4)
@@ -132,17 +132,17 @@ def test_the_first_finding_compares_each_auroc_with_the_plain_networks(run, auro
 
 
 def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_path, linear_model):
-    digits = load_problem()
-    settings, problem = with_demo_inputs(Settings(), digits)
-    assert problem.fingerprint == digits.fingerprint
-    x, y = problem.train.arrays()
+    digits = read_files()
+    settings, dataset = with_demo_inputs(Settings(), digits)
+    assert dataset.fingerprint == digits.fingerprint
+    x, y = dataset.train.arrays()
     kernel = 20 * np.linalg.lstsq(x, np.eye(10)[y], rcond=1e-3)[0]
     for name, scale in ("deterministic", 1), ("modest", 0.01):
         model = linear_model([scale * kernel], "categorical")
-        write_json(tmp_path / name / ANSWERS, answers(model, problem, settings.shift))
-    letters, turned, _ = confident_mistakes(tmp_path, ["deterministic", "modest"], problem)
+        write_json(tmp_path / name / ANSWERS, answers(model, dataset, settings.shift))
+    letters, turned, _ = confident_mistakes(tmp_path, ["deterministic", "modest"], dataset)
 
-    x, y = problem.test.arrays()
+    x, y = dataset.test.arrays()
     x = scipy.ndimage.rotate(x.reshape(-1, 8, 8), 30, (1, 2), reshape=False, order=1, mode="grid-constant")
     p = scipy.special.softmax(x.reshape(-1, 64) @ kernel, 1)
     sureness = p.max(1) * (p.argmax(1) != y)
@@ -160,10 +160,10 @@ def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_p
 
 def test_a_mistake_on_a_text_is_shown_as_text(run, tmp_path):
     np.savez(tmp_path / "texts.npz", x=[MARKUP] * 30, label=np.arange(30) % 2)
-    problem = load_problem(tmp_path / "texts.npz", wants="text")
+    dataset = read_files(tmp_path / "texts.npz", wants="text")
     found = {"label": [0, 1], "answer": [1, 1], "confidence": [0.95, 0.99]}
     write_json(tmp_path / "deterministic" / ANSWERS, {"test": found})
-    write_report(run[1], tmp_path / "report.html", confident_mistakes(tmp_path, ["deterministic"], problem))
+    write_report(run[1], tmp_path / "report.html", confident_mistakes(tmp_path, ["deterministic"], dataset))
     page = Page(tmp_path / "report.html")
     assert page.text.count(MARKUP) == 1
     assert "script" not in page.tags
@@ -173,12 +173,12 @@ def test_regression_under_a_shift_by_column(tmp_path, linear_model):
     year, x = np.arange(300), np.random.default_rng(0).normal(size=300)
     table = pd.DataFrame({"year": year, "x": x, "price": 2 * x + np.where(year < 240, 0.5, 3)})
     table.to_csv(tmp_path / "sales.csv", index=False)
-    problem = load_problem([str(tmp_path / "sales.csv")], split_by="year")
-    entry = score(linear_model([[[2.0]]], bl.likelihoods.Gaussian(1.0)), problem)
+    dataset = read_files([str(tmp_path / "sales.csv")], split_by="year")
+    entry = score(linear_model([[[2.0]]], bl.likelihoods.Gaussian(1.0)), dataset)
     assert [
         entry[group][name] for group in ("test", "shift") for name in ("rmse", "coverage_90")
     ] == pytest.approx([0.5, 1, 3, 0], abs=1e-4)
-    results = {"config": {}, "data": describe(problem), "methods": {"exact": entry}}
+    results = {"config": {}, "data": describe_dataset(dataset), "methods": {"exact": entry}}
     write_report(json.loads(json.dumps(results, allow_nan=False)), tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
     assert "they are too wide" in text
@@ -186,4 +186,4 @@ def test_regression_under_a_shift_by_column(tmp_path, linear_model):
     results["data"]["rows"]["test"] = 10  # Ten hits in ten are no surprise at 90%.
     assert "within chance of 90%" in findings(results)[2]
     with pytest.raises(DataError, match="--split-by"):
-        check_scoring(problem, shift="corruptions")
+        check_scoring(dataset, shift="corruptions")

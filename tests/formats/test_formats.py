@@ -5,6 +5,7 @@ All are of format 1. `1/` has a model of every method, and `0.2/` the other kind
 
 import io
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import pytest
 import tensorflow as tf
 
 from bayesian_layers.experiments.cli import main
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
 
 STORED, ADDED = Path(__file__).with_name("1"), Path(__file__).with_name("0.2")
 NAMES = sorted(path.stem for path in STORED.glob("*.keras"))
@@ -26,7 +27,7 @@ def run_flags(folder):
 
 
 def test_every_method_has_a_stored_model():
-    assert set(RECIPES.names()) <= set(NAMES)
+    assert set(METHODS.names()) <= set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -87,3 +88,38 @@ def test_a_stored_run_with_conformal_bounds_predicts_as_it_did(capsys):
     assert main(["predict", str(ADDED / "run/auto"), str(ADDED / "homes.csv")]) == 0
     predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
     pd.testing.assert_frame_equal(predicted, pd.read_csv(ADDED / "predicted.csv"), rtol=1e-3)
+
+
+TABLES = ADDED / "tables"
+
+
+@pytest.mark.parametrize("name", ["regressor", "regressor-origin", "classifier"])
+def test_a_stored_estimator_answers_as_it_did(name):
+    estimator = pickle.loads((TABLES / f"{name}.pickle").read_bytes())
+    x, expected = pd.read_csv(TABLES / "trips.csv")[["town", "size"]], np.load(TABLES / f"{name}.npz")
+    for one in estimator, pickle.loads(pickle.dumps(estimator)):
+        if name == "classifier":
+            found = {"probabilities": one.predict_proba(x)}
+            np.testing.assert_array_equal(one.predict(x), expected["classes"])
+        else:
+            answers = *one.predict(x, return_std=True), *one.predict_interval(x)
+            found = dict(zip(["mean", "deviation", "lower", "upper"], answers, strict=True))
+        for key, values in found.items():
+            np.testing.assert_allclose(values, expected[key], rtol=0, atol=1e-3, err_msg=key)
+
+
+def test_a_stored_run_with_an_origin_and_copies_predicts_as_it_did_and_resumes(tmp_path, capsys):
+    run, data = shutil.copytree(TABLES / "run", tmp_path / "run"), str(TABLES / "trips.csv")
+
+    def predicted(method):
+        capsys.readouterr()
+        assert main(["predict", str(run / method), data]) == 0
+        return pd.read_csv(io.StringIO(capsys.readouterr().out))
+
+    before = pd.read_csv(TABLES / "predicted.csv")
+    pd.testing.assert_frame_equal(predicted("deterministic"), before, rtol=1e-12, atol=0.05)
+    flags = ["--epochs", "2", "--conformal", "0.5", "--method", "deterministic,ivon,auto", "--out", str(run)]
+    assert main(["run", "--data", data, *flags]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"{method}  resumes after epoch 1 of 2" in printed for method in ("ivon", "auto"))
+    assert np.abs(predicted("auto")["mean"] - pd.read_csv(data)["arrival"]).max() < 300

@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 import bayesian_layers as bl
-from bayesian_layers.experiments.data.images import _decode
+from bayesian_layers.data.files.images import _decode
 from bayesian_layers.models.backbones import hub as loading
 
 

@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from bayesian_layers.data import read_files
+from bayesian_layers.data.files import images
 from bayesian_layers.experiments.cli import main
-from bayesian_layers.experiments.data import images, load_problem
 from bayesian_layers.experiments.reproduce import figures_only, reproduction
 from bayesian_layers.experiments.reproduce.protocol import read_protocol
 
@@ -89,13 +90,13 @@ def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_p
 
 def test_a_folder_is_decoded_a_batch_at_a_time(pictures, tmp_path, monkeypatch):
     decode, calls, folder = images._decode, [], write_photos(tmp_path, *pictures)
-    problem = load_problem([folder, folder], backbone_size=lambda: (1000, 1000))
+    dataset = read_files([folder, folder], backbone_size=lambda: (1000, 1000))
     monkeypatch.setattr(images, "_decode", lambda *a: calls.append(a) or decode(*a))
-    assert problem.train.rows == 84 and not calls
-    x, y = problem.train.arrays(2)
+    assert dataset.train.rows == 84 and not calls
+    x, y = dataset.train.arrays(2)
     assert len(calls) == 2 and x.shape == (2, 1000, 1000, 3)
     np.testing.assert_array_equal(x.mean((1, 2)).argmax(1), y)
-    np.testing.assert_array_equal(next(iter(problem.train.dataset(2)))[0], x)
+    np.testing.assert_array_equal(next(iter(dataset.train.batches(2)))[0], x)
 
 
 @pytest.mark.parametrize("is_folder", [True, False])
@@ -114,18 +115,18 @@ def test_the_experiment_with_few_labels_validates_within_them(tiny_vit, pictures
     for source in protocol["sets"]["10-a-class"]["sources"].values():
         np.savez(tmp_path / source["files"][0], image=pictures[0], label=pictures[1])
         source["rows"] = 50
-    jobs, make_jobs = [], figures_only.make_jobs
+    trained, train = [], figures_only.train
     monkeypatch.setattr(reproduction, "read_protocol", lambda name: protocol)
-    monkeypatch.setattr(figures_only, "make_jobs", lambda *a: jobs.extend(make_jobs(*a)) or jobs)
+    monkeypatch.setattr(figures_only, "train", lambda *a, **k: trained.append(train(*a, **k)) or trained[-1])
     reproduction.reproduce(
         "few-labels", data=[tmp_path], only=["10-a-class", "gp"], out=str(tmp_path / "out")
     )
-    problem = jobs[0].problem
-    assert [np.bincount(s.targets()).tolist() for s in (problem.train, problem.validation)] == [
+    dataset = trained[0].dataset
+    assert [np.bincount(s.targets()).tolist() for s in (dataset.train, dataset.validation)] == [
         [8] * 3,
         [2] * 3,
     ]
     summary = json.loads((tmp_path / "out/few-labels.json").read_text())
-    assert problem.test.rows == 50 and summary["sets"]["10-a-class"]["rows"]["gp"]["figures"]["AUROC"] == {
+    assert dataset.test.rows == 50 and summary["sets"]["10-a-class"]["rows"]["gp"]["figures"]["AUROC"] == {
         "mean": 0.5
     }

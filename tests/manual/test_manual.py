@@ -12,7 +12,7 @@ import pytest
 
 import bayesian_layers as bl
 from bayesian_layers.models.bert.checkpoint import read_config
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
 from tests.manual.claims import CLAIMS
 
 ROOT = Path(__file__).absolute().parents[2]
@@ -67,7 +67,7 @@ def test_a_guide_has_a_picture_and_asks_its_export(name):
 
 def test_every_method_is_explained():
     page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^\| `(\S+)` \|", page, re.MULTILINE)) == sorted(RECIPES.names())
+    assert sorted(re.findall(r"^\| `(\S+)` \|", page, re.MULTILINE)) == sorted(METHODS.names())
 
 
 @pytest.fixture(scope="module")

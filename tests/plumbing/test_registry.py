@@ -8,9 +8,9 @@ import pytest
 
 import bayesian_layers as bl
 from bayesian_layers._registry import FACTORIES, KERNELS, LIKELIHOODS, POSTERIORS, PRIORS, Registry
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
 
-REGISTRIES = [FACTORIES, KERNELS, LIKELIHOODS, POSTERIORS, PRIORS, RECIPES]
+REGISTRIES = [FACTORIES, KERNELS, LIKELIHOODS, POSTERIORS, PRIORS, METHODS]
 
 
 @pytest.mark.parametrize("registry", REGISTRIES, ids=lambda registry: registry.package)

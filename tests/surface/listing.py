@@ -7,7 +7,7 @@ from pathlib import Path
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.cli import make_parser
-from bayesian_layers.recipes.methods import RECIPES
+from bayesian_layers.training.methods import METHODS
 
 ROOT = Path(__file__).absolute().parents[2]
 RELEASED = Path(__file__).with_name("released.txt")
@@ -74,7 +74,7 @@ def flags():
         for action in parser._actions:
             flag = f"bayesian-layers {command} {(action.option_strings or [action.dest.upper()])[-1]}"
             yield from (flag, *(f"{flag} {choice}" for choice in action.choices or ()))
-    yield from (f"bayesian-layers run --method {name}" for name in RECIPES.names())
+    yield from (f"bayesian-layers run --method {name}" for name in METHODS.names())
 
 
 def words_in(pages):

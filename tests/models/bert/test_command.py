@@ -8,12 +8,13 @@ import pytest
 import tensorflow as tf
 from safetensors.numpy import save_file
 
+from bayesian_layers.data import read_files
 from bayesian_layers.experiments import cli
-from bayesian_layers.experiments.data import load_problem
 from bayesian_layers.experiments.running.folder import read_json
-from bayesian_layers.experiments.training.text_model import TextModel
 from bayesian_layers.models.bert.checkpoint import read_config, read_weights
-from bayesian_layers.recipes.training import loop
+from bayesian_layers.training import TrainingOptions
+from bayesian_layers.training.loop import fit as loop
+from bayesian_layers.training.pretrained import with_pretrained
 
 SAYINGS = {
     "weather": ["will it rain", "is it sunny", "forecast for"],
@@ -50,18 +51,44 @@ def one_layer(tmp_path_factory, download):
     return folder
 
 
+def as_tokens(table, checkpoint, **options):
+    options = TrainingOptions(model="bert", pretrained=str(checkpoint), **options)
+    return with_pretrained(read_files(table, wants="text"), options)
+
+
+@pytest.mark.parametrize(
+    ("words", "given", "length", "note"),
+    [
+        (9, None, 128, None),
+        (200, None, 224, "so 224 are read"),
+        (600, None, 512, "all that the model can"),
+        (200, 64, 64, "cut to their first 64"),
+    ],
+)
+def test_the_length_comes_from_the_texts_and_a_cut_is_told(words, given, length, note, one_layer, tmp_path):
+    (table := tmp_path / "long.csv").write_text(
+        "text,label\n" + "".join(f"{'rain ' * (words - i % 3)},{'ab'[i % 2]}\n" for i in range(20))
+    )
+    dataset = as_tokens(table, one_layer, max_length=given)
+    assert dataset.train.arrays()[0].shape[1] == min(words + 2, length)
+    assert dataset.pretrained.tokenizer.max_length == length
+    assert [note in one for one in dataset.notes if "tokens" in one] == [True] * bool(note)
+
+
 def test_batches_are_padded_by_themselves_or_statically(table, one_layer):
-    problem, text = load_problem([str(table)], wants="text"), TextModel(one_layer, max_length=16)
-    batches = [x.numpy() for x in text.encode(problem).train.inputs(2)]
+    dataset = as_tokens(table, one_layer, max_length=16)
+    batches = [x.numpy() for x in dataset.train.inputs(2)]
     assert all(x[:, -1].any() for x in batches)
     assert len({x.shape[1] for x in batches}) > 1
-    encoded = text.encode(problem).train
+    encoded = dataset.train
     rows = {(tuple(ids[ids > 0]), y) for ids, y in zip(*encoded.arrays(), strict=True)}
-    shuffled = list(encoded.dataset(4, seed=1).as_numpy_iterator())
+    shuffled = list(encoded.batches(4, seed=1).as_numpy_iterator())
     assert {(tuple(ids[ids > 0]), y) for batch in shuffled for ids, y in zip(*batch, strict=True)} == rows
     assert np.mean([np.mean(x == 0) for x, _ in shuffled]) < 0.05  # Rows of like length go together.
-    assert text.encode(problem, static=True).test.inputs(2).element_spec.shape[1] == 16
-    assert TextModel(one_layer).encode(problem).fingerprint != text.encode(problem).fingerprint
+    assert (
+        as_tokens(table, one_layer, max_length=16, strategy="tpu").test.inputs(2).element_spec.shape[1] == 16
+    )
+    assert as_tokens(table, one_layer).fingerprint != dataset.fingerprint
 
 
 def test_a_run_fine_tunes_exports_and_predicts(table, one_layer, tmp_path, capsys):

@@ -1,0 +1,63 @@
+"""Finds the copies of a row, such as oversampling or a careless join makes.
+
+A copy that is held out would be predicted by a network that trained on its original, and the model would
+come out far too sure. But where few inputs are possible, equal rows come by chance, and each is evidence.
+"""
+
+import numpy as np
+import pandas as pd
+
+from bayesian_layers.data.rows import ArrayRows, columns_of, hash_columns
+
+_FEWEST_VALUES, _FEWEST_WHOLE_NUMBERS = 20, 200  # Fewer could be all the values that are possible.
+_TOLD_APART, _DECIDED = 2 / 3, 0.9
+_SPARSE = 0.05
+
+
+def in_order_of_values(rows: ArrayRows) -> ArrayRows:
+    """The same rows in an order that depends on their values alone, and not on how the user sorted them."""
+    return rows.take(np.argsort(rows.hashes(), kind="stable"))
+
+
+def group_copies(rows: ArrayRows, *, is_table: bool) -> ArrayRows:
+    """The same rows, with `groups` that hold a row and its copies if there are any."""
+    _, first, groups = np.unique(rows.hashes(), return_index=True, return_inverse=True)
+    are_copies = len(first) < rows.rows and (
+        _cannot_be_chance(rows.take(first)) if is_table else len(first) > _FEWEST_VALUES
+    )
+    return type(rows)(rows.x, rows.y, rows.weight, groups if are_copies else None)
+
+
+def merge_copies(rows: ArrayRows) -> ArrayRows:
+    """Makes each group one heavier row. The weights then average 1, and are left out if they are equal."""
+    weight = np.ones(rows.rows) if rows.weight is None else rows.weight
+    if rows.groups is not None:
+        _, first, group = np.unique(rows.groups, return_index=True, return_inverse=True)
+        rows, weight = rows.take(first), np.bincount(group, weight)
+    return ArrayRows(rows.x, rows.y, (weight / weight.mean()).astype(np.float32) if np.ptp(weight) else None)
+
+
+def are_copies_of(rows: ArrayRows, others: ArrayRows, *, is_table: bool) -> np.ndarray:
+    """For each of `rows`, whether it is a copy of one of the `others`."""
+    groups = group_copies(type(rows).joined([rows, others]), is_table=is_table).groups
+    return np.zeros(rows.rows, bool) if groups is None else np.isin(groups[: rows.rows], groups[rows.rows :])
+
+
+def _cannot_be_chance(distinct: ArrayRows) -> bool:
+    """Whether independent rows like these `distinct` ones would hardly ever be equal."""
+    inputs = columns_of(distinct.x)
+    if any(map(_is_measurement, inputs + columns_of(distinct.y))):
+        return True
+    if len(np.unique(hash_columns(inputs))) < _DECIDED * distinct.rows:
+        return False  # Equal inputs come with different targets, so they do recur.
+    matches = [np.sum(pd.Series(column).value_counts(normalize=True, dropna=False) ** 2) for column in inputs]
+    return bool(distinct.rows * np.prod(matches) < _SPARSE)  # The rows that would share a given row's inputs.
+
+
+def _is_measurement(column: np.ndarray) -> bool:
+    """Whether a column's numbers are so fine that they alone tell most rows apart."""
+    if column.dtype == object:
+        return False
+    values = np.unique(column)
+    fewest = _FEWEST_VALUES if np.nansum(values % 1) else _FEWEST_WHOLE_NUMBERS
+    return len(values) > max(fewest, _TOLD_APART * len(column))

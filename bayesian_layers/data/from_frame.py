@@ -1,0 +1,58 @@
+"""From a data frame or an array in memory to a `Dataset`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers.data.columns.description import learn_categories
+from bayesian_layers.data.columns.frames import describe_frame
+from bayesian_layers.data.dataset import Dataset
+from bayesian_layers.data.errors import DataError
+from bayesian_layers.data.rows import ArrayRows, count_rows
+from bayesian_layers.data.schema import Schema
+from bayesian_layers.data.split import split_table
+from bayesian_layers.data.splitters import RandomSplitter
+from bayesian_layers.data.targets import numeric_targets
+
+
+def read_frame(
+    frame: Any,
+    y: np.ndarray,
+    *,
+    class_names: Sequence[str] = (),
+    weight: np.ndarray | None = None,
+    seed: int = 0,
+    warnings: list[str] | None = None,
+) -> Dataset:
+    """Reads a table, and holds out its validation rows.
+
+    Args:
+        y: each row's place in `class_names`; without any, the targets as `[rows, targets]`.
+        weight: of each row. Rows of weight 0 are left out.
+        warnings: receives the notes that the user should not miss, such as why a column is left out.
+    """
+    warnings = [] if warnings is None else warnings
+    description, x = describe_frame(frame, notes=warnings)
+    if len(y) != count_rows(x):
+        raise DataError(f"X and y have inconsistent numbers of samples: {count_rows(x)} and {len(y)}.")
+    schema = Schema(
+        "table",
+        (len(description.named("number", "date")),),
+        target="y",
+        task="classification" if class_names else "regression",
+        class_names=tuple(class_names),
+        **vars(description),
+    )
+    rows = ArrayRows(x, y.astype(np.int32) if class_names else numeric_targets(y), weight)
+    if weight is not None:
+        rows = rows.take(np.flatnonzero(weight))
+    notes = list(warnings)
+    parts = split_table(rows, ["validation"], RandomSplitter(seed, stratify=bool(class_names)), notes.append)
+    return Dataset(
+        schema=learn_categories(schema, parts["train"].arrays()[0], lambda note: None),
+        train=parts["train"],
+        validation=parts["validation"],
+        num_targets=1 if class_names else y.shape[1],
+        notes=tuple(notes),
+    )

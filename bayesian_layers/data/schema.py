@@ -1,0 +1,73 @@
+"""What a model expects of its inputs and what its outputs mean; saved as JSON beside the model."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from bayesian_layers._files import atomic_path
+from bayesian_layers.data.columns.description import Description
+from bayesian_layers.data.errors import DataError
+
+FILE_NAME = "schema.json"
+
+Kind = Literal["numeric", "table", "image", "text"]
+Task = Literal["classification", "regression"]
+
+# A run folder is known by these fields and the rows. Later fields stay out, so that older runs resume.
+_IDENTITY = ("kind", "shape", "pixel_max", "columns", "categories", "target", "task", "class_names")
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema(Description):
+    """Describes a model's inputs and target, so that new files are read as the training data was.
+
+    | kind | one row of `x` |
+    |---|---|
+    | `numeric` | float32 `shape` |
+    | `image` | float32 `[height, width, channels]`, from 0 to `pixel_max` |
+    | `table` | float32 `shape`, NaN where missing; or `{"numbers": that, "categories": strings}` |
+    | `text` | a string |
+
+    The model predicts the target less `target_origin`, which is 0 unless float32 would merge its values.
+    With `for_backbone`, image files are read as they are needed, and resized as the backbone would do it.
+    """
+
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    pixel_max: float | None = None
+    target: str = "label"
+    task: Task = "classification"
+    class_names: tuple[str, ...] = ()
+    target_origin: float = 0.0
+    for_backbone: bool = False
+
+    @property
+    def is_table(self) -> bool:
+        """Whether a row is a flat list of numbers and categories."""
+        return self.kind in ("table", "numeric") and len(self.shape) == 1
+
+    def identity(self) -> bytes:
+        return json.dumps({name: getattr(self, name) for name in _IDENTITY}).encode()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `folder/schema.json`, which `bayesian-layers predict` reads."""
+        with atomic_path(Path(folder, FILE_NAME)) as path:
+            path.write_text(json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Reads what `save` wrote."""
+        path = Path(folder, FILE_NAME)
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8"))
+            if fields.pop("format") != 1:
+                raise ValueError("it was written by a newer version")
+            return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise DataError(f"{path} is damaged. Repeat the `run` command, which writes it again.") from error
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DataError(
+                f"Cannot read {path} ({error}). Give the folder of one trained method, such as OUT/rank1."
+            ) from error

@@ -1,0 +1,89 @@
+"""A table whose strings have been looked up once, and the two ends of a network for it."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers.data import ArrayRows, Dataset, Rows
+from bayesian_layers.data.rows import take_rows
+from bayesian_layers.tabular.beyond_range import BeyondRange
+from bayesian_layers.tabular.binning import describe_categories, describe_number
+from bayesian_layers.tabular.embeddings import CategoryEmbeddings, ColumnCodes, PiecewiseEncoder
+from bayesian_layers.training.networks import new_inputs
+
+_MOST_ONE_HOT = 48  # A column with more values gets embeddings.
+_MOST_RAMPS = 640  # Of all columns together. The first layer's cost grows with them.
+_DESCRIBED_ROWS = 100_000
+_CODED_AT_ONCE = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkStart:
+    """A network's input and its features, with the arguments that tell `GatedDenseMembers` their layout."""
+
+    codes: keras.KerasTensor
+    features: keras.KerasTensor
+    layout: dict[str, Any]
+
+
+class CodedTable:
+    """A network trains on `dataset`, under XLA, and `finish` then puts the look-up back in front of it.
+
+    Args:
+        bins: the most that a numeric column gets.
+    """
+
+    def __init__(self, dataset: Dataset, bins: int) -> None:
+        self._dataset = dataset
+        self._coding = {name: dataset.statistics.get(name, ()) for name in ("cycles", "vocabularies")}
+        self.train = self._coded(dataset.train)
+        codes, sizes = np.asarray(self.train.x), [len(values) for values in self._coding["vocabularies"]]
+        self._width, count = codes.shape[1], codes.shape[1] - len(sizes)
+        sample = codes[np.random.default_rng(0).permutation(len(codes))[:_DESCRIBED_ROWS]]
+        bins = min(bins, max(_MOST_RAMPS // max(count, 1), 1))
+        self._numbers = [describe_number(column, bins) for column in sample.T[:count]]
+        self._shares = [
+            s if len(s) <= _MOST_ONE_HOT else [] for s in describe_categories(sample[:, count:], sizes)
+        ]
+        self._embedded = {count + i: size for i, size in enumerate(sizes) if size > _MOST_ONE_HOT}
+        given = codes[:, : count - 2 * len(self._coding["cycles"])]
+        self._range = [np.nan_to_num(end.reduce(given)).tolist() for end in (np.fmin, np.fmax)]
+
+    def _coded(self, given: Rows) -> ArrayRows:
+        rows, layer = given.in_memory(), ColumnCodes(**self._coding)
+        starts = range(0, rows.rows, _CODED_AT_ONCE)
+        chunks = (take_rows(rows.x, slice(start, start + _CODED_AT_ONCE)) for start in starts)
+        codes = np.concatenate([layer(tf.nest.map_structure(tf.constant, chunk)) for chunk in chunks])
+        return ArrayRows(codes, rows.y, rows.weight)
+
+    def dataset(self, *, with_validation: bool = True) -> Dataset:
+        """The coded rows. A method that holds out rows of its own has no use for the validation rows."""
+        validation = self._coded(self._dataset.validation) if with_validation else self.train
+        return dataclasses.replace(self._dataset, train=self.train, validation=validation, form="codes")
+
+    def start(self, members: int) -> NetworkStart:
+        """Fresh layers from the codes to the features of an ensemble."""
+        codes, encoder = (
+            keras.Input((self._width,)),
+            PiecewiseEncoder(numbers=self._numbers, shares=self._shares),
+        )
+        features, kinds = encoder(codes), encoder.sources()
+        sources = [column for kind in kinds for column in kind]
+        if self._embedded:
+            columns, sizes = list(self._embedded), list(self._embedded.values())
+            embeddings = CategoryEmbeddings(columns=columns, sizes=sizes, ensemble_size=members)
+            features = keras.layers.Concatenate()([features, embeddings(codes)])
+            sources += np.repeat(columns, embeddings.width).tolist()
+        return NetworkStart(
+            codes, features, {"sources": sources, "scaled": len(kinds[0]), "ramps": len(kinds[1])}
+        )
+
+    def finish(self, body: keras.Model, members: int) -> keras.Model:
+        """The network from raw inputs, given one from codes."""
+        inputs = new_inputs(self._dataset)
+        codes, (low, high) = ColumnCodes(**self._coding)(inputs), self._range
+        far = BeyondRange(low=low, high=high, guessed=self._dataset.num_outputs, ensemble_size=members)
+        return keras.Model(inputs, far([body(codes), codes]) if low else body(codes), name="table")

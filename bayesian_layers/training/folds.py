@@ -1,0 +1,98 @@
+"""Ensemble members that train side by side, each holding out a fold of the rows."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers.data import ArrayRows
+from bayesian_layers.data.splitters import stratified_order
+from bayesian_layers.inference._posterior import learned_noise
+from bayesian_layers.training.loop.best_epoch import Validator
+
+
+@dataclasses.dataclass(frozen=True)
+class Folds:
+    """The rows that each member trains on and holds out, both `[groups, members of a group, rows]`.
+
+    Every group holds out the same rows in all.
+    """
+
+    trained: np.ndarray
+    held: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        labels: np.ndarray,
+        groups: int,
+        size: int,
+        random: np.random.Generator,
+        shared: int | None = None,
+    ) -> "Folds":
+        """Cross-validation with `size` folds, cut anew for each group; or `shared` rows that all hold out.
+
+        Args:
+            labels: whole numbers, which each fold has in proportion.
+        """
+        order = stratified_order(labels, random)
+        if shared:
+            held = np.broadcast_to(order[:shared], (groups, size, shared))
+        else:
+            pool = order[: len(order) // size * size]
+            held = np.stack(
+                [pool[stratified_order(labels[pool], random)].reshape(size, -1) for _ in range(groups)]
+            )
+        trained = [
+            [random.permutation(np.delete(np.arange(len(labels)), own)) for own in group] for group in held
+        ]
+        return cls(np.array(trained), held)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Those that are held out, rising."""
+        return np.unique(self.held[0])
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """Values laid out as `held` → `[rows, groups, members of a group that held the row out, ...]`."""
+        rest, count = values.shape[3:], len(self.rows)
+        pairs = zip(values, self.held, strict=True)
+        sorted_values = [own.reshape(-1, *rest)[np.argsort(held, None, "stable")] for own, held in pairs]
+        return np.stack([own.reshape(count, -1, *rest) for own in sorted_values], 1)
+
+
+class FoldValidator(Validator):
+    """Scores each group of members on its folds, with the optimiser's moving averages of the weights."""
+
+    def __init__(self, rows: ArrayRows, folds: Folds) -> None:
+        self._held, self._shape = rows.take(folds.held.ravel()), folds.held.shape
+
+    def score(self, model: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The members' present outputs and weighted losses, laid out as the folds' `held`."""
+        held, likelihood = self._held, model.likelihood
+        outputs = model.network(held.x, training=False)
+        parameters = likelihood.parameters(outputs)[:, None]
+        if learned_noise(model) is None:
+            losses = -likelihood.log_prob(parameters, tf.constant(held.y)).numpy()[:, 0]
+        else:  # The members share that noise, and it is set afterwards.
+            losses = np.sum((outputs.numpy() - likelihood.standardised(held.y)) ** 2, -1)
+        losses = losses if held.weight is None else losses * held.weight
+        return outputs.numpy().reshape(*self._shape, -1), losses.reshape(self._shape)
+
+    def losses(self, model: Any, logs: dict[str, Any]) -> np.ndarray:
+        return self.score(model)[1].mean((1, 2))
+
+    def variables(self, model: Any) -> Sequence[keras.Variable]:
+        return model.network.weights
+
+    @contextlib.contextmanager
+    def judged_weights(self, model: Any) -> Iterator[None]:
+        averages = keras.callbacks.SwapEMAWeights()
+        averages.set_model(model)
+        averages.on_test_begin()
+        yield
+        averages.on_test_end()

@@ -1,0 +1,12 @@
+"""A Kronecker-factored Laplace approximation over the plain network's last layer."""
+
+from bayesian_layers import inference
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.job import Job
+from bayesian_layers.training.methods import register
+
+
+@register("laplace", any_likelihood=True)
+def laplace(job: Job) -> BayesianModel:
+    validation = job.batches("validation") if job.dataset.task == "classification" else None
+    return inference.laplace(job.plain(), job.batches("train"), validation_data=validation)

@@ -1,0 +1,10 @@
+"""One-vs-all classifiers (Padhy et al., 2020)."""
+
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.job import Job
+from bayesian_layers.training.methods import register
+
+
+@register("ova", tasks=("classification",))
+def one_vs_all(job: Job) -> BayesianModel:
+    return job.fit(job.wrap(job.network(), "one-vs-all"))

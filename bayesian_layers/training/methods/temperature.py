@@ -1,0 +1,14 @@
+"""Temperature scaling (Guo et al., 2017); for regression, its counterpart, variance scaling."""
+
+from bayesian_layers.calibration import fit_temperature, fit_variance_scale
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.job import Job
+from bayesian_layers.training.methods import register
+
+
+@register("temperature", any_likelihood=True, fits_own_noise=True)
+def temperature(job: Job) -> BayesianModel:
+    model = job.plain()
+    recalibrate = fit_temperature if model.likelihood.is_classification else fit_variance_scale
+    recalibrate(model, job.batches("validation"))
+    return model

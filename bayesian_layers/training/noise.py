@@ -1,0 +1,66 @@
+"""Fits a regression's noise to held-out rows, since the errors on training rows understate it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from bayesian_layers import inference, likelihoods
+from bayesian_layers.data import Dataset
+from bayesian_layers.likelihoods.numeric import MIN_SCALE
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.loop.fit import posterior_rows
+from bayesian_layers.training.out_of_fold import OutOfFold
+from bayesian_layers.training.plan import Plan
+
+_MOST_ROWS, _BATCH_SIZE = 20_000, 250
+_FEWEST_DF, _MOST_DF = 4.0, 30.0
+
+
+def learns_one_noise(likelihood: likelihoods.Likelihood) -> bool:
+    """Whether the likelihood has a noise to fit that all rows share."""
+    return isinstance(likelihood, likelihoods.Gaussian) and likelihood.given_scale is None
+
+
+def fit_noise(model: BayesianModel, dataset: Dataset, plan: Plan) -> None:
+    """Fits the noise that all rows share to the validation rows. Other likelihoods are left as they are."""
+    if not learns_one_noise(likelihoods.get(plan.likelihood)):
+        return
+    inference.refit_noise(model, dataset.validation.batches(_BATCH_SIZE).take(_MOST_ROWS // _BATCH_SIZE))
+    if (rows := posterior_rows(model, dataset, plan)) is not None:  # A GP's posterior depends on the noise.
+        model.fit_posterior(rows)
+
+
+def fit_noise_out_of_fold(likelihood: likelihoods.Likelihood, rows: OutOfFold) -> None:
+    """The same for an ensemble whose members have each held out a fold of the training rows."""
+    if learns_one_noise(likelihood):
+        errors = rows.y - np.asarray(rows.under(likelihood).predictive.mean)
+        likelihood.fit_noise(np.average(np.square(errors), 0, rows.weight))
+
+
+class NoiseShape(NamedTuple):
+    """Raw scales become `slope · raw + shift`, of a Student-t with `df` degrees of freedom or a Normal."""
+
+    slope: float
+    shift: np.ndarray
+    df: float | None
+
+
+def fit_noise_shape(
+    rows: OutOfFold, likelihood: likelihoods.Heteroscedastic, *, heavy_tails: bool
+) -> NoiseShape:
+    """The shape with the lowest NLL. A slope below 1 trusts less in the noise that each row was given."""
+    loc, raw = np.split(np.float64(rows.outputs), 2, -1)
+    errors, centre = likelihood.standardised(rows.y)[:, None] - loc, raw.mean((0, 1))
+
+    def nll(point: np.ndarray) -> float:
+        slope, shift, *tail = point
+        scale = np.logaddexp(0, centre + slope * (raw - centre) + shift) + MIN_SCALE
+        family = (stats.t, 1 / tail[0]) if tail else (stats.norm,)
+        terms = family[0].logpdf(errors, *family[1:], scale=scale).sum(-1)
+        return -np.average(special.logsumexp(terms, 1), weights=rows.weight)
+
+    bounds = [(0.0, 1.5), (-5.0, 5.0), (1e-3, 1 / _FEWEST_DF)][: 2 + heavy_tails]
+    slope, shift, *tail = optimize.minimize(nll, [0.8, 0.2, 0.1][: len(bounds)], bounds=bounds).x
+    df = round(1 / tail[0], 1) if tail and 1 / tail[0] < _MOST_DF else None
+    return NoiseShape(float(slope), np.asarray((1 - slope) * centre + shift, np.float32), df)

@@ -1,0 +1,67 @@
+"""Calibrates an ensemble on each row's predictions by the members that did not train on it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers.calibration.scaling import Temperature, VarianceScale, lowest_nll_factor
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.model.held_out import HeldOut
+from bayesian_layers.predictive import Parameters, Predictive, Stage
+
+_LEVEL = 0.9
+_LOG_FACTORS, _LOG_TOLERANCE = (-6.0, 6.0), 0.01
+_LOG_TEMPERATURES = (-0.7, 1.5)  # Rows that are all classified rightly would otherwise ask for 0.
+
+
+class OutOfFold(NamedTuple):
+    """Some rows' targets and weights, and the network's outputs `[rows, members that held it out, width]`."""
+
+    outputs: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray
+
+    def under(self, likelihood: Likelihood) -> HeldOut:
+        predictive = Predictive(likelihood, Parameters(likelihood.parameters(tf.constant(self.outputs))))
+        targets = likelihood.targets(tf.constant(self.y), predictive.mean.shape)
+        return HeldOut(predictive, targets, tf.constant(self.weight))
+
+
+def fit_stage(rows: HeldOut, members: int) -> Stage | None:
+    """A temperature or a variance scale for all the `members`; None for a likelihood that takes neither."""
+    likelihood = rows.predictive.likelihood
+    if likelihood.is_classification:
+        return Temperature(lowest_nll_factor(Temperature, rows, _LOG_TEMPERATURES, _LOG_TOLERANCE))
+    if not likelihood.support.is_real_line and likelihood.widened(1.0) is None:
+        return None
+    if likelihood.support.discrete:
+        factor = lowest_nll_factor(VarianceScale, rows, _LOG_FACTORS, _LOG_TOLERANCE)
+    else:
+        factor = _covering(rows)
+    return VarianceScale(_for_more_members(factor, rows, members))
+
+
+def _covering(rows: HeldOut) -> float:
+    """The least factor of the variance at which the 90% intervals cover 90% of the rows."""
+    low, high = _LOG_FACTORS
+    while high - low > _LOG_TOLERANCE:
+        middle = (low + high) / 2
+        ranks = VarianceScale(math.exp(middle)).adjust(rows.predictive).cdf(rows.targets).numpy()
+        covered = np.average(np.mean(np.abs(ranks - 0.5) <= _LEVEL / 2, -1), weights=rows.weight)
+        low, high = (middle, high) if covered < _LEVEL else (low, middle)
+    return math.exp(high)
+
+
+def _for_more_members(factor: float, rows: HeldOut, members: int) -> float:
+    """Corrects a factor that was fitted to a few of the members.
+
+    If members scatter with variance v, going from c of them to m takes v (1/c - 1/m) from the squared error
+    of their mean, and adds as much to the variance of their mixture.
+    """
+    predictive = rows.predictive
+    few = predictive.draws.shape[1]
+    shares = np.mean(predictive.epistemic_variance / predictive.variance, -1)
+    moved = np.average(shares, weights=rows.weight) * few / (few - 1) * (1 / few - 1 / members)
+    return float(max(factor - moved, factor / 2) / (1 + moved))

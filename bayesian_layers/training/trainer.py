@@ -1,0 +1,126 @@
+"""`train`: checks a method, plans it, runs it, and fits its noise."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesian_layers.data import Dataset
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.defaults import choose_plan
+from bayesian_layers.training.job import Findings, Job
+from bayesian_layers.training.loop.progress import Progress, say
+from bayesian_layers.training.methods import METHODS
+from bayesian_layers.training.options import TrainingOptions
+from bayesian_layers.training.plan import Choice, Plan
+from bayesian_layers.training.pretrained import with_pretrained
+from bayesian_layers.training.pretrained.backbone import for_fine_tuning
+from bayesian_layers.training.suitability import check_method
+from bayesian_layers.training.workspace import Workspace
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A model, and how it came about.
+
+    Attributes:
+        model: it takes the rows of `dataset`, and has no optimiser.
+        dataset: as the method had it.
+        choices: those that were made for the user.
+    """
+
+    model: BayesianModel
+    dataset: Dataset
+    plan: Plan
+    choices: list[Choice]
+    findings: Findings
+
+    @property
+    def notes(self) -> list[str]:
+        return [*map(str, self.choices), *self.findings.notes]
+
+    def as_json(self) -> dict[str, Any]:
+        schedule = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
+        return {name: getattr(self.plan, name) for name in schedule} | {
+            "choices": [choice.as_json() for choice in self.choices],
+            **dataclasses.asdict(self.findings),
+        }
+
+
+def train(
+    method: str,
+    dataset: Dataset,
+    options: TrainingOptions | None = None,
+    *,
+    workspace: Workspace | None = None,
+) -> Trained:
+    """Trains a model on a dataset by a named method. The same arguments give the same model.
+
+    Raises:
+        ValueError: if the method does not suit the data or the options, before anything is trained.
+    """
+    job, choices = plan_job(method, dataset, options or TrainingOptions(), workspace or Workspace())
+    entry = METHODS.get(method)
+    with job.progress, _seeded(job.seed):
+        model = entry.train(job)
+        if not entry.fits_own_noise:
+            job.with_noise(model)
+    if job.progress.is_shown:
+        for note in job.findings.notes:
+            say(f"{method}  {note}")
+    return Trained(_without_optimizer(model), job.dataset, job.plan, choices, job.findings)
+
+
+def plan_job(
+    method: str, dataset: Dataset, options: TrainingOptions, workspace: Workspace
+) -> tuple[Job, list[Choice]]:
+    """All that `train` does before it makes a network."""
+    entry, replicas = METHODS.get(method), workspace.strategy.num_replicas_in_sync
+    dataset = with_pretrained(dataset, options)
+    check_method(method, dataset, options, replicas)
+    dataset = dataset_for(method, dataset)
+    planner = choose_plan(
+        method, dataset, options, replicas, own_rules=entry.defaults, cross_validates=entry.cross_validates
+    )
+    job = Job(
+        method=method,
+        dataset=dataset,
+        options=options,
+        plan=planner.plan,
+        seed=options.seed,
+        workspace=workspace,
+        progress=Progress(method, workspace.quiet_seconds),
+    )
+    return job, planner.choices
+
+
+def dataset_for(method: str, dataset: Dataset) -> Dataset:
+    """The rows as one method has them."""
+    entry = METHODS.get(method)
+    if entry.cross_validates:
+        return dataset.for_cross_validation()
+    return for_fine_tuning(dataset) if entry.fine_tunes_backbone else dataset
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras is seeded through Python's and NumPy's global generators, which belong to the caller."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    keras.utils.set_random_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _without_optimizer(trained: BayesianModel) -> BayesianModel:
+    """The same network, likelihood and stages, ready to save: a plan's optimiser cannot be."""
+    model = type(trained)(trained.network, trained.likelihood, samples=trained.samples, seed=trained.seed)
+    for stage in trained.stages:
+        model.attach(stage)
+    return model

@@ -1,0 +1,100 @@
+"""The steps of one method: train and save; then export and score."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from bayesian_layers.data import Dataset
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
+from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running.conformal import attach_bound
+from bayesian_layers.experiments.running.device_files import export_for_devices
+from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
+from bayesian_layers.experiments.scoring import score
+from bayesian_layers.experiments.scoring.coverage import coverage_figures
+from bayesian_layers.models.backbones.heads import backbone_of, head_of
+from bayesian_layers.training.methods import METHODS
+from bayesian_layers.training.pretrained.bert import Bert
+from bayesian_layers.training.trainer import train
+
+_FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # The first release did not store these flags.
+
+
+def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
+    """Trains the method, and saves its model as `model.keras`."""
+    keras.backend.clear_session()
+    with training_scope(place.strategy, place.settings.strategy):
+        trained = train(place.method, dataset, place.settings, workspace=place)
+    attach_bound(trained.model, trained.dataset, place.settings)
+    model = trained.dataset.for_saving(trained.model)
+    if is_chief(place.strategy):
+        trained.dataset.schema.save(place.path)
+        folder.write_json(place.path / folder.TRAINING, trained.as_json())
+        model.save(place.path / "model.keras")
+    else:  # Reading a distributed variable can need every worker, so all of them save.
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(Path(scratch, "model.keras"))
+    require_agreement(place.strategy, 0, "the end of training")
+
+
+def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) -> None:
+    """Exports and scores the saved file itself, on one device, so that each row counts exactly once.
+
+    `dataset` has the rows as this method had them.
+    """
+    settings, serving, scores = place.settings, place.path / "serving" / "1", place.path / "scores.json"
+    shutil.rmtree(place.path / CHECKPOINTS, ignore_errors=True)
+    stored = folder.read_json(scores) if scores.exists() else {}
+    before = stored.get("scored_with", _FIRST_SCORING) if stored else {}
+    lacks_ood = dataset.ood is not None and "ood" not in stored
+    scored, exported = bool(stored) and not lacks_ood and _covers(before, settings), serving.exists()
+    if exports:
+        export_for_devices(place, dataset)
+    if scored and (exported or not exports):
+        return
+    model = keras.models.load_model(place.path / "model.keras")
+    if exports and not exported:
+        bert = dataset.pretrained if isinstance(dataset.pretrained, Bert) else None
+        model.export(serving, preprocessors={"text": bert.tokenizer.for_export()} if bert else None)
+    if not scored:
+        entry = _figures(place, dataset, model, _still_wanted(before, settings))
+        if answers := entry.pop("answers"):
+            folder.write_json(place.path / folder.ANSWERS, answers)
+        folder.write_json(scores, entry)
+
+
+def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[str, Any]) -> dict[str, Any]:
+    settings, training = place.settings, place.path / folder.TRAINING
+    entry = score(
+        model, dataset, ood_score=METHODS.get(place.method).ood_score, seed=settings.seed, **scoring
+    )
+    if settings.conformal:
+        entry["conformal"] = coverage_figures(dataset.for_scoring(model), dataset, settings.conformal_by)
+    if training.exists():  # Version 0.2 wrote none.
+        entry["training"] = folder.read_json(training)
+        if (
+            nll := entry["training"]["cross_validated_nll"]
+        ) is not None:  # It trained on the validation rows.
+            entry["validation"] = {"nll": nll}
+    network = (model if backbone_of(model) is None else head_of(model)).network
+    if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
+        entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
+    return entry | {"scored_with": scoring}
+
+
+def _still_wanted(before: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """The flags to score with. An extra score that the folder has is kept."""
+    names = [*before.get("extra_scores", ()), *settings.extra_scores]
+    return settings.scoring | {"extra_scores": list(dict.fromkeys(names))}
+
+
+def _covers(before: dict[str, Any], settings: Settings) -> bool:
+    """Whether scores made with the flags `before` include everything that these settings ask for."""
+    asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
+    has_scores = not settings.ood or set(settings.extra_scores) <= set(before["extra_scores"])
+    return has_scores and all(before.get(name) == settings.scoring[name] for name in asked)

@@ -1,1 +1,0 @@
-"""What the command adds to `recipes/`: checkpoints, published plans and pretrained text models."""

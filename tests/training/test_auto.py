@@ -1,0 +1,72 @@
+"""The layers and the folds behind `auto`, against NumPy."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import bayesian_layers as bl
+from bayesian_layers.layers.member_layers import DenseMembers
+from bayesian_layers.training.folds import Folds
+from bayesian_layers.training.noise import fit_noise_shape
+from bayesian_layers.training.out_of_fold import OutOfFold, fit_stage
+
+
+@pytest.mark.parametrize("rows", [0, 2, 6, 7])
+def test_members_take_near_equal_blocks_of_any_batch(rows):
+    layer, x = (
+        DenseMembers(2, "tanh", bias_initializer="random_normal", ensemble_size=3),
+        np.random.rand(rows, 4),
+    )
+    found, owner = layer(x), np.arange(rows) * 3 // max(rows, 1)
+    kernel, bias = layer.get_weights()
+    np.testing.assert_allclose(
+        found, np.tanh(np.einsum("ri,rio->ro", x, kernel[owner]) + bias[owner]), atol=1e-6
+    )
+    assert len({own.tobytes() for own in kernel}) == 3
+
+
+def test_a_batched_ensemble_trains_and_predicts_as_a_list_of_its_members():
+    x = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
+    batched = bl.models.mlp((3,), 2, hidden_units=[4], method="ensemble", ensemble_size=2)
+    members = [bl.models.mlp((3,), 2, hidden_units=[4]) for _ in range(2)]
+    for index, member in enumerate(members):
+        member.set_weights([values[index] for values in batched.get_weights()])
+    draws = []
+    for network in batched, members:
+        model = bl.BayesianModel(network, "categorical")
+        model.compile(keras.optimizers.SGD(0.5), jit_compile=network is batched)
+        model.fit(x, x[:, 0] > 0, batch_size=8, shuffle=False, verbose=0)
+        draws.append(model.predictive(x).draws)
+    np.testing.assert_allclose(*draws, atol=1e-5)
+
+
+@given(st.integers(5, 60), st.booleans())
+def test_no_member_trains_on_what_it_holds_out(rows, shared):
+    folds = Folds.of(np.arange(rows) % 3, 2, 5, np.random.default_rng(0), rows // 3 if shared else None)
+    everything = np.sort(np.concatenate([folds.trained, folds.held], -1))
+    assert (everything == np.arange(rows)).all()
+    by_row = folds.by_row(folds.held)
+    assert by_row.shape == ((rows // 3, 2, 5) if shared else (rows // 5 * 5, 2, 1))
+    assert (by_row == folds.rows[:, None, None]).all()
+
+
+def test_held_out_rows_recover_heavy_tails_and_discard_a_useless_noise():
+    random, likelihood = np.random.default_rng(0), bl.likelihoods.Heteroscedastic()
+    y = np.float32(2 * random.standard_t(6, (8000, 1)))
+    outputs = np.float32(np.c_[0 * y, random.normal(size=8000)])[:, None]
+    shape = fit_noise_shape(OutOfFold(outputs, y, np.ones(8000)), likelihood, heavy_tails=True)
+    assert shape.slope < 0.1
+    assert (shape.df, np.logaddexp(0, shape.shift[0])) == (pytest.approx(6, abs=1), pytest.approx(2, abs=0.1))
+
+
+def test_a_scale_fitted_to_two_members_suits_all_ten():
+    random, likelihood = np.random.default_rng(0), bl.likelihoods.Heteroscedastic()
+    loc, y = 0.6 * random.normal(size=(8000, 10)), np.float32(random.normal(size=(8000, 1)))
+    outputs, weight = np.float32(np.stack([loc, np.ones_like(loc)], -1)), np.ones(8000, "float32")
+    stage = fit_stage(OutOfFold(outputs[:, :2], y, weight).under(likelihood), 10)
+    whole = stage.adjust(OutOfFold(outputs, y, weight).under(likelihood).predictive)
+    covered = np.abs(y - whole.mean) < stats.norm.ppf(0.95) * np.sqrt(whole.variance)
+    assert covered.mean() == pytest.approx(0.9, abs=0.01)

@@ -1,0 +1,32 @@
+import math
+import sys
+
+import pytest
+
+from bayesian_layers.training.loop.progress import Progress
+
+
+def two_fits_that_stop_early(progress):
+    with progress:
+        for _ in range(2):
+            progress.set_params({"epochs": 3, "steps": 5})
+            progress.on_train_begin()
+            for epoch in range(2):
+                progress.on_epoch_begin(epoch)
+                progress.on_train_batch_end(4)
+                progress.on_epoch_end(epoch, {"val_mse": 4.0})
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "parts"),
+    [(True, ["ensemble", "100%", "epoch 2/3, validation RMSE 2"]), (False, ["ensemble  trained in"])],
+)
+def test_a_method_takes_one_line_however_many_fits_it_has(is_terminal, parts, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    two_fits_that_stop_early(Progress("ensemble", quiet_seconds=math.inf))
+    assert capsys.readouterr().out == ""
+    two_fits_that_stop_early(Progress("ensemble"))
+    printed = capsys.readouterr().out
+    assert printed.count("\n") == 1
+    assert ("\r" in printed) == is_terminal
+    assert all(part in printed.split("\r")[-1] for part in parts)
