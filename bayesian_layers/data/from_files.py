@@ -83,7 +83,7 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     return split
 
 
-def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions) -> Schema:
+def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions, as_before: bool) -> Schema:
     schema, name = sources[0].describe(), sources[0].name
     if options.wants not in (None, schema.kind):
         model = "bert" if schema.kind == "text" else "mlp"
@@ -99,7 +99,9 @@ def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions
         if task == "regression":
             raise DataError(f"{name} is streamed for classification only. For regression save it as .npz.")
         return dataclasses.replace(schema, class_names=stream.class_names)
-    return describe_target(schema, [_known_labels(source, schema)[0] for source in sources], task)
+    return describe_target(
+        schema, [_known_labels(source, schema)[0] for source in sources], task, as_before=as_before
+    )
 
 
 def _hold_out(pool: Rows, mask: np.ndarray, schema: Schema) -> tuple[StoredRows, StoredRows]:
@@ -115,10 +117,10 @@ def _hold_out(pool: Rows, mask: np.ndarray, schema: Schema) -> tuple[StoredRows,
 
 
 def _split(
-    pool: StoredRows, schema: Schema, roles: list[Role], seed: int, in_file_order: bool, options: ReadOptions
+    pool: StoredRows, schema: Schema, roles: list[Role], seed: int, as_before: bool, options: ReadOptions
 ) -> dict[str, StoredRows]:
     splitter = RandomSplitter(seed, stratify=schema.task == "classification")
-    if in_file_order or not isinstance(pool, ArrayRows):
+    if as_before or not isinstance(pool, ArrayRows):
         return split_rows(pool, roles, splitter)
     if schema.is_table:
         return split_table(pool, roles, splitter, options.note)
@@ -153,11 +155,6 @@ def _summary(schema: Schema, splits: dict[str, StoredRows], inferred: bool) -> l
     )
     hint = " Pass --task to change that." if inferred and schema.columns else ""
     lines = [f"Task: {schema.task}; the target {schema.target!r} is {what}.{hint}"]
-    if schema.target_origin:
-        lines.append(
-            f"The target varies too little for 32-bit floats, so {schema.target_origin:.15g} is "
-            "subtracted from it. `predict` adds that back; plots and saved or exported models do not."
-        )
     for kind in ("number", "date", "category", "text"):
         if names := schema.named(kind):
             lines.append(f"Columns read as {kind}: {listed(names, 20)}.")
@@ -175,7 +172,7 @@ def read_files(
     wants: str | None = None,
     seed: int = 0,
     schema: Schema | None = None,
-    in_file_order: bool = False,
+    as_before: bool = False,
     **reading: Any,
 ) -> Dataset:
     """Reads, checks and splits the data. Arguments are the flags of the same names (docs/data.md).
@@ -183,7 +180,8 @@ def read_files(
     Args:
         wants: "image" or "text" if the model needs that kind of input.
         schema: That of a run to resume, in place of the one that the data suggests.
-        in_file_order: Splits the rows as they stand, with no regard to copies, to resume a run that did.
+        as_before: To resume a run of version 0.1 or 0.2. The rows are then split as they stand, with no
+            regard to copies, and the targets are float32, less any origin.
         **reading: further fields of `ReadOptions`.
 
     Raises:
@@ -197,7 +195,7 @@ def read_files(
     if schema:
         schema = dataclasses.replace(schema, categories={})
     else:
-        schema = _describe(sources, cast(Task | None, task), options)
+        schema = _describe(sources, cast(Task | None, task), options, as_before)
     pool, splits = _gather(sources, schema), {}
     if split_column:
         mask = held_out_rows(sources, split_column, held_values, seed, options)
@@ -213,14 +211,14 @@ def read_files(
         role: _open(names, options, role) or [own for source in sources if (own := source.own_split(role))]
         for role, names in flags.items()
     }
-    own = _split(pool, schema, [role for role in flags if not given[role]], seed, in_file_order, options)
+    own = _split(pool, schema, [role for role in flags if not given[role]], seed, as_before, options)
     train = own["train"]
     if schema.named("category"):
         schema = learn_categories(schema, train.arrays()[0], options.note)
     read = {role: _gather(found, schema, labelled=role != "ood") for role, found in given.items() if found}
-    if "validation" in read and not in_file_order:
+    if "validation" in read and not as_before:
         read["validation"] = _without_training_rows(read["validation"], train, schema, options)
-    if in_file_order and "validation" in own and _copies(own["validation"], train, schema).any():
+    if as_before and "validation" in own and _copies(own["validation"], train, schema).any():
         options.note(
             "This run keeps the split that an earlier version made, which validates on copies of training "
             "rows. Its models may be too sure: train them again with a new --out."
@@ -228,6 +226,9 @@ def read_files(
     held_out = own | {str(role): rows for role, rows in read.items()}
     splits = {"train": train} | {str(role): held_out[role] for role in flags if role in held_out} | splits
 
+    if as_before and schema.task == "regression":
+        for rows in splits.values():
+            rows.y = rows.y.astype(np.float32)  # type: ignore[attr-defined]
     digest = hashlib.sha256(schema.identity())
     for name, split in splits.items():
         digest.update(name.encode() + split.digest())
@@ -236,7 +237,7 @@ def read_files(
         schema=schema,
         train=train,
         validation=splits["validation"],
-        validation_is_given="validation" in read or in_file_order,
+        validation_is_given="validation" in read or as_before,
         test=splits["test"],
         ood=splits.get("ood"),
         shifted=splits.get("shifted"),

@@ -49,7 +49,7 @@ def hash_columns(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Rows(abc.ABC):
-    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, else float32 `[rows, targets]` in the target's units.
+    """Rows `(x, y)`. `y` is int32 `[rows]` for classes, else `[rows, targets]` in the target's units.
 
     Out-of-distribution rows have no labels: their `y` is zero throughout.
     """
@@ -127,10 +127,12 @@ class ArrayRows(StoredRows):
 
     def hashes(self) -> np.ndarray:
         """One number for each row, from its inputs and its target."""
+        # Parsers of a file differ in the last bit of a float64.
+        y = columns_of(np.float32(self.y - self.y.min(0)) if self.y.dtype == np.float64 else self.y)
         if isinstance(self.x, np.ndarray) and self.x.ndim > 2:  # An image has too many columns.
             digests = [hashlib.sha256(row.tobytes()).hexdigest() for row in self.x]
-            return hash_columns([np.array(digests, object), *columns_of(self.y)])
-        return hash_columns(columns_of(self.x) + columns_of(self.y))
+            return hash_columns([np.array(digests, object), *y])
+        return hash_columns(columns_of(self.x) + y)
 
     @functools.cached_property
     def _tensors(self) -> Any:

@@ -30,7 +30,7 @@ class Schema(Description):
     | `table` | float32 `shape`, NaN where missing; or `{"numbers": that, "categories": strings}` |
     | `text` | a string |
 
-    The model predicts the target less `target_origin`, which is 0 unless float32 would merge its values.
+    `target_origin` is 0, but in a run that version 0.2 began: its models predict the target less that.
     With `for_backbone`, image files are read as they are needed, and resized as the backbone would do it.
     """
 

@@ -13,6 +13,8 @@ from bayesian_layers.data.errors import DataError, listed
 from bayesian_layers.data.files.source import Labels, label_name
 from bayesian_layers.data.schema import Schema, Task
 
+_ROUNDING = 1e-3  # Of a target's standard deviation.
+
 
 def _spelled(labels: Labels) -> tuple[np.ndarray, list[str]]:
     """Each row's index into the distinct labels, written as text. 1 and 1.0 are one label."""
@@ -49,8 +51,14 @@ def _in_order(names: set[str]) -> list[str]:
         return sorted(names)
 
 
-def describe_target(schema: Schema, parts: Sequence[Labels], task: Task | None) -> Schema:
-    """Adds the task and the classes, from the training sources' labels, none of them missing."""
+def describe_target(
+    schema: Schema, parts: Sequence[Labels], task: Task | None, *, as_before: bool = False
+) -> Schema:
+    """Adds the task and the classes, from the training sources' labels, none of them missing.
+
+    Args:
+        as_before: gives the target an origin where version 0.2 did, to resume its run.
+    """
     target, rows = schema.target, sum(len(part.values) for part in parts)
     if (task or _infer_task(parts)) == "regression":
         values = np.concatenate([_numbers(part) for part in parts])
@@ -58,7 +66,9 @@ def describe_target(schema: Schema, parts: Sequence[Labels], task: Task | None) 
             raise DataError(
                 f"The target {target!r} is {values[0]:g} in every row: there is nothing to learn."
             )
-        return dataclasses.replace(schema, task="regression", target_origin=origin(values))
+        return dataclasses.replace(
+            schema, task="regression", target_origin=origin(values) if as_before else 0.0
+        )
     found = {name for part in parts for name in _spelled(part)[1]}
     if len(found) < 2:
         raise DataError(
@@ -107,12 +117,13 @@ def class_indices(labels: Labels, schema: Schema) -> np.ndarray:
 
 
 def numeric_targets(values: np.ndarray) -> np.ndarray:
-    """A regression's `y`, as rows hold it."""
-    return values.astype(np.float32)
+    """A regression's `y` as float32, unless that would blur it. The model then subtracts an origin."""
+    rounded = values.astype(np.float32)
+    return values if (np.abs(values - rounded).max(0) > _ROUNDING * values.std(0)).any() else rounded
 
 
 def encode_target(labels: Labels, schema: Schema) -> np.ndarray:
-    """float32 `[rows, 1]` for regression, else int32 `[rows]`."""
+    """`[rows, 1]` for regression, else int32 `[rows]`."""
     if schema.task == "classification":
         return class_indices(labels, schema)
     return numeric_targets(_numbers(labels)[:, None] - schema.target_origin)

@@ -1,14 +1,11 @@
 """The estimator for numeric targets."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
-from bayesian_layers import likelihoods
-from bayesian_layers.data.columns.precision import origin
 from bayesian_layers.estimators.base import BATCH_SIZE, TableEstimator
 
 _LARGEST_TARGET = 1e17  # A variance is a square, which must fit in 32 bits.
@@ -50,22 +47,23 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
             raise ValueError(
                 f"Expected targets below {_LARGEST_TARGET:g}; got {np.abs(y).max():g}. Rescale y."
             )
-        self._target_shape, y = y.shape[1:], y.reshape(len(y), -1)
-        can_shift = likelihoods.get(self.likelihood or "gaussian").support.is_real_line
-        self._origins = np.array([origin(column) if can_shift else 0.0 for column in y.T])
-        if self._origins.any():
-            warnings.warn(
-                f"y varies too little for 32-bit floats, so {self._origins.tolist()} is subtracted "
-                "from it. `predict` and `predict_interval` add that back; `predictive` and `model_` do not.",
-                stacklevel=3,
-            )
-        return y - self._origins, []
+        self._target_shape = y.shape[1:]
+        return y.reshape(len(y), -1), []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.2 kept the targets' origin beside the model. It now belongs inside."""
+        origin, model = state.pop("_origins", 0.0), state.get("model_")
+        super().__setstate__(state)
+        if model is not None and np.any(origin):
+            stages = model.stages
+            model.detach()
+            model.likelihood.set_scaling({"origin": origin})
+            for stage in stages:  # They hold as before, and are stamped anew.
+                stage.stamp = None
+                model.attach(stage)
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values.astype(np.float64).reshape(-1, *self._target_shape)
-
-    def _decoded(self, values: np.ndarray) -> np.ndarray:
-        return self._shaped(values + self._origins)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Returns the predicted mean of each row, in the shape of `y`.
@@ -76,7 +74,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
                 the data and the model's own uncertainty.
         """
         summary = self._summary(X)
-        mean = self._decoded(summary["mean"])
+        mean = self._shaped(summary["mean"])
         return (mean, self._shaped(np.sqrt(summary["variance"]))) if return_std else mean
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -88,5 +86,5 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         """
         x = self.model_inputs(X)
         batches = [part.interval(level) for part in self.model_.iter_predictive(x, batch_size=BATCH_SIZE)]
-        lower, upper = (self._decoded(np.concatenate(ends)) for ends in zip(*batches, strict=True))
+        lower, upper = (self._shaped(np.concatenate(ends)) for ends in zip(*batches, strict=True))
         return lower, upper

@@ -9,9 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._draws.members import FixedBlocks
 from bayesian_layers.data import ArrayRows
 from bayesian_layers.data.splitters import stratified_order
 from bayesian_layers.inference._posterior import learned_noise
+from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.training.loop.best_epoch import Validator
 
 
@@ -65,6 +67,11 @@ class Folds:
         return np.stack([own.reshape(count, -1, *rest) for own in sorted_values], 1)
 
 
+def less_origin(likelihood: Likelihood, y: np.ndarray) -> np.ndarray:
+    """Targets as a likelihood's parameters describe them."""
+    return y if likelihood.is_classification else np.asarray(y - likelihood.origin, np.float32)
+
+
 class FoldValidator(Validator):
     """Scores each group of members on its folds, with the optimiser's moving averages of the weights."""
 
@@ -74,12 +81,14 @@ class FoldValidator(Validator):
     def score(self, model: Any) -> tuple[np.ndarray, np.ndarray]:
         """The members' present outputs and weighted losses, laid out as the folds' `held`."""
         held, likelihood = self._held, model.likelihood
-        outputs = model.network(held.x, training=False)
+        y = less_origin(likelihood, held.y)
+        with FixedBlocks().active():  # Block k of the rows goes to member k.
+            outputs = model.network(held.x, training=False)
         parameters = likelihood.parameters(outputs)[:, None]
         if learned_noise(model) is None:
-            losses = -likelihood.log_prob(parameters, tf.constant(held.y)).numpy()[:, 0]
+            losses = -likelihood.log_prob(parameters, tf.constant(y)).numpy()[:, 0]
         else:  # The members share that noise, and it is set afterwards.
-            losses = np.sum((outputs.numpy() - likelihood.standardised(held.y)) ** 2, -1)
+            losses = np.sum((outputs.numpy() - likelihood.standardised(y)) ** 2, -1)
         losses = losses if held.weight is None else losses * held.weight
         return outputs.numpy().reshape(*self._shape, -1), losses.reshape(self._shape)
 

@@ -18,7 +18,6 @@ from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import weights_by_role
 from bayesian_layers.training.loop.progress import Progress
 from bayesian_layers.training.networks import build_network
-from bayesian_layers.training.noise import fit_noise
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Plan
 from bayesian_layers.training.workspace import Workspace
@@ -43,6 +42,7 @@ class Job:
 
     Attributes:
         members: for a job made by `member`, which member it is, outermost first.
+        validated: the models whose `fit` had the validation rows, and so has set a regression's noise.
     """
 
     method: str
@@ -54,6 +54,7 @@ class Job:
     progress: Progress
     findings: Findings = dataclasses.field(default_factory=Findings)
     members: tuple[int, ...] = ()
+    validated: list[BayesianModel] = dataclasses.field(default_factory=list)
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
 
@@ -112,19 +113,14 @@ class Job:
     def wrap(self, network: Any, likelihood: Any = None) -> BayesianModel:
         """A `BayesianModel` of a network or a list of them, with `--samples` draws."""
         likelihood = self.likelihood() if likelihood is None else likelihood
-        return BayesianModel(network, likelihood, samples=self.options.samples)
+        return BayesianModel(network, likelihood, samples=self.options.samples, mc_dropout=False)
 
     def plain(self, method: str = "deterministic") -> BayesianModel:
         """A finished model of `method` to start from: loaded if this run has saved one, else trained now."""
         if (saved := self.workspace.saved(method)) is not None:
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
             return saved
-        return self.with_noise(self.fit(self.wrap(self.network(method))))
-
-    def with_noise(self, model: BayesianModel) -> BayesianModel:
-        """Fits a regression's noise. `train` does so last, so only a model that is used sooner needs this."""
-        fit_noise(model, self.dataset, self.plan)
-        return model
+        return self.fit(self.wrap(self.network(method)))
 
     def tell(self, sentence: str) -> None:
         """Tells the user what the method has found."""
@@ -168,6 +164,8 @@ class Job:
             validator=validator,
             member_rows=member_rows,
         )
+        if validator is None:
+            self.validated.append(model)
         return model
 
     def _derived_seed(self, *path: int) -> int:

@@ -1,4 +1,7 @@
-"""Fits a regression's noise to held-out rows, since the errors on training rows understate it."""
+"""Fits a regression's noise to held-out rows, since the errors on training rows understate it.
+
+`BayesianModel.fit` does so for the model that it trains. This is for a model that a method makes afterwards.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ from bayesian_layers import inference, likelihoods
 from bayesian_layers.data import Dataset
 from bayesian_layers.likelihoods.numeric import MIN_SCALE
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.held_out import held_out, labelled
+from bayesian_layers.model.noise import best_noise_factors
 from bayesian_layers.training.loop.fit import posterior_rows
 from bayesian_layers.training.out_of_fold import OutOfFold
 from bayesian_layers.training.plan import Plan
@@ -23,12 +28,16 @@ def learns_one_noise(likelihood: likelihoods.Likelihood) -> bool:
 
 
 def fit_noise(model: BayesianModel, dataset: Dataset, plan: Plan) -> None:
-    """Fits the noise that all rows share to the validation rows. Other likelihoods are left as they are."""
-    if not learns_one_noise(likelihoods.get(plan.likelihood)):
+    """Sets any learned noise from the validation rows."""
+    rows = dataset.validation.batches(_BATCH_SIZE).take(_MOST_ROWS // _BATCH_SIZE)
+    if learns_one_noise(likelihoods.get(plan.likelihood)):
+        inference.refit_noise(model, rows)  # It also finds a noise that each sample has for itself.
+    elif model.likelihood.learns_noise:
+        model.likelihood.scale_noise(best_noise_factors(held_out(model, labelled(model, rows, None))))
+    else:
         return
-    inference.refit_noise(model, dataset.validation.batches(_BATCH_SIZE).take(_MOST_ROWS // _BATCH_SIZE))
-    if (rows := posterior_rows(model, dataset, plan)) is not None:  # A GP's posterior depends on the noise.
-        model.fit_posterior(rows)
+    if (train := posterior_rows(model, dataset, plan)) is not None:  # A GP's posterior depends on the noise.
+        model.fit_posterior(train)
 
 
 def fit_noise_out_of_fold(likelihood: likelihoods.Likelihood, rows: OutOfFold) -> None:

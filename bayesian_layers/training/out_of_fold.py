@@ -17,7 +17,10 @@ _LOG_TEMPERATURES = (-0.7, 1.5)  # Rows that are all classified rightly would ot
 
 
 class OutOfFold(NamedTuple):
-    """Some rows' targets and weights, and the network's outputs `[rows, members that held it out, width]`."""
+    """Some rows' targets and weights, and the network's outputs `[rows, members that held it out, width]`.
+
+    `y` is less the likelihood's origin.
+    """
 
     outputs: np.ndarray
     y: np.ndarray

@@ -11,10 +11,12 @@ import numpy as np
 
 from bayesian_layers.data import Dataset
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import model_like
 from bayesian_layers.training.defaults import choose_plan
 from bayesian_layers.training.job import Findings, Job
 from bayesian_layers.training.loop.progress import Progress, say
 from bayesian_layers.training.methods import METHODS
+from bayesian_layers.training.noise import fit_noise
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Choice, Plan
 from bayesian_layers.training.pretrained import with_pretrained
@@ -67,8 +69,8 @@ def train(
     entry = METHODS.get(method)
     with job.progress, _seeded(job.seed):
         model = entry.train(job)
-        if not entry.fits_own_noise:
-            job.with_noise(model)
+        if not entry.fits_own_noise and not any(model is one for one in job.validated):
+            fit_noise(model, job.dataset, job.plan)
     if job.progress.is_shown:
         for note in job.findings.notes:
             say(f"{method}  {note}")
@@ -120,7 +122,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _without_optimizer(trained: BayesianModel) -> BayesianModel:
     """The same network, likelihood and stages, ready to save: a plan's optimiser cannot be."""
-    model = type(trained)(trained.network, trained.likelihood, samples=trained.samples, seed=trained.seed)
+    model = model_like(trained, trained.network, trained.likelihood)
     for stage in trained.stages:
         model.attach(stage)
     return model

@@ -34,7 +34,7 @@ def stored_fingerprint(out: Path) -> str | None:
     return _read_identity(out).get("data") if (out / _IDENTITY).is_file() else None
 
 
-def splits_in_file_order(out: Path) -> bool:
+def predates_splitters(out: Path) -> bool:
     """Whether the folder holds a run of version 0.1 or 0.2, which split the rows as the files had them."""
     return (out / _IDENTITY).is_file() and "split" not in _read_identity(out)
 

@@ -21,9 +21,7 @@ def read_dataset(settings: Settings) -> Dataset:
 
         return backbone_for(settings, "image").size
 
-    reading: dict[str, Any] = settings.reading | {
-        "in_file_order": folder.splits_in_file_order(settings.folder)
-    }
+    reading: dict[str, Any] = settings.reading | {"as_before": folder.predates_splitters(settings.folder)}
     if settings.names_backbone:
         reading["backbone_size"] = backbone_size
     dataset = read_files(settings.data, **reading)
@@ -46,7 +44,7 @@ def for_methods(settings: Settings, dataset: Dataset, replicas: int = 1) -> Data
 
     raw = set_aside(dataset, settings)
     dataset = with_pretrained(raw, settings)
-    is_earlier_text = raw.kind == "text" and folder.splits_in_file_order(settings.folder)
+    is_earlier_text = raw.kind == "text" and folder.predates_splitters(settings.folder)
     if is_earlier_text and dataset.fingerprint != folder.stored_fingerprint(settings.folder):
         earlier = dataclasses.replace(settings, max_length=settings.max_length or _EARLIER_MAX_LENGTH)
         dataset = with_pretrained(raw, earlier)

@@ -33,11 +33,16 @@ def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, dataset
         inside, outside = evaluation.test_scores[ood_score], evaluation.ood_scores[ood_score]
         found["ood"] = {"test": _quantiles(inside), "ood": _quantiles(outside)}
     return {
-        plot: {
-            name: [float(f"{value:.7g}") for value in np.ravel(column)] for name, column in columns.items()
-        }
+        plot: {name: _rounded(np.ravel(column)) for name, column in columns.items()}
         for plot, columns in found.items()
     }
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    """To seven digits, or more for large values that differ little."""
+    size, spread = np.abs(values).max(), np.ptp(values)
+    digits = 15 if 0 < spread < 1e-3 * size else 7
+    return [float(f"{value:.{digits}g}") for value in values]
 
 
 def _quantiles(values: np.ndarray) -> np.ndarray:

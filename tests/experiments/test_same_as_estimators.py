@@ -35,6 +35,7 @@ def test_the_same_rows_method_settings_and_seed_give_the_same_model(method, has_
         frame["price"] = np.where(frame.a > 0, "dear", "cheap")
     else:
         frame.insert(1, "town", np.resize(["Oslo", "Lima", "Pune"], 80))
+        frame["price"] += 1.7e9  # Float32 would merge these.
     frame, options = pd.concat([frame, frame[:9]]), {"epochs": 3, "batch_size": 8, "ensemble_size": 2}
     model, scores = command(frame, frame[:10], tmp_path, method, seed=7, **options)
 
@@ -43,6 +44,8 @@ def test_the_same_rows_method_settings_and_seed_give_the_same_model(method, has_
     estimator.fit(frame.iloc[:, :-1], frame.price)
     x = estimator.model_inputs(frame)
     np.testing.assert_equal(model.predict(x, verbose=0), estimator.model_.predict(x, verbose=0))
+    if not has_classes:
+        assert np.std(model.predict(x, verbose=0)["mean"][:, 0] - frame.price) < 10 > scores["test"]["rmse"]
     for choice in scores["training"]["choices"]:
         assert any(note.endswith(choice["reason"]) for note in estimator.notes_)
 

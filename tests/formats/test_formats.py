@@ -16,6 +16,8 @@ import pytest
 import tensorflow as tf
 
 from bayesian_layers.experiments.cli import main
+from bayesian_layers.experiments.config import Settings
+from bayesian_layers.experiments.running.run import run as resume
 from bayesian_layers.training.methods import METHODS
 
 STORED, ADDED = Path(__file__).with_name("1"), Path(__file__).with_name("0.2")
@@ -104,6 +106,9 @@ def test_a_stored_estimator_answers_as_it_did(name):
         else:
             answers = *one.predict(x, return_std=True), *one.predict_interval(x)
             found = dict(zip(["mean", "deviation", "lower", "upper"], answers, strict=True))
+            np.testing.assert_allclose(
+                np.ravel(one.predictive(x).mean), answers[0].ravel(), rtol=0, atol=1e-3
+            )
         for key, values in found.items():
             np.testing.assert_allclose(values, expected[key], rtol=0, atol=1e-3, err_msg=key)
 
@@ -118,8 +123,8 @@ def test_a_stored_run_with_an_origin_and_copies_predicts_as_it_did_and_resumes(t
 
     before = pd.read_csv(TABLES / "predicted.csv")
     pd.testing.assert_frame_equal(predicted("deterministic"), before, rtol=1e-12, atol=0.05)
-    flags = ["--epochs", "2", "--conformal", "0.5", "--method", "deterministic,ivon,auto", "--out", str(run)]
-    assert main(["run", "--data", data, *flags]) == 0
+    settings = Settings(data=[data], epochs=2, conformal=0.5, method=["ivon", "auto"], out=str(run))
+    resume(settings, scores_only=True)
     printed = capsys.readouterr().out
     assert all(f"{method}  resumes after epoch 1 of 2" in printed for method in ("ivon", "auto"))
     assert np.abs(predicted("auto")["mean"] - pd.read_csv(data)["arrival"]).max() < 300

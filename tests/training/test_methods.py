@@ -11,6 +11,7 @@ from bayesian_layers.data import read_frame
 from bayesian_layers.models import wide_resnet
 from bayesian_layers.models.networks.fused_norm import FusedBatchNormalization
 from bayesian_layers.training import TrainingOptions, train
+from bayesian_layers.training.noise import fit_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
 
@@ -49,7 +50,8 @@ def test_a_gp_heads_posterior_follows_the_held_out_noise(make_job, tmp_path):
     model = job.wrap(keras.Sequential([keras.Input((2,)), head]), "gaussian")
     model.fit_posterior(*job.dataset.train.arrays())
     first = model.predictive(x).epistemic_variance
-    found = job.with_noise(model).predictive(x).epistemic_variance
+    fit_noise(model, job.dataset, job.plan)
+    found = model.predictive(x).epistemic_variance
     model.fit_posterior(*job.dataset.train.arrays())
     np.testing.assert_allclose(found, model.predictive(x).epistemic_variance, rtol=1e-4)
     assert not np.allclose(found, first, rtol=0.01)

@@ -73,8 +73,7 @@ def fit(
     checkpoints, first_epoch = workspace.resume(name, callbacks, plan.epochs)
     # In this order, only finite weights are saved, and an epoch that has been shown has been saved.
     callbacks += [RequireFinite(workspace.advice_on_divergence), *checkpoints, progress]
-    if uses_xla:
-        callbacks.append(CompiledSteps())
+    callbacks += [_FewerDraws(model, plan.validation_samples), *([CompiledSteps()] if uses_xla else [])]
 
     stream = training_batches(
         dataset,
@@ -85,20 +84,16 @@ def fit(
         member_rows=member_rows,
     )
     validation = ordered_batches(dataset, "validation", plan, padded=plan.static_shapes, keep_mean=True)
-    samples, model.samples = model.samples, min(model.samples, plan.validation_samples)
-    try:
-        model.fit(
-            stream,
-            epochs=plan.epochs,
-            initial_epoch=first_epoch,
-            steps_per_epoch=plan.steps_per_epoch,
-            validation_data=None if validator and plan.keep_best else validation,
-            callbacks=callbacks,
-            verbose=0,
-            posterior_data=posterior_rows(model, dataset, plan),
-        )
-    finally:
-        model.samples = samples
+    model.fit(
+        stream,
+        epochs=plan.epochs,
+        initial_epoch=first_epoch,
+        steps_per_epoch=plan.steps_per_epoch,
+        validation_data=None if validator and plan.keep_best else validation,
+        callbacks=callbacks,
+        verbose=0,
+        posterior_data=posterior_rows(model, dataset, plan),
+    )
     if plan.steps >= plan.xla_from_steps:
         model.compile(model.optimizer)
 
@@ -119,6 +114,17 @@ def _steps_per_execution(plan: Plan, callbacks: Sequence[Any], uses_xla: bool) -
     if uses_xla:
         most = min(most, MOST_ROWS // plan.batch_size or 1)
     return max(steps for steps in range(1, most + 1) if plan.steps_per_epoch % steps == 0)
+
+
+class _FewerDraws(keras.callbacks.Callback):
+    """A few draws rank the epochs. All of them are back when `fit` goes on to set the noise."""
+
+    def __init__(self, model: BayesianModel, samples: int) -> None:
+        super().__init__()
+        self._samples, model.samples = model.samples, min(model.samples, samples)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.model.samples = self._samples
 
 
 class RequireFinite(keras.callbacks.Callback):

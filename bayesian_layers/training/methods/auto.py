@@ -12,7 +12,7 @@ from bayesian_layers.metrics.crps import mean_absolute
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
-from bayesian_layers.training.folds import Folds, FoldValidator
+from bayesian_layers.training.folds import Folds, FoldValidator, less_origin
 from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import register
 from bayesian_layers.training.methods._auto_network import (
@@ -97,7 +97,9 @@ def auto(job: Job) -> BayesianModel:
     some = random.permutation(len(folds.rows))[:CALIBRATION_ROWS]
     held, outputs = rows.take(folds.rows[some]), folds.by_row(outputs)[some][:, kept]
     weight = np.ones(held.rows, np.float32) if held.weight is None else held.weight
-    held_out = OutOfFold(outputs.reshape(held.rows, -1, job.width), held.y, weight)
+    held_out = OutOfFold(
+        outputs.reshape(held.rows, -1, job.width), less_origin(trained.likelihood, held.y), weight
+    )
     model = _calibrated(job, table, body, held_out)
     job.tell(_summary(size, candidates, model))
     return model

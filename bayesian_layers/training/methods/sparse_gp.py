@@ -50,7 +50,7 @@ def _trained(job: Job) -> BayesianModel:
     network = keras.Model(inputs, layer(features))
     x, *_ = next(iter(job.dataset.train.batches(_CLUSTERED_ROWS, seed=job.seed)))
     layer.adapt(keras.Model(inputs, features)(x))
-    return job.with_noise(job.fit(job.wrap(network)))
+    return job.fit(job.wrap(network))
 
 
 def _solved(job: Job) -> BayesianModel:
@@ -65,7 +65,7 @@ def _solved(job: Job) -> BayesianModel:
         if likelihood.is_classification:
             targets = np.equal.outer(np.asarray(y), range(units)) - 1 / units
         else:
-            targets = likelihood.standardised(np.asarray(y, np.float64))
+            targets = likelihood.standardised(np.asarray(y, np.float64) - likelihood.origin)
         weight, no_mean = np.ones(len(y)) * np.asarray(weight), np.zeros((len(y), 1))
         parts = np.asarray(encode(x), np.float64), targets, weight, no_mean
         return Observations(*(part[weight > 0] for part in parts))
