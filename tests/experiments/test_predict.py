@@ -117,8 +117,8 @@ def test_a_target_far_from_zero_keeps_its_values_and_its_bounds(tmp_path, capsys
     times = 1.7e9 + np.arange(0, 200, 3)
     pd.DataFrame({"x": np.sin(times), "time": times}).to_csv(tmp_path / "t.csv", index=False)
     dataset = read_files(tmp_path / "t.csv", test=tmp_path / "t.csv")
-    (x, y), origin = dataset.test.arrays(), dataset.schema.target_origin
-    np.testing.assert_array_equal(y[:, 0].astype(float) + origin, times)
+    x, y = dataset.test.arrays()
+    np.testing.assert_array_equal(y[:, 0], times)
     likelihood = bl.likelihoods.Gaussian(0.1).scaled_to(dataset.train.arrays()[1])
     model = save_model(dataset, tmp_path, likelihood, ConformalIntervals(level=0.9, deviations=2.0))
     predict(tmp_path, tmp_path / "t.csv")
@@ -126,7 +126,7 @@ def test_a_target_far_from_zero_keeps_its_values_and_its_bounds(tmp_path, capsys
     mean, reach = np.float64(predictive.mean), 2 * np.sqrt(predictive.variance)
     expected = np.hstack([mean, *predictive.interval(0.9), mean - reach, mean + reach])
     found = result[["mean", "lower_90", "upper_90", "lower", "upper"]]
-    np.testing.assert_allclose(found - origin, expected, atol=0.01)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.01)
 
 
 def test_images_are_named_by_file(tmp_path, capsys):
