@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
+import scipy.special
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_positive
@@ -23,8 +24,11 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import HeldOut, held_out
 from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
 
-_WIDEST = 1e4  # A factor is sought between this and its inverse.
 _ENOUGH_MISTAKES = 5
+_CHANCE_GAIN = 3.0  # In the rows' summed NLL. A calibrated model gains more on one set of rows in seventy.
+_MASK_RATIO = 1e3  # A margin of this many times the small ones comes from a mask.
+_LARGEST_LOG = math.log(np.finfo(np.float32).max) / 2  # Of a factor whose square float32 can hold.
+_REACH = 6
 
 
 def has_logits(predictive: Predictive) -> bool:
@@ -137,7 +141,8 @@ def fit_temperature(
 ) -> Any:
     """Calibrates a classifier's probabilities by temperature scaling.
 
-    It attaches the `Temperature` that minimises the NLL of the given rows.
+    It attaches the `Temperature` that minimises the NLL of the given rows. Where chance could explain the
+    gain, the temperature stays near 1.
 
     ```python
     bl.calibration.fit_temperature(model, x_val, y_val)
@@ -161,10 +166,7 @@ def fit_temperature(
 
     def fit(data: Data, name: str) -> Temperature:
         with _replacing(model, Temperature, name):
-            rows = held_out(model, data, batch_size, name)
-            if rows.predictive.likelihood.is_classification:
-                rows = rows._replace(targets=_with_some_doubt(rows))
-            return _best(lambda value: Temperature(value, average), rows)
+            return best_temperature(held_out(model, data, batch_size, name), average=average)
 
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: one.is_classification)
 
@@ -199,15 +201,81 @@ def fit_variance_scale(
         The stage. For several outputs, a dict of stages by name.
     """
 
+    def make(stretch: float) -> VarianceScale:
+        return VarianceScale(stretch**2)
+
     def fit(data: Data, name: str) -> VarianceScale:
         with _replacing(model, VarianceScale, name):
-            return _best(lambda value: VarianceScale(value**2), held_out(model, data, batch_size, name))
+            rows = held_out(model, data, batch_size, name)
+            return make(math.exp(_minimum(functools.partial(_nll, make, rows))))
 
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: not one.is_classification)
 
 
-def _with_some_doubt(rows: HeldOut) -> tf.Tensor:
-    """Softens the labels where the rows hold few mistakes (Platt, 1999).
+def best_temperature(rows: HeldOut, *, average: bool = False) -> Temperature:
+    """The temperature of lowest NLL, as far as the rows show it to be better than 1."""
+
+    def make(temperature: float) -> Temperature:
+        return Temperature(temperature, average)
+
+    rows = _without_masked_entries(rows, _margins(make(1.0).adjust(rows.predictive), rows.targets))
+    weight = rows.weight.numpy().astype(float).reshape(len(rows.weight), -1)
+    doubt, logits = _doubt(rows), make(1.0).adjust(rows.predictive)
+
+    def softened_nll(log_temperature: float) -> float:
+        # -(1 - doubt) log p - doubt log(1 - p). A masked class has no part in 1 - p, so it gets no doubt.
+        tempered = make(math.exp(log_temperature)).adjust(rows.predictive)
+        if not doubt:
+            return rows.nll(tempered)
+        weighted = _margins(tempered, rows.targets)[weight > 0] @ weight[weight > 0]
+        return rows.nll(tempered) + doubt * weighted / len(weight)
+
+    best = _minimum(softened_nll, math.log(_small_gap(logits)))
+    by_row = weight.max(1)
+    effective_rows = by_row.sum() ** 2 / np.sum(by_row**2)
+    gain = (_nll(make, rows, 0.0) - _nll(make, rows, best)) / by_row.mean() * effective_rows
+    belief = scipy.special.expit(gain - _CHANCE_GAIN) if gain > 0 else 0.0
+    ratio = (1 - belief) + belief * math.exp(-abs(best))
+    return make(float(ratio if best < 0 else 1 / ratio))
+
+
+def _small_gap(predictive: Predictive) -> float:
+    """A small gap between a draw's two largest logits. The search for a temperature starts at this size."""
+    logits = predictive.parameters.components
+    if not isinstance(predictive.likelihood, Bernoulli):
+        logits = tf.subtract(*tf.unstack(tf.math.top_k(logits, 2).values, axis=-1))
+    gaps = np.abs(logits.numpy())
+    gaps = gaps[np.isfinite(gaps) & (gaps > 0)]
+    return float(np.quantile(gaps, 0.1)) if gaps.size else 1.0
+
+
+def _margins(predictive: Predictive, targets: tf.Tensor) -> np.ndarray:
+    """log p - log(1 - p) of each label under the model average, `[rows, labels]`."""
+    logits, labels = np.asarray(_pooled(predictive), np.float64), targets.numpy()
+    if isinstance(predictive.likelihood, Bernoulli):
+        return np.where(labels >= 0.5, logits, -logits).reshape(len(labels), -1)
+    is_label = np.arange(labels.shape[-1]) == labels.argmax(-1)[..., None]
+    own, others = (
+        scipy.special.logsumexp(np.where(part, logits, -np.inf), -1) for part in (is_label, ~is_label)
+    )
+    return (own - others).reshape(len(labels), -1)
+
+
+def _without_masked_entries(rows: HeldOut, margins: np.ndarray) -> HeldOut:
+    """Leaves out the labels that a mask such as -1e9 rules in or out, since no temperature bears on them."""
+    sizes, weight = np.abs(margins).reshape(rows.weight.shape), rows.weight.numpy()
+    usual = sizes[np.isfinite(sizes) & (sizes > 0) & (weight > 0)]
+    if not usual.size:
+        return rows
+    weight = np.where(sizes <= _MASK_RATIO * max(np.quantile(usual, 0.1), 1), weight, 0)
+    kept = weight.reshape(len(weight), -1).any(1)
+    if kept.all():
+        return rows._replace(weight=tf.constant(weight))
+    return HeldOut(rows.predictive[kept], rows.targets[kept], tf.constant(weight[kept]))
+
+
+def _doubt(rows: HeldOut) -> float:
+    """How much to soften the labels, where the rows hold few mistakes (Platt, 1999).
 
     With none the best temperature is 0, and with one or two near misses it is not much more.
     """
@@ -215,10 +283,7 @@ def _with_some_doubt(rows: HeldOut) -> tf.Tensor:
     labels = predictive.likelihood.class_probabilities(targets).numpy()
     chosen = tf.argmax(predictive.class_probabilities, -1).numpy()[..., None]
     mistakes = np.sum((np.take_along_axis(labels, chosen, -1)[..., 0] < 1) & (weight.numpy() > 0))
-    if mistakes >= _ENOUGH_MISTAKES:
-        return targets
-    doubt, classes = float(1 - mistakes / _ENOUGH_MISTAKES) / (len(targets) + 2), labels.shape[-1]
-    return targets * (1 - doubt) + (1 - targets) * doubt / (classes - 1)
+    return max(float(1 - mistakes / _ENOUGH_MISTAKES), 0.0) / (len(targets) + 2)
 
 
 def lowest_nll_factor(
@@ -233,12 +298,20 @@ def _nll(make: Callable[[float], Stage], rows: HeldOut, log_factor: float) -> fl
     return rows.nll(make(math.exp(log_factor)).adjust(rows.predictive))
 
 
-def _best(make: Callable[[float], Any], rows: HeldOut) -> Any:
-    # A mixture's NLL is flat towards both ends, so a coarse grid brackets the minimum first.
-    grid = np.linspace(-math.log(_WIDEST), math.log(_WIDEST), 19)
-    nearest = int(np.argmin([_nll(make, rows, point) for point in grid]))
-    bounds = grid[max(nearest - 1, 0)], grid[min(nearest + 1, len(grid) - 1)]
-    return make(lowest_nll_factor(make, rows, bounds, 1e-4))
+def _minimum(nll: Callable[[float], float], guess: float = 0.0) -> float:
+    """The logarithm of a factor at which `nll` is lowest, anywhere that float32 can hold the factor."""
+
+    @functools.cache
+    def rank(point: int) -> tuple[float, int]:
+        value = nll(point) if abs(point) < _LARGEST_LOG else math.inf
+        return value if math.isfinite(value) else math.inf, abs(point)
+
+    # A mixture's NLL is flat towards both ends, so a coarse grid brackets the minimum first. The grid moves
+    # on for as long as its best point is not its centre.
+    centre, nearest = None, round(guess)
+    while nearest != centre:
+        centre, nearest = nearest, min(range(nearest - _REACH, nearest + _REACH + 1), key=rank)
+    return scipy.optimize.minimize_scalar(nll, bounds=(nearest - 1, nearest + 1), options={"xatol": 1e-4}).x
 
 
 @contextlib.contextmanager

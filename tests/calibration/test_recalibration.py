@@ -3,11 +3,14 @@
 import keras
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers import calibration
+from bayesian_layers.calibration.scaling import best_temperature
+from bayesian_layers.model.held_out import HeldOut
 from bayesian_layers.predictive import Parameters
 
 EYE = np.eye(4)
@@ -77,6 +80,49 @@ def test_nor_does_one_near_miss(linear_model):
     x = np.concatenate([np.tile(EYE, (12, 1)), np.float32([[1, 0.999, 0, 0]])])
     calibration.fit_temperature(model, x, np.append(np.tile(np.arange(4), 12), 1))
     np.testing.assert_allclose(model.predict(EYE)["confidence"], 1 - 0.8 / 51, atol=2e-3)
+
+
+def best_inverse(margins, doubt=0.0):
+    """The factor on two classes' margins that minimises the cross-entropy, in float64."""
+    return scipy.optimize.brentq(lambda b: margins @ (scipy.special.expit(-b * margins) - doubt), 1e-3, 1e3)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+@pytest.mark.parametrize("mistakes", [0, 3, 8])
+def test_a_masked_class_has_no_bearing_on_the_temperature(mask, mistakes):
+    margins = np.random.default_rng(0).uniform(1, 3, 400) * np.where(np.arange(400) < mistakes, -1, 1)
+    logits = np.c_[margins, np.zeros(400), np.full(400, mask)]
+    logits = np.r_[logits, [[0, mask, mask]] * 300, [[mask, 0, 0]]]  # The mask alone decides these rows.
+    predictive = bl.Predictive(
+        bl.likelihoods.Categorical(), Parameters(tf.constant(logits[:, None], "float32"))
+    )
+    stage = best_temperature(HeldOut(predictive, tf.one_hot([0] * 701, 3), tf.ones(701)))
+    expected = 1 / best_inverse(margins, max(1 - mistakes / 5, 0) / 402)
+    assert stage.temperature == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e5, 1e12])
+def test_a_temperature_and_a_variance_scale_of_any_size(linear_model, size):
+    random = np.random.default_rng(0)
+    z = random.normal(size=(500, 1)).astype("float32")
+    y = random.random((500, 1)) < scipy.special.expit(2 * z)
+    stage = calibration.fit_temperature(linear_model([[[size]]], "bernoulli"), z, y.astype(int))
+    assert stage.temperature == pytest.approx(size / best_inverse(np.where(y, z, -z)[:, 0]), rel=2e-3)
+    stage = calibration.fit_variance_scale(linear_model([[[0.0]]], bl.likelihoods.Gaussian(size)), z, z)
+    assert stage.factor == pytest.approx(np.mean(z**2) / size**2, rel=1e-2, abs=0)
+
+
+def test_the_temperature_of_a_calibrated_model_stays_near_one(linear_model):
+    """300 rows with about five mistakes, where the temperature of lowest NLL strays by a fifth."""
+    random, model, found, lowest = np.random.default_rng(0), linear_model([[[1.0]]], "bernoulli"), [], []
+    for _ in range(20):
+        z = random.normal(8, 4, (300, 1)).astype("float32")
+        y = random.random((300, 1)) < scipy.special.expit(z)
+        found.append(calibration.fit_temperature(model, z, y.astype(int)).temperature)
+        lowest.append(1 / best_inverse(np.where(y, z, -z)[:, 0]))
+    assert np.abs(np.log(found)).mean() < 0.03 < 0.1 < np.abs(np.log(lowest)).mean()
+    sure = np.full((300, 1), 20.0)  # Rows that are all right and sure show nothing.
+    assert calibration.fit_temperature(model, sure, np.ones(300)).temperature == 1
 
 
 def test_variance_scale_is_the_mean_squared_z_score(linear_model, line):
