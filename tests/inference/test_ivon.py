@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -42,18 +44,20 @@ def test_it_finds_the_mean_field_posterior_of_a_linear_regression(linear):
     np.testing.assert_allclose(model.network.get_weights()[1], linear.mean[2], atol=0.3 * deviations[2])
 
 
-def test_steps_follow_the_papers_equations():
+def test_the_steps_of_a_hand_written_loop_follow_the_equations():
     weight, curvatures = keras.Variable(RNG.normal(size=40).astype("float32")), np.linspace(0.1, 3, 40)
-    optimizer = IVON(0.1, num_examples=20, beta_2=0.9, clip_radius=100.0)
-    m, h, average, decay = np.float64(weight.numpy()), 0.5, 0.0, 1 / 20
+    optimizer = IVON(num_examples=20, beta_2=0.9, clip_radius=100.0)
+    m, h, average, decay, temperature = np.float64(weight.numpy()), 0.5, 0.0, 1 / 9 / 20, 0.1 * 20 / 40
     for step in range(1, 6):
-        theta, variance = np.float64(weight.numpy()), 1 / (20 * (h + decay))
+        theta, variance = np.float64(weight.numpy()), temperature / (20 * (h + decay))
         np.testing.assert_allclose((theta - m) ** 2, variance * (step > 1), rtol=1e-3)
         g = curvatures * theta
         optimizer.apply([tf.constant(g, tf.float32)], [weight])
-        estimate, average = g * (theta - m) / variance, 0.9 * average + 0.1 * g
-        h = 0.9 * h + 0.1 * estimate + 0.01 * (h - estimate) ** 2 / (2 * (h + decay))
-        m = m - 0.1 * (0.5 + decay) * (average / (1 - 0.9**step) + decay * m) / (h + decay)
+        estimate, average = (g - average) * (theta - m) / variance, 0.9 * average + 0.1 * g
+        if step > 1:
+            h = 0.9 * h + 0.1 * estimate + 0.01 * (h - estimate) ** 2 / (2 * (h + decay))
+        rate = 0.3 / (1 + step / 100) ** 0.7
+        m = m - rate * (0.5 + decay) * (average / (1 - 0.9**step) + decay * m) / (h + decay + 0.03)
     optimizer.finalize_variable_values([weight])
     np.testing.assert_allclose(weight, m, atol=1e-4)
 
@@ -95,3 +99,41 @@ def test_under_mixed_precision_the_posterior_without_noise_is_the_trained_networ
     np.testing.assert_allclose(posterior.predictive(TOKENS).mean, model.predictive(TOKENS).mean, atol=1e-3)
     with pytest.raises(ValueError, match="this optimizer has trained"):
         optimizer.posterior(stock_network(), likelihood="categorical")
+
+
+@pytest.mark.parametrize(("wrapped", "steps_per_execution"), [(False, 1), (False, 2), (True, 1)])
+def test_nothing_but_a_training_step_sees_a_draw(wrapped, steps_per_execution, tmp_path):
+    """At a rate of 0 the means stay where they start, so any other value is a draw."""
+    network, optimizer = stock_network(), IVON(0.0, num_examples=16, temperature=1.0)
+    model = bl.BayesianModel(network, "categorical") if wrapped else network
+    model.compile(optimizer, None if wrapped else LOSS, steps_per_execution=steps_per_execution)
+    means, seen = network.get_weights(), []
+    callbacks = [
+        keras.callbacks.EarlyStopping("loss", patience=3, restore_best_weights=True, start_from_epoch=1),
+        keras.callbacks.ModelCheckpoint(tmp_path / "step.keras", save_freq=4),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: seen.append(network.get_weights())
+        ),
+    ]
+    for _ in range(2):
+        history = model.fit(
+            TOKENS, LABELS, 8, 3, verbose=0, callbacks=callbacks, validation_data=(TOKENS, LABELS)
+        ).history
+        seen.append(network.get_weights())
+        np.testing.assert_allclose(history["val_loss"], LOSS(LABELS, network(TOKENS)), rtol=1e-5)
+        assert np.ptp(history["loss"]) > 1e-3  # Training does meet draws.
+    model.train_on_batch(TOKENS[:8], LABELS[:8])
+    seen += [network.get_weights(), keras.models.load_model(tmp_path / "step.keras").get_weights()]
+    for weights in seen:
+        for found, mean in zip(weights, means, strict=False):
+            np.testing.assert_allclose(found, mean, atol=1e-5)
+    if not wrapped:
+        model.compile(keras.optimizers.SGD(0.0), LOSS)
+        assert np.ptp(fit(model).history.history["loss"]) == 0
+
+
+def test_a_run_that_was_stored_in_training_keeps_its_prior_and_temperature():
+    stored = Path(__file__).parents[1] / "formats/0.2/ivon-in-training.keras"
+    config = keras.models.load_model(stored).optimizer.get_config()
+    assert (config["prior_scale"], config["temperature"]) == (1, 1)
+    assert "learning_rate" not in IVON.from_config(IVON(num_examples=3).get_config()).get_config()
