@@ -1,5 +1,9 @@
 """The Laplace approximation (MacKay 1992; Ritter et al. 2018; Daxberger et al. 2021)."""
 
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,12 +12,14 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._draws.sampling import doubled
-from bayesian_layers._inputs.batch import slice_rows, unpack
+from bayesian_layers._inputs.batch import Batch, slice_rows, unpack
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.inference._curvature import curvature
-from bayesian_layers.inference._linear_calls import linear_layers
+from bayesian_layers.inference._linear_calls import last_linear_layer, linear_layers
 from bayesian_layers.inference._linearized import LinearizedNetwork
 from bayesian_layers.inference._posterior import learned_noise, posterior_from, training_data, with_own_noise
+from bayesian_layers.inference._refit_noise import refit_noise_to
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import reader_of
@@ -21,6 +27,11 @@ from bayesian_layers.model.held_out import held_out, labelled
 from bayesian_layers.model.outputs import checked_output, output_mask
 
 _SMALLEST_GAIN = 1e-3  # Of validation NLL, for which a narrower posterior is taken.
+# What the draws may add to the training rows' NLL: so much, plus this share of it. A density's NLL has no
+# natural zero, so it gets the share of one nat.
+_LEAST_COST, _COST_SHARE = 1e-3, 0.02
+_CHECKED_ROWS, _CHECKED_BATCH = 1024, 128
+_STEP, _MOST_STEPS = 3.0, 50
 
 
 def laplace(
@@ -38,13 +49,13 @@ def laplace(
 
     ```python
     plain = bl.BayesianModel(network, "categorical")  # A trained Keras network that returns logits.
-    posterior = bl.inference.laplace(plain, x, y, validation_data=(x_val, y_val))
+    posterior = bl.inference.laplace(plain, x, y)
     ```
 
     The posterior is θ ~ N(θ*, (Gauss-Newton matrix + δ I)⁻¹) around the trained weights θ*. The result's
     `network.diagnostics` holds `prior_precision` and `effective_parameters`. A Gaussian likelihood's noise,
-    unless it was given, is chosen by the marginal likelihood, which allows for the degrees of freedom that
-    the fit has used.
+    unless it was given, comes from the validation rows. Without any, it is the larger of the model's own and
+    the one with the highest marginal likelihood.
 
     Args:
         model: a trained, plain `BayesianModel`. It is not changed.
@@ -52,10 +63,9 @@ def laplace(
         y: the targets, unless `x` is a data set.
         layers: `"last"` or `"all"` of the trainable Dense and convolution layers. Other weights stay fixed.
         structure: the form of each layer's covariance: `"kronecker"` or `"diagonal"`.
-        prior_precision: δ. By default, the one with the highest marginal likelihood.
-        validation_data: `(x, y)` or a data set. δ is then raised for as long as their NLL falls. Use it for a
-            classifier that fits its training rows almost perfectly: its curvature vanishes, and the marginal
-            likelihood leaves it far too unsure.
+        prior_precision: δ. By default, the one with the highest marginal likelihood, raised until the
+            posterior predicts the training rows about as well as the network does.
+        validation_data: `(x, y)` or a data set. δ is then raised for as long as their NLL falls.
         batch_size: the rows in the network at once.
     """
     if layers not in ("last", "all") or structure not in ("kronecker", "diagonal"):
@@ -66,11 +76,12 @@ def laplace(
     require_positive(prior_precision=prior_precision)
     require_count(batch_size=batch_size)
     data = training_data(model, x, y)
-    chosen = linear_layers(model.network, doubled(slice_rows(data.first[0], slice(1))))[
-        -1 if layers == "last" else 0 :
-    ]
+    example = doubled(slice_rows(data.first[0], slice(1)))
+    chosen = linear_layers(model.network, example)
     if not chosen:
         raise ValueError("Expected a network with a trainable Dense or convolution layer. Received none.")
+    if layers == "last":
+        chosen = [last_linear_layer(model.network, chosen, example)]
     batches, likelihood, noise = data.dataset(batch_size), model.likelihood, learned_noise(model)
     targets, kronecker = 0.0, structure == "kronecker"
     with as_value_errors():
@@ -85,9 +96,14 @@ def laplace(
     precision, inflation = _maximise_evidence(eigenvalues, square_norm, targets, prior_precision)
 
     places = [id(weight) for weight in with_own_noise(model)[0].weights]
+    samples = {}
+    if noise is not None:
+        raw = np.log(residual * inflation**0.5) / Gaussian.SPEED
+        # The model's own may come from held-out rows, whose errors the training rows cannot show.
+        samples[id(noise)] = (raw if model.likelihood.is_unfitted() else np.maximum(raw, noise.numpy()))[None]
     posterior = posterior_from(
         model,
-        {} if noise is None else {id(noise): np.log(residual * inflation**0.5)[None] / Gaussian.SPEED},
+        samples,
         LinearizedNetwork,
         blocks=[[places.index(id(weight)) for weight in pair] for pair in weights],
         kronecker=kronecker,
@@ -102,17 +118,56 @@ def laplace(
         effective = np.sum(eigenvalues / (eigenvalues + inflation * delta))
         network.record({"prior_precision": delta, "effective_parameters": float(effective)})
 
-    def validation_nll(delta: float) -> float:
+    def nll(rows: Data, delta: float) -> float:
         use(delta)
-        return held_out(posterior, validation).nll()
+        if noise is not None:
+            refit_noise_to(posterior, rows)
+        return held_out(posterior, rows).nll()
 
+    use(precision)
     if validation_data is not None:
         validation = labelled(posterior, *unpack(validation_data)[:3]).rereadable(np.inf)
-        lowest = validation_nll(precision)
-        while (nll := validation_nll(3 * precision)) < lowest - _SMALLEST_GAIN:
-            precision, lowest = 3 * precision, nll
-    use(precision)
+        nll(validation, _best_precision(functools.partial(nll, validation), precision))
+    elif prior_precision is None and not isinstance(likelihood, Gaussian):
+        on_training_rows = functools.partial(nll, _SomeBatches(data))
+        plain = on_training_rows(math.inf)
+        ceiling = plain + _LEAST_COST + _COST_SHARE * (plain if likelihood.is_classification else 1.0)
+        use(_harmless_precision(on_training_rows, precision, ceiling))
     return posterior
+
+
+def _harmless_precision(nll: Callable[[float], float], precision: float, ceiling: float) -> float:
+    """The first precision, from this one up, whose NLL is within `ceiling`.
+
+    The approximation takes the log-likelihood for a parabola, as only a Gaussian's is. That of a row which a
+    classifier fits well is flat nearby and steep further off, so the draws can contradict the very rows that
+    they were fitted to.
+    """
+    for _ in range(_MOST_STEPS):
+        if nll(precision) <= ceiling:
+            break
+        precision *= _STEP
+    return precision
+
+
+def _best_precision(nll: Callable[[float], float], precision: float) -> float:
+    """Raises the precision until held-out rows are no worse off than with no spread, and gain no more."""
+    nll = functools.cache(nll)
+    precision = _harmless_precision(nll, precision, nll(math.inf) + _SMALLEST_GAIN)
+    while nll(_STEP * precision) < nll(precision) - _SMALLEST_GAIN:
+        precision *= _STEP
+    return precision
+
+
+class _SomeBatches(Data):
+    """About `_CHECKED_ROWS` rows from all over the data, kept in memory."""
+
+    def __init__(self, data: Data) -> None:
+        spacing = math.ceil(data.count() / _CHECKED_ROWS)
+        self._kept = list(itertools.islice(data.batches(_CHECKED_BATCH), 0, None, spacing))
+
+    def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
+        return iter(self._kept)
 
 
 def _residual_scale(model: BayesianModel, batches: tf.data.Dataset) -> tuple[np.ndarray, float]:

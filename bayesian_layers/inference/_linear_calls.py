@@ -40,12 +40,48 @@ def linear_layers(network: keras.Layer, x: Any) -> list[keras.Layer]:
     return list(dict.fromkeys(call.layer for call in calls))
 
 
-def run_and_find(network: keras.Layer, layers: Sequence[keras.Layer], x: Any) -> tuple[Any, list[LinearCall]]:
-    """Inside a `tf.function`: what the network returns, and the calls of `layers` in their order."""
+def last_linear_layer(network: keras.Layer, layers: Sequence[keras.Layer], x: Any) -> keras.Layer:
+    """The one of `layers` that runs last. It raises if another trainable kernel is used after that."""
+    known = {id(layer.kernel) for layer in layers}
+    others = [w for w in network.trainable_weights if id(w) not in known and _is_kernel(w)]
+    found: list[Any] = []
+
+    def trace() -> None:
+        values = [tf.identity(weight.value) for weight in others]
+        last = run_and_find(network, layers, x, list(zip(others, values, strict=True)))[1][-1]
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        later = set(operations[operations.index(last.product.op) :])
+        found[:] = (
+            last.layer,
+            [w.path for w, v in zip(others, values, strict=True) if later & {*v.consumers()}],
+        )
+
+    tf.function(trace, autograph=False).get_concrete_function()
+    layer, unrecognised = found
+    if unrecognised:
+        raise ValueError(
+            f"Expected the last trainable layer to be a stock Dense or convolution layer. Received a network "
+            f"that uses {unrecognised} after '{layer.name}', in a way whose curvature cannot be found. End "
+            "it in a Dense layer; or pass layers='all', which leaves such weights fixed."
+        )
+    return layer
+
+
+def _is_kernel(weight: keras.Variable) -> bool:
+    is_elementwise = weight.name in ("bias", "gamma", "beta", "alpha")
+    return "kernel" in weight.name or (len(weight.shape) > 1 and not is_elementwise)
+
+
+def run_and_find(
+    network: keras.Layer, layers: Sequence[keras.Layer], x: Any, values: Sequence[Any] = ()
+) -> tuple[Any, list[LinearCall]]:
+    """Inside a `tf.function`: what the network returns, and the calls of `layers` in their order.
+
+    Args:
+        values: pairs of a further weight and the tensor that stands for it.
+    """
     kernels = [tf.identity(layer.kernel.value) for layer in layers]
-    with keras.StatelessScope(
-        [(layer.kernel, kernel) for layer, kernel in zip(layers, kernels, strict=True)]
-    ):
+    with keras.StatelessScope([*zip((layer.kernel for layer in layers), kernels, strict=True), *values]):
         returned = network(x, training=False)
     owners = {op: layer for layer, kernel in zip(layers, kernels, strict=True) for op in _products(kernel)}
     operations = tf.compat.v1.get_default_graph().get_operations()

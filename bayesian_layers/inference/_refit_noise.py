@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.likelihoods import Gaussian
@@ -27,9 +28,13 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
     Returns:
         The factor for each output.
     """
+    require_one_output(model, "`refit_noise`")
+    return refit_noise_to(model, labelled(model, x, y))
+
+
+def refit_noise_to(model: BayesianModel, data: Data) -> np.ndarray:
     from scipy import optimize, special, stats
 
-    require_one_output(model, "`refit_noise`")
     noise, stored = learned_noise(model), model.network
     if isinstance(stored, WeightSamples) and isinstance(stored.network, WithOwnNoise):
         places = [id(weight) for weight in stored.network.weights]
@@ -41,7 +46,7 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
         )
     if model.stages:
         raise ValueError("The attached stages were fitted to the present noise. Call `detach()` first.")
-    predictive, targets, weight = held_out(model, labelled(model, x, y))
+    predictive, targets, weight = held_out(model, data)
     loc, scales = np.moveaxis(np.asarray(predictive.parameters.draws, np.float64), -1, 0)
     errors, weight = targets.numpy()[:, None] - loc, weight.numpy()[:, None]
     largest = weight.max(-1, keepdims=True)
