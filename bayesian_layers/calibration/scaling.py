@@ -50,6 +50,7 @@ class Temperature(Stage):
 
     temperature: float
     average: bool = False
+    fitted_by = "`bl.calibration.fit_temperature`"
 
     def __post_init__(self) -> None:
         require_positive(temperature=self.temperature)
@@ -116,6 +117,7 @@ class VarianceScale(Stage):
     """
 
     factor: float
+    fitted_by = "`bl.calibration.fit_variance_scale`"
 
     def __post_init__(self) -> None:
         require_positive(factor=self.factor)

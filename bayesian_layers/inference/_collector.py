@@ -110,7 +110,7 @@ class SampleCollector(Collector):
         Args:
             x: training inputs, from which each sample's batch-normalisation statistics are computed anew.
                 Without them, a sample has the moving averages of the step at which it was taken.
-            likelihood: needed if what was trained was not a `BayesianModel`.
+            likelihood: for a trained model that is not a `BayesianModel`; by default, that of its loss.
         """
         model, samples = self._source(likelihood), self._samples(np.stack(self._kept))
         return posterior_from(model, samples if x is None else with_own_statistics(model, samples, x))

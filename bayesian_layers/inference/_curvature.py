@@ -12,12 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.weights import row_weight, spread
 from bayesian_layers.inference._fisher import fisher_roots
 from bayesian_layers.inference._linear_calls import CONVOLUTIONS, LinearCall, run_and_find
 from bayesian_layers.likelihoods import Likelihood
-from bayesian_layers.model.outputs import checked_output, output_mask
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import network_values, reader_of
+from bayesian_layers.model.outputs import output_mask
 
 
 class Block(NamedTuple):
@@ -31,11 +32,10 @@ class Block(NamedTuple):
 
 
 def curvature(
-    network: keras.Layer,
+    model: BayesianModel,
     likelihood: Likelihood,
     layers: Sequence[keras.Layer],
     batches: tf.data.Dataset,
-    reader: Reader,
     *,
     kronecker: bool,
 ) -> list[Block]:
@@ -46,10 +46,10 @@ def curvature(
 
     @tf.function(reduce_retracing=True, autograph=False)
     def sums(element: Any, number: tf.Tensor) -> list[list[tf.Tensor]]:
-        batch = reader.batch(element)
-        returned, calls = run_and_find(network, layers, batch.x)
+        batch = reader_of(model).batch(element)
+        returned, calls = run_and_find(model.network, layers, batch.x)
         outputs, by_position = (
-            checked_output(returned, likelihood),
+            network_values(model, returned),
             batch.masked_weight(output_mask(returned)),
         )
         weight = row_weight(by_position)

@@ -13,8 +13,8 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers.inference._posterior import Samples, learned_noise
 from bayesian_layers.inference._prior import WeightPrior, fan_in, natural_scale
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import reader_of
-from bayesian_layers.model.outputs import checked_output, output_mask
+from bayesian_layers.model.access import network_values, reader_of
+from bayesian_layers.model.outputs import output_mask
 
 _DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 
@@ -79,7 +79,7 @@ class Density:
         likelihood = self.model.likelihood
         with self._at(position):
             returned = self.model.network(x, training=False)
-            return likelihood.parameters(checked_output(returned, likelihood)[:, None]), output_mask(returned)
+            return likelihood.parameters(network_values(self.model, returned)[:, None]), output_mask(returned)
 
     def _log_prior(self, position: tf.Tensor) -> tf.Tensor:
         with self._at(position):

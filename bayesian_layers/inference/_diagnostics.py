@@ -7,6 +7,7 @@ from tensorflow_probability import mcmc
 
 HIGHEST_R_HAT = 1.1
 FEWEST_EFFECTIVE_SAMPLES = 50
+MOST_DIVERGENT = 0.01  # Of the trajectories. The corners of ReLUs upset a few at any step size.
 
 
 def convergence(predictions: np.ndarray) -> dict[str, float]:
@@ -31,7 +32,15 @@ def convergence(predictions: np.ndarray) -> dict[str, float]:
     }
 
 
-def faults(diagnostics: Mapping[str, float]) -> list[str]:
+def normal_scores(predictions: np.ndarray) -> np.ndarray:
+    """Each quantity's ranks, as Normal quantiles (Vehtari et al. 2021). A probability has heavy tails."""
+    from scipy import special, stats
+
+    flat = predictions.reshape(predictions.shape[0] * predictions.shape[1], -1)
+    return special.ndtri((stats.rankdata(flat, axis=0) - 0.5) / len(flat)).reshape(predictions.shape)
+
+
+def faults(diagnostics: Mapping[str, float], trajectories: int) -> list[str]:
     """What is wrong with a run, in words."""
     r_hat, size, divergences = (diagnostics[name] for name in ("r_hat", "effective_samples", "divergences"))
     checks = {
@@ -39,6 +48,6 @@ def faults(diagnostics: Mapping[str, float]) -> list[str]:
         f"the effective sample size is {size:.0f}, below {FEWEST_EFFECTIVE_SAMPLES}": (
             size < FEWEST_EFFECTIVE_SAMPLES
         ),
-        f"{divergences} trajectories diverged": divergences > 0,
+        f"{divergences} trajectories diverged": divergences > MOST_DIVERGENT * trajectories,
     }
     return [message for message, failed in checks.items() if failed]

@@ -99,6 +99,7 @@ class IVON(DrawingOptimizer):
         self.num_examples, self.temperature, self.prior_scale = int(num_examples), temperature, prior_scale
         self.initial_curvature, self.beta_1, self.beta_2 = initial_curvature, beta_1, beta_2
         self.prior_gain, self.clip_radius, self.seed = prior_gain, clip_radius, seed
+        self.has_own_prior = self._prior.is_in_users_units
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -186,7 +187,7 @@ class IVON(DrawingOptimizer):
 
         Args:
             model: what this optimizer has trained. It is not changed.
-            likelihood: needed if `model` is not a `BayesianModel`.
+            likelihood: for a `model` that is not a `BayesianModel`; by default, that of its compiled loss.
         """
         source = as_bayesian(model, likelihood)
         require_plain(source.network)

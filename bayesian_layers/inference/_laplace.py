@@ -22,9 +22,9 @@ from bayesian_layers.inference._posterior import learned_noise, posterior_from, 
 from bayesian_layers.inference._refit_noise import refit_noise_to
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import reader_of
+from bayesian_layers.model.access import network_values, reader_of
 from bayesian_layers.model.held_out import held_out, labelled
-from bayesian_layers.model.outputs import checked_output, output_mask
+from bayesian_layers.model.outputs import output_mask
 
 _SMALLEST_GAIN = 1e-3  # Of validation NLL, for which a narrower posterior is taken.
 # What the draws may add to the training rows' NLL: so much, plus this share of it. A density's NLL has no
@@ -48,7 +48,7 @@ def laplace(
     """Adds uncertainty to a trained network without training it again, by the Laplace approximation.
 
     ```python
-    plain = bl.BayesianModel(network, "categorical")  # A trained Keras network that returns logits.
+    plain = bl.BayesianModel(network, "categorical")  # A trained Keras network.
     posterior = bl.inference.laplace(plain, x, y)
     ```
 
@@ -76,6 +76,7 @@ def laplace(
     require_positive(prior_precision=prior_precision)
     require_count(batch_size=batch_size)
     data = training_data(model, x, y)
+    model._units.require_unblurred(data)
     example = doubled(slice_rows(data.first[0], slice(1)))
     chosen = linear_layers(model.network, example)
     if not chosen:
@@ -88,7 +89,7 @@ def laplace(
         if noise is not None:
             residual, targets = _residual_scale(model, batches)
             likelihood = Gaussian(1.0, target_scale=1 / residual)
-        blocks = curvature(model.network, likelihood, chosen, batches, reader_of(model), kronecker=kronecker)
+        blocks = curvature(model, likelihood, chosen, batches, kronecker=kronecker)
 
     weights = [[layer.kernel, layer.bias] if layer.use_bias else [layer.kernel] for layer in chosen]
     square_norm = sum(np.sum(np.float64(w.numpy()) ** 2) for pair in weights for w in pair)
@@ -178,7 +179,7 @@ def _residual_scale(model: BayesianModel, batches: tf.data.Dataset) -> tuple[np.
     def sums(element: Any) -> tf.Tensor:
         batch = reader_of(model).batch(element)
         returned = model.network(batch.x, training=False)
-        outputs = checked_output(returned, likelihood)
+        outputs = network_values(model, returned)
         y = likelihood.targets(batch.y, outputs.shape)
         errors = (y - likelihood.target_mean) / likelihood.target_scale - outputs
         counts = tf.ones_like(errors) * spread(batch.masked_weight(output_mask(returned)), len(errors.shape))

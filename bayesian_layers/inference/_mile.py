@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import join
 from bayesian_layers.inference._density import Density
-from bayesian_layers.inference._posterior import members_of, posterior_from, training_data
+from bayesian_layers.inference._posterior import in_units_of, members_of, posterior_from, training_data
 from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.inference._svgd import move_particles
 from bayesian_layers.model import BayesianModel
@@ -71,18 +71,21 @@ def mile(
     require_count(batch_size=batch_size)
     require_positive(energy_variance=energy_variance)
     model, networks = members_of(model)
-    data = training_data(model, x, y)
-    density = Density(model, data.count(), WeightPrior(prior_scale, prior_gain), temperature)
-    if len(networks) > 1:
-        starts = density.positions_of(networks)
-    else:
-        starts = move_particles(density, data, density.starts(chains, 0.5, seed), start_steps)
-    if starts.shape[1] < 2:
-        raise ValueError("Expected a network with two or more trainable weights. Received one with 1.")
-    rows = join(list(data.elements(batch_size)))
-    sampler = Microcanonical(lambda positions: density.total(positions, rows, batch_size), energy_variance)
-    positions, diagnostics = sampler.sample(starts, warmup, draws, thin, seed)
-    return posterior_from(model, density.samples(tf.concat(positions, 0)), diagnostics=diagnostics)
+    data, prior = training_data(model, x, y), WeightPrior(prior_scale, prior_gain)
+    with in_units_of(model, data, prior):
+        density = Density(model, data.count(), prior, temperature)
+        if len(networks) > 1:
+            starts = density.positions_of(networks)
+        else:
+            starts = move_particles(density, data, density.starts(chains, 0.5, seed), start_steps)
+        if starts.shape[1] < 2:
+            raise ValueError("Expected a network with two or more trainable weights. Received one with 1.")
+        rows = join(list(data.elements(batch_size)))
+        sampler = Microcanonical(
+            lambda positions: density.total(positions, rows, batch_size), energy_variance
+        )
+        positions, diagnostics = sampler.sample(starts, warmup, draws, thin, seed)
+        return posterior_from(model, density.samples(tf.concat(positions, 0)), diagnostics=diagnostics)
 
 
 class Chains(NamedTuple):

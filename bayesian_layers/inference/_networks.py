@@ -10,8 +10,8 @@ import tensorflow_probability as tfp
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer
-from bayesian_layers.likelihoods import Gaussian
-from bayesian_layers.model.outputs import checked_output
+from bayesian_layers.likelihoods import Gaussian, Likelihood
+from bayesian_layers.model.outputs import checked_output, output_mask
 
 
 class Around(Layer):
@@ -50,6 +50,21 @@ class WithOwnNoise(Around):
         outputs = checked_output(self.network(inputs, training=training), self.gaussian)
         loc, scale = self.gaussian.split(outputs)
         return tf.concat([loc, tfp.math.softplus_inverse(scale)], -1)
+
+
+@register
+class WithLogOutputs(Around):
+    """A network that returns probabilities or rates, as one that returns their logits or logarithms."""
+
+    def __init__(self, network: keras.Layer, likelihood: Likelihood, returns: str, **kwargs: Any) -> None:
+        super().__init__(network, **kwargs)
+        self.set_options(likelihood=likelihood, returns=returns)
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        returned = self.network(inputs, training=training)
+        outputs = tf.identity(checked_output(returned, self.likelihood, self.returns))
+        outputs._keras_mask = output_mask(returned)
+        return outputs
 
 
 class WithDiagnostics(Around):

@@ -1,5 +1,7 @@
 """What the algorithms share: checking the model that they are given, and building the one they return."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,13 +10,15 @@ import numpy as np
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._compat.replicas import scope_of
 from bayesian_layers._inputs.sources import Data
-from bayesian_layers.inference._networks import WeightSamples, WithOwnNoise
+from bayesian_layers.inference._networks import WeightSamples, WithLogOutputs, WithOwnNoise
+from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.layers import DeepEnsemble, MCDropout
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import reader_of, require_one_output
+from bayesian_layers.model.access import model_like, reader_of, require_one_output
+from bayesian_layers.model.outputs import SINGLE
 
 Samples = dict[int, np.ndarray]  # From a variable's `id` to its values, `[samples, ...]`.
 
@@ -31,10 +35,10 @@ def require_plain(network: keras.Layer) -> None:
 
 
 def as_bayesian(trained: keras.Model, likelihood: Any) -> BayesianModel:
-    """The model that was trained, or a bare network with `likelihood`."""
-    if isinstance(trained, BayesianModel) != (likelihood is None):
-        raise ValueError("Expected a `likelihood` for a bare network, and none for a BayesianModel.")
-    if likelihood is None:
+    """The model that was trained; or a bare network with `likelihood`, by default its compiled loss's."""
+    if isinstance(trained, BayesianModel):
+        if likelihood is not None:
+            raise ValueError("Expected no `likelihood` for a BayesianModel, which has its own.")
         return trained
     model = BayesianModel(trained, likelihood)
     if getattr(model.likelihood, "given_scale", 1) is None:
@@ -57,6 +61,22 @@ def training_data(model: BayesianModel, x: Any, y: Any, *, labelled: bool = True
     if data.may_be_endless():
         raise ValueError("Expected arrays or a finite `tf.data.Dataset`, which can be read more than once.")
     return data
+
+
+@contextlib.contextmanager
+def in_units_of(model: BayesianModel, data: Data, prior: WeightPrior) -> Iterator[None]:
+    """Within this, a new model has the scaling that a first `fit` would give it. A posterior copies that."""
+    units = model._units
+    if not units.are_open:
+        units.require_unblurred(data)
+        yield
+        return
+    try:
+        units.learn(data, may_scale=not prior.is_in_users_units)
+        yield
+    finally:
+        units.set_arrays([])
+        units.are_open = True
 
 
 def members_of(model: BayesianModel) -> tuple[BayesianModel, list[keras.Layer]]:
@@ -89,21 +109,15 @@ def with_own_noise(model: BayesianModel) -> tuple[keras.Layer, Likelihood]:
     require_one_output(model, "a sampler or an ensemble of hyperparameters")
     source = model.likelihood
     if learned_noise(model) is not None:
-        units = {"target_mean": source.target_mean, "target_scale": source.target_scale}
-        units["ignore_nan"] = source.ignore_nan
-        return WithOwnNoise(model.network, source), Heteroscedastic(**units)
+        likelihood = Heteroscedastic(**source.get_scaling(), ignore_nan=source.ignore_nan)
+        return WithOwnNoise(model.network, source), likelihood
     likelihood = type(source).from_config(source.get_config())
     if source.weights:
         likelihood.build_from_config(source.get_build_config())
         likelihood.set_weights(source.get_weights())
+    if returns := model._outputs.returns.get(SINGLE):
+        return WithLogOutputs(model.network, type(source)(), returns), likelihood
     return model.network, likelihood
-
-
-def model_like(model: BayesianModel, network: Any, likelihood: Likelihood) -> BayesianModel:
-    """A model of `network` with the options of `model`, and all that `model` knows about its inputs."""
-    result = BayesianModel(network, likelihood, samples=model.samples, seed=model.seed)
-    reader_of(result).signature.set_state(reader_of(model).signature.get_state())
-    return result
 
 
 def posterior_from(

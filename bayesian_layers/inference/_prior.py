@@ -59,6 +59,11 @@ class WeightPrior:
                 f"Expected `prior_scale` or `prior_gain`. Received both: {self.scale}, {self.gain}"
             )
 
+    @property
+    def is_in_users_units(self) -> bool:
+        """A scale is, so the targets must stay as they are. A gain is meant for standardised targets."""
+        return self.scale is not None
+
     def precision(self, variable: keras.Variable, inputs: int | None, *, for_logits: bool) -> float:
         """1 / scale². The logarithm of a Gaussian likelihood's noise is N(0, 5²) under any prior."""
         if self.scale is not None and not is_noise(variable):

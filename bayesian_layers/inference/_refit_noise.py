@@ -11,6 +11,7 @@ from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import require_one_output
 from bayesian_layers.model.held_out import held_out, labelled
+from bayesian_layers.model.noise import best_noise_factors
 
 
 def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
@@ -33,8 +34,6 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
 
 
 def refit_noise_to(model: BayesianModel, data: Data) -> np.ndarray:
-    from scipy import optimize, special, stats
-
     noise, stored = learned_noise(model), model.network
     if isinstance(stored, WeightSamples) and isinstance(stored.network, WithOwnNoise):
         places = [id(weight) for weight in stored.network.weights]
@@ -46,18 +45,13 @@ def refit_noise_to(model: BayesianModel, data: Data) -> np.ndarray:
         )
     if model.stages:
         raise ValueError("The attached stages were fitted to the present noise. Call `detach()` first.")
-    predictive, targets, weight = held_out(model, data)
-    loc, scales = np.moveaxis(np.asarray(predictive.parameters.draws, np.float64), -1, 0)
-    errors, weight = targets.numpy()[:, None] - loc, weight.numpy()[:, None]
-    largest = weight.max(-1, keepdims=True)
-
-    def nll(log_factors: np.ndarray) -> float:
-        terms = stats.norm.logpdf(errors, scale=scales * np.exp(log_factors)) * weight / largest
-        return -np.average(special.logsumexp(terms.sum(-1), 1), weights=largest.ravel())
-
-    # The search starts where the noise alone would explain the errors, and the draws can only lower it.
-    squares = np.average((errors / scales) ** 2, (0, 1), np.broadcast_to(weight, errors.shape))
-    start = np.log(squares.clip(1e-12)) / 2
-    log_factors = optimize.minimize(nll, start, bounds=np.stack([start - 7, start + 1], 1)).x
-    noise.assign(noise.numpy() + log_factors / Gaussian.SPEED)
-    return np.exp(log_factors)
+    before = noise.numpy()
+    # A noise that was never learned is refused in prediction, so the search starts from any other.
+    start = 1.0 if before.any() else 2.0
+    try:
+        noise.assign(before + np.log(start) / Gaussian.SPEED)
+        factors = start * best_noise_factors(held_out(model, data))
+    finally:
+        noise.assign(before)
+    noise.assign(before + np.log(factors) / Gaussian.SPEED)
+    return factors

@@ -66,6 +66,7 @@ class SGLD(keras.optimizers.Optimizer):
             raise ValueError(f"Expected a `temperature` of zero or more. Received: {temperature!r}")
         self.num_examples, self.temperature, self.prior_scale = num_examples, temperature, prior_scale
         self.prior_gain, self.precondition, self.seed = prior_gain, precondition, seed
+        self.has_own_prior = self._prior.is_in_users_units
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:

@@ -10,7 +10,7 @@ from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.inference._density import Density
-from bayesian_layers.inference._posterior import posterior_from, training_data
+from bayesian_layers.inference._posterior import in_units_of, posterior_from, training_data
 from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel
 
@@ -51,12 +51,12 @@ def svgd(
     """
     require_count(particles=particles, steps=steps, batch_size=batch_size)
     require_positive(learning_rate=learning_rate, jitter=jitter)
-    data = training_data(model, x, y)
-    density = Density(model, data.count(), WeightPrior(prior_scale, prior_gain))
-    starts = density.starts(particles, jitter, seed)
-    return posterior_from(
-        model, density.samples(move_particles(density, data, starts, steps, learning_rate, batch_size))
-    )
+    data, prior = training_data(model, x, y), WeightPrior(prior_scale, prior_gain)
+    with in_units_of(model, data, prior):
+        density = Density(model, data.count(), prior)
+        starts = density.starts(particles, jitter, seed)
+        ends = move_particles(density, data, starts, steps, learning_rate, batch_size)
+        return posterior_from(model, density.samples(ends))
 
 
 def move_particles(

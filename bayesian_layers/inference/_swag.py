@@ -63,7 +63,7 @@ class SWAG(Collector):
         Args:
             x: training inputs, from which each draw gets its batch-normalisation statistics. A network with
                 batch normalisation needs them.
-            likelihood: needed if what was trained was not a `BayesianModel`.
+            likelihood: for a trained model that is not a `BayesianModel`; by default, that of its loss.
             samples: the number of draws to store; by default the trained model's `samples`.
             scale: multiplies the covariance.
             seed: fixes the draws.
@@ -80,5 +80,6 @@ class SWAG(Collector):
         diagonal = normal((count, len(mean)), np.float32) * np.sqrt(np.maximum(squares, 0) / self._visits)
         low_rank = normal((count, len(recent)), np.float32) @ (np.stack(recent) - mean)
         draws = self._samples(mean + scale**0.5 * (diagonal + low_rank / (len(recent) - 1) ** 0.5))
-        learned = {id(weight): draws[id(weight)] for weight in self.model.trainable_weights}
+        # The noise stays the model's own, which validation rows may have set.
+        learned = {id(weight): draws[id(weight)] for weight in model.network.trainable_weights}
         return posterior_from(model, with_own_statistics(model, learned, x))

@@ -113,3 +113,15 @@ def test_swag_draws_have_the_documented_moments(linear):
     white = np.linalg.solve(root, (linear.weight_draws(swag.posterior(samples=4000)) - visited.mean(0)).T)
     np.testing.assert_allclose(white.mean(1), 0, atol=0.06)
     np.testing.assert_allclose(np.cov(white), np.eye(3), atol=0.08)
+
+
+def test_hmc_runs_on_until_it_converges_or_refuses(linear):
+    """A single leapfrog step is a slow random walk, and with tiny steps it gets nowhere."""
+    options = {"chains": 2, "draws": 20, "leapfrog_steps": 1, "prior_scale": linear.prior_scale}
+    posterior = inference.hmc(linear.model(), linear.x, linear.y, **options)
+    found = posterior.network.diagnostics
+    assert found["r_hat"] <= 1.1 and found["effective_samples"] >= 50
+    assert len(linear.weight_draws(posterior)) == 40
+    linear.assert_recovered(posterior, 0.6)
+    with pytest.raises(ValueError, match="Expected the chains to converge, but R-hat"):
+        inference.hmc(linear.model(), linear.x, linear.y, **options, target_acceptance=0.99999, jitter=5.0)

@@ -11,7 +11,6 @@ from bayesian_layers import inference
 from bayesian_layers.inference._curvature import curvature
 from bayesian_layers.inference._fisher import fisher_roots
 from bayesian_layers.inference._linear_calls import linear_layers
-from bayesian_layers.model.access import reader_of
 
 X = np.random.default_rng(0).normal(size=(6, 5, 2)).astype("float32")
 
@@ -57,9 +56,7 @@ def blocks_of(network, name, parts, kronecker):
     model = bl.BayesianModel(network, name)
     model.build(X.shape)
     batches = tf.data.Dataset.from_tensor_slices(parts).batch(3)
-    return curvature(
-        network, model.likelihood, linear_layers(network, X), batches, reader_of(model), kronecker=kronecker
-    )
+    return curvature(model, model.likelihood, linear_layers(network, X), batches, kronecker=kronecker)
 
 
 @pytest.mark.parametrize("name", ["categorical", "bernoulli", "heteroscedastic"])

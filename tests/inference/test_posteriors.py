@@ -147,8 +147,7 @@ def test_a_bare_network_under_xla_keeps_a_bounded_even_sample_and_resumes(tmp_pa
     network.fit(X, LABELS, batch_size=2, epochs=2, callbacks=[second, watch], verbose=0)
     kept = second.posterior(likelihood="categorical").predictive(np.zeros((1, 2))).parameters.draws[0]
     np.testing.assert_array_equal(kept, biases[4::8])
-    with pytest.raises(ValueError, match="`likelihood` for a bare network"):
-        second.posterior()
+    assert isinstance(second.posterior().likelihood, bl.likelihoods.Categorical)  # From the compiled loss.
     with pytest.raises(ValueError, match="learns no noise"):
         second.posterior(likelihood="gaussian")
     network.save(tmp_path / "chain.keras")
