@@ -123,5 +123,5 @@ def test_hmc_runs_on_until_it_converges_or_refuses(linear):
     assert found["r_hat"] <= 1.1 and found["effective_samples"] >= 50
     assert len(linear.weight_draws(posterior)) == 40
     linear.assert_recovered(posterior, 0.6)
-    with pytest.raises(ValueError, match="Expected the chains to converge, but R-hat"):
+    with pytest.raises(ValueError, match="Expected the chains to converge"):
         inference.hmc(linear.model(), linear.x, linear.y, **options, target_acceptance=0.99999, jitter=5.0)

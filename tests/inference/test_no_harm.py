@@ -73,6 +73,7 @@ def test_laplace_takes_no_earlier_layer_for_a_last_one_that_it_does_not_recognis
 @pytest.mark.parametrize("kind", ["mlp", "wide_resnet"])
 def test_ivon_is_no_worse_than_adam(digits, kind):
     x, x_new, y, y_new = digits
+    x_new, y_new = np.r_[x_new, x[700:]], np.r_[y_new, y[700:]]
     x, y, options, steps = x[:700], y[:700], {}, 600
     if kind == "wide_resnet":
         x, x_new, options, steps = (

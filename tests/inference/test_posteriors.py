@@ -163,9 +163,7 @@ def test_refit_noise_finds_the_held_out_residuals():
     inference.refit_noise(posterior, X, np.asarray(before.mean) + np.resize([3.0, -3.0], (24, 1)))
     np.testing.assert_allclose(posterior.predictive(X).aleatoric_variance, 9, rtol=1e-3)
     np.testing.assert_array_equal(posterior.predictive(X).draws, before.draws)
-    inference.refit_noise(
-        model, X, np.asarray(model.predictive(X).mean) + np.resize([500.0, -500.0], (24, 1))
-    )
+    inference.refit_noise(model, X, np.asarray(before.mean) + np.resize([500.0, -500.0], (24, 1)))
     np.testing.assert_allclose(model.likelihood.scale, 500, rtol=1e-3)
     with pytest.raises(ValueError, match="learned its noise"):
         inference.refit_noise(bl.BayesianModel(model.network, bl.likelihoods.Gaussian(1.0)), X, Y)

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import scipy.special
+from sklearn.linear_model import LogisticRegression
 
 import bayesian_layers as bl
 from bayesian_layers import inference
@@ -13,6 +14,7 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 1)).astype("float32")
 LINE = np.float64(X) + 0.2 * RNG.normal(size=X.shape)
 LABELS = (RNG.random(200) < scipy.special.expit(2 * X[:, 0])).astype(int)
+PROBABILITIES = LogisticRegression(C=100).fit(X, LABELS).predict_proba(X)[:, 1]
 
 
 def fit(model, optimizer, y, callbacks=()):
@@ -83,6 +85,6 @@ def test_a_stock_network_that_ends_in_a_softmax(name, is_keras_softmax, tmp_path
     network.compile("adam", "sparse_categorical_crossentropy")
     ALGORITHMS[name](network, LABELS).save(tmp_path / "model.keras")
     predictive = keras.models.load_model(tmp_path / "model.keras").predictive(X)
-    np.testing.assert_allclose(predictive.mean[:, 1], scipy.special.expit(2 * X[:, 0]), atol=0.1)
+    np.testing.assert_allclose(predictive.mean[:, 1], PROBABILITIES, atol=0.05)
     np.testing.assert_allclose(predictive.draws, scipy.special.softmax(predictive.parameters.draws, -1), 1e-4)
     assert np.min(predictive.epistemic_variance) > 0
