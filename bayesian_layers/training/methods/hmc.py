@@ -13,7 +13,7 @@ from bayesian_layers.training.methods._sampling import (
     tell_diagnostics,
 )
 
-_CHAINS = 2
+_CHAINS, _LEAPFROG_STEPS = 2, 32
 
 
 @register(
@@ -25,15 +25,13 @@ _CHAINS = 2
     defaults=choose_prior,
 )
 def hmc(job: Job) -> BayesianModel:
-    """Short chains from a trained network. --epochs is also the number of warm-up trajectories."""
-    warmup = job.options.epochs or 20
+    """Chains from the plain network, which run until they converge. If they do not, it raises."""
     posterior = inference.hmc(
         job.plain(),
         job.batches("train"),
         chains=_CHAINS,
-        warmup=warmup,
         draws=max(math.ceil(job.options.samples / _CHAINS), 4),
-        leapfrog_steps=min(2 * warmup, 32),
+        leapfrog_steps=_LEAPFROG_STEPS,
         jitter=0.2,
         monitor=job.batches("validation").take(1),
         seed=job.seed,

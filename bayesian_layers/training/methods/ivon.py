@@ -15,33 +15,23 @@ from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import Schedule
 from bayesian_layers.training.methods import register
 
-# The peak rate and the optimizer's options. Logits must grow large, and standardised targets need not.
-_SETTINGS: dict[str, tuple[float, dict[str, Any]]] = {
-    "classification": (0.4, {"temperature": 0.5}),
-    "regression": (0.06, {"temperature": 0.1, "prior_gain": 1.0}),
-}
-
 
 def _defaults(planner: Planner) -> None:
-    rate, options = _SETTINGS[planner.dataset.task]
-    if planner.options.architecture == "wrn":
-        options = options | {"beta_2": 1 - 1 / max(planner.plan.steps / 8, 100), "temperature": 0.01}
-    reason = f"These suit IVON for {planner.dataset.task}. Its prior takes the place of weight decay."
-    planner.choose(reason, learning_rate=rate, weight_decay=0.0, l2=0.0)
-    planner.choose_own(reason, **options)
+    reason = "IVON's rate is like SGD's, and its prior takes the place of weight decay."
+    planner.choose(reason, learning_rate=0.2, weight_decay=0.0, l2=0.0)
 
 
 @register("ivon", models=("mlp", "lenet", "wrn"), any_likelihood=True, defaults=_defaults)
 def ivon(job: Job) -> BayesianModel:
     """The plain network under the IVON optimizer."""
     rows = job.dataset.train.rows
-    optimizer = inference.IVON(Schedule(job.plan), num_examples=rows, seed=job.seed, **job.plan.own)
+    optimizer = inference.IVON(Schedule(job.plan), num_examples=rows, seed=job.seed)
     model = job.fit(job.wrap(job.network()), optimizer, validator=_PosteriorValidator(job, optimizer))
     return optimizer.posterior(model)
 
 
 class _PosteriorValidator(Validator):
-    """Scores the posterior. Keras's own validation would score the one network that the model holds."""
+    """Scores the posterior. Keras's own validation would score only its means."""
 
     def __init__(self, job: Job, optimizer: inference.IVON) -> None:
         self._job, self._optimizer = job, optimizer

@@ -6,7 +6,6 @@ from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import register
 
 
-@register("laplace", any_likelihood=True)
+@register("laplace", any_likelihood=True, fits_own_noise=True)
 def laplace(job: Job) -> BayesianModel:
-    validation = job.batches("validation") if job.dataset.task == "classification" else None
-    return inference.laplace(job.plain(), job.batches("train"), validation_data=validation)
+    return inference.laplace(job.plain(), job.batches("train"), validation_data=job.batches("validation"))
