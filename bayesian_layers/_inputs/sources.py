@@ -19,7 +19,7 @@ from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows
 BATCH_SIZE = 256  # For inference, where the answer does not depend on it.
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
 MAX_KEPT_BATCHES, MAX_KEPT_BYTES = 50_000, 2 * 2**30  # Of a generator that has to be read twice.
-SAMPLE_ENTRIES, SAMPLE_BATCHES, GENERATOR_SAMPLE_BATCHES = 2**24, 2048, 64
+_SAMPLED_BATCH_ENTRIES = 2**13
 NO_ROWS = "Expected some rows. Received an empty data set."
 
 Element = tuple[Any, ...]  # (x,), (x, y), (x, y, weight) or (x, y, weight, extras), as Keras passes them.
@@ -85,18 +85,17 @@ class Data:
         """The number of rows. A stream is read once for it."""
         raise NotImplementedError
 
-    def raw_sample(self) -> list[Element]:
+    def raw_sample(self, entries: int) -> list[Element]:
         """Unchecked batches, in the user's own types, from which to learn the data's units.
 
-        They are all the rows; or of more than `SAMPLE_ENTRIES`, a random share of arrays and the start of a
-        stream. Later reading checks the rows afresh, as it must once the units have changed.
+        They are all the rows; or of more than `entries`, a random share of arrays and the start of a stream.
         """
+        raise NotImplementedError
+
+    def check_afresh(self) -> None:
+        """Drops what has been checked, as is needed once the units have changed."""
         for name in ("first", "_tensors", "_checked"):
             vars(self).pop(name, None)
-        return self._raw_sample()
-
-    def _raw_sample(self) -> list[Element]:
-        raise NotImplementedError
 
     def input_specs(self) -> Any:
         """Something with the shapes and types of the inputs, where sizes that vary are None."""
@@ -133,8 +132,8 @@ class Arrays(Data):
     def count(self) -> int:
         return tf.nest.flatten(self._arrays)[0].shape[0]
 
-    def _raw_sample(self) -> list[Element]:
-        rows, most = self.count(), max(SAMPLE_ENTRIES * self.count() // _entries(self._arrays), 2)
+    def raw_sample(self, entries: int) -> list[Element]:
+        rows, most = self.count(), max(entries * self.count() // _entries(self._arrays), 2)
         if rows <= most:
             return [self._arrays]
         chosen = np.random.default_rng(0).choice(rows, most, replace=False)
@@ -205,17 +204,20 @@ class Stream(Data):
         with as_value_errors():
             return count_by_reading(self._checked)
 
-    def _raw_sample(self) -> list[Element]:
-        batches, entries, source = [], 0, iter(self._source)
-        for element in itertools.islice(
-            source, SAMPLE_BATCHES if self.can_reread else GENERATOR_SAMPLE_BATCHES
-        ):
+    def raw_sample(self, entries: int) -> list[Element]:
+        batches, source = [], iter(self._source)
+        # Small batches cost as much to read as large ones. A generator's are kept until they are used.
+        least = _SAMPLED_BATCH_ENTRIES if self.can_reread else 16 * _SAMPLED_BATCH_ENTRIES
+        for element in source:
             batches.append(element if self.can_reread else copy.deepcopy(element))  # It may reuse its arrays.
-            if (entries := entries + _entries(element)) > SAMPLE_ENTRIES:
+            if (entries := entries - max(_entries(element), least)) <= 0:
                 break
         if not self.can_reread:
             self._source = itertools.chain(list(batches), source)
-        return batches
+        shapes = {str(tf.nest.map_structure(lambda part: np.shape(part)[1:], element)) for element in batches}
+        if len(shapes) > 1 or any(part is None for part in tf.nest.flatten(batches)):
+            return batches
+        return [tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)]
 
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         return map(self._check, self._source)

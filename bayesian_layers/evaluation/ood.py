@@ -11,7 +11,7 @@ from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.scaling import Temperature
 from bayesian_layers.likelihoods import Categorical, HeteroscedasticCategorical
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.access import is_random, require_one_output
 from bayesian_layers.model.held_out import input_batches
 from bayesian_layers.predictive import Predictive
 
@@ -84,7 +84,8 @@ class ODIN:
         if not model.likelihood.is_classification:
             raise ValueError("ODIN is for classes. For regression use the variance, or Mahalanobis.")
         self._model, self._stage, self._epsilon = model, Temperature(temperature), epsilon
-        self._samples, self._batch_size = samples, batch_size
+        # Asking a plain network for several draws would turn its dropout on.
+        self._samples, self._batch_size = samples if is_random(model) else None, batch_size
         self._traces: dict[Any, Any] = {}
 
     def _top(self, inputs: Any) -> tf.Tensor:

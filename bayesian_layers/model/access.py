@@ -6,8 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from bayesian_layers._inputs.reader import Reader
+from bayesian_layers._inputs.sources import Data
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.bayesian_model import BayesianModel
+from bayesian_layers.model.drawing import draws_made
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.stamps import Stamp
 from bayesian_layers.predictive import Stage
@@ -29,6 +31,16 @@ def reader_of(model: BayesianModel) -> Reader:
 def require_fitted(model: BayesianModel, stages: Sequence[Stage] = ()) -> None:
     """Raises for a GP posterior, a noise or one of these `stages` that is missing or stale."""
     model._require_fitted(stages)
+
+
+def learn_units(model: BayesianModel, data: Data) -> None:
+    """Does what a first `fit` does about units, for a method that sets a new network's weights by itself."""
+    model._units.learn(data)
+
+
+def is_random(model: BayesianModel) -> bool:
+    """Whether its answers depend on the seed."""
+    return draws_made(model.network, 0, 1, model._request("draws").dropout) is not None
 
 
 def stamp_of(model: BayesianModel, output: str = SINGLE) -> Stamp:

@@ -19,16 +19,36 @@ from bayesian_layers.likelihoods.numeric import Numeric, RealValued
 from bayesian_layers.model import network_probes
 from bayesian_layers.model.outputs import Outputs, output_mask
 
-_PROBED_ENTRIES, _PROBED_BATCHES = 2**18, 16  # Of the inputs on which the network is tried.
+_GLANCE_ENTRIES, _SAMPLE_ENTRIES = 2**16, 2**24
+_GLANCE_ROWS, _PROBED_ROWS, _PROBED_ENTRIES = 8, 256, 2**18  # Of the inputs on which the network is tried.
 _ADAPTING_ROWS, _ADAPTING_ENTRIES = 4096, 2**22
 
 
 class DataSample:
-    """Some of a data set's rows, as the user gave them. Each method says whether it has learned anything."""
+    """Some of a data set's rows, as the user gave them. Each method says whether it has learned anything.
 
-    def __init__(self, data: Data, networks: list[keras.Layer], outputs: Outputs, reader: Reader) -> None:
+    Args:
+        is_needed: whether something is to be learned from it. If not, a glance is enough, unless that shows a
+            column which float32 may blur.
+    """
+
+    def __init__(
+        self, data: Data, networks: list[keras.Layer], outputs: Outputs, reader: Reader, *, is_needed: bool
+    ) -> None:
         self._networks, self._outputs, self._reader = networks, outputs, reader
-        self._raw = [unpack(element)[:3] for element in data.raw_sample()]
+        self._probed_rows = _PROBED_ROWS if is_needed else _GLANCE_ROWS
+        self._raw = _read(data, _SAMPLE_ENTRIES if is_needed else _GLANCE_ENTRIES)
+        if not is_needed and self._has_fine_column():
+            self._raw = _read(data, _SAMPLE_ENTRIES)
+
+    def _has_fine_column(self) -> bool:
+        targets = [
+            np.reshape(y, (-1, np.shape(y)[-1] if np.ndim(y) > 1 else 1))
+            for y in tf.nest.flatten(self._raw[0][1])
+            if y is not None
+        ]
+        tables = [*self._input_columns().values(), *(np.ma.masked_invalid(y.astype(float)) for y in targets)]
+        return any(origin_for(table.mean(0).filled(0), table.std(0).filled(0)).any() for table in tables)
 
     def _batches(self) -> list[Batch]:
         return [self._reader.batch((self._reader.signature.tensors(x), y, w)) for x, y, w in self._raw]
@@ -78,22 +98,20 @@ class DataSample:
     def scale_target(self, name: str, *, is_new: bool) -> bool:
         """Sets a likelihood's scaling, unless the user has fixed it. It refuses what float32 would blur."""
         likelihood, scaling = self._outputs.likelihoods[name], {}
-        if self._raw[0][1] is None:
-            return False
         y, outputs = self._targets_and_outputs(name)
         if not np.isfinite(y).any(0).all():
             return False
         if is_new and isinstance(likelihood, Numeric) and not self._is_prescribed(likelihood):
             scaling = self._scaling_for(name, likelihood, y, outputs)
             likelihood.set_scaling(scaling)
-        elif is_new and isinstance(likelihood, RealValued):
+        elif isinstance(likelihood, RealValued):
             _warn_if_out_of_reach(likelihood, y, outputs)
-        if not (likelihood.has_origin or likelihood.support.discrete):
-            fix = (
-                "Subtract an offset first, or use a built-in likelihood's `scaled_to(y)` with a new network."
-            )
-            require_float32_is_enough(y, "targets", fix)
+        _require_unblurred(likelihood, y)
         return bool(scaling)
+
+    def require_unblurred_target(self, name: str) -> None:
+        if self._raw[0][1] is not None and self._has_fine_column():
+            _require_unblurred(self._outputs.likelihoods[name], self._targets_and_outputs(name)[0])
 
     def _is_prescribed(self, likelihood: Numeric) -> bool:
         """Whether the user has given a scaling. A noise or a prior of theirs is in the target's own units."""
@@ -104,7 +122,7 @@ class DataSample:
     def _targets_and_outputs(self, name: str) -> tuple[np.ndarray, tf.Tensor]:
         """The targets `[entries, targets]`, NaN where masked; and the network's outputs for the first."""
         likelihood, shape = self._outputs.likelihoods[name], self._outputs.target_shape(name)
-        targets, outputs, left, mask = [], [], _PROBED_ENTRIES, None
+        targets, outputs, left, mask = [], [], self._probed_rows, None
         for (_, raw, _), batch in zip(self._raw, self._batches(), strict=True):
             own = batch.for_output(name)
             y = np.reshape(
@@ -113,14 +131,12 @@ class DataSample:
             counts = np.isfinite(y) & (spread(own.masked_weight(), y.ndim).numpy() > 0)
             y = np.where(counts, y.astype(np.float64), np.nan)
             if left > 0:
-                rows = min(max(left // _row_size(own.x), 2), len(y))
+                rows = min(left, max(_PROBED_ENTRIES // _row_size(own.x), 2), len(y))
                 returned = network_probes.returned_for(self._networks[0], slice_rows(own.x, slice(rows)))
                 returned = self._outputs.by_name(returned)[name]
                 values, mask = self._outputs.values(name, returned), output_mask(returned)
                 outputs.append(tf.reshape(values, [-1, values.shape[-1]]))
-                left -= max(rows * _row_size(own.x), _PROBED_ENTRIES // _PROBED_BATCHES)
-                if rows < len(y):  # The outputs must stay in line with the targets.
-                    left = 0
+                left = left - rows if rows == len(y) else 0  # The outputs must stay in line with the targets.
                 if mask is not None:
                     y = np.where(spread(mask, y.ndim), y[:rows], np.nan)
             elif mask is not None:  # Padding is known only for the rows that the network has seen.
@@ -148,6 +164,10 @@ class DataSample:
     def _is_bounded(self, name: str) -> bool:
         x = self._reader.signature.tensors(slice_rows(self._raw[0][0], slice(2)))
         return network_probes.is_bounded(self._networks[0], x, lambda all_: self._outputs.by_name(all_)[name])
+
+
+def _read(data: Data, entries: int) -> list[tuple[Any, ...]]:
+    return [unpack(element)[:3] for element in data.raw_sample(entries)]
 
 
 def _row_size(x: Any) -> int:
@@ -178,6 +198,12 @@ def _typical_ratio(above: np.ndarray, below: np.ndarray) -> float:
     return float(np.median(ratios[~np.isnan(ratios)])) if not np.isnan(ratios).all() else np.nan
 
 
+def _require_unblurred(likelihood: Likelihood, y: np.ndarray) -> None:
+    if not (likelihood.has_origin or likelihood.support.discrete):
+        fix = "Subtract an offset first, or use a built-in likelihood's `scaled_to(y)` with a new network."
+        require_float32_is_enough(y, "targets", fix)
+
+
 def _warn_if_out_of_reach(likelihood: RealValued, y: np.ndarray, outputs: tf.Tensor) -> None:
     wanted, present = (
         np.sqrt(_mean_square(likelihood.standardised(values - likelihood.origin)))
@@ -187,8 +213,8 @@ def _warn_if_out_of_reach(likelihood: RealValued, y: np.ndarray, outputs: tf.Ten
     if (far := wanted[is_far & (wanted > 0)]).size:
         warnings.warn(
             f"The targets are about {far[0]:.2g} in the network's units, far from its outputs, so it will "
-            "hardly fit them. `fit` does not scale them, since the noise, the scale or a prior was given. "
-            "Use "
-            "`likelihood.scaled_to(y)`, under which a prior is in units of the targets' deviation.",
+            "hardly fit them. `fit` does not scale them, since the network was trained before, or the "
+            "noise, the scale or a prior was given. With a new network, use "
+            "`likelihood.scaled_to(y)`.",
             stacklevel=5,
         )

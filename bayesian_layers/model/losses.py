@@ -41,7 +41,7 @@ class KerasLoss:
     """
 
     def __init__(self, identifier: Any) -> None:
-        self._loss = loss = keras.losses.get(identifier)
+        loss = keras.losses.get(identifier)
         loss = self._loss = loss() if isinstance(loss, type) else loss
         is_object = isinstance(loss, keras.Loss)
         function = getattr(loss, "fn", None) if is_object and _is_from_keras(type(loss).call) else loss
@@ -50,7 +50,11 @@ class KerasLoss:
         self.ignore_class = getattr(loss, "ignore_class", None)
         self._is_summed = getattr(loss, "reduction", None) == "sum"
         from_logits = getattr(loss, "from_logits", None)
-        if from_logits is None and not is_object and "from_logits" in inspect.signature(loss).parameters:
+        if (
+            from_logits is None
+            and inspect.isfunction(loss)
+            and "from_logits" in inspect.signature(loss).parameters
+        ):
             from_logits = inspect.signature(loss).parameters["from_logits"].default is True
         if from_logits or self.name in _HINGES:
             self.reads: str | None = "logits"

@@ -69,12 +69,11 @@ def can_take_shifted_inputs(network: keras.Layer) -> bool:
                 and bool(step.weights)
                 and step.mean.shape[-1] == network.inputs[0].shape[-1]
             )
-        is_known = type(step).__module__.startswith(("keras.", "bayesian_layers.")) and not isinstance(
-            step, keras.Model
-        )
-        return (
-            is_known and bool(getattr(step, "trainable_weights", ())) and not hasattr(step, "adapt_to_inputs")
-        )
+        if hasattr(step, "needs_adapting"):
+            return step.needs_adapting
+        is_known = type(step).__module__.startswith(("keras.", "bayesian_layers.layers."))
+        is_arithmetic = not isinstance(step, keras.Model) and "Embedding" not in type(step).__name__
+        return is_known and is_arithmetic and bool(getattr(step, "trainable_weights", ()))
 
     return all(map(learns_from_scratch, _first_steps(network)))
 

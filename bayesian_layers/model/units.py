@@ -50,6 +50,8 @@ class Units:
     def __init__(self, network: keras.Layer, outputs: Outputs, reader: Reader) -> None:
         self._networks, self._outputs, self._reader = networks_of(network), outputs, reader
         self._numeric = {name: one for name, one in outputs.likelihoods.items() if isinstance(one, Numeric)}
+        self._regressions = [name for name, one in outputs.likelihoods.items() if not one.is_classification]
+        self._given = {name: one.get_scaling() for name, one in self._numeric.items() if one.is_scaled}
         self.are_open, self._are_learned = True, False
         self._inherit()
 
@@ -58,7 +60,16 @@ class Units:
     def learn(self, data: Data, *, may_scale: bool = True) -> None:
         """Sets them if this is a new network's first `fit`."""
         self.drop_if_retrained()
-        self._look_at(data, self.are_open and not any(map(stock.own_steps, self._networks)), may_scale)
+        is_new = self.are_open and not any(map(stock.own_steps, self._networks))
+        adapts = is_new and any(map(network_probes.layers_to_adapt, self._networks))
+        scales = is_new and may_scale and not all(one.is_scaled for one in self._numeric.values())
+        if sample := self._sample(data, is_needed=adapts or scales):
+            self._are_learned |= sample.set_input_origins(is_new=is_new)
+            if adapts:
+                sample.adapt_layers()
+            for name in self._regressions:
+                self._are_learned |= sample.scale_target(name, is_new=scales)
+            data.check_afresh()
         for likelihood in self._numeric.values():  # Training moves the noise, so its correction is void.
             likelihood.set_scaling({"noise_factor": 1.0})
         self.are_open = False
@@ -66,21 +77,18 @@ class Units:
 
     def require_unblurred(self, data: Data) -> None:
         """For a pass that trains nothing, and so can set no origin."""
-        self._look_at(data, is_new=False, may_scale=False)
+        if sample := self._sample(data, is_needed=False):
+            sample.set_input_origins(is_new=False)
+            for name in self._regressions:
+                sample.require_unblurred_target(name)
 
-    def _look_at(self, data: Data, is_new: bool, may_scale: bool) -> None:
+    def _sample(self, data: Data, *, is_needed: bool) -> DataSample | None:
+        """None where there is nothing to look at, as in a classifier of images."""
         specs = tf.nest.flatten(self._reader.signature.spec or tf.TensorSpec([None, None]))
         has_columns = any(spec.dtype == tf.float32 and len(spec.shape) <= 3 for spec in specs)
-        regressions = [name for name, one in self._outputs.likelihoods.items() if not one.is_classification]
-        adapts = is_new and any(map(network_probes.layers_to_adapt, self._networks))
-        if not (has_columns or regressions or adapts):  # Such as the pixels of a classifier.
-            return
-        sample = DataSample(data, self._networks, self._outputs, self._reader)
-        self._are_learned |= sample.set_input_origins(is_new=is_new)
-        if adapts:
-            sample.adapt_layers()
-        for name in regressions:
-            self._are_learned |= sample.scale_target(name, is_new=is_new and may_scale)
+        if not (is_needed or has_columns or self._regressions):
+            return None
+        return DataSample(data, self._networks, self._outputs, self._reader, is_needed=is_needed)
 
     # Keeping them.
 
@@ -118,9 +126,9 @@ class Units:
 
     def _forget(self) -> None:
         if self._are_learned:
-            for likelihood in self._numeric.values():
-                likelihood.set_scaling(likelihood.no_scaling)
-                likelihood.is_scaled = False
+            for name, likelihood in self._numeric.items():
+                likelihood.set_scaling(self._given.get(name, likelihood.no_scaling))
+                likelihood.is_scaled = name in self._given
             self._reader.signature.origins, self.are_open, self._are_learned = {}, True, False
             for network in self._networks:
                 _BY_NETWORK.pop(network, None)
@@ -129,6 +137,7 @@ class Units:
         """The network's own `fit` trains it on the raw data, after which it needs no scaling."""
         if self._are_learned and any(n in _BY_NETWORK and _units_of(n) is None for n in self._networks):
             scales = {name: one.target_scale for name, one in self._numeric.items() if one.weights}
+            self._given = {}
             self._forget()
             for name, scale in scales.items():
                 self._numeric[name].scale_noise(scale * np.ones(self._numeric[name].weights[0].shape))

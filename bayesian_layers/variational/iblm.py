@@ -16,7 +16,7 @@ from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import require_one_output
+from bayesian_layers.model.access import learn_units, require_one_output
 from bayesian_layers.model.held_out import labelled
 
 PSEUDO_COUNT = math.exp(-4)  # Of each class, in the Dirichlet that turns a label into real targets.
@@ -58,7 +58,8 @@ def initialize_iblm(
     require_count(batch_size=batch_size)
     require_positive(noise_variance=noise_variance)
     require_one_output(model, "I-BLM")
-    x, y, *_ = join(list(labelled(model, x, y).elements()))
+    learn_units(model, data := labelled(model, x, y))
+    x, y, *_ = join(list(data.elements()))
     y = y.numpy()
     rng = np.random.default_rng(seed)
 

@@ -1,6 +1,5 @@
 """The loss is mean NLL + KL / N."""
 
-
 import keras
 import numpy as np
 import pytest

@@ -1,6 +1,5 @@
 """An answer follows every setting that it depends on, and a useless one comes with a word."""
 
-
 import keras
 import numpy as np
 import pytest

@@ -109,9 +109,21 @@ def test_the_units_go_wherever_the_weights_do(of_times, tmp_path):
         np.testing.assert_allclose(other.predict(X)["mean"], of_times.predict(X)["mean"], rtol=0, atol=1e-2)
 
 
+def test_a_checkpoint_from_before_the_noise_was_corrected_keeps_a_given_scaling(tmp_path):
+    likelihood = bl.likelihoods.Heteroscedastic().scaled_to(90 + Z)
+    model = trained(90 + Z, likelihood, epochs=0)
+    model.save_weights(tmp_path / "model.weights.h5")
+    before = model.predict(X)
+    model.fit(X, 90 + Z, epochs=0, validation_data=(X, 90 + 3 * Z), verbose=0)
+    assert model.predict(X)["variance"].mean() > 4 * before["variance"].mean()
+    model.load_weights(tmp_path / "model.weights.h5")
+    for key, values in model.predict(X).items():
+        np.testing.assert_array_equal(values, before[key])
+
+
 def test_the_step_is_float32(of_times):
     element = of_times._reader.read(X, UNIX).first
-    graph = tf.function(of_times.train_step).get_concrete_function(element).graph
+    graph = tf.function(of_times.train_step, autograph=False).get_concrete_function(element).graph
     assert tf.float64 not in {t.dtype for op in graph.get_operations() for t in op.outputs}
 
 
