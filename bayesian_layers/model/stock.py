@@ -80,10 +80,11 @@ def own_steps(network: keras.Layer) -> int:
 
 
 def overrides(model: Any, name: str, base: type = keras.Model) -> bool:
-    """Whether `model` is a `base` with a method `name` of its own."""
-    return isinstance(model, base) and (
-        name in vars(model) or getattr(type(model), name) is not getattr(base, name)
-    )
+    """Whether `model` is a `base` with a method `name` of its own. IVON's wrapper of a step is none."""
+    if not isinstance(model, base):
+        return False
+    is_assigned = name in vars(model) and not hasattr(vars(model)[name], "__wrapped__")
+    return is_assigned or getattr(type(model), name) is not getattr(base, name)
 
 
 def require_no_overrides(networks: Iterable[keras.Layer], names: Iterable[str], fix: str) -> None:
