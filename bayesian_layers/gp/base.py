@@ -3,10 +3,12 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._draws.noise import Noise
+from bayesian_layers.gp.scaling import InputScaling
 from bayesian_layers.kernels import Kernel
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
@@ -43,6 +45,8 @@ class GaussianProcessLayer(Layer):
         self.random_features = RandomFourierFeatures(
             num_features, kernel=kernel or "rbf", seed=feature_seed, dtype="float32"
         )
+        self.input_scaling = InputScaling()
+        self.autocast = False  # A float64 input must reach the scaling unrounded.
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
@@ -53,10 +57,15 @@ class GaussianProcessLayer(Layer):
 
     def build(self, input_shape: Shape) -> None:
         self.random_features.build(input_shape)
+        self.input_scaling.build(input_shape)
         self.input_spec = self.random_features.input_spec
 
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        """Inputs as the kernel sees them, in float64."""
+        return self.input_scaling.apply(x).numpy().astype(np.float64)
+
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
-        """For `[rows, width]`: the mean, the variance and a sample's deviation from the mean.
+        """For inputs `[rows, width]`: the mean, the variance and a sample's deviation from the mean.
 
         If `joint`, the sample is one function for all rows.
         """
@@ -65,7 +74,7 @@ class GaussianProcessLayer(Layer):
     def moments_for(self, inputs: tf.Tensor, noise: Noise, joint: bool) -> Moments:
         """`draw` for inputs of any rank, as float32 `[..., units]`."""
         leading = keras.ops.shape(inputs)[:-1]
-        parts = self.draw(tf.reshape(tf.cast(inputs, tf.float32), [-1, inputs.shape[-1]]), noise, joint)
+        parts = self.draw(tf.reshape(inputs, [-1, inputs.shape[-1]]), noise, joint)
         mean, variance, deviation = (
             tf.reshape(tf.cast(part, tf.float32) * tf.ones(self.units), [*leading, self.units])
             for part in parts

@@ -23,7 +23,7 @@ class DeepGPLayer(VariationalGP):
 
     `deep_network` stacks them for you. The layer computes f(x) = φ(x; Ω) v, where φ are the kernel's random
     features with frequencies Ω. Training samples both mini-batches and each layer's outputs, and learns the
-    kernel's hyperparameters as well.
+    kernel's hyperparameters as well. The first `BayesianModel.fit` standardises the layer's inputs.
 
     Args:
         units: the number of outputs, each a GP.
@@ -75,7 +75,8 @@ class DeepGPLayer(VariationalGP):
             replaced["frequencies"] = read(weight.loc) + weight.scale() * read(
                 self.random_features.frequencies
             )
-        return self.combine(self.random_features.features(rows, **replaced), noise, joint)
+        features = self.random_features.features(self.input_scaling.apply(rows), **replaced)
+        return self.combine(features, noise, joint)
 
     def kl(self) -> tf.Tensor:
         return super().kl() + (
@@ -105,11 +106,12 @@ def deep_network(
         **options: those of `DeepGPLayer`. A `seed` goes up by one for each layer.
     """
     first = input_shape if isinstance(input_shape, keras.KerasTensor) else keras.Input(tuple(input_shape))
-    x = flat = first if len(first.shape) == 2 else keras.layers.Flatten()(first)
+    dtype = "float64" if first.dtype == "float64" else "float32"  # Each layer scales the unrounded inputs.
+    x = flat = first if len(first.shape) == 2 else keras.layers.Flatten(dtype=dtype)(first)
     template, seed = kernels.get(kernel), options.pop("seed", None)
     for depth, width in enumerate([*hidden_units, num_outputs]):
         if depth and feed_forward:
-            x = keras.layers.Concatenate()([x, flat])
+            x = keras.layers.Concatenate(dtype=dtype)([x, flat])
         copy = type(template).from_config({**template.get_config(), "name": None})
         own: dict[str, Any] = {
             "initial_scale": 1.0 if depth == len(hidden_units) else 0.1,

@@ -15,6 +15,8 @@ from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
+from bayesian_layers.gp.scaling import NeutralAtZero, column_scales, has_one_unit
+from bayesian_layers.gp.solutions import Levels, Observations, Solution
 from bayesian_layers.layers.base import PosteriorBatch
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
@@ -35,6 +37,25 @@ def require_small(rows: int) -> None:
         )
 
 
+class _TargetLevels(NeutralAtZero):
+    """How each target of a regression differs from the others, as logarithms of factors."""
+
+    def __init__(self, capacity: int, units: int) -> None:
+        super().__init__()
+        self.log_gain = self.add_zeros("target_log_gain", units, dtype="float64")
+        self.log_noise = self.add_zeros("target_log_noise", units, dtype="float64")
+        self.log_precision = self.add_zeros("target_log_precision", capacity, units, dtype="float64")
+        self.are_alike = False  # Once that is known, the outputs share the work of a draw.
+        self.built = True
+
+    def compare(self) -> None:
+        self.are_alike = not any(variable.numpy().any() for variable in self.weights)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self.compare()
+
+
 @register
 class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
     """An exact Gaussian process, as a layer that stores its training rows. It suits small data sets.
@@ -45,7 +66,9 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         mean(x) = m(x) + k(x, X) C⁻¹ (y - m(X)),   variance(x) = k(x, x) - k(x, X) C⁻¹ k(X, x)
 
     Here C = k(X, X) + noise² / sample_weight, in float64. The same call sets the kernel's hyperparameters and
-    the noise by marginal likelihood, unless they are fixed. Draws are pathwise (Wilson et al., 2020): a prior
+    each target's noise by marginal likelihood, unless they are fixed. Inputs need no scaling.
+
+    Draws are pathwise (Wilson et al., 2020): a prior
     function from random features, corrected by the data, and rescaled to the exact variance.
 
     For classes it regresses on centred one-hot labels, and scales the result into logits by leave-one-out
@@ -53,7 +76,8 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
     and the variance are computed with their noise off.
 
     Args:
-        units: the number of outputs, which share the kernel and the noise.
+        units: the number of outputs. They share the length scales. In regression each has its own amplitude
+            and noise.
         capacity: the most training rows that it can hold, up to 5,000. Fewer can be fitted without retracing.
         kernel: a name or an object from `bl.kernels`.
         mean: the mean function m. `"zero"`; `"constant"` or `"linear"`, fitted by generalised least squares;
@@ -104,6 +128,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         self.coefficients = state("coefficients", 1 + (width if self.mean == "linear" else 0), self.units)
         self.log_gain = state("log_gain")
         self.log_evidence = state("log_evidence")
+        self.target_levels = _TargetLevels(self.capacity, self.units)
 
     def _basis(self, rows: tf.Tensor) -> tf.Tensor:
         ones = tf.ones_like(rows[:, :1], tf.float64)
@@ -114,7 +139,7 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
     def _given_mean(self, rows: tf.Tensor) -> tf.Tensor:
         if not isinstance(self.mean, keras.Layer):
             return tf.zeros([], tf.float64)
-        values = self.mean(rows)
+        values = self.mean(tf.cast(rows, self.mean.compute_dtype))
         if values.shape[1:] != [self.units]:
             raise ValueError(
                 f"Expected `mean` to return shape (rows, {self.units}). Received: {values.shape}"
@@ -130,20 +155,28 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         return self.outputs_from(mean, variance, deviation)
 
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
-        stored, root, gain = read(self.rows), read64(self.root), tf.exp(read64(self.log_gain))
-        cross = self.covariance.matrix(rows, stored)
-        trend = self._given_mean(rows) + self._basis(rows) @ read64(self.coefficients)
-        mean = gain * (trend + cross @ read64(self.alpha))
+        given, rows, levels = self._given_mean(rows), self.input_scaling.apply(rows), self.target_levels
+        root, gain = read64(self.root), tf.exp(read64(self.log_gain))
+        cross = self.covariance.matrix(rows, read(self.rows))
+        mean = gain * (given + self._basis(rows) @ read64(self.coefficients) + cross @ read64(self.alpha))
         if not joint:
             return mean, tf.zeros_like(mean), tf.zeros_like(mean)
-        whitened = cross @ root
-        variance = gain**2 * tf.nn.relu(self.covariance.diagonal(rows)[:, None] - squares(whitened))
-        # Matheron's rule: the prior function, less the GP's prediction from its own noisy values at the data.
-        influence = tf.matmul(whitened, root, transpose_b=True)
+        whitened, precision = cross @ root, tf.exp(read64(levels.log_precision))
+        left = tf.nn.relu(self.covariance.diagonal(rows)[:, None] - tf.square(whitened) @ precision)
+        variance = tf.square(gain * tf.exp(read64(levels.log_gain))) * left
         here, there = tf.cast(self.random_features.features(rows), tf.float64), read64(self.row_features)
-        loadings = tf.concat([here - influence @ there, influence * read64(self.row_noise)], 1)
-        loadings = tf.cast(with_variance(loadings, squares(loadings), variance), tf.float32)
-        return mean, variance, loadings @ noise.normal([self.num_features + self.capacity, self.units])
+
+        def loadings(unit: int) -> tf.Tensor:
+            """Matheron's rule: the prior function, less the prediction from its noisy values at X."""
+            influence = tf.matmul(whitened * precision[:, unit], root, transpose_b=True)
+            row_noise = read64(self.row_noise) * tf.exp(read64(levels.log_noise)[unit])
+            found = tf.concat([here - influence @ there, influence * row_noise], 1)
+            return tf.cast(with_variance(found, squares(found), variance[:, unit, None]), tf.float32)
+
+        normals = noise.normal([self.num_features + self.capacity, self.units])
+        if levels.are_alike:
+            return mean, variance, loadings(0) @ normals
+        return mean, variance, tf.concat([loadings(u) @ normals[:, u, None] for u in range(self.units)], 1)
 
     def posterior_weights(self) -> list[keras.Variable]:
         return [
@@ -155,6 +188,8 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
             self.coefficients,
             self.log_gain,
             self.log_evidence,
+            *self.target_levels.weights,
+            *self.input_scaling.weights,
         ]
 
     def clear_posterior(self) -> None:
@@ -167,44 +202,56 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
                 f"Expected a Gaussian likelihood, or one for classes, for an exact GP. Received: "
                 f"{type(likelihood).__name__}. Use `bl.gp.SparseGP`, which takes any."
             )
-        x, y, weight = self._collect(batches, likelihood)
-        noise = None
+        inputs, y, weight = self._collect(batches, likelihood)
+        self._fit_scaling(inputs)
+        x, noise, is_regression = self.scaled(inputs), None, isinstance(likelihood, Gaussian)
         if isinstance(likelihood, Gaussian):
             targets = (y - likelihood.target_mean) / likelihood.target_scale
             if likelihood.given_scale is not None:
-                noise = likelihood.given_scale / float(likelihood.target_scale.mean())
+                noise = likelihood.given_scale / likelihood.target_scale.astype(np.float64)
         else:
             targets = y - 1 / max(self.units, 2)
-        rows = tf.constant(x, tf.float32)
-        data = evidence.Observations(
-            x, targets - self._given_mean(rows).numpy(), weight, self._basis(rows).numpy()
+        rows, given = tf.constant(x, tf.float32), self._given_mean(tf.constant(inputs)).numpy()
+        data = Observations(x, targets - given, weight, self._basis(rows).numpy())
+        levels = evidence.maximise(
+            self.covariance, data.at_most(self.tuning_rows), noise, own_noise=is_regression, own_gain=True
         )
-        noise = evidence.maximise(self.covariance, data.at_most(self.tuning_rows), noise)
-        solution = evidence.Solution(self.covariance.matrix(x).numpy(), data, noise)
-        row_noise, log_gain = noise / np.sqrt(weight), 0.0
-        if likelihood.is_classification:
+        solution, log_gain = Solution(self.covariance.matrix(x).numpy(), data, levels), 0.0
+        if not is_regression:
             precision = np.sum(solution.root**2, 1, keepdims=True)
-            left_out = (
-                targets - solution.alpha / precision,
-                np.maximum(1 / precision - row_noise[:, None] ** 2, 0),
-            )
-            log_gain = best_log_gain(*left_out, y, weight, likelihood)
-        elif isinstance(likelihood, Gaussian) and likelihood.given_scale is None:
-            likelihood.fit_noise(tf.ones(self.units) * (noise * likelihood.target_scale) ** 2)
-        found: tuple[Any, ...] = (
-            x,
-            self.random_features.features(rows).numpy(),
-            solution.alpha,
-            solution.root,
-            row_noise,
-            solution.coefficients,
-            log_gain,
-            solution.log_evidence,
-        )
-        for variable, value in zip(self.posterior_weights(), found, strict=True):
+            variance = np.maximum(1 / precision - levels.noise**2 / weight[:, None], 0)
+            log_gain = best_log_gain(targets - solution.alpha / precision, variance, y, weight, likelihood)
+        elif noise is None:
+            likelihood.fit_noise((levels.noise * likelihood.target_scale) ** 2)
+        self._store(data, solution, levels, log_gain)
+
+    def _fit_scaling(self, x: np.ndarray) -> None:
+        """Each input's own length scale takes up its unit. A shared one needs the units made alike."""
+        kernel = self.covariance
+        keeps_units = kernel.per_input or kernel.is_in_given_units or has_one_unit(x)
+        scale = np.ones(x.shape[1]) if keeps_units else column_scales(x)
+        self.input_scaling.assign(kernel.origin_for(x), scale)
+
+    def _store(self, data: Observations, solution: Solution, levels: Levels, log_gain: float) -> None:
+        ratio, each = levels.noise / levels.gain, np.ones(self.units)
+        found: list[tuple[keras.Variable, Any]] = [
+            (self.rows, data.x),
+            (self.row_features, self.random_features.features(data.x).numpy()),
+            (self.alpha, solution.alpha),
+            (self.root, solution.root),
+            (self.row_noise, ratio[0] / np.sqrt(data.weight)),
+            (self.coefficients, solution.coefficients),
+            (self.log_gain, log_gain),
+            (self.log_evidence, solution.log_evidence),
+            (self.target_levels.log_gain, np.log(levels.gain) * each),
+            (self.target_levels.log_noise, np.log(ratio / ratio[0]) * each),
+            (self.target_levels.log_precision, np.log(solution.precision) * each),
+        ]
+        for variable, value in found:
             padded = np.zeros(variable.shape, variable.dtype)
             padded[tuple(map(slice, np.shape(value)))] = value
             variable.assign(padded)
+        self.target_levels.compare()
         self.noise_free_posterior = True
 
     def _collect(self, batches: Iterable[PosteriorBatch], likelihood: Likelihood) -> list[np.ndarray]:

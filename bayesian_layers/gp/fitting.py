@@ -4,7 +4,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers.gp.base import squares, with_variance
@@ -12,6 +11,8 @@ from bayesian_layers.gp.exact import ExactGP
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
+
+_MOST_ROUNDING = 3e-3  # As a share of the usual gap between a column's values.
 
 
 def _shape_of(x: Any) -> tuple[int, ...]:
@@ -24,10 +25,20 @@ def _shape_of(x: Any) -> tuple[int, ...]:
     return shape
 
 
+def _input_type(x: Any) -> str:
+    """float64 if float32 would blur the gaps between a column's values, as it does those of Unix times."""
+    for column in np.asarray(x, np.float64).T:
+        values = np.unique(column[np.isfinite(column)])
+        rounding = abs(values - values.astype(np.float32))
+        if len(values) > 1 and rounding.max() > _MOST_ROUNDING * np.median(np.diff(values)):
+            return "float64"
+    return "float32"
+
+
 def _fitted(x: Any, y: Any, units: int, likelihood: Any, options: dict[str, Any]) -> BayesianModel:
     rows, width = _shape_of(x)
     layer = ExactGP(units, **{"capacity": rows, "dtype": "float32", "name": "gp", **options})
-    model = BayesianModel(keras.Sequential([keras.Input((width,), dtype="float32"), layer]), likelihood)
+    model = BayesianModel(keras.Sequential([keras.Input((width,), dtype=_input_type(x)), layer]), likelihood)
     model.fit_posterior(x, y)
     return model
 
@@ -43,7 +54,7 @@ def regression(x: Any, y: Any, *, noise: float | None = None, **options: Any) ->
     Args:
         x: the inputs, `[rows, width]`. They need no scaling.
         y: the targets, `[rows]` or `[rows, outputs]`, in their own units.
-        noise: the noise's standard deviation. By default it is chosen by marginal likelihood.
+        noise: the noise's standard deviation. By default each target's is chosen by marginal likelihood.
         **options: those of `ExactGP`, such as `kernel`, `mean` and `capacity`.
     """
     return _fitted(x, y, np.shape(y)[1] if np.ndim(y) > 1 else 1, Gaussian(noise), options)
@@ -81,7 +92,9 @@ def prior_draws(
     require_count(samples=samples)
     layer = RandomFourierFeatures(num_features, kernel=kernel, seed=seed, dtype="float32")
     layer.build(_shape_of(x))
-    x = tf.constant(np.asarray(x, np.float32))
+    x = np.asarray(x, np.float64)
+    if _input_type(x) == "float64":
+        x = x - layer.covariance.origin_for(x)
     features = layer.features(x)
     features = with_variance(features, squares(features), layer.covariance.diagonal(x)[:, None])
     return features.numpy() @ np.random.default_rng([seed, 1]).normal(size=(samples, num_features)).T

@@ -26,7 +26,6 @@ class SparseGP(VariationalGP):
 
     ```python
     layer = bl.gp.SparseGP(1, num_inducing=64)
-    layer.adapt(x)
     model = bl.BayesianModel(keras.Sequential([keras.Input((8,)), layer]), "gaussian")
     model.compile(keras.optimizers.Adam(0.01))
     model.fit(x, y, epochs=20)
@@ -40,7 +39,7 @@ class SparseGP(VariationalGP):
 
     Args:
         units: the number of outputs, which share the kernel and Z.
-        num_inducing: M. Z starts from N(0, I), which suits standardised inputs; `adapt` moves it to the data.
+        num_inducing: M. The first `BayesianModel.fit` standardises the inputs, and places Z among them.
         kernel: a name or an object from `bl.kernels`.
         num_features: the number of random features behind the draws. Training, means and variances do not
             depend on it.
@@ -68,29 +67,48 @@ class SparseGP(VariationalGP):
         super().build(input_shape)
         self.inducing_points = self.add_weight(
             (self.num_inducing, input_shape[-1]),
-            keras.initializers.RandomNormal(stddev=1.0, seed=self.seed),
+            self._first_points,
             name="inducing_points",
             autocast=False,
         )
         self.build_weights(self.num_inducing)
 
-    def adapt(self, x: Any) -> None:
-        """Places the inducing points at the k-means centres of the data. Call it before training.
+    def _first_points(self, shape: Shape, dtype: Any = "float32") -> tf.Tensor:
+        return keras.initializers.RandomNormal(stddev=1.0, seed=self.seed or 0)(shape, dtype)
 
-        Distances are measured in the kernel's current length scales.
+    @property
+    def needs_adapting(self) -> bool:
+        if not self.built:
+            return super().needs_adapting
+        points = self.inducing_points.numpy()
+        return super().needs_adapting and np.allclose(points, self._first_points(points.shape), atol=1e-5)
+
+    def adapt_to_inputs(self, sample: Any) -> None:
+        self.adapt(np.reshape(sample, (-1, np.shape(sample)[-1])))
+
+    def adapt(self, x: Any) -> None:
+        """Standardises the inputs, and places the inducing points at their k-means centres.
+
+        The first `BayesianModel.fit` does this itself. Call it before a training loop of your own.
 
         Args:
             x: a sample of this layer's own inputs, `[rows, width]`.
         """
-        from sklearn.cluster import KMeans
-
         x = np.asarray(x, np.float64)
         if x.ndim != 2 or not np.isfinite(x).all():
             raise ValueError(f"Expected finite inputs of shape (rows, width). Received: shape {x.shape}")
         if not self.built:
             self.build((None, x.shape[1]))
         self.covariance.bind(x.shape[1])
-        points, distinct = self.inducing_points.numpy(), np.unique(x, axis=0)
+        if not self.raw_scale.numpy().any():  # A trained kernel is in the present units.
+            self.fit_scaling(x)
+        self.place_points(self.scaled(x))
+
+    def place_points(self, x: np.ndarray) -> None:
+        """Moves Z to the k-means centres of `scaled` inputs, measured in the kernel's length scales."""
+        from sklearn.cluster import KMeans
+
+        points, distinct = self._first_points(self.inducing_points.shape).numpy(), np.unique(x, axis=0)
         if len(distinct) > self.num_inducing:
             scale = self.covariance.length_scale.numpy()
             distinct = KMeans(self.num_inducing, random_state=0).fit(x / scale).cluster_centers_ * scale
@@ -105,7 +123,7 @@ class SparseGP(VariationalGP):
         return tf.linalg.cholesky(gram + jitter * tf.eye(self.num_inducing, dtype=tf.float64))
 
     def project(self, rows: tf.Tensor, lower: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """ψ, `[rows, M]`, and the variance that Z leaves unexplained, `[rows, 1]`, for L = `lower`."""
+        """ψ, `[rows, M]`, and the variance that Z leaves unexplained, `[rows, 1]`, of `scaled` rows."""
         cross = self.covariance.matrix(rows, read(self.inducing_points))
         basis = tf.transpose(tf.linalg.triangular_solve(lower, tf.transpose(cross)))
         return basis, tf.cast(
@@ -113,7 +131,7 @@ class SparseGP(VariationalGP):
         )
 
     def draw(self, rows: tf.Tensor, noise: Noise, joint: bool) -> Moments:
-        lower = self.inducing_root()
+        rows, lower = self.input_scaling.apply(rows), self.inducing_root()
         basis, unexplained = self.project(rows, lower)
         mean, variance, deviation = self.combine(tf.cast(basis, tf.float32), noise, joint, unexplained)
         if joint:  # A prior function, less what its values at Z say about it.

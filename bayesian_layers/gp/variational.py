@@ -10,6 +10,7 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._arguments import require_choice, require_positive
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import SMALLEST_VARIANCE, GaussianProcessLayer, Moments, squares
+from bayesian_layers.gp.scaling import column_scales, has_one_unit, is_standard, learned_columns
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.posteriors.base import read
 
@@ -41,6 +42,31 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         if full:
             self.raw_lower = self.add_weight((size, size), "zeros", name="raw_lower", autocast=False)
         self.add_kl_loss(self.loc)
+
+    @property
+    def needs_adapting(self) -> bool:
+        """Whether the layer is as it was built: not trained, not adapted, and not set by hand."""
+        state = [self.raw_scale, *self.input_scaling.weights, *self.covariance.weights] if self.built else []
+        return self.trainable and not any(np.any(variable.numpy()) for variable in state)
+
+    def adapt_to_inputs(self, sample: Any) -> None:
+        """Fits the layer to the units of its inputs, `[rows, ..., width]`. The first `fit` calls it."""
+        x = np.asarray(sample, np.float64)
+        self.fit_scaling(x.reshape(-1, x.shape[-1]))
+
+    def fit_scaling(self, x: np.ndarray) -> None:
+        """Standardises inputs like `x`, unless they are near that already or the kernel is in their units."""
+        kernel, scale = self.covariance, column_scales(x)
+        if kernel.is_in_given_units:
+            scale = np.ones_like(scale)
+        elif not kernel.per_input and has_one_unit(x):
+            scale = np.full_like(scale, np.sqrt(np.mean(x.var(0))) or 1.0)
+        # Features that start narrow grow in training, so they are never stretched.
+        scale = np.where(learned_columns(self, x.shape[1]), np.maximum(scale, 1), scale)
+        if is_standard(x, scale):
+            self.input_scaling.clear()
+        else:
+            self.input_scaling.assign(kernel.origin_for(x), scale)
 
     def _log_scale(self) -> tf.Tensor:
         return tf.clip_by_value(read(self.raw_scale), -20, 20) + tf.math.log(float(self.initial_scale))

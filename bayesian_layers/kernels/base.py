@@ -122,8 +122,17 @@ class Kernel(keras.layers.Layer):
         self.raw_length_scale.assign_add(np.float32(change if self.per_input else change.mean()))
         self.raw_amplitude.assign_add(np.float32(np.log(amplitude)))
 
+    @property
+    def is_in_given_units(self) -> bool:
+        """Whether the user has chosen the length scales, and so the units of the inputs."""
+        return self.fixed or not self.trainable or self.given_length_scale is not None
+
+    def origin_for(self, x: np.ndarray) -> np.ndarray:
+        """What a GP subtracts from inputs like `x`, `[rows, width]`, before the kernel sees them."""
+        return np.zeros(x.shape[1]) if self.is_in_given_units else x.mean(0)
+
     def _scaled(self, x: Any, dtype: tf.DType) -> tf.Tensor:
-        x = tf.cast(keras.ops.convert_to_tensor(x), dtype)
+        x = tf.cast(keras.ops.convert_to_tensor(x) if keras.ops.is_tensor(x) else np.asarray(x), dtype)
         if len(x.shape) < 2:
             raise ValueError(f"Expected inputs of shape (rows, width). Received: {x.shape}. Use x[:, None].")
         self.bind(x.shape[-1])

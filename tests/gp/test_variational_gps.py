@@ -6,7 +6,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
 import bayesian_layers as bl
-from bayesian_layers.gp import closed_form, evidence
+from bayesian_layers.gp import closed_form, solutions
 
 _generator = np.random.default_rng(0)
 X = _generator.uniform(-2, 2, (40, 1)).astype("float32")
@@ -41,8 +41,8 @@ def test_the_closed_form_is_the_exact_posterior_of_weighted_rows_in_batches():
     layer = bl.gp.SparseGP(1, num_inducing=16, kernel=bl.kernels.RBF(length_scale=0.8, fixed=True))
     layer.build((None, 1))
     parts = np.float64(X), np.float64(Y), np.linspace(0.5, 2, 40), np.zeros((40, 1))
-    batches = [evidence.Observations(*(part[rows] for part in parts)) for rows in (slice(25), slice(25, 40))]
-    closed_form.fit_regression(layer, evidence.Observations(*parts), batches, 0.2)
+    batches = [solutions.Observations(*(part[rows] for part in parts)) for rows in (slice(25), slice(25, 40))]
+    closed_form.fit_regression(layer, solutions.Observations(*parts), batches, 0.2)
     exact = GaussianProcessRegressor(RBF(0.8), alpha=0.04 / parts[2], optimizer=None).fit(X, Y)
     mean, deviation = exact.predict(NEW, return_std=True)
     found, variance, _ = layer.draw(tf.constant(NEW), layer.noise(), joint=False)
@@ -55,7 +55,7 @@ def test_with_a_point_for_each_row_the_closed_form_classifies_as_the_exact_gp():
     exact = bl.gp.classification(X, labels, kernel="matern32", mean="zero", num_features=8)
     layer = bl.gp.SparseGP(2, num_inducing=40, kernel="matern32", num_features=8)
     layer.build((None, 1))
-    rows = evidence.Observations(np.float64(X), np.eye(2)[labels] - 0.5, np.ones(40), np.zeros((40, 1)))
+    rows = solutions.Observations(np.float64(X), np.eye(2)[labels] - 0.5, np.ones(40), np.zeros((40, 1)))
     closed_form.fit_classes(layer, rows, [rows], exact.likelihood)
     np.testing.assert_allclose(
         layer.draw(tf.constant(NEW), layer.noise(), joint=False)[0], exact.network(NEW), rtol=0.03, atol=0.03

@@ -1,0 +1,94 @@
+"""GPs take inputs in any units, and give each target its own noise."""
+
+import keras
+import numpy as np
+import pytest
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
+
+import bayesian_layers as bl
+from bayesian_layers._registry import KERNELS
+from bayesian_layers.gp import closed_form
+from bayesian_layers.gp.solutions import Levels, Observations, Solution
+
+_generator = np.random.default_rng(0)
+X, NEW = np.split(_generator.uniform(-2, 2, (160, 2)), [120])
+NOISE = _generator.normal(size=(120, 2))
+UNITS, ORIGINS = np.array([1e-4, 100.0]), np.array([0.0, 1.7e9])
+
+
+def signal(x):
+    return np.sin(2 * x[:, :1]) + 0.5 * x[:, 1:]
+
+
+def rmse(model, x, y):
+    return np.sqrt(np.mean((np.asarray(model.predictive(x).mean) - y) ** 2))
+
+
+def test_unix_times_ten_seconds_apart(tmp_path):
+    seconds = 10.0 * np.arange(60)[:, None]
+    model = bl.gp.regression(1.7e9 + seconds, np.sin(seconds / 50), num_features=8)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert rmse(loaded, 1.7e9 + seconds[:-1] + 5, np.sin((seconds[:-1] + 5) / 50)) < 1e-4
+    draws = bl.gp.prior_draws(bl.kernels.RBF(length_scale=10.0), 1.7e9 + seconds[:2], samples=2000)
+    assert np.corrcoef(draws)[0, 1] == pytest.approx(np.exp(-0.5), abs=0.06)
+
+
+@pytest.mark.parametrize("kernel", KERNELS.names())
+def test_an_exact_gp_does_as_well_in_any_units(kernel):
+    x, y = X[:40], signal(X[:40]) + 0.1 * NOISE[:40, :1]
+    plain = rmse(bl.gp.regression(x, y, kernel=kernel, num_features=8), NEW, signal(NEW))
+    moved = bl.gp.regression(x * UNITS + ORIGINS, y, kernel=kernel, num_features=8)
+    assert rmse(moved, NEW * UNITS + ORIGINS, signal(NEW)) < 1.3 * plain
+
+
+@pytest.mark.parametrize("sizes", [(1, 1000), (300, 300)], ids=["other units", "other noise"])
+def test_each_target_has_its_own_noise(sizes):
+    model = bl.gp.regression(X, signal(X) * sizes + NOISE * [0.1, 100], num_features=8)
+    np.testing.assert_allclose(model.likelihood.scale, [0.1, 100], rtol=0.2)
+    found = model.predictive(NEW)
+    scores = (signal(NEW) * sizes - found.mean) / np.sqrt(found.epistemic_variance)
+    assert (abs(np.log(np.std(scores, 0))) < np.log(2.5)).all()
+
+
+def test_targets_with_their_own_noises_match_scikit_learn_one_by_one():
+    y, weight = signal(X) + NOISE * [0.05, 1.0], np.linspace(0.5, 2, 120)
+    model = bl.gp.regression(X, y, kernel=bl.kernels.RBF(length_scale=1.0, fixed=True), mean="zero")
+    model.fit_posterior(X, y, sample_weight=weight)
+    found, evidence = model.predictive(NEW, samples=1500), 0.0
+    for unit, noise in enumerate(model.likelihood.scale.numpy()):
+        expected = GaussianProcessRegressor(RBF(), alpha=noise**2 / weight, optimizer=None).fit(X, y[:, unit])
+        mean, covariance = expected.predict(NEW, return_cov=True)
+        deviation, evidence = np.sqrt(np.diag(covariance)), evidence + expected.log_marginal_likelihood_value_
+        np.testing.assert_allclose(found.mean[:, unit], mean, atol=1e-4)
+        np.testing.assert_allclose(np.sqrt(found.epistemic_variance[:, unit]), deviation, rtol=1e-3)
+        drawn = np.cov(found.draws[..., unit])
+        assert np.abs((drawn - covariance) / np.outer(deviation, deviation)).mean() < 0.04
+    assert model.network.layers[-1].log_evidence.numpy() == pytest.approx(evidence, abs=1e-2)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_slopes_of_the_evidence_are_its_differences(groups):
+    gram, data = RBF()(X[:20]), Observations(X[:20], NOISE[:20], np.linspace(0.5, 2, 20), np.ones((20, 1)))
+    logs = np.log([[0.3, 0.8], [1.5, 0.7]])[:, :groups]
+
+    def solved(gram, logs):
+        return Solution(gram, data, Levels(*np.exp(logs)))
+
+    (of_gram, of_levels), base = solved(gram, logs).slopes(), solved(gram, logs).log_evidence
+    steps = 1e-7 * np.eye(logs.size).reshape(-1, *logs.shape)
+    differences = [(solved(gram, logs + step).log_evidence - base) / 1e-7 for step in steps]
+    np.testing.assert_allclose(np.ravel(of_levels), differences, rtol=1e-4)
+    change = solved(gram + 1e-7 * gram**2, logs).log_evidence - base
+    assert np.sum(of_gram * gram**2) == pytest.approx(change / 1e-7, rel=1e-4)
+
+
+def test_the_sparse_closed_form_scales_its_inputs_and_gives_each_target_its_noise():
+    layer = bl.gp.SparseGP(2, num_inducing=60, num_features=8)
+    layer.build((None, 2))
+    y = signal(X) + NOISE * [0.03, 0.5]
+    rows = Observations(X * UNITS + ORIGINS, y, np.ones(120), np.zeros((120, 1)))
+    np.testing.assert_allclose(closed_form.fit_regression(layer, rows, [rows], None), [0.03, 0.5], rtol=0.2)
+    mean = layer.draw(NEW * UNITS + ORIGINS, layer.noise(), joint=False)[0]
+    assert (np.sqrt(np.mean((mean - signal(NEW)) ** 2, 0)) < [0.03, 0.3]).all()
