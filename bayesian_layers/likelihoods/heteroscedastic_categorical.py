@@ -12,8 +12,6 @@ from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods.classification import Categorical
 
-_MASKED_LOGIT = -1e30  # Stands for -inf, at which the gradient of a logsumexp is NaN.
-
 
 @LIKELIHOODS.register("heteroscedastic-categorical", for_classes=True)
 class HeteroscedasticCategorical(Categorical):
@@ -73,7 +71,6 @@ class HeteroscedasticCategorical(Categorical):
         classes = self._count_classes(outputs.shape[-1])
         flat = tf.reshape(outputs, [-1, outputs.shape[-1]])
         loc, raw_scale, factors = tf.split(flat, [classes, classes, classes * self.rank], 1)
-        loc = tf.maximum(loc, _MASKED_LOGIT)
         shared, own = np.split(_normal_points(self.rank + classes, self.noise_samples), [self.rank])
         noise = tf.reshape(tf.reshape(factors, [-1, self.rank]) @ shared, [-1, classes, self.noise_samples])
         noise += tf.nn.softplus(raw_scale)[..., None] * own
@@ -81,7 +78,7 @@ class HeteroscedasticCategorical(Categorical):
         if variance is not None:
             gain = super().parameters(gain, tf.reshape(variance, [-1, variance.shape[-1]])[:, :classes])
 
-        centre = loc * gain
+        centre = super().parameters(loc) * gain
         top = tf.stop_gradient(tf.reduce_max(centre, 1, keepdims=True))  # Large logits would swamp the noise.
         logits = (centre - top)[..., None] + noise * gain[..., None]
         log_sum = tf.reduce_logsumexp(logits - tf.reduce_logsumexp(logits, 1, keepdims=True), 2)

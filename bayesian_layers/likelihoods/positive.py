@@ -1,12 +1,13 @@
 """Counts, and amounts above zero. The network's first output for each target is a logarithm."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
+from bayesian_layers._inputs.origins import origin_for
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.likelihoods import distributions
 from bayesian_layers.likelihoods.base import Likelihood
@@ -16,19 +17,32 @@ from bayesian_layers.likelihoods.support import COUNTS, POSITIVE
 MAX_LOG = 30.0  # Its square's exponential still fits in float32.
 MIN_SPREAD = 3e-3  # In the network's units. Without it, a spread could narrow for ever on a repeated value.
 _NO_SPREAD = 1e-6  # A deviation this far below the mean is near float32's rounding.
+_WIDE_ENOUGH = 0.25  # Targets whose deviation is this share of their mean need no `target_spread`.
+# Amounts that float32 would blur are measured from this many deviations below their mean. That far from its
+# end, each family is as nearly Normal as it is at the true distance.
+_ORIGIN_DEVIATIONS = 1000
 
 
 class _Positive(Numeric):
-    """The parameters are a size, target_scale · exp(output), and a relative spread, softplus(output)."""
+    """The parameters are a size, target_scale · exp(output), and a relative spread, softplus(output).
 
-    support, per_target = POSITIVE, 2
+    For targets that vary little for their size, such as 90 ± 1, the scaling's `target_spread` is below 1. It
+    multiplies the first output and the spread, so that the network still works near 1.
+    """
+
+    support, per_target, learns_noise = POSITIVE, 2, True
+    no_scaling: ClassVar[dict[str, float]] = Numeric.no_scaling | {"target_spread": 1.0}
+    target_spread: np.ndarray
 
     def parameters(self, outputs: tf.Tensor, variance: tf.Tensor | None = None) -> tf.Tensor:
         log_size, *raw = tf.unstack(self.by_target(outputs), axis=-1)
-        size = self.target_scale * tf.exp(
-            tfp.math.clip_by_value_preserve_gradient(log_size, -MAX_LOG, MAX_LOG)
-        )
-        return tf.stack([size, *(positive(one, MIN_SPREAD) for one in raw)], -1)
+        log_size = tfp.math.clip_by_value_preserve_gradient(log_size * self.target_spread, -MAX_LOG, MAX_LOG)
+        spreads = (positive(one, MIN_SPREAD) * (self.target_spread * self.noise_factor) for one in raw)
+        return tf.stack([tf.exp(log_size) * self.target_scale, *spreads], -1)
+
+    def with_noise_scaled(self, parameters: tf.Tensor, factor: Any) -> tf.Tensor:
+        size, spread = tf.unstack(parameters, axis=-1)
+        return tf.stack([size, spread * factor], -1)
 
     def with_moments(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         """The parameters that come closest to this mean and variance."""
@@ -39,7 +53,7 @@ class _Positive(Numeric):
         wider = self._wider_family()
 
         def widen(parameters: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
-            shares = tf.nn.softmax(factor**0.5 * tf.math.log(self.mean(parameters)), 1)
+            shares = tf.nn.softmax(factor**0.5 * tf.math.log(self.mean(parameters) / mean), 1)
             means = tf.maximum(shares * parameters.shape[1], 1e-6) * mean
             return wider.with_moments(means, factor * self.variance(parameters))
 
@@ -50,13 +64,27 @@ class _Positive(Numeric):
 
     def observation_precision(self, outputs: tf.Tensor) -> tf.Tensor:
         parameters = self.parameters(outputs)
-        return 1 / tf.reduce_mean(self.variance(parameters) / tf.square(self.mean(parameters)), -1)
+        units = self.mean(parameters) * self.target_spread
+        return 1 / tf.reduce_mean(self.variance(parameters) / tf.square(units), -1)
 
     def scaling(self, y: np.ndarray) -> dict[str, Any]:
-        return {"target_scale": np.where((mean := np.nanmean(y, 0)) > 0, mean, 1)}
+        mean, deviation, origin = np.nanmean(y, 0), np.nanstd(y, 0), 0.0
+        if self.support.discrete:
+            deviation = np.maximum(deviation, np.sqrt(np.abs(mean)))  # No count is predicted more finely.
+        else:
+            origin = np.where(origin_for(mean, deviation) > 0, mean - _ORIGIN_DEVIATIONS * deviation, 0)
+        scale = self._typical(y - origin)
+        scale = np.where(scale > 0, scale, 1)
+        spread = deviation / scale / _WIDE_ENOUGH
+        is_narrow = (spread > _NO_SPREAD) & (spread < 1)
+        return {"origin": origin, "target_scale": scale, "target_spread": np.where(is_narrow, spread, 1)}
+
+    def _typical(self, y: np.ndarray) -> np.ndarray:
+        """The size that suits all the targets."""
+        return np.nanmean(y, 0)
 
     def standardised(self, y: np.ndarray) -> np.ndarray:
-        return np.log((y + self.support.discrete / 2) / self.target_scale)
+        return np.log((y + self.support.discrete / 2) / self.target_scale) / self.target_spread
 
 
 class _Counts(_Positive):
@@ -70,12 +98,12 @@ class Poisson(_Counts):
     Most real counts vary more, and suit `NegativeBinomial`. The network outputs the logarithm of each rate.
 
     Args:
-        target_scale: multiplies the rate. The targets' mean, which `scaled_to` sets, gives training a good
-            start.
+        target_scale: multiplies the rate. By default a new network's first `fit` sets it to the targets'
+            mean.
         ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
-    per_target = 1
+    per_target, learns_noise = 1, False
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         return distributions.Poisson(parameters[..., 0])
@@ -93,8 +121,8 @@ class NegativeBinomial(_Counts):
     before a softplus.
 
     Args:
-        target_scale: multiplies the mean. The targets' mean, which `scaled_to` sets, gives training a good
-            start.
+        target_scale: multiplies the mean. By default a new network's first `fit` sets it to the targets'
+            mean.
         ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
@@ -113,8 +141,8 @@ class Gamma(_Positive):
     before a softplus.
 
     Args:
-        target_scale: multiplies the mean. The targets' mean, which `scaled_to` sets, gives training a good
-            start.
+        target_scale: multiplies the mean. By default a new network's first `fit` sets it to the targets'
+            mean.
         ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
@@ -130,8 +158,8 @@ class LogNormal(_Positive):
     before a softplus.
 
     Args:
-        target_scale: multiplies the median. The targets' median, which `scaled_to` sets, gives training a
-            good start.
+        target_scale: multiplies the median. By default a new network's first `fit` sets it to the
+            targets' median.
         ignore_nan: whether to treat a NaN target as missing, and leave it out. By default it is an error.
     """
 
@@ -142,5 +170,5 @@ class LogNormal(_Positive):
         square = tf.maximum(tf.math.log1p(variance / tf.square(mean)), _NO_SPREAD**2)
         return tf.stack([mean * tf.exp(-square / 2), tf.sqrt(square)], -1)
 
-    def scaling(self, y: np.ndarray) -> dict[str, Any]:
-        return super().scaling(np.nanmedian(y, 0, keepdims=True))
+    def _typical(self, y: np.ndarray) -> np.ndarray:
+        return np.nanmedian(y, 0)

@@ -1,5 +1,6 @@
 """In float32, every likelihood agrees with SciPy in float64, from tiny sizes to counts in the millions."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -165,3 +166,62 @@ def test_a_count_of_thirty_million_is_scored_under_xla_without_float64():
     found = np.concatenate(compiled(tf.fill([1, 1, 1], 3e7), tf.constant([3e7])), None)
     expected = stats.poisson(3e7).logpmf(3e7), 0.5, 3.6e7, stats.norm.cdf(1)
     np.testing.assert_allclose(found, expected, rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "level", "unit"), [("log-normal", 1.7e9, 100), ("gamma", 90, 1), ("negative-binomial", 3e7, 1e5)]
+)
+def test_a_first_fit_learns_amounts_and_counts_that_vary_little_for_their_size(name, level, unit):
+    x, noise = np.random.default_rng(0).normal(size=(2, 256, 1))
+    y = level + unit * (x + 0.1 * noise)
+    y = y.round() if name == "negative-binomial" else y
+    model = bl.BayesianModel(keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]), name)
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 320)), steps_per_execution=8
+    )
+    model.fit(x, y, epochs=40, verbose=0)
+    found = model.predictive(x)
+    assert np.sqrt(np.mean((found.mean - y) ** 2)) < 0.12 * unit
+    assert np.mean(found.log_prob(y)) == pytest.approx(-stats.norm(0, 0.1 * unit).entropy(), abs=0.15)
+    np.testing.assert_allclose(found.distribution.log_prob(y), found.log_prob(y), atol=0.02)
+
+
+def one_vs_all(log_scores, log_complements):
+    return lambda z: (log_scores(z), log_complements(z))
+
+
+def of_distances(log_scores):
+    return one_vs_all(log_scores, lambda z: np.log(-np.expm1(log_scores(z))))
+
+
+# For the one-vs-all likelihoods, the logarithms of each class's score and of 1 less that.
+SCORES = {
+    "one-vs-all": one_vs_all(special.log_expit, lambda z: special.log_expit(-z)),
+    "one-vs-all-distance": of_distances(lambda z: np.log(2) + special.log_expit(-abs(z))),
+    "duq": of_distances(lambda z: -abs(z)),
+}
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS.names(for_classes=True))
+@settings(max_examples=4)
+@given(st.integers(0, 1000), st.sampled_from([1.0, 100.0, 1e6]))
+def test_huge_and_masked_logits_give_the_right_loss_and_a_finite_gradient(name, seed, size):
+    random, likelihood = np.random.default_rng(seed), L.get(name)
+    z, y = as_float32(size * random.normal(size=(20, 3))), np.eye(3)[random.integers(2, size=20)]
+    z[:, 2] = -np.inf
+    no_noise = np.repeat([[-50.0] * 3 + [0.0] * likelihood.units(3)], 20, 0)[:, : likelihood.units(3) - 3]
+    outputs = tf.Variable(np.hstack([z, no_noise])[:, None], dtype=tf.float32)
+    with tf.GradientTape() as tape:
+        parameters = likelihood.parameters(outputs)
+        trained = likelihood.log_prob(parameters, tf.constant(y, tf.float32))[:, 0]
+    yes, no = SCORES.get(name, SCORES["one-vs-all"])(z)
+    binary, chosen = (
+        np.where(y > 0, yes, no).sum(1),
+        special.log_softmax(yes if name in SCORES else z, 1)[y > 0],
+    )
+    close = {"rtol": 1e-5, "atol": 1e-4 + 3e-7 * size}
+    np.testing.assert_allclose(trained, binary if name in (*SCORES, "bernoulli") else chosen, **close)
+    predictive = bl.Predictive(likelihood, Parameters(parameters))
+    np.testing.assert_allclose(predictive.log_prob(y), binary if name == "bernoulli" else chosen, **close)
+    assert all(np.isfinite(part).all() for part in predictive.summary().values())
+    assert np.isfinite(tape.gradient(trained, outputs)).all()
