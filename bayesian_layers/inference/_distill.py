@@ -1,5 +1,6 @@
 """Distillation of a posterior into one pass (Hinton et al. 2015; Korattikara et al. 2015)."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from scipy import special, stats
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._inputs.batch import join, rows_in, slice_rows
+from bayesian_layers._inputs.origins import require_float32_is_enough
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers.calibration import VarianceScale
 from bayesian_layers.inference._perturbation import perturbed
 from bayesian_layers.inference._posterior import require_plain
 from bayesian_layers.inference._student import DRAWS, Student, features_for
@@ -22,7 +25,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import likelihoods_of, reader_of
 from bayesian_layers.model.held_out import batch_predictive, input_batches
 from bayesian_layers.model.outputs import SINGLE, output_key
-from bayesian_layers.predictive import Parameters, Predictive, Stage
+from bayesian_layers.predictive import Parameters, Predictive
 
 EPISTEMIC_WEIGHT = 0.05  # Of the squared error in the epistemic part's logarithm, beside a divergence.
 PERTURBED_ROWS = 100_000
@@ -97,13 +100,17 @@ def distill(
         rows, unseen = _split(rows, random)
     else:
         unseen = _in_memory(teacher, validation_data)
+    _require_precision(network, rows)
     count = _enough_perturbed(rows) if perturbed_rows is None else perturbed_rows
     added = perturbed(rows, count, noise, random)
     rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), rows, added)
     lessons = _lessons(teacher, rows, seed)
     student = _new_student(teacher, network, slice_rows(rows, slice(2)), lessons)
     orders = [random.permutation(_count(rows)) for _ in range(epochs)]
-    _train(student, rows, lessons, orders, batch_size, learning_rate)
+    scales = _variance_scales(teacher)
+    _train(student, rows, lessons, scales, orders, batch_size, learning_rate)
+    for stage in (*scales.values(), *(stage for stage in teacher.stages if not stage.depends_on)):
+        student.attach(dataclasses.replace(stage))
     theirs, own = _lessons(teacher, unseen, seed), _lessons(student, unseen, seed)
     student.network.record(
         {
@@ -112,9 +119,10 @@ def distill(
             for key, value in _closeness(likelihood, theirs[name], own[name]).items()
         }
     )
-    if lost := [type(stage).__name__ for stage in teacher.stages if type(stage).adjust is Stage.adjust]:
+    if lost := [type(stage).__name__ for stage in teacher.stages if stage.depends_on and not stage.adjusts]:
         warnings.warn(
-            f"The student has no {lost}. Fit or attach them again, for its own answers.", stacklevel=2
+            f"The student has no {lost}, which were fitted to the teacher. Fit them again on held-out rows.",
+            stacklevel=2,
         )
     return student
 
@@ -129,6 +137,15 @@ def _require_own_network(network: Any, teacher: BayesianModel) -> None:
             "Expected a network that shares no trainable weights with the teacher, which training would "
             "change. Use `keras.models.clone_model`, or freeze the shared layers."
         )
+
+
+def _require_precision(network: keras.Layer, rows: Any) -> None:
+    """A teacher may take float64 inputs, as a GP on Unix times does."""
+    taken = tf.nest.flatten(Signature(network).tensors(slice_rows(rows, slice(1))))
+    for part, tensor in zip(tf.nest.flatten(rows), taken, strict=True):
+        if part.dtype == np.float64 and tensor.dtype == tf.float32:
+            fix = "Give the student a float64 `keras.Input`, and subtract an offset in its first layer."
+            require_float32_is_enough(part.reshape(len(part), -1), "inputs", fix)
 
 
 def _in_memory(teacher: BayesianModel, x: Any) -> Any:
@@ -184,11 +201,26 @@ def _likelihood_for(source: Likelihood, lesson: Lesson) -> Likelihood:
     if isinstance(source, Categorical | Bernoulli):
         return (Categorical if isinstance(source, Categorical) else Bernoulli)(**ignoring)
     if _is_normal(source):
-        deviation = np.sqrt(lesson.variance)
-        return Heteroscedastic(**ignoring).scaled_to(
-            np.concatenate([lesson.mean - deviation, lesson.mean + deviation])
+        axes, mean = tuple(range(len(lesson.mean.shape) - 1)), np.asarray(lesson.mean, np.float64)
+        scale = np.sqrt(mean.var(axes) + np.mean(lesson.variance, axes))
+        return Heteroscedastic(
+            origin=source.origin, target_mean=mean.mean(axes), target_scale=scale, **ignoring
         )
     return type(source).from_config(source.get_config())
+
+
+def _variance_scales(teacher: BayesianModel) -> dict[str, VarianceScale]:
+    """By output, those that widen a likelihood beyond its own family, as a Poisson's does.
+
+    The student keeps them. Otherwise it could match the teacher's spread only by its epistemic part.
+    """
+    found = {}
+    for stage in (stage for stage in teacher.stages if isinstance(stage, VarianceScale)):
+        likelihood = likelihoods_of(teacher)[name := stage.output or SINGLE]
+        widened = likelihood.widened(stage.factor)
+        if widened is None or widened[0] is not likelihood:
+            found[name] = stage
+    return found
 
 
 def _new_student(
@@ -205,7 +237,7 @@ def _new_student(
             )
         sizes.append((name, shape[-1], likelihoods[name].units(wanted[-1])))
     student = BayesianModel(
-        Student(network, sizes=sizes), likelihoods.get(SINGLE, likelihoods), samples=DRAWS
+        Student(network, sizes=sizes), likelihoods.get(SINGLE, likelihoods), samples=DRAWS, mc_dropout=False
     )
     signature = reader_of(student).signature
     signature.set_state(reader_of(teacher).signature.get_state())
@@ -217,6 +249,7 @@ def _train(
     student: BayesianModel,
     rows: Any,
     lessons: dict[str, Lesson],
+    scales: dict[str, VarianceScale],
     orders: list[np.ndarray],
     size: int,
     rate: float,
@@ -227,10 +260,15 @@ def _train(
     )
     optimizer.build(variables := student.trainable_weights)
 
+    def predictive(name: str, outputs: tf.Tensor) -> Predictive:
+        likelihood = likelihoods_of(student)[name]
+        own = Predictive(likelihood, Parameters(likelihood.parameters(outputs)))
+        return scales[name].adjust(own) if name in scales else own
+
     def step(inputs: Any, taught: dict[str, Lesson]) -> None:
         with tf.GradientTape() as tape:
             draws = student.network.all_draws(inputs)
-            terms = [_loss(likelihoods_of(student)[name], draws[name], taught[name]) for name in taught]
+            terms = [_loss(predictive(name, draws[name]), taught[name]) for name in taught]
             loss = tf.add_n([*terms, *(tf.cast(term, tf.float32) for term in student.network.network.losses)])
         optimizer.apply(tape.gradient(loss, variables, unconnected_gradients="zero"), variables)
 
@@ -248,10 +286,9 @@ def _train(
             epoch(data, tf.constant(order))
 
 
-def _loss(likelihood: Likelihood, outputs: tf.Tensor, lesson: Lesson) -> tf.Tensor:
+def _loss(own: Predictive, lesson: Lesson) -> tf.Tensor:
     """The expected NLL of the teacher's targets, and the error in the logarithm of the epistemic part."""
-    parameters = likelihood.parameters(outputs)
-    own = Predictive(likelihood, Parameters(parameters))
+    likelihood, parameters = own.likelihood, own.parameters.draws
     if likelihood.is_classification:
         probabilities = likelihood.class_probabilities(lesson.mean)
         nll = _mean(

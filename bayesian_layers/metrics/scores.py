@@ -7,7 +7,7 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.metrics.classes import ClassMetric
-from bayesian_layers.metrics.streaming import Tally, as_float, masked_weight, predictive_of
+from bayesian_layers.metrics.streaming import Tally, as_float, masked_weight, predictive_of, without_origin
 
 
 @register
@@ -53,6 +53,7 @@ class NegativeLogLikelihood(ClassMetric):
 
     def weighted_tally(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tally:
         """A row's NLL is a sum over its weighted positions, and the row counts as its largest weight does."""
+        y_true, y_pred = without_origin(y_true, y_pred)
         weight, predictive = masked_weight(y_true, y_pred, sample_weight), predictive_of(y_pred)
         if predictive is None or weight is None or len(weight.shape) < 2:
             return super().weighted_tally(y_true, y_pred, sample_weight)

@@ -70,6 +70,7 @@ class StreamingMetric(keras.metrics.Metric):
 
     def weighted_tally(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tally:
         """`tally` times the sample weights, and without the targets that a `Predictive` masks or ignores."""
+        y_true, y_pred = without_origin(y_true, y_pred)
         tally = self.tally(y_true, y_pred)
         if (weight := masked_weight(y_true, y_pred, sample_weight)) is None:
             return tally
@@ -106,6 +107,13 @@ class StreamingMetric(keras.metrics.Metric):
         if tf.executing_eagerly() and tf.convert_to_tensor(self._invalid_batches) > 0:
             raise ValueError(self._invalid_input_message())
         return self.summarise(tf.convert_to_tensor(self.mass), tf.convert_to_tensor(self.total))
+
+
+def without_origin(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+    """Targets and predictions that float32 can hold. No metric changes when both are shifted."""
+    if (predictive := predictive_of(y_pred)) is None or predictive.origin is None:
+        return y_true, y_pred
+    return predictive.less_origin(y_true), predictive.without_origin()
 
 
 def masked_weight(y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:

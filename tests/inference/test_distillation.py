@@ -106,3 +106,20 @@ def test_a_network_that_cannot_be_a_student_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             bl.inference.distill(teacher, network, rows, perturbed_rows=0)
+
+
+def test_a_poisson_with_a_variance_scale_keeps_its_epistemic_share():
+    teacher = bl.BayesianModel(linear(1, 0.15), bl.likelihoods.Poisson(target_scale=20))
+    teacher.attach(bl.calibration.VarianceScale(4.0))
+    student = bl.inference.distill(teacher, body(), X, **QUICK | {"epochs": 8})
+    found, taught = student.predictive(NEW), teacher.predictive(NEW)
+    shares = [np.mean(one.epistemic_variance / one.variance) for one in (found, taught)]
+    assert shares[0] == pytest.approx(shares[1], abs=0.04) and shares[1] < 0.5
+    assert np.median(found.variance / taught.variance) == pytest.approx(1, abs=0.1)
+
+
+def test_a_student_answers_in_the_units_of_a_target_that_float32_cannot_hold():
+    likelihood = bl.likelihoods.Gaussian(10.0, target_mean=1.7e9, target_scale=100.0)
+    teacher = bl.BayesianModel(linear(1, 0.1), likelihood)
+    student = bl.inference.distill(teacher, body(), X, **QUICK | {"epochs": 8})
+    assert np.median(abs(student.predict(NEW)["mean"] - teacher.predict(NEW)["mean"])) < 3

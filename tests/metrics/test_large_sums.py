@@ -138,3 +138,14 @@ def test_a_diverged_network_and_a_bad_label_of_no_weight_are_no_errors_in_a_grap
     assert float(metric.result()) == pytest.approx(0.01)
     update(tf.constant([1, 1]), tf.constant([0.9, np.nan]), tf.ones(2))
     assert np.isnan(metric.result())
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [*filter(lambda kind: issubclass(kind, RegressionMetric), KINDS), metrics.NegativeLogLikelihood],
+)
+def test_a_target_that_float32_cannot_hold_scores_as_it_does_near_zero(kind):
+    y, predictive = batch_for(metrics.Sharpness)
+    for metric in kind, metrics.RiskCoverageArea:
+        found = metric()(1.7e9 + np.float64(y), predictive.with_origin(np.array([1.7e9])), np.ones((7, 1)))
+        assert float(found) == pytest.approx(float(metric()(y, predictive)), rel=1e-5)
