@@ -8,11 +8,13 @@ import numpy as np
 from bayesian_layers._arguments import require_count
 from bayesian_layers.gp.base import squares, with_variance
 from bayesian_layers.gp.exact import ExactGP
+from bayesian_layers.kernels import base as kernels
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 
 _MOST_ROUNDING = 3e-3  # As a share of the usual gap between a column's values.
+_TINY_TARGETS = 0.1  # Below this deviation, the likelihood's least noise could show.
 
 
 def _shape_of(x: Any) -> tuple[int, ...]:
@@ -57,7 +59,22 @@ def regression(x: Any, y: Any, *, noise: float | None = None, **options: Any) ->
         noise: the noise's standard deviation. By default each target's is chosen by marginal likelihood.
         **options: those of `ExactGP`, such as `kernel`, `mean` and `capacity`.
     """
-    return _fitted(x, y, np.shape(y)[1] if np.ndim(y) > 1 else 1, Gaussian(noise), options)
+    units = np.shape(y)[1] if np.ndim(y) > 1 else 1
+    return _fitted(x, y, units, Gaussian(noise, **_scaling(y, units, options)), options)
+
+
+def _scaling(y: Any, units: int, options: dict[str, Any]) -> dict[str, Any]:
+    """Only what float32 needs, so that the kernel's amplitude is otherwise in the targets' units."""
+    y = np.asarray(y)
+    if y.dtype.kind not in "iuf" or y.ndim > 2 or not y.size or not np.isfinite(y).all():
+        return {}  # The model says what is wrong with them.
+    if options.get("mean", "constant") not in ("constant", "linear"):
+        return {}  # The given mean function is in the targets' units.
+    scaling = Gaussian().scaling(y.reshape(-1, units).astype(np.float64))
+    is_tiny = (scaling["target_scale"] < _TINY_TARGETS) & (
+        not kernels.get(options.get("kernel") or "rbf").fixed
+    )
+    return {"origin": scaling["origin"], "target_scale": np.where(is_tiny, scaling["target_scale"], 1)}
 
 
 def classification(x: Any, y: Any, *, num_classes: int | None = None, **options: Any) -> BayesianModel:

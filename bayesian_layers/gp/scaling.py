@@ -9,8 +9,8 @@ import tensorflow as tf
 from bayesian_layers._compat.private import output_source
 from bayesian_layers.posteriors.base import read
 
-_MOST_DEVIATIONS = 8  # In a column's range. A value that is seldom there would otherwise lie far out.
-_STANDARD = 3.0  # Columns whose means and scales are below this need no scaling, unless they are narrow.
+_WIDEST_RANGE = 5  # Of a scaled column. A value that is seldom there would otherwise lie far from all others.
+_FARTHEST_MEAN, _NARROWEST = 3.0, 0.125  # Of columns that count as standardised already.
 _ONE_UNIT = 32  # Columns whose ranges are within this factor are taken to have the same unit.
 
 
@@ -57,7 +57,7 @@ class InputScaling(NeutralAtZero):
 def column_scales(x: np.ndarray) -> np.ndarray:
     """Each column's own scale, in its units. That of a constant column is 1."""
     extent = np.ptp(x, 0)
-    return np.where(extent > 0, np.maximum(x.std(0), extent / _MOST_DEVIATIONS), 1.0)
+    return np.where(extent > 0, np.maximum(x.std(0), extent / _WIDEST_RANGE), 1.0)
 
 
 def has_one_unit(x: np.ndarray) -> bool:
@@ -67,9 +67,8 @@ def has_one_unit(x: np.ndarray) -> bool:
 
 
 def is_standard(x: np.ndarray, scale: np.ndarray) -> bool:
-    """Whether columns of these scales are already near 0 and of a size near 1."""
-    is_near = (abs(x.mean(0)) <= _STANDARD) & (scale <= _STANDARD)
-    return bool(np.all(is_near & (scale >= 1 / _MOST_DEVIATIONS)))
+    """Whether columns of these scales lie near 0 and are not narrow, as one-hot and standardised ones."""
+    return bool(np.all((abs(x.mean(0)) <= _FARTHEST_MEAN) & (scale >= _NARROWEST)))
 
 
 def learned_columns(layer: keras.Layer, width: int) -> np.ndarray:

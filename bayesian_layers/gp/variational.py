@@ -55,7 +55,7 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         self.fit_scaling(x.reshape(-1, x.shape[-1]))
 
     def fit_scaling(self, x: np.ndarray) -> None:
-        """Standardises inputs like `x`, unless they are near that already or the kernel is in their units."""
+        """Standardises inputs like `x`, unless the kernel is in their units. Near that, it only shrinks."""
         kernel, scale = self.covariance, column_scales(x)
         if kernel.is_in_given_units:
             scale = np.ones_like(scale)
@@ -64,7 +64,7 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         # Features that start narrow grow in training, so they are never stretched.
         scale = np.where(learned_columns(self, x.shape[1]), np.maximum(scale, 1), scale)
         if is_standard(x, scale):
-            self.input_scaling.clear()
+            self.input_scaling.assign(np.zeros_like(scale), np.maximum(scale, 1))
         else:
             self.input_scaling.assign(kernel.origin_for(x), scale)
 

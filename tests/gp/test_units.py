@@ -92,3 +92,54 @@ def test_the_sparse_closed_form_scales_its_inputs_and_gives_each_target_its_nois
     np.testing.assert_allclose(closed_form.fit_regression(layer, rows, [rows], None), [0.03, 0.5], rtol=0.2)
     mean = layer.draw(NEW * UNITS + ORIGINS, layer.noise(), joint=False)[0]
     assert (np.sqrt(np.mean((mean - signal(NEW)) ** 2, 0)) < [0.03, 0.3]).all()
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(1.7e9, 100.0), (0.0, 1e-8)])
+def test_targets_that_float32_cannot_hold_or_that_are_tiny(origin, unit):
+    model = bl.gp.regression(X, origin + unit * (signal(X) + 0.1 * NOISE[:, :1]), num_features=8)
+    assert rmse(model, NEW, origin + unit * signal(NEW)) < 0.07 * unit
+    assert model.likelihood.scale.numpy() == pytest.approx([0.1 * unit], rel=0.2, abs=0)
+
+
+def sparse(inputs):
+    return keras.Model(inputs, bl.gp.SparseGP(1, num_inducing=24, num_features=8)(inputs))
+
+
+def deep(inputs):
+    return bl.gp.deep_network(inputs, 1, hidden_units=(2,), num_features=48)
+
+
+@pytest.mark.parametrize(
+    ("network", "units", "origins", "dtype"),
+    [(sparse, 15, 50, "float32"), (deep, UNITS, ORIGINS, "float64")],
+)
+def test_a_first_fit_scales_the_inputs_once(network, units, origins, dtype):
+    model = bl.BayesianModel(network(keras.Input((2,), dtype=dtype)), "gaussian")
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 400)), steps_per_execution=4
+    )
+    model.fit(X * units + origins, signal(X) + 0.1 * NOISE[:, :1], epochs=100, verbose=0)
+    assert rmse(model, NEW * units + origins, signal(NEW)) < 0.2  # The signal's deviation is 0.9.
+    assert not any(getattr(layer, "needs_adapting", False) for layer in model.network.layers)
+
+
+def test_what_was_set_by_hand_is_left_alone():
+    x, (placed, adapted, fresh) = (
+        50 + 15 * X,
+        (bl.gp.SparseGP(1, num_inducing=4, num_features=8) for _ in "abc"),
+    )
+    for layer in placed, fresh:
+        layer.build(x.shape)
+    placed.inducing_points.assign(x[:4])
+    adapted.adapt(x)
+    assert [layer.needs_adapting for layer in (placed, adapted, fresh)] == [False, False, True]
+    given = bl.gp.SparseGP(1, num_inducing=4, kernel=bl.kernels.RBF(length_scale=10.0), num_features=8)
+    given.adapt(x)
+    np.testing.assert_allclose(np.diff(given.scaled(x), axis=0), np.diff(x, axis=0), atol=1e-4)
+
+
+def test_features_that_training_will_move_are_not_stretched():
+    inputs, layer = keras.Input((1,)), bl.gp.DeepGPLayer(1, num_features=8)
+    layer(keras.layers.Concatenate()([keras.layers.Dense(1)(inputs), inputs]))
+    layer.adapt_to_inputs(1e-3 * X)
+    np.testing.assert_allclose(layer.scaled(1e-3 * X).std(0), [1e-3 * X[:, 0].std(), 1], rtol=1e-3)
