@@ -71,9 +71,8 @@ def _scaling(y: Any, units: int, options: dict[str, Any]) -> dict[str, Any]:
     if options.get("mean", "constant") not in ("constant", "linear"):
         return {}  # The given mean function is in the targets' units.
     scaling = Gaussian().scaling(y.reshape(-1, units).astype(np.float64))
-    is_tiny = (scaling["target_scale"] < _TINY_TARGETS) & (
-        not kernels.get(options.get("kernel") or "rbf").fixed
-    )
+    is_learned = not kernels.get(options.get("kernel") or "rbf").fixed
+    is_tiny = (scaling["target_scale"] < _TINY_TARGETS) & is_learned
     return {"origin": scaling["origin"], "target_scale": np.where(is_tiny, scaling["target_scale"], 1)}
 
 

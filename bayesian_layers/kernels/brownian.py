@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesian_layers._registry import KERNELS
 from bayesian_layers.kernels.base import Kernel
 
-_FARTHEST_START = 100  # From the inputs' mean, in their standard deviations.
+_FAR, _NEAR = 20, 4  # A start's distance from the inputs' mean, in their standard deviations.
 
 
 def _root(square: tf.Tensor) -> tf.Tensor:
@@ -32,8 +32,8 @@ class Brownian(Kernel):
 
     def origin_for(self, x: np.ndarray) -> np.ndarray:
         """0, where the walk starts. It starts nearer if its steps would be lost beside the way from there."""
-        reach = _FARTHEST_START * x.std(0)
-        return np.sign(x.mean(0)) * np.maximum(abs(super().origin_for(x)) - reach, 0)
+        mean, deviation = super().origin_for(x), x.std(0)
+        return np.where(abs(mean) > _FAR * deviation, mean - np.sign(mean) * _NEAR * deviation, 0)
 
     def unit_matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         origin = tf.stop_gradient(x2[:1])  # Distances come from inner products, which an offset would swamp.

@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesian_layers import gp, kernels
 from bayesian_layers.gp.closed_form import fit_classes, fit_regression
-from bayesian_layers.gp.evidence import Observations
+from bayesian_layers.gp.solutions import Observations
 from bayesian_layers.layers.base import set_num_examples
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
