@@ -19,6 +19,15 @@ def blocks_of_rows(rows: tf.Tensor, count: int) -> tf.Tensor:
     return tf.range(rows) * count // tf.maximum(rows, 1)
 
 
+def from_own_block(outputs: list[tf.Tensor]) -> tf.Tensor:
+    """The rows of block k from `outputs[k]`. XLA cannot split a batch whose size it learns as it runs."""
+    selected, rank = outputs[0], len(outputs[0].shape)
+    blocks = blocks_of_rows(tf.shape(selected)[0], len(outputs))[(slice(None), *[None] * (rank - 1))]
+    for block, own in enumerate(outputs[1:], 1):
+        selected = tf.where(blocks == block, own, selected)
+    return selected
+
+
 class Members:
     """One layer's members, and how they share a batch outside a `BayesianModel`'s draws.
 

@@ -12,6 +12,7 @@ from bayesian_layers._draws.context import CallContext
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
+from bayesian_layers.likelihoods.base import sum_over_outputs
 from bayesian_layers.model.objective import Step
 from bayesian_layers.posteriors.base import read
 
@@ -160,13 +161,13 @@ class DUQTraining(Configurable):
             total = tf.reduce_sum(tf.exp(outputs))
         if len(recording.heads) != 1:
             raise ValueError(f"Expected one `DUQ` head for `DUQTraining`. Received {len(recording.heads)}.")
-        (head, embeddings), rows = recording.heads[0], tf.shape(step.weight)[0]
+        head, embeddings = recording.heads[0]
         if head.trainable:
             labels = step.likelihood.targets(step.y, outputs[:, 0].shape)
             membership = labels * tf.reshape(step.weight, [-1] + [1] * (len(labels.shape) - 1))
             head.move_centroids(
                 tf.reshape(embeddings, [-1, head.units, head.centroid_size]),
-                tf.tile(tf.reshape(membership / members, [-1, head.units]), [members, 1]),
+                tf.concat([tf.reshape(membership / members, [-1, head.units])] * members, 0),
             )
         if not self.gradient_penalty:
             return tf.zeros([])
@@ -178,7 +179,8 @@ class DUQTraining(Configurable):
                 "embedding, or pass `gradient_penalty=0`."
             )
         if recording.points:  # Each member has its own copy of the rows there.
-            gradients = [tf.add_n(tf.split(gradient, members)) for gradient in gradients]
-        flat = tf.concat([tf.reshape(tf.cast(g, tf.float32), [rows, -1]) for g in gradients], 1) / members
-        norms = safe_norm(tf.reduce_sum(tf.square(flat), 1))
+            gradients = [tf.reshape(g, [members, -1, *keras.ops.shape(g)[1:]]) for g in gradients]
+            gradients = [tf.reduce_sum(gradient, 0) for gradient in gradients]
+        squares = [tf.square(tf.cast(gradient, tf.float32) / members) for gradient in gradients]
+        norms = safe_norm(tf.add_n([sum_over_outputs(square, keep=1) for square in squares]))
         return self.gradient_penalty * tf.reduce_mean(step.weight * tf.square(norms - 1))

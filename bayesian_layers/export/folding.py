@@ -23,39 +23,39 @@ _LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf")
 
 
-class ByDraw(NamedTuple):
+class PerDraw(NamedTuple):
     """A constant that differs between the draws, such as a drawn kernel."""
 
     values: list[tf.Tensor]
 
 
-class RuntimeDialect(NamedTuple):
+class Runtime(NamedTuple):
     """What a runtime lacks.
 
     Attributes:
         rewrites: by an operation's type, a function of its arguments that does without it.
-        narrowed: the types that are computed as float32.
+        missing_dtypes: the types that it lacks, which are computed as float32.
     """
 
     rewrites: Mapping[str, Callable[..., Any]]
-    narrowed: tuple[tf.DType, ...]
+    missing_dtypes: tuple[tf.DType, ...]
 
 
-class Folder:
-    """Replays graphs. A value is an eager tensor if it is known, a `ByDraw`, or else a symbolic tensor.
+class ConstantFolder:
+    """Replays graphs. A value is an eager tensor if it is known, a `PerDraw`, or else a symbolic tensor.
 
     Args:
-        select: turns a `ByDraw`'s stacked values into the current draw's tensor.
+        select: turns a `PerDraw`'s stacked values into the current draw's tensor.
 
     Attributes:
-        narrowed: the types that it has replaced by float32 so far.
+        replaced_dtypes: the types that it has replaced by float32 so far.
     """
 
-    def __init__(self, dialect: RuntimeDialect, select: Any = None) -> None:
-        self._dialect, self._select = dialect, select
+    def __init__(self, runtime: Runtime, select: Any = None) -> None:
+        self._runtime, self._select = runtime, select
         self._constants: dict[Any, tf.Tensor] = {}
         self._called = functools.cache(called_graph)
-        self.narrowed: set[tf.DType] = set()
+        self.replaced_dtypes: set[tf.DType] = set()
 
     def replay(
         self, fed: Sequence[tf.Tensor], values: Sequence[Any], wanted: Sequence[tf.Tensor]
@@ -81,10 +81,10 @@ class Folder:
         """A value as a tensor of the graph being traced. Equal constants are stored once."""
         if not _is_known(value):
             return value
-        parts = value.values if isinstance(value, ByDraw) else [value]
+        parts = value.values if isinstance(value, PerDraw) else [value]
         if parts[0].dtype in (tf.resource, tf.variant):
             raise NotPortable("It looks its inputs up in a hash table. Look them up before the network.")
-        array = np.stack(parts).astype(self._narrow(parts[0].dtype).as_numpy_dtype, copy=False)
+        array = np.stack(parts).astype(self._supported_dtype(parts[0].dtype).as_numpy_dtype, copy=False)
         differs = (array[1:] != array[:1]).any()
         array = array if differs else array[0, ...]
         content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
@@ -93,10 +93,10 @@ class Folder:
             self._constants[key] = self._select(array) if differs else tf.constant(array)
         return self._constants[key]
 
-    def _narrow(self, dtype: tf.DType) -> tf.DType:
-        if dtype not in self._dialect.narrowed:
+    def _supported_dtype(self, dtype: tf.DType) -> tf.DType:
+        if dtype not in self._runtime.missing_dtypes:
             return dtype
-        self.narrowed.add(dtype)
+        self.replaced_dtypes.add(dtype)
         return tf.float32
 
     def _apply(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
@@ -107,9 +107,9 @@ class Folder:
         if op.type == "StridedSlice" and (sizes := _static_sizes(op, inputs)) is not None:
             return sizes
         if all(map(_is_known, inputs)) and not op.type.startswith("TensorList"):
-            if draws := [len(value.values) for value in inputs if isinstance(value, ByDraw)]:
+            if draws := [len(value.values) for value in inputs if isinstance(value, PerDraw)]:
                 each = [self._apply(op, [_in_draw(v, draw) for v in inputs]) for draw in range(draws[0])]
-                return [ByDraw(list(values)) for values in zip(*each, strict=True)]
+                return [PerDraw(list(values)) for values in zip(*each, strict=True)]
             if op.type not in _LOOPS + _BRANCHES:
                 return _compute(op, inputs)
         if op.type in _LOOPS:
@@ -139,8 +139,10 @@ class Folder:
                 sizes = [given[axis] if size < 0 else size for axis, size in enumerate(sizes)]
             return [tf.reshape(self.tensor(inputs[0]), sizes)]
         arguments = _arguments(op, [self.tensor(value) for value in inputs])
-        arguments |= {name: self._narrow(v) for name, v in arguments.items() if isinstance(v, tf.DType)}
-        results = self._dialect.rewrites.get(op.type, getattr(tf.raw_ops, op.type))(**arguments)
+        arguments |= {
+            name: self._supported_dtype(v) for name, v in arguments.items() if isinstance(v, tf.DType)
+        }
+        results = self._runtime.rewrites.get(op.type, getattr(tf.raw_ops, op.type))(**arguments)
         results = tf.nest.flatten(results)
         for result, original in zip(results, op.outputs, strict=True):
             if tf.is_symbolic_tensor(result):
@@ -149,7 +151,7 @@ class Folder:
 
 
 def _is_known(value: Any) -> bool:
-    return isinstance(value, ByDraw) or (tf.is_tensor(value) and not tf.is_symbolic_tensor(value))
+    return isinstance(value, PerDraw) or (tf.is_tensor(value) and not tf.is_symbolic_tensor(value))
 
 
 def _known(value: Any) -> Any:
@@ -158,7 +160,7 @@ def _known(value: Any) -> Any:
 
 
 def _in_draw(value: Any, draw: int) -> tf.Tensor:
-    return value.values[draw] if isinstance(value, ByDraw) else value
+    return value.values[draw] if isinstance(value, PerDraw) else value
 
 
 def _needed(wanted: Sequence[tf.Tensor], given: Mapping[str, Any]) -> set[tf.Operation]:
@@ -202,7 +204,7 @@ def _static_sizes(op: tf.Operation, inputs: list[Any]) -> list[tf.Tensor] | None
     whole, *bounds = inputs
     if not (tf.is_symbolic_tensor(whole) and whole.op.type == "Shape" and whole.op.inputs[0].shape):
         return None
-    if any(isinstance(bound, ByDraw) or not _is_known(bound) for bound in bounds):
+    if any(isinstance(bound, PerDraw) or not _is_known(bound) for bound in bounds):
         return None
     with tf.init_scope():
         shape = tf.constant([-1 if size is None else size for size in whole.op.inputs[0].shape], whole.dtype)
@@ -211,7 +213,7 @@ def _static_sizes(op: tf.Operation, inputs: list[Any]) -> list[tf.Tensor] | None
 
 
 def _decided(op: tf.Operation, condition: Any) -> bool:
-    outcomes = condition.values if isinstance(condition, ByDraw) else [condition]
+    outcomes = condition.values if isinstance(condition, PerDraw) else [condition]
     if not _is_known(condition) or len({bool(outcome.numpy()) for outcome in outcomes}) > 1:
         raise NotPortable(
             f"The loop or branch '{op.name}' depends on the inputs. For a recurrent layer, fix the "

@@ -11,15 +11,15 @@ from ai_edge_litert.schema_py_generated import BufferT
 from ai_edge_litert.tools import flatbuffer_utils
 
 from bayesian_layers.export import NotPortable
-from bayesian_layers.export.flat import Flat
-from bayesian_layers.export.rewrites import LITERT as DIALECT
+from bayesian_layers.export.frozen_graph import FrozenGraph
+from bayesian_layers.export.rewrites import LITERT as RUNTIME
 
-__all__ = ["DIALECT", "convert", "load"]
+__all__ = ["RUNTIME", "convert", "load"]
 
 
-def convert(flat: Flat, quantize: str | None) -> bytes:
+def convert(frozen: FrozenGraph, quantize: str | None) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
-        [flat.function.get_concrete_function()], tf.Module()
+        [frozen.function.get_concrete_function()], tf.Module()
     )
     if quantize:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
@@ -32,7 +32,7 @@ def convert(flat: Flat, quantize: str | None) -> bytes:
         reason = str(error).split("error: ", 1)[-1].partition("\n")[0]
         raise NotPortable(f"LiteRT's converter failed: {reason}. Try format='onnx'.") from error
     return _renamed(
-        content, {spec.name.encode(): name for spec, name in zip(flat.specs, flat.names, strict=True)}
+        content, {spec.name.encode(): name for spec, name in zip(frozen.specs, frozen.names, strict=True)}
     )
 
 

@@ -9,10 +9,10 @@ import onnxruntime
 import tf2onnx
 
 from bayesian_layers.export import NotPortable
-from bayesian_layers.export.flat import Flat
-from bayesian_layers.export.rewrites import ONNX as DIALECT
+from bayesian_layers.export.frozen_graph import FrozenGraph
+from bayesian_layers.export.rewrites import ONNX as RUNTIME
 
-__all__ = ["DIALECT", "convert", "load"]
+__all__ = ["RUNTIME", "convert", "load"]
 
 OPSET = 19  # The first that compares strings. tf2onnx writes 18, all of whose operators stay as they are.
 
@@ -20,15 +20,15 @@ OPSET = 19  # The first that compares strings. tf2onnx writes 18, all of whose o
 _AS_THEY_ARE = {"SelectV2": "Where", "Equal": "Equal", "Log": "Log", "Maximum": "Max", "Minimum": "Min"}
 
 
-def convert(flat: Flat, quantize: None) -> bytes:
+def convert(frozen: FrozenGraph, quantize: None) -> bytes:
     handlers = {kind: (lambda *_: None, [operator]) for kind, operator in _AS_THEY_ARE.items()}
-    model, _ = tf2onnx.convert.from_function(flat.function, flat.specs, 18, custom_op_handlers=handlers)
+    model, _ = tf2onnx.convert.from_function(frozen.function, frozen.specs, 18, custom_op_handlers=handlers)
     (standard,) = (opset for opset in model.opset_import if not opset.domain)
     standard.version, model.ir_version = OPSET, onnx.IR_VERSION_2023_5_5
     if missing := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
         raise NotPortable(f"ONNX has no operator for {', '.join(missing)}.")
-    names = {spec.name: name for spec, name in zip(flat.specs, flat.names, strict=True)}
-    if shared := sorted(set(flat.names) & {output.name for output in model.graph.output}):
+    names = {spec.name: name for spec, name in zip(frozen.specs, frozen.names, strict=True)}
+    if shared := sorted(set(frozen.names) & {output.name for output in model.graph.output}):
         raise NotPortable(f"An input and an output cannot both be named '{shared[0]}'. Rename the input.")
     for node in model.graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]

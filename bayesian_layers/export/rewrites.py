@@ -4,6 +4,7 @@ Each function takes the arguments of the operation's function in `tf.raw_ops`.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import string
@@ -14,8 +15,8 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from bayesian_layers.export import NotPortable
-from bayesian_layers.export.folding import RuntimeDialect
+from bayesian_layers.export import NotPortable, cpu_operations
+from bayesian_layers.export.folding import Runtime
 
 _NEAR_ZERO = 0.1  # Within it, seven terms of a series are exact in float32.
 
@@ -173,7 +174,7 @@ def select(condition: tf.Tensor, t: tf.Tensor, e: tf.Tensor) -> tf.Tensor:
 
 
 @dataclasses.dataclass
-class _Items:
+class _TensorList:
     """A `TensorList`, in which a loop that is being unrolled keeps its steps' inputs or outputs."""
 
     tensors: dict[int, tf.Tensor]
@@ -185,20 +186,22 @@ def _place(index: tf.Tensor) -> int:
     return int(place)
 
 
-def _items_of(tensor: tf.Tensor, **_: Any) -> _Items:
+def _list_from_tensor(tensor: tf.Tensor, **_: Any) -> _TensorList:
     if tensor.shape[0] is None:
         raise NotPortable(
             "It loops over an axis of no fixed size. For a recurrent layer, fix the sequence's length in "
             "`keras.Input` or with `input_signature`."
         )
-    return _Items({place: tf.gather(tensor, place) for place in range(tensor.shape[0])})
+    return _TensorList({place: tf.gather(tensor, place) for place in range(tensor.shape[0])})
 
 
-def _stacked(input_handle: _Items, **_: Any) -> tf.Tensor:
+def _stacked(input_handle: _TensorList, **_: Any) -> tf.Tensor:
     return tf.stack([tensor for _, tensor in sorted(input_handle.tensors.items())])
 
 
 _BOTH: dict[str, Callable[..., Any]] = {
+    **cpu_operations.REWRITES,
+    "Conv2D": functools.partial(cpu_operations.channels_last, tf.raw_ops.Conv2D),  # Both have groups in 2-D.
     "Log1p": log1p,
     "Expm1": expm1,
     "Erfc": erfc,
@@ -218,10 +221,10 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "ReluGrad": lambda gradients, features: gradients * tf.cast(features > 0, gradients.dtype),
     "TanhGrad": lambda y, dy: dy * (1 - y * y),
     "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
-    "TensorListFromTensor": _items_of,
-    "TensorListReserve": lambda **_: _Items({}),
+    "TensorListFromTensor": _list_from_tensor,
+    "TensorListReserve": lambda **_: _TensorList({}),
     "TensorListGetItem": lambda input_handle, index, **_: input_handle.tensors[_place(index)],
-    "TensorListSetItem": lambda input_handle, index, item, **_: _Items(
+    "TensorListSetItem": lambda input_handle, index, item, **_: _TensorList(
         input_handle.tensors | {_place(index): item}
     ),
     "TensorListStack": _stacked,
@@ -243,5 +246,5 @@ _ONNX: dict[str, Callable[..., Any]] = {
     "Sum": wrapping_sum,
 }
 
-LITERT = RuntimeDialect(_BOTH | _LITERT, narrowed=(tf.float16, tf.bfloat16, tf.float64))
-ONNX = RuntimeDialect(_BOTH | _ONNX, narrowed=(tf.float16, tf.bfloat16))
+LITERT = Runtime(_BOTH | _LITERT, missing_dtypes=(tf.float16, tf.bfloat16, tf.float64))
+ONNX = Runtime(_BOTH | _ONNX, missing_dtypes=(tf.float16, tf.bfloat16))

@@ -15,6 +15,7 @@ from bayesian_layers._draws.hoisting import LOOP
 from bayesian_layers._files import atomic_path, exists, names_in
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers.export import Servable
+from bayesian_layers.export.without_xla import remove_xla
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -35,7 +36,7 @@ def _is_export(names: set[str]) -> bool:
     return "saved_model.pb" in names or ("assets.extra" in names and names <= parts)
 
 
-class _Store(tf.saved_model.experimental.TrackableResource):
+class _TensorSlot(tf.saved_model.experimental.TrackableResource):
     """Room for one tensor, saved empty. A bare variable of no fixed shape would fail Keras's `TFSMLayer`."""
 
     def __init__(self, shape: tf.TensorShape) -> None:
@@ -54,7 +55,7 @@ class _Store(tf.saved_model.experimental.TrackableResource):
         return tf.ensure_shape(value, self._shape)
 
 
-class DrawsAtLoad(_Store):
+class DrawsAtLoad(_TensorSlot):
     """Tensors that the loader computes once, as it fills a lookup table.
 
     Args:
@@ -64,7 +65,7 @@ class DrawsAtLoad(_Store):
     def __init__(self, prepare: Callable[[], Any]) -> None:
         super().__init__(tf.TensorShape([]))  # The loader asks for a resource; nothing uses this one.
         traced = tf.function(prepare, autograph=False).get_concrete_function()
-        self.stores = [_Store(like.shape) for like in tf.nest.flatten(traced.structured_outputs)]
+        self.stores = [_TensorSlot(like.shape) for like in tf.nest.flatten(traced.structured_outputs)]
 
         def read_all() -> Any:
             return tf.nest.pack_sequence_as(traced.structured_outputs, [s.read() for s in self.stores])
@@ -105,8 +106,7 @@ def write_saved_model(
     with atomic_path(path) as folder:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(module, str(folder), signatures, options)
-        if names:
-            _restore_names(folder / "saved_model.pb", names)
+        _edit_graph(folder / "saved_model.pb", names)
         # Only a loader fills `drawn`, so the trial of a request makes its own draws.
         trial = tf.function(lambda x: servable.serve(x, None, LOOP), [spec], autograph=False)
         requests = _warmup_requests(
@@ -127,12 +127,18 @@ def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
     return tf.nest.pack_sequence_as(spec, specs), names
 
 
-def _restore_names(path: Path, names: Mapping[str, str]) -> None:
-    """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
+def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
     from tensorflow.core.protobuf import saved_model_pb2
 
     saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
     (graph,) = saved.meta_graphs
+    remove_xla(graph.graph_def.library)
+    _restore_names(graph, names)
+    path.write_bytes(saved.SerializeToString())
+
+
+def _restore_names(graph: Any, names: Mapping[str, str]) -> None:
+    """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
     inputs = graph.signature_def["serving_default"].inputs
     for old, new in names.items():
         inputs[new].CopyFrom(inputs[old])
@@ -140,7 +146,6 @@ def _restore_names(path: Path, names: Mapping[str, str]) -> None:
     for node in graph.object_graph_def.nodes:
         if keywords := node.bare_concrete_function.argument_keywords:
             keywords[:] = [names.get(keyword, keyword) for keyword in keywords]
-    path.write_bytes(saved.SerializeToString())
 
 
 def _warmup_requests(

@@ -9,8 +9,9 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
+from bayesian_layers._compat.private import is_under_xla
 from bayesian_layers._config import register
-from bayesian_layers._draws.members import Members
+from bayesian_layers._draws.members import Members, from_own_block
 from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.empty import on_any_rows
 from bayesian_layers.layers.linear import LinearLayer
@@ -125,6 +126,10 @@ class LoRAEnsemble(LinearLayer):
         if isinstance(rows, int):
             edges = [-(-member * rows // members) for member in range(members + 1)]
             blocks = tf.split(inputs, [stop - start for start, stop in itertools.pairwise(edges)])
+        elif is_under_xla():
+            return from_own_block(
+                [function(inputs, *own) for own in zip(*map(tf.unstack, stacks), strict=True)]
+            )
         else:
             edges = -(-tf.range(members + 1) * rows // members)
             blocks = tf.split(inputs, edges[1:] - edges[:-1], num=members)

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count
+from bayesian_layers._compat.private import is_under_xla
 from bayesian_layers._config import register
-from bayesian_layers._draws.members import Members, blocks_of_rows
+from bayesian_layers._draws.members import Members, blocks_of_rows, from_own_block
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer
 
@@ -50,6 +51,8 @@ class MemberLayer(Layer):
 
         if isinstance(rows, int) and rows % members == 0:
             return on_full_blocks(inputs)
+        if not isinstance(rows, int) and is_under_xla():
+            return from_own_block(tf.unstack(function(tf.stack([inputs] * members)), members))
         # Short blocks are filled with their neighbours' rows, whose results are dropped.
         starts, owner = -(-tf.range(members) * rows // members), blocks_of_rows(rows, members)
         sources = tf.minimum(tf.reshape(starts[:, None] + tf.range(longest), [-1]), rows - 1)

@@ -19,7 +19,8 @@ from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.export import NotPortable, Servable
-from bayesian_layers.export.flat import Flat, flattened, warn_if_large
+from bayesian_layers.export.cpu_operations import without_cudnn
+from bayesian_layers.export.frozen_graph import FrozenGraph, freeze, warn_if_large
 from bayesian_layers.export.saved_model import require_free, write_saved_model
 from bayesian_layers.layers.base import FeatureLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
@@ -30,7 +31,7 @@ from bayesian_layers.metrics import (
 )
 from bayesian_layers.model import preconditions
 from bayesian_layers.model.outputs import output_key
-from bayesian_layers.model.predictor import Predictor
+from bayesian_layers.model.predictor import Predictor, Request
 
 SAVED_MODEL = "tf_saved_model"
 QUANTIZATIONS = {SAVED_MODEL: (None,), "litert": (None, "int8", "float16"), "onnx": (None,)}
@@ -111,9 +112,11 @@ class Export:
         return spec
 
     def _servable(self, spec: Any, result: str) -> Servable:
-        return self.predictor.servable(
-            spec, self.model._request(result)._replace(jit_compile=False), self.model.seed or 0
-        )
+        with without_cudnn(self.model.network):
+            return self.predictor.servable(spec, self._request(result), self.model.seed or 0)
+
+    def _request(self, result: str) -> Request:
+        return self.model._request(result)._replace(jit_compile=False)
 
     def _converted(self, converter: ModuleType, input_signature: Any) -> tuple[bytes, Any]:
         given = (
@@ -123,18 +126,20 @@ class Export:
         if data is not None and data.may_be_endless():
             raise ValueError("Expected `validation_data` that ends. Remove `repeat()`.")
         spec = self._checked_spec(input_signature)
-        flat = flattened(self._servable(spec, "summary"), converter.DIALECT)
-        if flat.narrowed and data is None:
+        if tf.float64 in converter.RUNTIME.missing_dtypes:
+            self._require_no_origins()
+        frozen = freeze(self._servable(spec, "summary"), converter.RUNTIME)
+        if frozen.drops_float64 and data is None:
             raise NotPortable(
                 "It computes in float64, which this format lacks. Pass `validation_data`, to check that "
                 "float32 is enough, or use format='onnx'."
             )
-        warn_if_large(flat, sum(weight.numpy().nbytes for weight in self.model.weights))
-        content = converter.convert(flat, self.quantize)
+        warn_if_large(frozen, sum(weight.numpy().nbytes for weight in self.model.weights))
+        content = converter.convert(frozen, self.quantize)
         if data is None:
             return content, None
-        difference = self._largest_difference(_answering(converter, flat, content), data)
-        if flat.narrowed and not self.quantize and not difference <= TOLERANCE:
+        difference = self._largest_difference(_load_as_function(converter, frozen, content), data)
+        if frozen.drops_float64 and not self.quantize and not difference <= TOLERANCE:
             raise NotPortable(
                 f"It computes in float64, which this format lacks, and in float32 its answers move by "
                 f"{difference:.1g}. Use format='onnx', a `RandomFeatureGaussianProcess`, or "
@@ -143,18 +148,41 @@ class Export:
         report = {"bytes": len(content), "largest_difference": difference}
         return content, report | self._scores(converter, spec, data)
 
+    def _require_no_origins(self) -> None:
+        likelihoods = tf.nest.flatten(self.model.likelihood)
+        for what, has_origin in (
+            ("inputs", self.reader.signature.origins),
+            ("targets", any(likelihood.has_origin for likelihood in likelihoods)),
+        ):
+            if has_origin:
+                raise NotPortable(
+                    f"Its {what} vary too little for their size to be held in float32, and this format has "
+                    "no float64. Use format='onnx', or subtract an offset, such as the earliest time, before "
+                    "training."
+                )
+
+    def _as_requested(self, x: Any) -> list[Any]:
+        """A checked batch's inputs in the user's own units, as a file takes them."""
+        parts = tf.nest.flatten(x)
+        for place, (origin, scale) in self.reader.signature.origins.items():
+            parts[place] = tf.cast(parts[place], tf.float64) * scale + origin
+        return parts
+
     def _own(self, result: str, x: Any) -> Any:
         seed = tf.constant(self.model.seed or 0, tf.int64)
-        return self.predictor.answer(self.model._request(result)._replace(jit_compile=False), x, seed)
+        return self.predictor.answer(self._request(result), x, seed)
 
     def _largest_difference(self, exported: Any, data: Data) -> float:
         """In any output of floats; for one that exceeds 1, as a share of its largest value."""
         differences = []
         for batch in data.batches(None):
-            found = exported(batch.x)
+            found = exported(self._as_requested(batch.x))
             for key, own in self._own("summary", batch.x).items():
                 if own.dtype.is_floating:
-                    size = np.max(np.abs(own), initial=1, where=np.isfinite(own))
+                    finite = np.asarray(own)[np.isfinite(own)]
+                    if own.dtype == tf.float64 and finite.size:  # Its origin is no part of its size.
+                        finite = finite - finite.mean()
+                    size = np.max(np.abs(finite), initial=1)
                     gaps = np.subtract(found[key], own, out=np.zeros(own.shape), where=found[key] != own)
                     differences.append(np.abs(gaps).max() / size)
         return float(np.max(differences))
@@ -166,11 +194,11 @@ class Export:
         """
         servable = self._servable(spec, "draws")
         numbered = servable._replace(serve=lambda *arguments: _numbered(servable.serve(*arguments)))
-        flat = flattened(numbered, converter.DIALECT)
-        exported = _answering(converter, flat, converter.convert(flat, self.quantize))
+        frozen = freeze(numbered, converter.RUNTIME)
+        exported = _load_as_function(converter, frozen, converter.convert(frozen, self.quantize))
         scores: dict[str, keras.Metric] = {}
         for batch in data.batches(None):
-            own, found = self._own("draws", batch.x), exported(batch.x)
+            own, found = self._own("draws", batch.x), exported(self._as_requested(batch.x))
             parts = [found.get(f"part_{place}") for place in range(len(tf.nest.flatten(own)))]
             theirs = tf.nest.pack_sequence_as(own, [p if p is None else tf.constant(p) for p in parts])
             for prefix, drawn in ("", own), ("exported_", theirs):
@@ -202,12 +230,12 @@ def _numbered(drawn: Any) -> dict[str, tf.Tensor]:
     return {f"part_{place}": part for place, part in enumerate(tf.nest.flatten(drawn)) if part is not None}
 
 
-def _answering(converter: ModuleType, flat: Flat, content: bytes) -> Any:
+def _load_as_function(converter: ModuleType, frozen: FrozenGraph, content: bytes) -> Any:
     """The file's answer to a batch of the network's inputs, in the format's own runtime."""
     run = converter.load(content)
 
     def answer(x: Any) -> dict[str, np.ndarray]:
-        parts = zip(flat.names, flat.specs, tf.nest.flatten(x), strict=True)
+        parts = zip(frozen.names, frozen.specs, tf.nest.flatten(x), strict=True)
         return run({name: tf.cast(part, spec.dtype).numpy() for name, spec, part in parts})
 
     return answer

@@ -287,10 +287,8 @@ def _by_member(values: tf.Tensor, members: int) -> tf.Tensor:
     """`[members · rows, ...]` → `[rows, members, ...]`. XLA can reshape a dynamic axis, but not split it."""
     if members == 1:
         return values[:, None]
-    rows, *rest = keras.ops.shape(values)
-    return tf.transpose(
-        tf.reshape(values, [members, rows // members, *rest]), [1, 0, *range(2, len(rest) + 2)]
-    )
+    _, *rest = keras.ops.shape(values)  # It takes -1 for the rows, and not a quotient of the dynamic size.
+    return tf.transpose(tf.reshape(values, [members, -1, *rest]), [1, 0, *range(2, len(rest) + 2)])
 
 
 def _total(terms: Sequence[Any]) -> tf.Tensor:

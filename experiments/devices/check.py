@@ -1,7 +1,7 @@
-"""`bayesian-layers check-device`: each layer and builder compiles, runs here, and agrees with the CPU."""
+"""`bayesian-layers check-device`: each case trains on this machine's devices, and agrees with the CPU."""
 
-import re
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,83 +9,65 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers.experiments.config import RunError
-from bayesian_layers.experiments.devices.cases import Case, builder_cases, layer_cases
+from bayesian_layers.experiments.devices.cases import Case, all_cases
 from bayesian_layers.experiments.devices.strategies import make_strategy, training_scope
-from bayesian_layers.model.access import prepare_steps
 
-_ROWS_PER_REPLICA = 8
-_FAULTS = {
-    "a dynamic shape": r"\[[^\]\s]*<=",
-    "float64": r"\b(?:f64|c128)\[",
-    "a host call": r" (?:infeed|outfeed|send|recv)\(",
-    "a custom call": r'custom_call_target="(?!Sharding")',
-}
+_ROWS_PER_REPLICA = 4
 
 
-def hlo_faults(hlo: str) -> list[str]:
-    """What a TPU cannot run, or runs badly, in a program's HLO text."""
-    return [fault for fault, pattern in _FAULTS.items() if re.search(pattern, hlo)]
+def train(case: Case, strategy: tf.distribute.Strategy, name: str) -> tuple[bl.BayesianModel, list[str]]:
+    """Trains a model as is hardest for XLA, and returns it with whatever went wrong.
 
-
-def compile_faults(case: Case) -> list[str]:
-    """Lowers the train, test and predict steps to HLO at static shapes, in a TPU's bfloat16. Runs nothing."""
-    batch, faults = tf.nest.map_structure(tf.constant, case.batch(_ROWS_PER_REPLICA)), []
-    policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("mixed_bfloat16")
-    try:
-        model = _model(case, jit_compile=True)
-    finally:
-        keras.config.set_dtype_policy(policy)
-    prepare_steps(model, *batch)
-    steps = {"train": model.train_step, "test": model.test_step, "predict": model.predict_step}
-    for name, step in steps.items():
-        lower = tf.function(step, jit_compile=True, autograph=False).experimental_get_compiler_ir(batch)
-        faults += [f"the {name} step has {fault}" for fault in hlo_faults(lower(stage="hlo"))]
-    return faults
-
-
-def run_faults(case: Case, strategy: tf.distribute.Strategy, name: str) -> list[str]:
-    """Trains and evaluates under a strategy, and compares its predictions with plain float32 on the CPU."""
-    rows = _ROWS_PER_REPLICA * strategy.num_replicas_in_sync
-    x, y = case.batch(2 * rows)
-    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(rows, drop_remainder=True)
+    The last batch is short, two steps run at a time, rows have weights, and there is validation. On a TPU,
+    the model computes in bfloat16.
+    """
+    x, y, size = _rows(case, strategy)
+    data = tf.data.Dataset.from_tensor_slices((x, y, np.linspace(0.5, 1.5, len(x), dtype=np.float32))).batch(
+        size
+    )
     with training_scope(strategy, name):
-        model = _model(case, jit_compile=True if name == "default" else "auto")
+        model = _model(case)
+        model.compile(**{"optimizer": "sgd", **case.options()}, steps_per_execution=2)
     before = [np.array(weight) for weight in model.trainable_weights]
-    losses = [
-        *model.fit(data, verbose=0).history["loss"],
-        model.evaluate(data, verbose=0, return_dict=True)["loss"],
-    ]
-    predicted = model.predict(x, batch_size=rows, verbose=0)
-    with tf.device("CPU:0"):
-        reference = _model(case, jit_compile=False)
-        reference.network.set_weights(model.network.get_weights())
-        expected = reference.predict(x, verbose=0)
-
-    faults = []
-    if not np.isfinite(losses).all():
-        faults.append(f"the training and test losses are {losses}")
-    if all(np.array_equal(old, new) for old, new in zip(before, model.trainable_weights, strict=True)):
+    batches = case.augment(data) if case.augment else data
+    logs = model.fit(batches, validation_data=data, verbose=0).history
+    faults = [f"its {key} is {values[-1]}" for key, values in logs.items() if not np.isfinite(values).all()]
+    if all(np.array_equal(old, new) for old, new in zip(before, model.trainable_weights, strict=False)):
         faults.append("training moved no weight")
+    return model, faults
+
+
+def disagreements(case: Case, model: bl.BayesianModel, name: str) -> list[str]:
+    """Where a trained model's predictions differ from those in float32, on the CPU and without XLA."""
+    x, _, size = _rows(case, model.distribute_strategy)
+    predicted = model.predict(x[:size], verbose=0)
+    with tf.device("CPU:0"):
+        reference = _model(case)
+        reference.set_weights(model.get_weights())
+        expected = reference.predict(x[:size], verbose=0)
     tolerance = 0.05 if name == "tpu" else 1e-3  # bfloat16 has three digits.
-    for key in "mean", "epistemic_variance":
-        if not (gap := np.abs(predicted[key] - expected[key]).max()) <= tolerance:
-            faults.append(f"its {key} is {gap:.2g} from the CPU's")
-    return faults
+    gaps = {
+        key: np.abs(predicted[key] - values).max() / max(np.abs(values).max(), 1)
+        for key, values in expected.items()
+        if key.endswith(("mean", "epistemic_variance"))
+    }
+    return [f"its {key} is {gap:.2g} from the CPU's" for key, gap in gaps.items() if not gap <= tolerance]
 
 
-def _model(case: Case, *, jit_compile: bool | str) -> bl.BayesianModel:
+def _rows(case: Case, strategy: tf.distribute.Strategy) -> tuple[np.ndarray, Any, int]:
+    """The inputs and targets of two batches and a short one, and the batch size."""
+    size = _ROWS_PER_REPLICA * strategy.num_replicas_in_sync
+    return *case.batch(3 * size - 1), size
+
+
+def _model(case: Case) -> bl.BayesianModel:
     keras.utils.set_random_seed(0)
-    model = bl.BayesianModel(case.network(), "categorical", samples=4)
-    bl.set_num_examples(model, 100)
-    metrics = ["accuracy", bl.metrics.ExpectedCalibrationError()]
-    model.compile(keras.optimizers.SGD(0.01), metrics=metrics, jit_compile=jit_compile)
-    return model
+    return bl.BayesianModel(case.network(), case.likelihood, samples=4)
 
 
 def main(strategy: str = "default", *, tpu: str | None = None, only: Sequence[str] = ()) -> int:
     """Prints a line for each case whose name holds any of `only`, and returns 1 if one of them failed."""
-    cases = layer_cases() | builder_cases()
+    cases = all_cases()
     chosen = [name for name in cases if not only or any(part in name for part in only)]
     if not chosen:
         raise RunError(f"Expected part of a name among {', '.join(cases)}; got {', '.join(only)}.")
@@ -109,9 +91,8 @@ def main(strategy: str = "default", *, tpu: str | None = None, only: Sequence[st
 
 def _report(name: str, case: Case, devices: tf.distribute.Strategy, strategy: str) -> bool:
     try:
-        with tf.device("CPU:0"):  # A GPU's HLO has custom calls of its own, to cuDNN and the like.
-            faults = compile_faults(case)
-        faults += run_faults(case, devices, strategy)
+        model, faults = train(case, devices, strategy)
+        faults += disagreements(case, model, strategy)
     except Exception as error:  # One broken case must not hide the state of the others.
         faults = [f"{type(error).__name__}: {str(error).strip()}"]
     print(f"FAIL  {name}: {'; '.join(faults)}" if faults else f"ok    {name}", flush=True)

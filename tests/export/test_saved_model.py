@@ -5,19 +5,17 @@ import json
 import shutil
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow_serving.apis import prediction_log_pb2
 
 import bayesian_layers as bl
+from tests.machines.tf_serving import graph_of, warmup_requests
+from tests.machines.tf_serving import serve as tf_serving
 
 Dense = keras.layers.Dense
 X = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
@@ -48,37 +46,22 @@ def exports(tmp_path_factory):
 
 
 def signature_of(path):
-    (graph,) = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs
+    graph = graph_of(path)
     assert list(graph.meta_info_def.tags) == ["serve"] and "_XlaMustCompile" not in str(
         graph.graph_def.library
     )
     return graph.signature_def["serving_default"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="loads the Linux build of TensorFlow's C library")
-def test_the_cpp_loader_answers_as_predictive_from_eight_threads(exports, tmp_path):
-    sizes, jobs = [0, 1, 7, 64] * 8, []
-    for path in exports:
-        signature = signature_of(path)
-        outputs = {name: info.name for name, info in signature.outputs.items()}
-        source = signature.inputs["inputs"].name
-        jobs.append({"path": str(path), "input": source, "outputs": outputs, "x": X.tolist(), "sizes": sizes})
-    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
-    command = [
-        sys.executable,
-        Path(__file__).with_name("c_loader.py"),
-        Path(tf.__file__).parent,
-        tmp_path / "jobs.json",
-    ]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    for model, answers in zip(exports.values(), json.loads(run.stdout), strict=True):
-        p = model.predictive(X, seed=0)
-        assert np.min(p.epistemic_variance) > 0 and answers == answers[:4] * 8
+def test_the_cpp_loader_answers_as_predictive_from_eight_threads(exports):
+    sizes = [0, 1, 7, 64] * 8
+    for path, model in exports.items():
+        p, answers = model.predictive(X, seed=0), tf_serving(path, *({"inputs": X[:rows]} for rows in sizes))
+        assert np.min(p.epistemic_variance) > 0 and answers[0].keys() == model.predict(X).keys()
+        np.testing.assert_equal(answers, answers[:4] * 8)
         for rows, answer in zip(sizes[:4], answers, strict=False):
-            assert answer.keys() == model.predict(X).keys()
             for name, values in answer.items():
-                np.testing.assert_allclose(values, np.ravel(getattr(p, name)[:rows]), atol=1e-5)
+                np.testing.assert_allclose(values, getattr(p, name)[:rows], atol=1e-5)
 
 
 def test_rows_lead_every_tensor_and_the_warmup_request_runs(exports):
@@ -86,8 +69,7 @@ def test_rows_lead_every_tensor_and_the_warmup_request_runs(exports):
     signature = signature_of(path)
     for info in (*signature.inputs.values(), *signature.outputs.values()):
         assert info.tensor_shape.dim[0].size == -1 and info.dtype == tf.float32.as_datatype_enum
-    (record,) = tf.data.TFRecordDataset(str(path / "assets.extra/tf_serving_warmup_requests"))
-    request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
+    (request,) = warmup_requests(path)
     serve = tf.saved_model.load(str(path)).signatures[request.model_spec.signature_name]
     assert serve(**{name: tf.make_ndarray(value) for name, value in request.inputs.items()})[
         "mean"
@@ -129,8 +111,8 @@ def test_named_and_text_inputs_under_mixed_precision_and_replicas(two_replicas, 
         model = bl.BayesianModel(keras.Model([size, colour], logits), "categorical")
     model.export(tmp_path / "1")
     x = {"size": X[:2, :1], "colour": np.array([["red"], ["green"]])}
-    served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"](**x)
-    assert served["mean"].dtype == tf.float32
+    (served,) = tf_serving(tmp_path / "1", x)
+    assert served["mean"].dtype == np.float32
     np.testing.assert_allclose(served["mean"], model.predict(x)["mean"], atol=1e-3)
 
 
@@ -165,11 +147,6 @@ def test_tf_serving_answers_over_rest(exports):
         np.testing.assert_allclose([row[name] for row in reply["predictions"]], expected, atol=1e-5)
 
 
-def warmup_requests(path):
-    records = tf.data.TFRecordDataset(str(path / "assets.extra/tf_serving_warmup_requests"))
-    return [prediction_log_pb2.PredictionLog.FromString(r.numpy()).predict_log.request for r in records]
-
-
 def test_only_requests_that_ran_are_written_for_warmup(tmp_path):
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "jpeg")])
     def decode(files):
@@ -189,6 +166,9 @@ def test_only_requests_that_ran_are_written_for_warmup(tmp_path):
     assert request.model_spec.signature_name == "level"
     found = signatures["level"](level=tf.make_ndarray(request.inputs["level"]))["mean"]
     np.testing.assert_allclose(found, model.predict(np.zeros((1, 70, 1)))["mean"], atol=1e-6)
+    jpeg = tf.io.encode_jpeg(np.zeros((1, 70, 1), np.uint8)).numpy()
+    (served,) = tf_serving(tmp_path / "1", {"jpeg": np.array([jpeg], object)}, signature="jpeg")
+    np.testing.assert_allclose(served["mean"], found, atol=1e-6)
 
 
 def test_inputs_keep_names_that_a_graph_does_not_allow(tmp_path):

@@ -9,41 +9,43 @@ import tensorflow as tf
 
 from bayesian_layers._draws.hoisting import Runner, Tensors
 from bayesian_layers.export import NotPortable, Servable
-from bayesian_layers.export.folding import ByDraw, Folder, RuntimeDialect
+from bayesian_layers.export.folding import ConstantFolder, PerDraw, Runtime
 
 MAX_BYTES = 2 * 10**9  # Of a protocol buffer, in which both converters hold the graph.
 
 _SMALLER = "Use fewer `samples`; a rank-1, dropout or last-layer method; or `bl.inference.distill`."
 
 
-class Flat(NamedTuple):
+class FrozenGraph(NamedTuple):
     """A function of the inputs in order, named `input_0`..., that returns a dict of tensors.
 
     Attributes:
         names: what the user calls those inputs.
         size: the bytes of its constants.
-        narrowed: whether it computes in float32 what the model computes in float64.
+        drops_float64: whether it computes in float32 what the model computes in float64.
     """
 
     function: Any
     specs: list[tf.TensorSpec]
     names: list[str]
     size: int
-    narrowed: bool
+    drops_float64: bool
 
 
-def flattened(servable: Servable, dialect: RuntimeDialect) -> Flat:
+def freeze(servable: Servable, runtime: Runtime) -> FrozenGraph:
     given = tf.nest.flatten(servable.spec)
     if servable.drawn_bytes > MAX_BYTES:
         needed = f"{servable.drawn_bytes / 1e9:.1f} GB"
         raise NotPortable(f"Its drawn weights would take {needed}, and a file holds 2 GB. {_SMALLER}")
-    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{place}") for place, spec in enumerate(given)]
+    dtypes = [tf.float32 if spec.dtype in runtime.missing_dtypes else spec.dtype for spec in given]
+    specs = [tf.TensorSpec(spec.shape, dtypes[place], f"input_{place}") for place, spec in enumerate(given)]
 
     def with_draws(*inputs: tf.Tensor) -> Tensors:
-        runner = _AllDrawsAtOnce(dialect._replace(narrowed=()), tf.minimum(tf.shape(inputs[0])[0], 0))
+        runner = _AllDrawsAtOnce(runtime._replace(missing_dtypes=()), tf.minimum(tf.shape(inputs[0])[0], 0))
         return servable.serve(tf.nest.pack_sequence_as(servable.spec, inputs), None, runner)
 
-    first, folder = tf.function(with_draws, specs, autograph=False).get_concrete_function(), Folder(dialect)
+    first = tf.function(with_draws, specs, autograph=False).get_concrete_function()
+    folder = ConstantFolder(runtime)
 
     def serve(*inputs: tf.Tensor) -> Tensors:  # A second pass, over the summary and the batched draws.
         values = folder.replay(first.inputs[: len(inputs)], inputs, first.outputs)
@@ -52,13 +54,15 @@ def flattened(servable: Servable, dialect: RuntimeDialect) -> Flat:
     function = tf.function(serve, specs, autograph=False)
     constants = [op for op in function.get_concrete_function().graph.get_operations() if op.type == "Const"]
     size = sum(op.outputs[0].shape.num_elements() * op.outputs[0].dtype.size for op in constants)
-    return Flat(function, specs, [spec.name for spec in given], size, tf.float64 in folder.narrowed)
+    return FrozenGraph(
+        function, specs, [spec.name for spec in given], size, tf.float64 in folder.replaced_dtypes
+    )
 
 
-def warn_if_large(flat: Flat, weight_bytes: int) -> None:
-    if flat.size > max(2 * weight_bytes, 10**5):
+def warn_if_large(frozen: FrozenGraph, weight_bytes: int) -> None:
+    if frozen.size > max(2 * weight_bytes, 10**5):
         warnings.warn(
-            f"The file will take about {flat.size / 1e6:.3g} MB before any quantization, for "
+            f"The file will take about {frozen.size / 1e6:.3g} MB before any quantization, for "
             f"{weight_bytes / 1e6:.3g} MB of weights, because it holds every draw. {_SMALLER}",
             stacklevel=5,
         )
@@ -73,8 +77,8 @@ class _AllDrawsAtOnce(Runner):
 
     takes_no_rows = False
 
-    def __init__(self, dialect: RuntimeDialect, zero: tf.Tensor) -> None:
-        self._dialect, self._zero, self._folder = dialect, zero, Folder(dialect)
+    def __init__(self, runtime: Runtime, zero: tf.Tensor) -> None:
+        self._runtime, self._zero, self._folder = runtime, zero, ConstantFolder(runtime)
 
     def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:
         return self._folder.replay(fed, values, wanted)
@@ -87,8 +91,8 @@ class _AllDrawsAtOnce(Runner):
             return {name: self._folder.tensor(value) for name, value in one_draw(number).items()}
 
         def any_draw(index: tf.Tensor) -> Tensors:
-            self._folder = Folder(self._dialect, lambda stack: self._select(stack, index))
-            return tensors(ByDraw(numbers))
+            self._folder = ConstantFolder(self._runtime, lambda stack: self._select(stack, index))
+            return tensors(PerDraw(numbers))
 
         outer, logger = self._folder, tf.get_logger()
         was_disabled, logger.disabled = logger.disabled, True  # It would log the error that is handled here.

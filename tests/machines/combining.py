@@ -1,0 +1,65 @@
+"""Chooses among `check-device`'s cases, and puts many in one model, so that one trace tests them all."""
+
+import math
+import os
+
+import keras
+import numpy as np
+
+from bayesian_layers.experiments.devices.cases import Case, layer_cases
+
+
+def side_by_side(cases):
+    """The sum of the cases' logits. Each network reads the start of one wide row, in its own shape."""
+    width = max(math.prod(case.shape) for case in cases)
+
+    def network():
+        row, branches = keras.Input((width,)), []
+        for case in cases:
+            x = keras.ops.reshape(row[:, : math.prod(case.shape)], (-1, *case.shape))
+            branches.append(case.network()(keras.ops.cast(8 * x, "int32") if case.tokens else x))
+        return keras.Model(row, sum(branches) / np.float32(len(cases)))
+
+    return Case(network, (width,))
+
+
+def as_outputs(cases):
+    """One output for each of some cases, by name, that take the same inputs."""
+    cases = {name.partition(":")[2].replace("-", "_"): case for name, case in cases.items()}
+    first = next(iter(cases.values()))
+
+    def network():
+        x = keras.Input(first.shape, dtype="int32" if first.tokens else "float32")
+        return keras.Model(x, {name: case.network()(x) for name, case in cases.items()})
+
+    return Case(
+        network,
+        first.shape,
+        first.tokens,
+        {name: case.likelihood for name, case in cases.items()},
+        lambda rows: {name: case.targets(rows) for name, case in cases.items()},
+    )
+
+
+def some_of(names, usual):
+    """The `usual` ones, which hold each mechanism once; under `make check-machines`, all the `names`."""
+    assert set(usual) <= set(names)
+    return list(names if os.environ.get("BAYESIAN_LAYERS_EVERY_CASE") else usual)
+
+
+# Each linear map and each way to perturb one is here at least once.
+_USUAL_LAYERS = (
+    *("DenseLocalReparameterization", "DenseMembers", "DenseLoRAEnsemble", "EinsumDenseBatchEnsemble"),
+    *("Conv1DReparameterization", "Conv2DFlipout:groups", "DepthwiseConv2DRank1", "Conv1DTransposeFlipout"),
+    *("GRUCellFlipout", "EmbeddingReparameterization", "LatentGaussian", "MCDropout"),
+)
+# A network must end in these, so they share a model with no other layer.
+HEADS = ("RandomFeatureGaussianProcess", "DeepGPLayer", "DeepEnsemble")
+
+
+def layer_groups():
+    """Cases of a dozen hidden layers each, by the first layer's name."""
+    cases = layer_cases()
+    names = some_of([name for name in cases if name not in HEADS], _USUAL_LAYERS)
+    groups = [names[start : start + 12] for start in range(0, len(names), 12)]
+    return {f"{group[0]}...": side_by_side([cases[name] for name in group]) for group in groups}
