@@ -1,0 +1,288 @@
+"""The one reader of logged responses: an export's dicts of arrays, or TF Serving's JSON."""
+
+import dataclasses
+import functools
+import gzip
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from bayesian_layers._inputs.signature import to_array
+
+Arrays = dict[str, np.ndarray]
+
+_ROUNDING = 0.02  # How far a sum of logged probabilities may stray from 1.
+_SPACE = re.compile(r"\s*")
+_FORMS = (
+    "Expected logged responses: the dict that `predict` or an export returns, or TF Serving's JSON with "
+    '"predictions" or "outputs", as a dict, text or file; or a list of those.'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Responses:
+    """What a model answered for some rows, for one of its outputs.
+
+    Attributes:
+        arrays: by the keys of `predict`, with the rows first. `mean` is `[rows, ..., targets or classes]`.
+        kind: one class of several, a yes or no for each label, or numbers.
+        classes: the label of each class, if known.
+    """
+
+    arrays: Arrays
+    kind: Literal["categorical", "bernoulli", "regression"]
+    classes: tuple[Any, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.arrays["mean"])
+
+    def take(self, rows: Any) -> "Responses":
+        return dataclasses.replace(self, arrays={key: value[rows] for key, value in self.arrays.items()})
+
+    @property
+    def is_classification(self) -> bool:
+        return self.kind != "regression"
+
+    @functools.cached_property
+    def answered(self) -> np.ndarray:
+        """`[rows]`, False where the export refused a row's inputs, and returned NaN."""
+        return ~np.isnan(self.arrays["mean"]).any(tuple(range(1, self.arrays["mean"].ndim)))
+
+    @property
+    def class_probabilities(self) -> np.ndarray:
+        """As in `Predictive`: `[rows, ..., classes]`, with a last axis of 2 for yes or no."""
+        mean = self.arrays["mean"]
+        return np.stack([1 - mean, mean], -1) if self.kind == "bernoulli" else mean
+
+    def targets(self, y: Any) -> np.ndarray:
+        """y in the shape of `class_probabilities`, or of a regression's mean. A missing target is NaN."""
+        y, shape = to_array(y), self.arrays["mean"].shape
+        if y.shape[:1] != shape[:1]:
+            raise ValueError(f"Expected a target for each of the {len(self)} responses; got shape {y.shape}.")
+        is_one_hot = self.kind == "categorical" and y.shape == shape
+        if self.classes is not None and not is_one_hot:
+            y = class_numbers(y, self.classes)
+        try:
+            y = np.where(pd.isna(y), np.nan, y).astype(np.float64)
+        except (TypeError, ValueError) as error:
+            fix = " Pass `classes=`, the labels in the order of `mean`." if self.is_classification else ""
+            raise ValueError(f"Expected numbers in y; got {y.flat[0]!r}.{fix}") from error
+        if self.kind == "categorical" and not is_one_hot:
+            numbers = _shaped(y, (*shape[:-1], 1))
+            _require(np.isin(numbers, range(shape[-1])), numbers, f"class numbers from 0 to {shape[-1] - 1}")
+            return (numbers == np.arange(shape[-1])) + 0 * numbers
+        y = _shaped(y, shape)
+        if self.kind == "regression":
+            _require(np.isfinite(y), y, "finite targets")
+            return y
+        _require((y >= 0) & (y <= 1), y, "labels from 0 to 1")
+        if is_one_hot:
+            _require(abs(y.sum(-1) - 1) <= _ROUNDING, y.sum(-1), "one-hot or soft labels that sum to 1")
+        return y if is_one_hot else np.stack([1 - y, y], -1)
+
+
+def class_numbers(labels: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
+    """Each label's place among `classes`, as floats; NaN for a missing one. A label may match as text."""
+    codes, distinct = pd.factorize(labels.ravel())
+    places = {str(name): place for place, name in enumerate(classes)}
+    places |= {name: place for place, name in enumerate(classes)}
+    found = [places.get(label, places.get(_as_text(label))) for label in distinct]
+    if None in found:
+        raise ValueError(f"Expected labels among {list(classes)[:20]}; got {distinct[found.index(None)]!r}.")
+    return np.array([*found, np.nan])[codes].reshape(labels.shape)
+
+
+def _as_text(label: Any) -> str:
+    is_whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    return label.decode() if isinstance(label, bytes) else str(int(label) if is_whole else label)
+
+
+def _shaped(y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if y.shape != shape and (*y.shape, 1) != shape and y.shape != (*shape, 1):
+        raise ValueError(f"Expected targets of shape {shape}, to match the responses; got {y.shape}.")
+    return y.reshape(shape)
+
+
+def _require(valid: np.ndarray, values: np.ndarray, expected: str) -> None:
+    if (wrong := ~valid & ~np.isnan(values)).any():
+        raise ValueError(
+            f"Expected {expected}; got {values[wrong][0]:g}. To leave a target out, make it NaN."
+        )
+
+
+def is_responses(source: Any) -> bool:
+    """Whether it has a form that `read_responses` takes, and so is no model or estimator."""
+    is_model = hasattr(source, "predict") and not isinstance(source, pd.DataFrame)
+    return not is_model and isinstance(source, Responses | os.PathLike | Iterable)
+
+
+def read_responses(source: Any, *, output: str | None = None, classes: Any = None) -> Responses:
+    """Reads one response or many, in order.
+
+    Args:
+        source: a dict of arrays, or a frame with those columns; TF Serving's reply in its row or its column
+            format, parsed or as text; a file of JSON, JSON Lines or `.npz`; or an iterable of any of these.
+        output: for a model with several outputs, the name of the one to read.
+        classes: the label of each class, in the order of `mean`.
+    """
+    if isinstance(source, Responses):
+        return source
+    arrays = _of_output(_joined(list(_batches(source))), output)
+    if arrays["mean"].dtype.kind not in "iuf":
+        raise ValueError(f"Expected numbers in the responses' `mean`; got {arrays['mean'].flat[0]!r}.")
+    if arrays["mean"].ndim == 1:
+        arrays["mean"] = arrays["mean"][:, None]
+    for key in {"mean", "variance", "epistemic_variance", "lower", "upper"} & set(arrays):
+        if arrays[key].size != arrays["mean"].size:
+            raise ValueError(f"Expected `{key}` in the shape of `mean`; got {arrays[key].shape}.")
+        arrays[key] = arrays[key].astype(np.float64).reshape(arrays["mean"].shape)
+    found = Responses(arrays, _kind(arrays))
+    if classes is None:
+        return found
+    names = tuple(np.asarray(classes, object).tolist())
+    count = found.class_probabilities.shape[-1] if found.is_classification else 0
+    if not len(set(names)) == len(names) == count:
+        raise ValueError(f"Expected a label of its own for each of {count} classes; got {list(names)[:20]}.")
+    return dataclasses.replace(found, classes=names)
+
+
+def _batches(source: Any, *, alone: bool = True) -> Iterator[Arrays]:
+    if isinstance(source, pd.DataFrame):
+        source = {str(name): column.tolist() for name, column in source.items()}
+    if isinstance(source, Mapping):
+        yield from _of_reply(source, alone)
+    elif isinstance(source, str | bytes) and source.lstrip()[:1] in ("{", "[", b"{", b"["):
+        documents = list(_documents(source if isinstance(source, str) else source.decode()))
+        yield from _batches(documents[0] if len(documents) == 1 else documents, alone=alone)
+    elif isinstance(source, str | os.PathLike):
+        yield from _of_file(os.fspath(source))
+    elif isinstance(source, io.IOBase):
+        yield from _batches(source.read())
+    elif isinstance(source, Iterable) and not isinstance(source, bytes) and not hasattr(source, "shape"):
+        for part in source:
+            if not (isinstance(part, str | bytes) and not part.strip()):
+                yield from _batches(part, alone=False)
+    else:
+        raise ValueError(f"{_FORMS} Received: {type(source).__name__}")
+
+
+def _of_file(path: str) -> Iterator[Arrays]:
+    if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
+        raise ValueError(f"{_FORMS} Received: {path[:200]!r}, which is neither JSON nor a file.")
+    with tf.io.gfile.GFile(path, "rb") as file:
+        content = file.read()
+    if content.startswith(b"PK"):
+        yield dict(np.load(io.BytesIO(content)))
+        return
+    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    text = content.decode(json.detect_encoding(content), "replace")
+    if text.lstrip()[:1] not in ("{", "["):
+        raise ValueError(f"{_FORMS} Received: the file '{path}', which holds no JSON.")
+    yield from _batches(text)
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """One after another, on one line each or on several. Python's parser takes TF Serving's bare NaN."""
+    decoder, place, text = json.JSONDecoder(), 0, text.strip()
+    while place < len(text):
+        try:
+            document, place = decoder.raw_decode(text, place)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"Expected whole JSON responses; got text that is not ({error}).") from error
+        place = _SPACE.match(text, place).end()  # type: ignore[union-attr]
+        yield document
+
+
+def _of_reply(reply: Mapping[str, Any], alone: bool) -> Iterator[Arrays]:
+    if set(reply) == {"error"}:
+        raise ValueError(
+            f"Expected answers; got the server's error {reply['error']!r}. Leave out that response, and the "
+            "targets of its rows."
+        )
+    if "predictions" in reply:
+        rows = reply["predictions"]
+        if not isinstance(rows, list) or not all(isinstance(row, Mapping) for row in rows):
+            raise ValueError('Expected an object with `mean` for each row of "predictions"; got bare values.')
+        if len({frozenset(row) for row in rows}) > 1:
+            raise ValueError('Expected the same outputs in each row of "predictions"; got different ones.')
+        if rows:
+            yield {key: _array(key, [row[key] for row in rows]) for key in rows[0]}
+        return
+    columns = reply.get("outputs", reply)
+    if not isinstance(columns, Mapping):
+        raise ValueError('Expected an object with `mean` under "outputs"; got bare values.')
+    arrays = {key: _array(key, value) for key, value in columns.items()}
+    if means := [key for key in arrays if key == "mean" or key.endswith("_mean")]:
+        mean, is_bare = arrays[means[0]], columns is reply and isinstance(columns[means[0]], list)
+        has_scalars = any(arrays[key].ndim == 0 for key in ("confidence", "entropy") if key in arrays)
+        if mean.ndim == 0 or has_scalars or (is_bare and mean.ndim == 1 and not alone):  # It is one row's.
+            arrays = {key: value[None] for key, value in arrays.items()}
+    yield {key: value for key, value in arrays.items() if value.ndim}  # A log may add a time, or a version.
+
+
+def _array(key: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"Expected `{key}` to have one shape in every row; got several.") from error
+    if array.dtype == object and all(v is None or isinstance(v, int | float) for v in array.flat):
+        return array.astype(np.float64)  # Strict JSON writes NaN as null.
+    return array
+
+
+def _joined(batches: list[Arrays]) -> Arrays:
+    lengths = [{len(value) for value in batch.values()} for batch in batches]
+    if any(len(one) > 1 for one in lengths):
+        raise ValueError(f"Expected outputs with one number of rows; got {sorted(max(lengths, key=len))}.")
+    batches = [batch for batch, one in zip(batches, lengths, strict=True) if one != {0}]
+    if not batches:
+        raise ValueError("Expected some rows in the responses; got none.")
+    shapes = [{key: value.shape[1:] for key, value in batch.items()} for batch in batches]
+    if (other := next((one for one in shapes if one != shapes[0]), None)) is not None:
+        raise ValueError(
+            f"Expected responses of one model; got the outputs {shapes[0]} and then {other}. "
+            "Give each version's responses by themselves."
+        )
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def _of_output(arrays: Arrays, output: str | None) -> Arrays:
+    names = [key.removesuffix("_mean") for key in arrays if key.endswith("_mean")]
+    if output is None and "mean" in arrays:
+        return arrays
+    if not names and "mean" not in arrays:
+        raise ValueError(f"Expected responses that hold `mean`; got the keys {list(arrays)[:20]}.")
+    if output not in names:
+        raise ValueError(f"Expected `output` to be one of {names or [None]}. Received: {output!r}")
+    prefix = f"{output}_"
+    return {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
+
+
+def _kind(arrays: Arrays) -> Any:
+    """A log may have kept only some of the outputs."""
+    mean = arrays["mean"]
+    if {"lower", "upper"} & set(arrays) or (mean < -1e-6).any() or (mean > 1 + 1e-6).any():
+        if {"confidence", "entropy", "prediction_set"} & set(arrays):
+            raise ValueError("Expected probabilities in a classifier's `mean`; got values beyond 0 to 1.")
+        return "regression"
+    for key, extra in ("confidence", 0), ("entropy", 0), ("mutual_information", 0), ("prediction_set", 1):
+        if key in arrays:
+            is_each = mean.shape[-1] == 1 or arrays[key].ndim == mean.ndim + extra
+            return "bernoulli" if is_each else "categorical"
+    if "variance" in arrays and (abs(arrays["variance"] - mean * (1 - mean)) > 1e-3).any():
+        return "regression"
+    if mean.shape[-1] > 1 and not (abs(mean.sum(-1) - 1) > _ROUNDING).any():
+        return "categorical"
+    if "variance" in arrays:
+        return "bernoulli"
+    raise ValueError(
+        "Expected `variance` or `confidence` in the responses; got a `mean` from 0 to 1, which could be a "
+        "probability or a regression's prediction. Log the whole response."
+    )
