@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -61,6 +61,7 @@ class Signature:
         self._trained = False  # Whether `_seen` comes from training data, which no prediction overrules.
         self._layers: list[keras.Layer] = []
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
+        self.read_frame: Callable[[Any], Any] | None = None  # Makes inputs of a frame's raw columns.
         self.origins: dict[int, np.ndarray] = {}
 
     def _declared(self) -> Any:
@@ -100,7 +101,9 @@ class Signature:
     def arrays(self, x: Any) -> Any:
         """`x` as arrays in the network's structure, all of one length. Tensors stay, for their gradients."""
         declared = self._declared()
-        if hasattr(x, "columns"):
+        if hasattr(x, "columns") and self.read_frame:
+            x = self.read_frame(x)
+        elif hasattr(x, "columns"):
             by_name = tf.nest.is_nested(declared)
             x = {str(name): x[name] for name in x.columns} if by_name else self._in_fitted_order(x)
         elif isinstance(x, list) and not (x and all(hasattr(item, "shape") for item in x)):

@@ -21,6 +21,7 @@ from bayesian_layers.likelihoods import Bernoulli, Categorical, HeteroscedasticC
 from bayesian_layers.likelihoods.base import log_mean_exp
 from bayesian_layers.likelihoods.stretched import stretched
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import HeldOut, held_out
 from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
 
@@ -131,6 +132,7 @@ class VarianceScale(Stage):
         return Predictive(wider, widened, mask=predictive.mask)
 
 
+@takes_estimator
 def fit_temperature(
     model: BayesianModel,
     x: Any,
@@ -154,7 +156,7 @@ def fit_temperature(
     Do this before fitting conformal sets or decision thresholds: it removes them, with a warning.
 
     Args:
-        model: a trained `BayesianModel`.
+        model: a trained `BayesianModel` or estimator.
         x: held-out inputs, as arrays; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
         average: scale the average of the draws instead of each draw; see `Temperature`.
@@ -173,6 +175,7 @@ def fit_temperature(
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: one.is_classification)
 
 
+@takes_estimator
 def fit_variance_scale(
     model: BayesianModel,
     x: Any,
@@ -192,7 +195,7 @@ def fit_variance_scale(
     ```
 
     Args:
-        model: a trained `BayesianModel`.
+        model: a trained `BayesianModel` or estimator.
         x: held-out inputs, as arrays; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
         batch_size: how many rows to predict at a time. It does not change the result.
@@ -329,4 +332,4 @@ def _replacing(model: BayesianModel, kind: type[Stage], name: str) -> Iterator[N
             model.attach(stage)
         raise
     if void := [type(s).__name__ for s in before if isinstance(s, Threshold) and s not in model.stages]:
-        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=6)
+        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=7)

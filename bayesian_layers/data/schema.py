@@ -51,20 +51,27 @@ class Schema(Description):
     def identity(self) -> bytes:
         return json.dumps({name: getattr(self, name) for name in _IDENTITY}).encode()
 
+    def to_json(self) -> str:
+        return json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        if fields.pop("format") != 1:
+            raise ValueError("it was written by a newer version")
+        return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `folder/schema.json`, which `bayesian-layers predict` reads."""
         with atomic_path(Path(folder, FILE_NAME)) as path:
-            path.write_text(json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1), encoding="utf-8")
+            path.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote."""
         path = Path(folder, FILE_NAME)
         try:
-            fields = json.loads(path.read_text(encoding="utf-8"))
-            if fields.pop("format") != 1:
-                raise ValueError("it was written by a newer version")
-            return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+            return cls.from_json(path.read_text(encoding="utf-8"))
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise DataError(f"{path} is damaged. Repeat the `run` command, which writes it again.") from error
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -11,9 +11,10 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_count, require_positive
-from bayesian_layers.data import read_frame
+from bayesian_layers.data import Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.rows import Features, count_rows, take_rows
+from bayesian_layers.model.fronts import Front
 from bayesian_layers.predictive import Predictive
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.trainer import train
@@ -58,6 +59,27 @@ class TableEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier versions kept the columns' description beside the model. It now belongs inside."""
+        description = state.pop("_description", None)
+        super().__setstate__(state)
+        if description is not None and "model_" in state:
+            names = tuple(map(str, state.get("classes_", ())))
+            self.model_.schema = Schema(
+                **{"kind": "table", "shape": (len(description.named("number", "date")),), "target": "y"}
+                | {"task": "classification" if names else "regression", "class_names": names}
+                | vars(description)
+            )
+
+    @property
+    def _description(self) -> Schema:
+        assert self.model_.schema is not None
+        return self.model_.schema
+
+    def _front(self) -> Front:
+        check_is_fitted(self)
+        return Front(self.model_, is_estimator=True, classes=getattr(self, "classes_", None))
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains on a table, and returns the estimator.
 
@@ -84,7 +106,8 @@ class TableEstimator(BaseEstimator):
             warnings.warn(sentence, stacklevel=2)
         quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
         trained = train(self.method, dataset, options, workspace=Workspace(quiet_seconds=quiet))
-        self._description, self.model_ = trained.dataset.schema, trained.model
+        trained.model.schema = trained.dataset.schema
+        self.model_ = trained.model
         self.notes_ = [*dataset.notes, *trained.notes]
         return self
 
@@ -111,11 +134,7 @@ class TableEstimator(BaseEstimator):
         check_is_fitted(self)
         if not hasattr(X, "columns") and len(getattr(X, "shape", ())) == 2:
             validate_data(self, X, skip_check_array=True, reset=False)
-        notes: list[str] = []
-        x = frame_inputs(X, self._description, notes=notes)
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-        return x
+        return frame_inputs(X, self._description)
 
     def predictive(self, X: Any) -> Predictive:
         """Returns the whole `Predictive` of each row, with its draws and its epistemic variance.

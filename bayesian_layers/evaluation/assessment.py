@@ -16,6 +16,7 @@ from bayesian_layers.evaluation.served import ServedRegions
 from bayesian_layers.metrics import LabelCountCrossEntropy
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import output_name, require_fitted
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import batch_predictive, input_batches, labelled, predicted
 from bayesian_layers.predictive import Predictive
 
@@ -52,6 +53,7 @@ class Evaluation:
         return "\n".join(f"{name:<{max(map(len, lines))}}  {value}" for name, value in lines.items())
 
 
+@takes_estimator
 def evaluate(
     model: BayesianModel,
     x: Any,
@@ -77,7 +79,7 @@ def evaluate(
     The rows are read once, and only a few numbers are kept for each.
 
     Args:
-        model: a `BayesianModel`. Its own `samples` and `seed` set the draws.
+        model: a `BayesianModel` or estimator. Its own `samples` and `seed` set the draws.
         x: test inputs, as arrays; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
         ood: inputs from another distribution, as arrays or a data set.

@@ -21,6 +21,7 @@ from bayesian_layers.evaluation.feature_distances import (
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, fix_seed, reader_of, require_one_output, stamp_of
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import input_batches, labelled
 
 _MOST_FEATURES = 8192
@@ -62,6 +63,7 @@ class _FeatureScore:
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
         raise NotImplementedError
 
+    @takes_estimator
     def __call__(self, x: Any) -> np.ndarray:
         if stamp_of(self._model).weights != self._weights:
             raise ValueError(
@@ -113,7 +115,7 @@ class NearestNeighbors(_AttachableScore):
     distances.
 
     Args:
-        model: a trained `BayesianModel` with one output.
+        model: a trained `BayesianModel` or estimator with one output.
         x: training inputs, as arrays or a data set. If they have over 8 million feature values in all, a
             random sample is kept.
         k: which neighbour. By default one for each thousand rows kept, as in the paper, and at least 3.
@@ -121,6 +123,7 @@ class NearestNeighbors(_AttachableScore):
         batch_size: how many rows to predict at a time. It does not change the result.
     """
 
+    @takes_estimator
     def __init__(
         self,
         model: BayesianModel,
@@ -147,13 +150,14 @@ class RelativeMahalanobis(_AttachableScore):
     there may be fewer rows than features. The features are those of `NearestNeighbors`.
 
     Args:
-        model: a trained `BayesianModel` for classes.
+        model: a trained `BayesianModel` or estimator for classes.
         x: training inputs, as arrays; or a data set of `(x, y)` batches.
         y: the labels, unless `x` is a data set.
         features: a Keras model from the inputs to the features, for another layer or a subclassed network.
         batch_size: how many rows to predict at a time.
     """
 
+    @takes_estimator
     def __init__(
         self,
         model: BayesianModel,
@@ -220,7 +224,7 @@ class Mahalanobis(_FeatureScore):
     counts as one class.
 
     Args:
-        model: a trained `BayesianModel` with one output.
+        model: a trained `BayesianModel` or estimator with one output.
         x: training inputs, as arrays; or a data set of `(x, y)` batches. They are read once, and not kept.
         y: the targets, unless `x` is a data set.
         features: a Keras model from the inputs to f, for another layer or a subclassed network.
@@ -228,6 +232,7 @@ class Mahalanobis(_FeatureScore):
         batch_size: how many rows to predict at a time.
     """
 
+    @takes_estimator
     def __init__(
         self,
         model: BayesianModel,

@@ -12,6 +12,7 @@ from bayesian_layers.calibration.scaling import Temperature
 from bayesian_layers.likelihoods import Categorical, HeteroscedasticCategorical
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import is_random, require_one_output
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import input_batches
 from bayesian_layers.predictive import Predictive
 
@@ -63,13 +64,14 @@ class ODIN:
     Only floating-point inputs are moved.
 
     Args:
-        model: a trained `BayesianModel` for classes.
+        model: a trained `BayesianModel` or estimator for classes.
         temperature: divides the logits.
         epsilon: the size of the step, in the inputs' units. The paper's 0.0014 is for pixels from 0 to 1.
         samples: the number of draws.
         batch_size: how many rows to predict at a time. It does not change the result.
     """
 
+    @takes_estimator
     def __init__(
         self,
         model: BayesianModel,
@@ -114,6 +116,7 @@ class ODIN:
             self._traces[specs] = function.get_concrete_function(tf.nest.pack_sequence_as(inputs, specs))
         return self._traces[specs]
 
+    @takes_estimator
     def __call__(self, x: Any) -> np.ndarray:
         batches = input_batches(self._model, x, self._batch_size)
         return np.concatenate([_for_each_row(self._traced(inputs)(inputs)) for inputs in batches])

@@ -11,6 +11,7 @@ from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
 from bayesian_layers.evaluation.figures import headline_metrics
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import output_name
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import labelled, predicted
 
 Figures = dict[str, Estimate]
@@ -37,6 +38,7 @@ class ShiftEvaluation:
     pooled: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
 
 
+@takes_estimator
 def evaluate_shift(
     model: BayesianModel,
     sets: Iterable[tuple[str, int, Any]],
@@ -55,7 +57,7 @@ def evaluate_shift(
     The bootstrap takes row i of every set to be the same picture, and resamples its copies together.
 
     Args:
-        model: a `BayesianModel`.
+        model: a `BayesianModel` or estimator.
         sets: the shifted sets, such as those from `bl.shift.corrupted_sets`. Each is a name, a severity, and
             a data set or iterator of `(x, y)` batches.
         resamples: the number of bootstrap resamples behind each interval.

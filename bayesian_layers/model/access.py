@@ -64,6 +64,7 @@ def model_like(
     result._units.are_open = model._units.are_open
     if same_inputs:
         result._reader.signature.set_state(model._reader.signature.get_state())
+        result.schema = model.schema
     return result
 
 

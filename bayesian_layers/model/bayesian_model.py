@@ -1,5 +1,6 @@
 """`BayesianModel`: what every method returns, and what all evaluation and export starts from."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -10,6 +11,8 @@ import numpy as np
 from bayesian_layers._compat.keras_calls import WhenLoaded
 from bayesian_layers._config import register
 from bayesian_layers._files import atomic_path, exists
+from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.schema import Schema
 from bayesian_layers.model.exporting import Export
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.trainable import TrainableModel
@@ -63,6 +66,21 @@ class BayesianModel(TrainableModel):
     ) -> None:
         super().__init__(network, likelihood, samples, seed, mc_dropout, **kwargs)
         self._awaits_stamps = False
+        self._schema: Schema | None = None
+
+    @property
+    def schema(self) -> Schema | None:
+        """The names of the columns and classes, if an estimator or the command made the model.
+
+        It is saved with the model, which then takes a frame of raw columns wherever it takes inputs.
+        """
+        return self._schema
+
+    @schema.setter
+    def schema(self, schema: Schema | None) -> None:
+        self._schema, self._reader.signature.read_frame = schema, None
+        if schema and schema.columns:
+            self._reader.signature.read_frame = functools.partial(frame_inputs, description=schema)
 
     def export(
         self,
@@ -174,6 +192,7 @@ class BayesianModel(TrainableModel):
             "is_new": self._units.are_open,
             "returns": list(map(list, self._outputs.returns.items())),
             "stamps": self._stamps.get_state(),
+            **({"schema": self.schema.to_json()} if self.schema else {}),
             **keras.saving.serialize_keras_object(parts),
         }
 
@@ -183,10 +202,11 @@ class BayesianModel(TrainableModel):
         inputs, stages, stamps = config.pop("inputs"), config.pop("stages"), config.pop("stamps", None)
         is_new, returns = config.pop("is_new", False), config.pop("returns", [])
         stochastic, mc_dropout = config.pop("stochastic", True), config.pop("mc_dropout", False)
+        schema = config.pop("schema", None)
         samples = config.pop("samples")  # Passing it would ask for draws from dropout.
         model = cls(keras.saving.deserialize_keras_object(config.pop("network")), **config)
         model.samples, model.stochastic, model.mc_dropout = samples, stochastic, mc_dropout
-        model._units.are_open = is_new
+        model._units.are_open, model.schema = is_new, schema and Schema.from_json(schema)
         model._outputs.returns = dict(returns)
         model._reader.signature.set_state(inputs)
         model._predictor.stages = tuple(keras.saving.deserialize_keras_object(stages))

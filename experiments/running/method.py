@@ -32,6 +32,7 @@ def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
         trained = train(place.method, dataset, place.settings, workspace=place)
     attach_bound(trained.model, trained.dataset, place.settings)
     model = trained.dataset.for_saving(trained.model)
+    model.schema = trained.dataset.schema
     if is_chief(place.strategy):
         trained.dataset.schema.save(place.path)
         folder.write_json(place.path / folder.TRAINING, trained.as_json())

@@ -11,6 +11,7 @@ from bayesian_layers.calibration.conformal.quantile import conformal_quantile
 from bayesian_layers.calibration.conformal.regions import ConformalRegions, stored
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import output_name, require_fitted
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import labelled, predicted
 
 WINDOW = 1000  # The latest scores of each pool, of which its bound is a quantile.
@@ -52,6 +53,7 @@ class AdaptiveConformal(ConformalRegions):
         return np.array(held, bool)
 
 
+@takes_estimator
 def update_conformal(model: BayesianModel, x: Any, y: Any = None, *, output: str | None = None) -> np.ndarray:
     """Keeps conformal coverage on target as the data drifts, by adapting to newly labelled rows.
 
@@ -68,7 +70,7 @@ def update_conformal(model: BayesianModel, x: Any, y: Any = None, *, output: str
     that was current when it was written.
 
     Args:
-        model: a `BayesianModel` after `fit_conformal(..., adapt=step)`.
+        model: a `BayesianModel` or estimator after `fit_conformal(..., adapt=step)`.
         x: the new inputs, as arrays; or a data set of `(x, y)` batches. Give them in the order in which they
             came.
         y: the targets, unless `x` is a data set.

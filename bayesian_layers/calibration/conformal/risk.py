@@ -15,6 +15,7 @@ from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.nonconformity import Score
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import predicted
 from bayesian_layers.predictive import Predictive, Threshold
 
@@ -34,6 +35,7 @@ class MissRate(Threshold):
         return {"selected": region["prediction_set"][..., self.label]}
 
 
+@takes_estimator
 def fit_miss_rate(
     model: BayesianModel,
     x: Any,
@@ -59,7 +61,7 @@ def fit_miss_rate(
     calibration rows. Those must have been used for nothing else.
 
     Args:
-        model: a trained `BayesianModel` for classes.
+        model: a trained `BayesianModel` or estimator for classes.
         x: calibration inputs, as arrays; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
         rate: the largest share of a row's positives to miss, on average.

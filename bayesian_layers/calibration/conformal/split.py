@@ -22,9 +22,11 @@ from bayesian_layers.calibration.conformal.regions import (
 )
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import likelihoods_of, reader_of
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import predicted
 
 
+@takes_estimator
 def fit_conformal(
     model: BayesianModel,
     x: Any,
@@ -54,7 +56,7 @@ def fit_conformal(
     most `level` + 1 / (n + 1).
 
     Args:
-        model: a trained `BayesianModel`.
+        model: a trained `BayesianModel` or estimator.
         x: calibration inputs, as arrays; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
         level: the coverage to guarantee.
@@ -113,7 +115,7 @@ def _require_rows(stage: ConformalRegions, counts: list[float]) -> None:
         warnings.warn(
             f"Each {stage.pooling.by} needs {needed}. These have too few, so nothing is ruled out for them: "
             f"{dict(list(short.items())[:10])}",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,14 +59,33 @@ def describe_frame(
 
 
 def frame_inputs(frame: Any, description: Description, *, notes: list[str] | None = None) -> Features:
-    """Reads new rows as the training data was read: by name, or by position if either has no names."""
+    """Reads new rows as the training data was read: by name, or by position if either has no names.
+
+    Args:
+        notes: Receives sentences for the user. Without it, they are warnings.
+    """
+    found = [] if notes is None else notes
+    x = read_features(TableReader(_new_table(frame, description.header), _hints(found)), description)
+    for note in found if notes is None else ():
+        warnings.warn(note, stacklevel=4)
+    return x
+
+
+def frame_column(frame: Any, name: str, header: list[str] | None = None) -> np.ndarray:
+    """One column as it stands, whether or not a model reads it. `header` names an array's columns."""
+    table = _new_table(frame, header)
+    return table.cells[table.find(name, "named in the call")].to_numpy()
+
+
+def _new_table(frame: Any, header: list[str] | None) -> Table:
     arrow, named = _to_arrow(frame)
-    header = description.header
-    if not named or (header == _positions(len(header)) and not set(header) <= set(arrow.column_names)):
+    if header and (
+        not named or (header == _positions(len(header)) and not set(header) <= set(arrow.column_names))
+    ):
         if arrow.num_columns != len(header):
             raise DataError(f"{_NAME} has {arrow.num_columns} features, but the model expects {len(header)}.")
         arrow = arrow.rename_columns(header)
-    return read_features(TableReader(from_arrow(_NAME, arrow), _hints(notes)), description)
+    return from_arrow(_NAME, arrow)
 
 
 def from_arrow(name: str, arrow: pa.Table) -> Table:
