@@ -315,7 +315,12 @@ class Stage(Configurable):
     @property
     def adjusts(self) -> bool:
         """Whether it changes the predictive, and so bears on more than `predict` and the exports."""
-        return type(self).adjust is not Stage.adjust
+        return type(self).adjust is not Stage.adjust or type(self).adjust_by is not Stage.adjust_by
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        """The places of the hidden layers that `measure` needs."""
+        return ()
 
     def get_config(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_config().items() if k != "output" or v is not None}
@@ -323,6 +328,14 @@ class Stage(Configurable):
     def adjust(self, predictive: Predictive) -> Predictive:
         """Changes the predictive, as recalibration does. It is given the predictive `without_origin`."""
         return predictive
+
+    def measure(self, predictive: Predictive, hidden: list[tf.Tensor]) -> tf.Tensor:
+        """Something of each row, from its `hidden_layers` and its predictive before any stage."""
+        raise NotImplementedError
+
+    def adjust_by(self, predictive: Predictive, measured: tf.Tensor | None) -> Predictive:
+        """`adjust`, for a stage that has `hidden_layers`. It is also given what `measure` returned."""
+        return self.adjust(predictive)
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         """Returns the entries that this stage adds to `predict` and the exports.

@@ -20,18 +20,6 @@ def layers_of(model: keras.Layer, kind: type[T]) -> list[T]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
 
-def tensors_around(network: keras.Model, layer: keras.Layer) -> tuple[Any, Any]:
-    """A layer's symbolic input and output in this network. `layer.input` may be of another that shares it."""
-    graph = network._functional if isinstance(network, keras.Sequential) else network
-    node = next(
-        n
-        for depth in sorted(graph._nodes_by_depth)
-        for n in graph._nodes_by_depth[depth]
-        if n.operation is layer
-    )
-    return node.input_tensors[0], node.output_tensors[0]
-
-
 def dataset_of(batches: Any) -> tf.data.Dataset:
     """A Python generator or a `PyDataset`, as Keras itself converts it."""
     from keras.src.trainers.data_adapters import get_data_adapter

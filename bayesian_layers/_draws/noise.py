@@ -213,6 +213,7 @@ class Draw(CallContext):
         constants: the outputs of frozen backbones, which a draw shares with its noise-free twin.
         gaussians: the outputs that layers have recorded so far.
         flags: the names and values that `flag_rows` has recorded so far.
+        hidden, features: what `model/features.py` has recorded. The former has inputs of layers, with masks.
     """
 
     seed: tf.Tensor
@@ -226,6 +227,8 @@ class Draw(CallContext):
     constants: dict[Hashable, tf.Tensor] = dataclasses.field(default_factory=dict)
     gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
     flags: list[tuple[str, tf.Tensor]] = dataclasses.field(default_factory=list)
+    hidden: list[tuple[tf.Tensor, tf.Tensor | None]] = dataclasses.field(default_factory=list)
+    features: tf.Tensor | None = None
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def noise(self, owner: object = None) -> Noise:

@@ -12,7 +12,7 @@ from bayesian_layers.model.bayesian_model import BayesianModel
 from bayesian_layers.model.drawing import draws_made
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.stamps import Stamp
-from bayesian_layers.predictive import Stage
+from bayesian_layers.predictive import Predictive, Stage
 
 
 def require_model(model: Any) -> None:
@@ -79,6 +79,13 @@ def features_of(model: BayesianModel, inputs: Any, samples: int | None = None) -
     return model._answer(
         model._request("features")._replace(samples=samples or model.samples), inputs, model._seed()
     )
+
+
+def hidden_of(model: BayesianModel, inputs: Any) -> tuple[dict[str, Predictive], dict[int, tf.Tensor]]:
+    """One checked batch's predictives before any stage, and its hidden layers, averaged over the draws."""
+    model._require_fitted()
+    drawn, hidden = model._answer(model._request("hidden"), inputs, model._seed())
+    return model._predictor.predictives(drawn, staged=False), hidden
 
 
 def prepare_steps(model: BayesianModel, x: Any, y: Any) -> None:

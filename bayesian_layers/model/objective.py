@@ -181,7 +181,7 @@ class Objective:
 
     def _predictives(self, drawn: dict[str, Drawn]) -> dict[str, Predictive]:
         likelihoods = self._outputs.likelihoods
-        return {name: Predictive(likelihoods[name], p, mask=mask) for name, (p, mask) in drawn.items()}
+        return {name: Predictive(likelihoods[name], p, mask=mask) for name, (p, mask, _) in drawn.items()}
 
     def _train_network(self, network: keras.Layer, batch: Batch) -> tuple[Any, dict[str, tf.Tensor]]:
         options, rows = self.options, batch.rows

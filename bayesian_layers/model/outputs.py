@@ -27,10 +27,11 @@ _TINY, _EPSILON = 1e-37, 2.0**-24  # What float32 can tell from 0, and from 1.
 
 
 class Drawn(NamedTuple):
-    """One output's draws, and its Keras mask: the arguments of a `Predictive`, as tensors."""
+    """One output's draws and its Keras mask, and what any stage has measured of the rows, by its class."""
 
     parameters: Parameters
     mask: tf.Tensor | None
+    measured: dict[str, tf.Tensor] | None = None
 
 
 def checked_output(output: Any, likelihood: Likelihood, returns: str | None = None) -> tf.Tensor:

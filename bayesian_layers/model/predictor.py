@@ -1,5 +1,7 @@
 """The one predictor: inputs → draws → each likelihood's `Predictive` → the stages."""
 
+import contextlib
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,14 +19,14 @@ from bayesian_layers._inputs.signature import Signature
 from bayesian_layers.export import Servable
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model.compiled import Compiled, SettingsWatcher
-from bayesian_layers.model.features import flat, with_features
+from bayesian_layers.model.features import features_in, pooled, recording
 from bayesian_layers.model.objective import added_loss
 from bayesian_layers.model.outputs import Drawn, Outputs, output_key
 from bayesian_layers.predictive import Predictive, Stage
 
 _SEED = tf.TensorSpec([], tf.int64)
 _FLAG = "flag:"  # Marks what a layer recorded with `flag_rows`, among a draw's results.
-_FEATURES = "features"
+_FEATURES, _HIDDEN = "features", "hidden:"
 
 
 class Request(NamedTuple):
@@ -32,7 +34,8 @@ class Request(NamedTuple):
 
     Attributes:
         result: `"draws"`, each output's `Drawn`; `"validation"`, that and the loss that layers added;
-            `"summary"`, what `predict` returns; or `"features"`, each network's mean features.
+            `"summary"`, what `predict` returns; `"features"`, each network's mean features; or `"hidden"`,
+            each output's `Drawn` with no stage's part, and all the hidden layers by their places.
         dropout: whether Keras's own dropout stays on.
     """
 
@@ -91,10 +94,10 @@ class Predictor:
     def predictives(self, drawn: dict[str, Drawn], *, staged: bool = True) -> dict[str, Predictive]:
         """Each output's predictive, adjusted by its stages. It is of the target less any origin."""
         found = {}
-        for name, (parameters, mask) in drawn.items():
+        for name, (parameters, mask, measured) in drawn.items():
             predictive = Predictive(self._outputs.likelihoods[name], parameters, mask=mask)
             for stage in self.stages_of(name) if staged else ():
-                predictive = stage.adjust(predictive)
+                predictive = stage.adjust_by(predictive, (measured or {}).get(type(stage).__name__))
             found[name] = predictive
         return found
 
@@ -117,20 +120,29 @@ class Predictor:
         return [stage for stage in self.stages if (stage.output or "") == name]
 
     def _versions(self, request: Request) -> tuple[int, int]:
-        return self.layer_settings.version(), request.result == "summary" and self.stage_settings.version()
+        has_stages = request.result == "summary" or bool(self._hidden_layers(request))
+        return self.layer_settings.version(), has_stages and self.stage_settings.version()
+
+    def _hidden_layers(self, request: Request) -> tuple[int, ...]:
+        """The places of those that the stages read."""
+        stages = () if request.result in ("features", "hidden") else self.stages
+        return tuple(sorted({place for stage in stages for place in stage.hidden_layers}))
 
     def _reads_features(self, request: Request) -> bool:
         is_wanted = request.result == "summary" and any(stage.reads_features for stage in self.stages)
         return is_wanted or request.result == "features"
 
     def _draws(self, request: Request, like: Any) -> Draws:
-        reads_features = self._reads_features(request)
+        reads_features, wanted = self._reads_features(request), self._hidden_layers(request)
+        places = itertools.count()  # They run on through an ensemble's networks.
 
         def read(network: keras.Layer, returned: Any, draw: Draw) -> Tensors:
-            returned, features = returned if reads_features else (returned, None)
             found = self._outputs.read_draw(returned, draw)
             if reads_features:
-                found[_FEATURES] = flat(features)
+                found[_FEATURES] = features_in(draw)
+            for hidden, place in zip(draw.hidden, places, strict=False):
+                if place in wanted or request.result == "hidden":
+                    found[f"{_HIDDEN}{place}"] = pooled(*hidden)
             for name, rows in draw.flags:
                 found[_FLAG + name] = found.get(_FLAG + name, False) | rows
             if request.result == "validation":
@@ -138,14 +150,35 @@ class Predictor:
             return found
 
         networks = networks_of(self._network)
-        networks = [*map(with_features, networks)] if reads_features else networks
-        return Draws(networks, like, read, request.samples, dropout=request.dropout)
+        records = reads_features or wanted or request.result == "hidden"
+        with recording(networks) if records else contextlib.nullcontext():
+            return Draws(networks, like, read, request.samples, dropout=request.dropout)
+
+    def _measured(self, drawn: dict[str, Drawn], hidden: dict[int, tf.Tensor]) -> dict[str, Drawn]:
+        found = {}
+        for name, predictive in self.predictives(drawn, staged=False).items():
+            measured = {
+                type(stage).__name__: stage.measure(predictive, [hidden[i] for i in stage.hidden_layers])
+                for stage in self.stages_of(name)
+                if stage.hidden_layers
+            }
+            found[name] = drawn[name]._replace(measured=measured)
+        return found
 
     def _finish(self, request: Request, x: Any, found: list[Tensors]) -> Any:
         features = [tf.reduce_mean(one[_FEATURES], 1) for one in found if _FEATURES in one]
         if request.result == "features":
             return features
         drawn = self._outputs.assemble(found)
+        hidden = {
+            int(key.removeprefix(_HIDDEN)): tf.reduce_mean(values, 1)
+            for one in found
+            for key, values in one.items()
+            if key.startswith(_HIDDEN)
+        }
+        if request.result == "hidden":
+            return drawn, hidden
+        drawn = self._measured(drawn, hidden) if hidden else drawn
         if request.result == "validation":
             return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
         if request.result == "draws":
@@ -170,6 +203,7 @@ class Predictor:
             request.dropout,
             request.result == "validation",
             self._reads_features(request),
+            request.result == "hidden" or self._hidden_layers(request),
             *tf.nest.flatten(like),
         )
 

@@ -12,7 +12,6 @@ from sklearn.preprocessing import normalize
 
 import bayesian_layers as bl
 from bayesian_layers.evaluation import feature_scores
-from bayesian_layers.model.features import with_features
 
 
 def network():
@@ -84,8 +83,22 @@ def test_an_attached_score_is_saved_and_served_and_keeps_its_false_alarm_rate(ki
     np.testing.assert_allclose(served["ood_score"], after["ood_score"], atol=1e-3)
 
 
-def test_features_are_found_beside_a_layer_that_has_the_next_default_name():
-    taken = "identity_" + str(int(keras.layers.Identity().name.partition("_")[2] or 0) + 1)
-    network = keras.Sequential([keras.Input((2,)), keras.layers.Identity(name=taken), keras.layers.Dense(2)])
-    x = np.eye(2, dtype="float32")
-    np.testing.assert_array_equal(with_features(network)(x)[1], x)
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = keras.layers.Dense(9, "tanh"), keras.layers.Dense(10)
+
+    def call(self, x):
+        return self.head(self.hidden(x))
+
+
+def test_features_are_found_in_subclassed_and_nested_networks(digits):
+    x, new, _, _ = digits
+    subclassed = Subclassed()
+    subclassed(x[:1])
+    flat = keras.Sequential([keras.Input((64,)), subclassed.hidden, subclassed.head])
+    expected, *others = (
+        bl.evaluation.NearestNeighbors(bl.BayesianModel(one, "categorical"), x)(new)
+        for one in (flat, subclassed, keras.Sequential([keras.Input((64,)), flat]))
+    )
+    np.testing.assert_allclose(others, [expected] * 2, atol=1e-5)
