@@ -49,6 +49,7 @@ class Settings(TrainingOptions):
     tpu: str | None = None
     tensorboard: bool = False
     export: Sequence[str] = ()
+    show_rows: bool = False
     out: str | None = None
 
     def __post_init__(self) -> None:
@@ -129,7 +130,7 @@ class Settings(TrainingOptions):
     def identity(self) -> dict[str, Any]:
         """The settings that must not change when a run resumes. Data is compared by content, elsewhere."""
         free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "export", "out"}
-        free |= set(self.scoring)
+        free |= {"show_rows", *self.scoring}
         # Run folders of the first release have no entry for these.
         free |= {name for name in ("likelihood", "conformal", "conformal_by") if getattr(self, name) is None}
         values = dataclasses.asdict(self) | {"pretrained": self.pretrained or DEFAULT_BERT}

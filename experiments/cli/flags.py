@@ -214,4 +214,5 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT,...",
         help=f"also export to these formats: {', '.join(EXPORTS)}",
     )
+    add("--show-rows", action="store_true", help="let the report show test images, texts and targets")
     add("--out", metavar="FOLDER", help="default: runs/DATA-MODEL; the same command resumes a run in it")

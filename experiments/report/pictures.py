@@ -86,7 +86,7 @@ def _coverage(name: str, entry: Results, curve: Results) -> Picture:
 def _band(name: str, entry: Results, rows: Results) -> Picture:
     rank = 1 + np.argsort(np.argsort(rows["mean"]))
     ax = plots.regression_band(
-        rank, rows["mean"], (rows["lower"], rows["upper"]), y=rows["target"], ax=_axis(lines=4)
+        rank, rows["mean"], (rows["lower"], rows["upper"]), y=rows.get("target"), ax=_axis(lines=4)
     )
     ax.set_xlabel("Test rows, in order of prediction")
     return _picture(ax, f"{name}: RMSE {RMSE.text(entry)}", legend_below=True)

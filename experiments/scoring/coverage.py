@@ -27,6 +27,8 @@ def coverage_figures(model: BayesianModel, dataset: Dataset, by: str | None) -> 
         by != "class" or not dataset.class_names
     ):
         groups = dataset.test.arrays()[0]["categories"][:, columns.index(by)]
+        # A value that the model does not hold may be one person's, and these figures are shared.
+        groups = np.where(np.isin(groups, dataset.schema.categories[by]), groups, "(other)")
 
     def figures(rows: Any) -> dict[str, Any]:
         mean_size = float(size[rows].mean())

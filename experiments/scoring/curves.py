@@ -22,10 +22,9 @@ def curves(evaluation: Evaluation, ood_score: str, model: BayesianModel, dataset
         found["classes"] = _means(rows["label"], accuracy=rows["correct"], confidence=rows["confidence"])
         uncertainty, loss = 1 - rows["confidence"], 1 - rows["correct"]
     else:
-        x, y = dataset.test.arrays(_POINTS)
-        predictive = model.predictive(x)
+        predictive = model.predictive(dataset.test.arrays(_POINTS)[0])
         lower, upper = predictive.interval(0.9)
-        found["band"] = {"mean": predictive.mean, "lower": lower, "upper": upper, "target": y}
+        found["band"] = {"mean": predictive.mean, "lower": lower, "upper": upper}
         found["coverage"] = {"cdf": _quantiles(rows["cdf"])}
         uncertainty, loss = rows["variance"], rows["error"] ** 2
     found["risk"] = _means(np.searchsorted(_quantiles(uncertainty)[3::4], uncertainty), loss=loss)

@@ -32,8 +32,7 @@ def test_a_row_is_computed_once_for_each_set_of_weights(tiny_vit, pictures, monk
     backbone.weights[-1].assign(backbone.weights[-1] + 1)
     np.testing.assert_allclose(backbone.features(x[:20]), first + 1, atol=1e-5)
     (cache / f"{backbone.digest()}.sqlite").write_bytes(b"damaged" * 99)
-    with pytest.raises(OSError, match="safe to delete"):
-        backbone.features(x)
+    np.testing.assert_allclose(backbone.features(x[:20]), first + 1, atol=1e-5)
 
 
 @pytest.mark.parametrize(
