@@ -210,8 +210,8 @@ def test_a_sorted_column_that_may_be_an_id_is_kept_with_a_note(write):
     [
         ({"born": cycled("25/03/69", "01/02/85")}, "from 1985-02-01 to 2069-03-25"),
         ({"born": cycled("25-Mar-69", "1-Feb-85")}, "two-digit years"),
-        ({"when": 45292 + 7 * np.arange(ROWS), "x": NOISE}, "45292 would be 2024-01-01"),
-        ({"birthDate": cycled(25569, 30000.5)}, "25569 would be 1970-01-01"),
+        ({"visit": 45292 + 7 * np.arange(ROWS), "x": NOISE}, "45292 would be 2024-01-01"),
+        ({"birthDate": cycled(25569, 30000.5)}, "is read as Excel's serial dates"),
         ({"born": cycled("25/03/1969", "01/02/1985")}, None),
         ({"salary": cycled(25569, 45400)}, None),
     ],

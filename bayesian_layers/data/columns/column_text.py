@@ -11,7 +11,7 @@ from bayesian_layers.data.columns.table import Table
 from bayesian_layers.data.errors import DataError
 
 UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "?")
-_NO_VALUE = (*UNKNOWN, "none", "nat", "<na>", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
+NO_VALUE = (*UNKNOWN, "none", "nat", "<na>", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
 
 
 def matches(texts: pd.Series, pattern: str) -> pd.Series:
@@ -21,7 +21,7 @@ def matches(texts: pd.Series, pattern: str) -> pd.Series:
 
 def with_nulls(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """The column with null for each spelling of a missing value."""
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_NO_VALUE)), None, text)
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(NO_VALUE)), None, text)
 
 
 class Cells:
@@ -34,7 +34,7 @@ class Cells:
     @functools.cached_property
     def values(self) -> pd.Series:
         """Those that are not missing, with full-width digits and typographic signs made plain."""
-        values = self._texts[~self._texts.str.lower().isin(_NO_VALUE)]
+        values = self._texts[~self._texts.str.lower().isin(NO_VALUE)]
         if matches(values, r"[ -~]*").all():
             return values
         values = values.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")

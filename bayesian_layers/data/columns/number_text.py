@@ -25,6 +25,15 @@ _AMOUNT = rf"(?:{_UNIT}) ?[-+]?{_DIGITS}|{_DIGITS} ?(?:{_UNIT})"
 _IN_BRACKETS = rf"\((?:{_AMOUNT}|{_DIGITS})\)|(?:{_UNIT}) ?\({_DIGITS}\)|\({_DIGITS}\) ?(?:{_UNIT})"
 _ACCOUNTING_ZERO = rf"(?:{_UNIT}) *-|- *(?:{_UNIT})"
 _SAMPLE_ROWS = 2000
+_SPELLINGS = (
+    "$ US$ USD", "€ EUR", "£ GBP", "¥ 円 JPY", "元 CNY", "₹ INR", "₩ KRW", "R$ BRL", "A$ AU$ AUD",
+    "C$ CA$ CAD", "NZ$ NZD", "HK$ HKD", "S$ SGD", "MX$ MXN", "zł PLN", "Kč CZK", "kr kr.",
+)  # fmt: skip
+
+
+def is_same_unit(one: str, other: str) -> bool:
+    """Whether two signs stand for one currency, as `€` and `EUR` do."""
+    return one == other or any({one, other} <= set(signs.split()) for signs in _SPELLINGS)
 
 
 def plain_numbers(text: pa.ChunkedArray) -> tuple[np.ndarray, str | None] | None:

@@ -4,9 +4,11 @@ import functools
 
 import numpy as np
 
+from bayesian_layers.data.columns import serial_dates
 from bayesian_layers.data.columns.column import Column
 from bayesian_layers.data.columns.hints import Hints
 from bayesian_layers.data.columns.notation import Notation
+from bayesian_layers.data.columns.number_text import is_same_unit
 from bayesian_layers.data.columns.spelling import match_spelling
 from bayesian_layers.data.columns.table import Table
 
@@ -113,6 +115,9 @@ class TableReader:
     def _in_known_unit(self, name: str, values: np.ndarray, known: Notation) -> np.ndarray:
         unit, before = self.unit(name), self._for_columns(known.units).get(name, "")
         place = f"{self.table.name}, column {name!r}"
+        if unit and before not in ("", "fraction") and not is_same_unit(unit, before):
+            problem = f"is in {unit}, and the training data in {before}. Convert the column to {before}."
+            raise self.table.error(int(np.argmax(~np.isnan(values))), name, problem)
         if unit == "%" and before == "fraction":
             self.hints.note(f"{place}: 13% is read as 0.13, since the training data had fractions.")
             return values / 100
@@ -123,8 +128,6 @@ class TableReader:
                 problem = "may be a fraction or a percentage. Add % signs, as in the training data."
                 raise self.table.error(int(sizes.argmax()), name, problem)
             self.hints.note(f"{place} had percent signs in the training data, so 13 is read as 13%.")
-        elif unit and before not in ("", "fraction", unit):
-            self.hints.note(f"{place} is in {unit}, and the training data in {before}. Nothing is converted.")
         return values
 
     def date_order(self, name: str, known: Notation) -> str | None:
@@ -136,11 +139,19 @@ class TableReader:
         evidence = {other: column.evident_orders for other, column in self.columns.items()}
         return self._settle(name, known.date_orders, evidence)
 
+    def _serial_dates(self, name: str, values: np.ndarray) -> np.ndarray:
+        if (bad := (values < serial_dates.earliest(name)) | (values >= serial_dates.END)).any():
+            problem = "is not a date. Write it as 2024-01-31, or empty the cell."
+            raise self.table.error(int(bad.argmax()), name, problem)
+        return values - serial_dates.UNIX_EPOCH
+
     def dates(self, name: str, known: Notation) -> np.ndarray:
         """float64 `[rows]`: days since 1970-01-01 UTC, NaN where missing."""
         column = self.columns[name]
         if column.cast_dates is not None:
             return column.cast_dates
+        if column.cast_numbers:
+            return self._serial_dates(name, column.cast_numbers[0])
         text, order = column.as_dates, None
         if text.year_last.any() and not (order := self.date_order(name, known)):
             raise column.cells.error(

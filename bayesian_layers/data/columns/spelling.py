@@ -1,5 +1,6 @@
 """Names and labels that differ only in how they were typed."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,6 +11,11 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split()).removesuffix(
         "."
     )
+
+
+def words(name: str) -> str:
+    """A column's name in lower case, with a space between its words: `birthDate` gives `birth date`."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
 def _by_fold(values: Iterable[str]) -> dict[str, list[str]]:

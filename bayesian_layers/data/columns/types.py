@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from bayesian_layers.data.columns.column import Column
 from bayesian_layers.data.columns.column_text import matches
 from bayesian_layers.data.columns.reading import TableReader
+from bayesian_layers.data.columns.serial_dates import are_recent_days, are_serial_dates
+from bayesian_layers.data.columns.spelling import words
 from bayesian_layers.data.errors import listed
 
 ColumnType = Literal["number", "date", "category", "text"]
@@ -27,17 +29,15 @@ _TIME_NAME = r"(.* )?(t|time|timestamp|date|year|yr|quarter|month|week|day|hour|
 _DATE_NAME = r".*(date|datum|fecha|birth).*|(.* )?(dob|born|day|sold|created|updated|start|end|since|at|on)"
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
-
-
 def column_type(reader: TableReader, name: str) -> ColumnType | None:
     """The column's type, or None if it is empty. Numbers with a few bad cells raise an error."""
     column = reader.columns[name]
     if reader.is_declared_categorical(name):
         return "category"
     if column.cast_numbers:
-        return None if np.isnan(column.cast_numbers[0]).all() else "number"
+        if np.isnan(values := column.cast_numbers[0]).all():
+            return None
+        return "date" if are_serial_dates(name, values) else "number"
     if column.cast_dates is not None:
         return None if np.isnan(column.cast_dates).all() else "date"
     if column.cells.values.empty:
@@ -79,11 +79,6 @@ def _are_labels(column: Column, with_unit: pd.Series) -> bool:
     return few or codes.str.lstrip("0123456789").nunique() > 3
 
 
-def _in_serial_range(values: np.ndarray) -> bool:
-    """Whether these are whole days from 2000 to 2039, as Excel counts them."""
-    return bool(36_526 <= np.nanmin(values) < np.nanmax(values) < 51_136 and not np.nansum(values % 1))
-
-
 def _numbers_the_rows(column: Column) -> bool:
     """Whether a column of numbers is an ID. In a sorted table, an ID gives the label away."""
     if not column.cast_numbers:
@@ -92,21 +87,21 @@ def _numbers_the_rows(column: Column) -> bool:
     values = values[~np.isnan(values)]
     if len(values) < FEW_VALUES or (values != values.round()).any():
         return False
-    words = _words(column.name)
-    if re.fullmatch(_ID_NAME, words):
+    title = words(column.name)
+    if re.fullmatch(_ID_NAME, title):
         return pc.count_distinct(column.raw).as_py() > max(FEW_VALUES, len(values) / 2)
-    if mark or pa.types.is_floating(column.raw.type) or re.fullmatch(f"{_TIME_NAME}|{_DATE_NAME}", words):
+    if mark or pa.types.is_floating(column.raw.type) or re.fullmatch(f"{_TIME_NAME}|{_DATE_NAME}", title):
         return False
     is_dense = len(values) - 1 <= np.ptp(values) < 2 * len(values)
-    is_even = np.ptp(np.diff(values)) == 0 and not _in_serial_range(values)
-    return bool(is_dense or is_even or re.fullmatch(_COUNTER_NAME, words)) and len(pd.unique(values)) == len(
+    is_even = np.ptp(np.diff(values)) == 0 and not are_recent_days(values)
+    return bool(is_dense or is_even or re.fullmatch(_COUNTER_NAME, title)) and len(pd.unique(values)) == len(
         values
     )
 
 
 def _note_sorted(reader: TableReader, column: Column) -> None:
     """An ID with gaps cannot be told from a measurement by which the table is sorted, so it is kept."""
-    if not column.cast_numbers or re.fullmatch(_TIME_NAME, _words(column.name)):
+    if not column.cast_numbers or re.fullmatch(_TIME_NAME, words(column.name)):
         return
     steps = np.diff(column.cast_numbers[0])
     if len(steps) >= FEW_VALUES and ((steps > 0).all() or (steps < 0).all()) and not (steps % 1).any():
@@ -118,17 +113,13 @@ def _note_sorted(reader: TableReader, column: Column) -> None:
 
 
 def _note_serial_dates(reader: TableReader, column: Column) -> None:
-    """Excel stores a date as the days since 1899-12-30, and writes that number if the format is lost."""
-    if not column.cast_numbers:
-        return
-    values = column.cast_numbers[0]
-    low, high = np.nanmin(values), np.nanmax(values)
-    by_name = re.fullmatch(_DATE_NAME, _words(column.name)) and low > 3000 and high < 60_000
-    if by_name or _in_serial_range(values):
-        hint = f"{low:.0f} would be {np.datetime64('1899-12-30') + int(low)}"
+    """For numbers that look like dates, under a name that does not say so."""
+    if column.cast_numbers and are_recent_days(values := column.cast_numbers[0]):
+        low = np.nanmin(values)
         reader.hints.note(
-            f"Column {column.name!r} is read as numbers, but may hold Excel's serial dates ({hint}). If so, "
-            "write them as dates, so that weekdays and seasons are learned."
+            f"Column {column.name!r} is read as numbers, but may hold Excel's serial dates ({low:.0f} would "
+            f"be {np.datetime64('1899-12-30') + int(low)}). If so, put 'date' in its name, so that weekdays "
+            "and seasons are learned."
         )
 
 
@@ -153,6 +144,8 @@ def input_types(reader: TableReader, names: list[str], *, named: bool = True) ->
             )
         else:
             types[name] = found
+            if found == "date" and column.cast_numbers:
+                hints.note(f"Column {name!r} is read as Excel's serial dates, in which 45292 is 2024-01-01.")
     numbers = [name for name, found in types.items() if found == "number" and named]
     ids = [name for name in numbers if _numbers_the_rows(reader.columns[name])]
     for name in numbers:
