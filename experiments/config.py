@@ -34,6 +34,9 @@ class Settings(TrainingOptions):
     label_counts: str | None = None
     task: str | None = None
     split_by: str | None = None
+    groups: str | None = None
+    time: str | None = None
+    exposure: str | None = None
     target: str | None = None
     text_column: str | None = None
     categorical: Sequence[str] = ()
@@ -55,6 +58,8 @@ class Settings(TrainingOptions):
     def __post_init__(self) -> None:
         if self.out:
             local_path(self.out)  # Refuses a URL.
+        if self.exposure and self.method is Settings.method:  # SNGP's head is Gaussian, and takes no offset.
+            object.__setattr__(self, "method", tuple(name for name in self.method if name != "sngp"))
         model = _MODEL.fullmatch(self.model)
         if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
             raise RunError(
@@ -115,7 +120,16 @@ class Settings(TrainingOptions):
             "target",
             "text_column",
         )
-        names += ("categorical", "ignore", "decimal", "date_order", "image_size")
+        names += (
+            "categorical",
+            "ignore",
+            "decimal",
+            "date_order",
+            "image_size",
+            "groups",
+            "time",
+            "exposure",
+        )
         wants = {"lenet": "image", "wrn": "image", "bert": "text"}.get(self.architecture)
         wants = "text" if self.names_backbone and self.text_column else wants
         wants = "image" if self._works_on_pixels else wants
@@ -132,6 +146,7 @@ class Settings(TrainingOptions):
         free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "export", "out"}
         free |= {"show_rows", *self.scoring}
         # Run folders of the first release have no entry for these.
-        free |= {name for name in ("likelihood", "conformal", "conformal_by") if getattr(self, name) is None}
+        later = ("likelihood", "conformal", "conformal_by", "groups", "time", "exposure")
+        free |= {name for name in later if getattr(self, name) is None}
         values = dataclasses.asdict(self) | {"pretrained": self.pretrained or DEFAULT_BERT}
         return {name: value for name, value in values.items() if name not in free}

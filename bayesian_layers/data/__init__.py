@@ -8,6 +8,7 @@ Reading imports no TensorFlow. Each part imports only those listed below it.
 | `files/` | A reader for each kind of file |
 | `dataset.py`, `statistics.py` | The `Dataset`, and the constants of its preprocessing |
 | `split.py`, `splitters.py`, `copies.py` | Hold rows out, and keep a row's copies together |
+| `roles.py` | Finds the columns of groups, time and exposure |
 | `schema.py`, `targets.py`, `rows.py` | What the inputs and targets mean; the rows themselves |
 | `columns/` | Reads a table's columns as numbers, dates or categories |
 """

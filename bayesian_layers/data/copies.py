@@ -25,7 +25,7 @@ def group_copies(rows: ArrayRows, *, is_table: bool) -> ArrayRows:
     are_copies = len(first) < rows.rows and (
         _cannot_be_chance(rows.take(first)) if is_table else len(first) > _FEWEST_VALUES
     )
-    return type(rows)(rows.x, rows.y, rows.weight, groups if are_copies else None)
+    return type(rows)(rows.x, rows.y, rows.weight, groups if are_copies else None, rows.subjects)
 
 
 def merge_copies(rows: ArrayRows) -> ArrayRows:
@@ -34,7 +34,8 @@ def merge_copies(rows: ArrayRows) -> ArrayRows:
     if rows.groups is not None:
         _, first, group = np.unique(rows.groups, return_index=True, return_inverse=True)
         rows, weight = rows.take(first), np.bincount(group, weight)
-    return ArrayRows(rows.x, rows.y, (weight / weight.mean()).astype(np.float32) if np.ptp(weight) else None)
+    shares = (weight / weight.mean()).astype(np.float32) if np.ptp(weight) else None
+    return ArrayRows(rows.x, rows.y, shares, subjects=rows.subjects)
 
 
 def are_copies_of(rows: ArrayRows, others: ArrayRows, *, is_table: bool) -> np.ndarray:

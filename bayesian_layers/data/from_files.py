@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from bayesian_layers.data.columns.description import learn_categories
+from bayesian_layers.data.columns.description import FEWEST_ROWS, learn_categories
 from bayesian_layers.data.copies import are_copies_of, group_copies
 from bayesian_layers.data.dataset import Dataset
 from bayesian_layers.data.errors import DataError, listed
@@ -19,6 +19,8 @@ from bayesian_layers.data.files.photos import PhotoRows, Photos
 from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Labels, Role, Source
 from bayesian_layers.data.files.split_by import held_out_rows
+from bayesian_layers.data.files.tables import TableSource
+from bayesian_layers.data.roles import role_notes, subjects_of, with_exposure
 from bayesian_layers.data.rows import (
     ArrayRows,
     Rows,
@@ -28,7 +30,7 @@ from bayesian_layers.data.rows import (
 )
 from bayesian_layers.data.schema import Schema, Task
 from bayesian_layers.data.split import split_rows, split_table
-from bayesian_layers.data.splitters import RandomSplitter
+from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.data.targets import describe_target, encode_target
 
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -83,6 +85,17 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     return split
 
 
+def _with_subjects(pool: Any, sources: Sequence[Source], schema: Schema) -> Any:
+    if schema.groups:
+        tables = [source for source in sources if isinstance(source, TableSource)]
+        ids = [
+            one.values(one.table.find(schema.groups, "--groups"), "category")[one.labels(schema).present]
+            for one in tables
+        ]
+        pool.subjects = subjects_of(np.concatenate(ids))
+    return pool
+
+
 def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions, as_before: bool) -> Schema:
     schema, name = sources[0].describe(), sources[0].name
     if options.wants not in (None, schema.kind):
@@ -95,6 +108,10 @@ def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions
         raise DataError(f"{name} holds text. Add --model bert, or --pretrained NAME.")
     if not schema.columns and (options.categorical or options.ignore):
         raise DataError(f"--categorical and --ignore name a table's columns, and {name} is not a table.")
+    if schema.kind != "table" and any(vars(options.roles)[role] for role in ("groups", "time", "exposure")):
+        raise DataError(
+            f"--groups, --time and --exposure are for a table's columns; {name} holds {schema.kind} data."
+        )
     if stream := _stream(sources):
         if task == "regression":
             raise DataError(f"{name} is streamed for classification only. For regression save it as .npz.")
@@ -104,8 +121,8 @@ def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions
     )
 
 
-def _hold_out(pool: Rows, mask: np.ndarray, schema: Schema) -> tuple[StoredRows, StoredRows]:
-    x, y = pool.arrays()
+def _hold_out(pool: Any, mask: np.ndarray, schema: Schema) -> tuple[StoredRows, StoredRows]:
+    y = pool.y
     if mask.all() or not mask.any():
         raise DataError("--split-by leaves no labelled rows on one side. Choose other values.")
     if schema.task == "classification" and len(lost := np.setdiff1d(y, y[~mask])):
@@ -113,18 +130,22 @@ def _hold_out(pool: Rows, mask: np.ndarray, schema: Schema) -> tuple[StoredRows,
             f"--split-by leaves no training rows labelled {listed(schema.class_names[i] for i in lost)}. "
             "Choose another column or other values."
         )
-    return ArrayRows(take_rows(x, ~mask), y[~mask]), ArrayRows(take_rows(x, mask), y[mask])
+    return pool.take(np.flatnonzero(~mask)), pool.take(np.flatnonzero(mask))
 
 
 def _split(
     pool: StoredRows, schema: Schema, roles: list[Role], seed: int, as_before: bool, options: ReadOptions
 ) -> dict[str, StoredRows]:
-    splitter = RandomSplitter(seed, stratify=schema.task == "classification")
+    splitter = splitter_for(schema, seed)
     if as_before or not isinstance(pool, ArrayRows):
         return split_rows(pool, roles, splitter)
     if schema.is_table:
         return split_table(pool, roles, splitter, options.note)
     return split_rows(group_copies(pool, is_table=False), roles, splitter)
+
+
+def _exposed(rows: Any, schema: Schema, options: ReadOptions) -> Any:
+    return with_exposure(rows, schema, options.note)
 
 
 def _copies(validation: Any, train: Any, schema: Schema) -> np.ndarray:
@@ -173,6 +194,7 @@ def read_files(
     seed: int = 0,
     schema: Schema | None = None,
     as_before: bool = False,
+    without_roles: bool = False,
     **reading: Any,
 ) -> Dataset:
     """Reads, checks and splits the data. Arguments are the flags of the same names (docs/data.md).
@@ -182,6 +204,7 @@ def read_files(
         schema: That of a run to resume, in place of the one that the data suggests.
         as_before: To resume a run of version 0.1 or 0.2. The rows are then split as they stand, with no
             regard to copies, and the targets are float32, less any origin.
+        without_roles: To resume a run from before groups and time, which also learned the rarest categories.
         **reading: further fields of `ReadOptions`.
 
     Raises:
@@ -190,17 +213,21 @@ def read_files(
     if task not in (None, "classification", "regression"):
         raise DataError(f"--task is classification or regression, not {task!r}.")
     split_column, _, held_values = (split_by or "").partition("=")
+    if without_roles := without_roles or as_before:
+        reading |= {"groups": "none", "time": "none"}
     options = ReadOptions(split_column=split_column, task=task, wants=wants, **reading)
     sources = _open(data or "digits", options, "train")
     if schema:
         schema = dataclasses.replace(schema, categories={})
     else:
         schema = _describe(sources, cast(Task | None, task), options, as_before)
-    pool, splits = _gather(sources, schema), {}
+    pool, splits = _with_subjects(_gather(sources, schema), sources, schema), {}
     if split_column:
         mask = held_out_rows(sources, split_column, held_values, seed, options)
         labelled = np.concatenate([source.labels(schema).present for source in sources])
         pool, splits["shifted"] = _hold_out(pool, mask[labelled], schema)
+        splits["shifted"] = _exposed(splits["shifted"], schema, options)
+    pool = _exposed(pool, schema, options)
     if pool.rows < limits.MIN_ROWS:
         raise DataError(
             f"{sources[0].name} has {pool.rows} rows to learn from; {limits.MIN_ROWS} are the least."
@@ -214,8 +241,11 @@ def read_files(
     own = _split(pool, schema, [role for role in flags if not given[role]], seed, as_before, options)
     train = own["train"]
     if schema.named("category"):
-        schema = learn_categories(schema, train.arrays()[0], options.note)
+        schema = learn_categories(
+            schema, train.arrays()[0], options.note, fewest_rows=1 if without_roles else FEWEST_ROWS
+        )
     read = {role: _gather(found, schema, labelled=role != "ood") for role, found in given.items() if found}
+    read = {role: rows if role == "ood" else _exposed(rows, schema, options) for role, rows in read.items()}
     if "validation" in read and not as_before:
         read["validation"] = _without_training_rows(read["validation"], train, schema, options)
     if as_before and "validation" in own and _copies(own["validation"], train, schema).any():
@@ -242,7 +272,11 @@ def read_files(
         ood=splits.get("ood"),
         shifted=splits.get("shifted"),
         fingerprint=digest.hexdigest(),
-        notes=(*_summary(schema, splits, task is None), *options.notes),
+        notes=(
+            *_summary(schema, splits, task is None),
+            *options.notes,
+            *role_notes(schema, pool, options.roles),
+        ),
     )
 
 

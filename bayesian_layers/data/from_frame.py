@@ -1,18 +1,27 @@
 """From a data frame or an array in memory to a `Dataset`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bayesian_layers.data.columns.description import learn_categories
-from bayesian_layers.data.columns.frames import describe_frame
+from bayesian_layers.data.columns.frames import describe_frame, frame_column
 from bayesian_layers.data.dataset import Dataset
 from bayesian_layers.data.errors import DataError
+from bayesian_layers.data.roles import (
+    Roles,
+    describe_with_roles,
+    require_groups,
+    role_notes,
+    subjects_of,
+    with_exposure,
+)
 from bayesian_layers.data.rows import ArrayRows, count_rows
 from bayesian_layers.data.schema import Schema
 from bayesian_layers.data.split import split_table
-from bayesian_layers.data.splitters import RandomSplitter
+from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.data.targets import numeric_targets
 
 
@@ -22,6 +31,9 @@ def read_frame(
     *,
     class_names: Sequence[str] = (),
     weight: np.ndarray | None = None,
+    groups: Any = None,
+    time: Any = None,
+    exposure: Any = None,
     seed: int = 0,
     warnings: list[str] | None = None,
 ) -> Dataset:
@@ -30,10 +42,21 @@ def read_frame(
     Args:
         y: each row's place in `class_names`; without any, the targets as `[rows, targets]`.
         weight: of each row. Rows of weight 0 are left out.
+        groups, time, exposure: as in `Roles`. `groups` may also hold each row's ID.
         warnings: receives the notes that the user should not miss, such as why a column is left out.
     """
     warnings = [] if warnings is None else warnings
-    description, x = describe_frame(frame, notes=warnings)
+    ids = np.asarray(groups) if np.ndim(groups) else None
+    roles = Roles(groups if ids is None else False, time, exposure)
+    describe = functools.partial(describe_with_roles, roles=roles)
+    description, x = describe_frame(frame, notes=warnings, describe=describe)
+    if description.groups:
+        ids = frame_column(frame, description.groups, description.header)
+    elif ids is not None and ids.shape != (count_rows(x),):
+        raise DataError(
+            f"Expected groups= to name a column, or to hold an ID for each of {count_rows(x)} rows; got the "
+            f"shape {ids.shape}."
+        )
     if len(y) != count_rows(x):
         raise DataError(f"X and y have inconsistent numbers of samples: {count_rows(x)} and {len(y)}.")
     schema = Schema(
@@ -45,10 +68,15 @@ def read_frame(
         **vars(description),
     )
     rows = ArrayRows(x, y.astype(np.int32) if class_names else numeric_targets(y), weight)
+    if ids is not None:
+        rows.subjects = subjects_of(ids)
+        require_groups(len(np.unique(rows.subjects)), "groups=")
     if weight is not None:
         rows = rows.take(np.flatnonzero(weight))
     notes = list(warnings)
-    parts = split_table(rows, ["validation"], RandomSplitter(seed, stratify=bool(class_names)), notes.append)
+    rows = with_exposure(rows, schema, notes.append)
+    parts = split_table(rows, ["validation"], splitter_for(schema, seed), notes.append)
+    notes += role_notes(schema, rows, roles)
     return Dataset(
         schema=learn_categories(schema, parts["train"].arrays()[0], lambda note: None),
         train=parts["train"],

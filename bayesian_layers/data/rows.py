@@ -101,29 +101,41 @@ class ArrayRows(StoredRows):
     Args:
         weight: float32 `[rows]`. With it, `batches` gives `(x, y, weight)`.
         groups: `[rows]`. Rows with the same value are held out together or not at all.
+        subjects: `[rows]`. Which person or thing each row is of, in a table where they recur.
     """
 
+    subjects: np.ndarray | None = None
+
     def __init__(
-        self, x: Features, y: np.ndarray, weight: np.ndarray | None = None, groups: np.ndarray | None = None
+        self,
+        x: Features,
+        y: np.ndarray,
+        weight: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        subjects: np.ndarray | None = None,
     ) -> None:
         self.x, self.y, self.weight, self.groups, self.rows = x, y, weight, groups, len(y)
+        self.subjects = subjects
 
     @classmethod
     def joined(cls, parts: Sequence[ArrayRows]) -> Self:
         """The parts' rows, one after another."""
         weights = [np.ones(part.rows, np.float32) if part.weight is None else part.weight for part in parts]
         weight = np.concatenate(weights) if any(part.weight is not None for part in parts) else None
-        return cls(join_rows([part.x for part in parts]), np.concatenate([part.y for part in parts]), weight)
+        known = [part.subjects for part in parts if part.subjects is not None]
+        subjects = np.concatenate(known) if len(known) == len(parts) else None
+        x, y = join_rows([part.x for part in parts]), np.concatenate([part.y for part in parts])
+        return cls(x, y, weight, subjects=subjects)
 
     def targets(self) -> np.ndarray:
         return self.y
 
     def in_memory(self) -> ArrayRows:
-        return ArrayRows(*self.arrays(), self.weight, self.groups)
+        return ArrayRows(*self.arrays(), self.weight, self.groups, self.subjects)
 
     def take(self, rows: np.ndarray) -> ArrayRows:
-        weight, groups = (None if part is None else part[rows] for part in (self.weight, self.groups))
-        return type(self)(take_rows(self.x, rows), self.y[rows], weight, groups)
+        others = (None if part is None else part[rows] for part in (self.weight, self.groups, self.subjects))
+        return type(self)(take_rows(self.x, rows), self.y[rows], *others)
 
     def hashes(self) -> np.ndarray:
         """One number for each row, from its inputs and its target."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bayesian_layers.data.rows import ArrayRows, StoredRows
+from bayesian_layers.data.schema import Schema
 
 
 class Splitter(Protocol):
@@ -20,17 +21,20 @@ class RandomSplitter:
 
     Attributes:
         stratify: each part gets the classes in proportion, and every class remains in the first.
+        by_subject: the rows of one of their `subjects` stay together.
     """
 
     seed: int
     stratify: bool = False
+    by_subject: bool = False
 
     def split(self, rows: StoredRows, counts: Sequence[int]) -> list[Any]:
         if not isinstance(rows, ArrayRows):
             return rows.slices(counts, self.seed)
-        if rows.groups is None:
+        together = rows.subjects if self.by_subject and rows.subjects is not None else rows.groups
+        if together is None:
             return [rows.take(part) for part in self._choose(rows.y, counts)]
-        _, first, group = np.unique(rows.groups, return_index=True, return_inverse=True)
+        _, first, group = np.unique(together, return_index=True, return_inverse=True)
         parts = self._choose(
             rows.y[first], [max(round(count * len(first) / rows.rows), 1) for count in counts]
         )
@@ -42,6 +46,13 @@ class RandomSplitter:
         order = stratified_order(y, random) if self.stratify else random.permutation(len(y))
         *held, rest = (random.permutation(part) for part in np.split(order, np.cumsum(counts, dtype=int)))
         return [rest, *held]
+
+
+def splitter_for(schema: Schema, seed: int) -> RandomSplitter:
+    """Whole groups are held out, unless the model reads their IDs. `training/trial.py` sees to that case."""
+    return RandomSplitter(
+        seed, schema.task == "classification", by_subject=schema.groups not in schema.columns
+    )
 
 
 def _rows_of(chosen: np.ndarray, group: np.ndarray) -> np.ndarray:

@@ -135,6 +135,13 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="COLUMN", help="the column to predict (default: the last)")
     add("--task", choices=("classification", "regression"), help="default: from the target")
     add("--split-by", metavar="COLUMN[=VALUE,...]", help="hold out a column's latest fifth, or these values")
+    add(
+        "--groups",
+        metavar="COLUMN",
+        help="the IDs of people or things that recur, or `none` (default: found)",
+    )
+    add("--time", metavar="COLUMN", help="the rows' dates, or `none` (default: found)")
+    add("--exposure", metavar="COLUMN", help="the expected count or amount is in proportion to this column")
     add("--text-column", metavar="COLUMN", help="the column of text, for --pretrained or --model bert")
     add("--categorical", action="append", metavar="COLUMN", help="read this column's numbers as categories")
     add("--ignore", action="append", metavar="COLUMN", help="leave a column out")

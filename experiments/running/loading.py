@@ -27,6 +27,10 @@ def read_dataset(settings: Settings) -> Dataset:
     dataset = read_files(settings.data, **reading)
     before = folder.stored_fingerprint(settings.folder)
     stored = next(settings.folder.glob(f"*/{FILE_NAME}"), None)
+    if before not in (None, dataset.fingerprint) and dataset.kind == "table":
+        with contextlib.suppress(DataError):
+            if (earlier := read_files(settings.data, without_roles=True, **reading)).fingerprint == before:
+                return earlier
     if stored and before not in (None, dataset.fingerprint):
         with contextlib.suppress(DataError):  # It is other data, which `folder.claimed` will say.
             schema = Schema.load(stored.parent)

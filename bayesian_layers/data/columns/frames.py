@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,12 @@ _KEPT_TYPES = (
 
 
 def describe_frame(
-    frame: Any, *, categorical: Sequence[str] = (), ignore: Sequence[str] = (), notes: list[str] | None = None
+    frame: Any,
+    *,
+    categorical: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    notes: list[str] | None = None,
+    describe: Callable[..., Description] = describe_columns,
 ) -> tuple[Description, Features]:
     """Decides how to read each column of the training data, and reads it.
 
@@ -51,7 +56,7 @@ def describe_frame(
     declared += [table.find(name, "named as categorical") for name in categorical]
     reader = TableReader(table, _hints(notes, declared))
     aside = {table.find(name, "named as ignored") for name in ignore}
-    description = describe_columns(reader, [name for name in table.cells if name not in aside], named=named)
+    description = describe(reader, [name for name in table.cells if name not in aside], named=named)
     if not description.columns:
         raise DataError(f"{_NAME} has no usable column: {listed(table.cells)} hold free text or nothing.")
     x = read_features(reader, description)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 from bayesian_layers.data.columns.hints import Advice, Hints
 from bayesian_layers.data.errors import DataError
+from bayesian_layers.data.roles import Roles
 
+_NO_COLUMN = ("", "none", "false")
 _ADVICE = Advice(
     categorical="pass --categorical {column!r}",
     ignore="pass --ignore {column!r}",
@@ -31,6 +33,9 @@ class ReadOptions:
     date_order: str | None = None
     image_size: int | None = None
     split_column: str | None = None
+    groups: str | None = None
+    time: str | None = None
+    exposure: str | None = None
     task: str | None = None
     wants: str | None = None
     backbone_size: Callable[[], tuple[int, int]] | None = None
@@ -45,6 +50,14 @@ class ReadOptions:
                 raise DataError(f"{flag} is {' or '.join(choices)}, not {value!r}.")
         if self.image_size is not None and self.image_size < 1:
             raise DataError(f"--image-size is a positive number of pixels, not {self.image_size}.")
+
+    @property
+    def roles(self) -> Roles:
+        given = (self.groups, self.time, self.exposure)
+        groups, time, exposure = (
+            one if one is None else one.lower() not in _NO_COLUMN and one for one in given
+        )
+        return Roles(groups, time, exposure, "--{}")
 
     @property
     def hints(self) -> Hints:

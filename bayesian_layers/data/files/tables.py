@@ -7,7 +7,6 @@ from bayesian_layers.data.columns.column_text import UNKNOWN, matches
 from bayesian_layers.data.columns.description import (
     Features,
     column_values,
-    describe_columns,
     learn_notation,
     read_features,
 )
@@ -19,6 +18,7 @@ from bayesian_layers.data.columns.types import FEW_VALUES, ColumnType, column_ty
 from bayesian_layers.data.errors import DataError, listed
 from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Labels, Source, label_name
+from bayesian_layers.data.roles import describe_with_roles
 from bayesian_layers.data.schema import Schema
 
 
@@ -63,7 +63,7 @@ class TableSource(Source):
             raise DataError(
                 "--text-column needs a model that reads text. Add --pretrained NAME, or --model bert."
             )
-        description = describe_columns(self.reader, inputs)
+        description = describe_with_roles(self.reader, inputs, options.roles)
         if not description.columns:
             raise DataError(
                 f"{self.name} has no usable inputs: {listed(inputs)} hold free text or nothing. "
