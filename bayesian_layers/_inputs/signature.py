@@ -12,6 +12,7 @@ import tensorflow as tf
 from bayesian_layers._checks import require
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._inputs.origins import less_origin
+from bayesian_layers._inputs.typical import Typical
 
 
 def to_array(values: Any) -> np.ndarray:
@@ -63,6 +64,7 @@ class Signature:
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
         self.read_frame: Callable[[Any], Any] | None = None  # Makes inputs of a frame's raw columns.
         self.origins: dict[int, np.ndarray] = {}
+        self.typical: Typical = {}
 
     def _declared(self) -> Any:
         if self._known is None:
@@ -242,13 +244,15 @@ class Signature:
         origins = (
             {"origins": [[place, o.tolist()] for place, o in self.origins.items()]} if self.origins else {}
         )
-        return {"seen": keras.saving.serialize_keras_object(seen), "columns": self.columns, **origins}
+        state = {"seen": keras.saving.serialize_keras_object(seen), "columns": self.columns, **origins}
+        return state | ({"typical": json.dumps(list(self.typical.items()))} if self.typical else {})
 
     def set_state(self, state: dict[str, Any]) -> None:
         seen = keras.saving.deserialize_keras_object(state["seen"])
         self._seen = seen and tf.nest.map_structure(lambda text: tf.TensorSpec(*json.loads(text)), seen)
         self.columns, self._trained = state["columns"], self._seen is not None
         self.origins = {place: np.array(values) for place, values in state.get("origins", ())}
+        self.typical = dict(json.loads(state.get("typical", "[]")))
 
 
 def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:

@@ -12,6 +12,7 @@ from bayesian_layers._inputs.batch import Batch, pick, slice_rows, unpack
 from bayesian_layers._inputs.origins import origin_for, require_float32_is_enough
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._inputs.typical import MOST_COLUMNS, typical_values
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.likelihoods import Likelihood
@@ -87,6 +88,16 @@ class DataSample:
                 rows = [np.reshape(part, (-1, *widths)) for part in parts]
                 found[place] = np.ma.masked_invalid(np.concatenate(rows, dtype=np.float64))
         return found
+
+    def note_typical_inputs(self) -> None:
+        """Of each table of floats. Those of an earlier `fit` stay."""
+        signature, tables = self._reader.signature, []
+        takes = tf.nest.flatten(signature.tensors(slice_rows(self._raw[0][0], slice(1))))
+        for place, parts in enumerate(zip(*(signature.parts(x) for x, _, _ in self._raw), strict=True)):
+            shape, is_even = takes[place].shape, len({np.shape(part)[1:] for part in parts}) == 1
+            is_table = takes[place].dtype.is_floating and len(shape) == 2 and shape[1] <= MOST_COLUMNS
+            tables.append(np.concatenate(parts).reshape(-1, shape[1]) if is_table and is_even else None)
+        signature.typical = typical_values(tables) | signature.typical
 
     def adapt_layers(self) -> None:
         for network in self._networks:

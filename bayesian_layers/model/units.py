@@ -65,6 +65,7 @@ class Units:
         scales = is_new and may_scale and not all(one.is_scaled for one in self._numeric.values())
         if sample := self._sample(data, is_needed=adapts or scales):
             self._are_learned |= sample.set_input_origins(is_new=is_new)
+            sample.note_typical_inputs()
             if adapts:
                 sample.adapt_layers()
             for name in self._regressions:

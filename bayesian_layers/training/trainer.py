@@ -9,9 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from bayesian_layers._inputs.typical import typical_values
 from bayesian_layers.data import Dataset
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import model_like
+from bayesian_layers.model.access import model_like, reader_of
 from bayesian_layers.training.defaults import choose_plan
 from bayesian_layers.training.job import Findings, Job
 from bayesian_layers.training.loop.progress import Progress, say
@@ -23,6 +24,8 @@ from bayesian_layers.training.pretrained import with_pretrained
 from bayesian_layers.training.pretrained.backbone import for_fine_tuning
 from bayesian_layers.training.suitability import check_method
 from bayesian_layers.training.workspace import Workspace
+
+_DESCRIBED_ROWS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,9 @@ def train(
         model = entry.train(job)
         if not entry.fits_own_noise and not any(model is one for one in job.validated):
             fit_noise(model, job.dataset, job.plan)
+    if job.dataset.form == "raw" and job.dataset.schema.is_table:
+        signature = reader_of(model).signature
+        signature.typical = typical_values(signature.parts(job.dataset.train.arrays(_DESCRIBED_ROWS)[0]))
     if job.progress.is_shown:
         for note in job.findings.notes:
             say(f"{method}  {note}")
