@@ -17,7 +17,8 @@ from bayesian_layers.data.columns.description import (
 )
 from bayesian_layers.data.columns.notation import Notation
 from bayesian_layers.data.columns.reading import TableReader
-from bayesian_layers.data.columns.types import ColumnType, _words, column_type
+from bayesian_layers.data.columns.spelling import words
+from bayesian_layers.data.columns.types import ColumnType, column_type
 from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.rows import ArrayRows
 
@@ -115,7 +116,7 @@ def are_ids(name: str, sizes: np.ndarray) -> bool:
         return False
     as_if_even = sizes.sum() ** 2 / np.sum(sizes**2.0)
     return bool(
-        as_if_even >= (_FEWEST_IDS if re.fullmatch(_NAMES_AN_ID, _words(name)) else _FEWEST_UNNAMED_IDS)
+        as_if_even >= (_FEWEST_IDS if re.fullmatch(_NAMES_AN_ID, words(name)) else _FEWEST_UNNAMED_IDS)
     )
 
 
@@ -123,7 +124,7 @@ def _find_groups(reader: TableReader, names: list[str]) -> str | None:
     """Text with many recurring values, or whole numbers under the name of an ID."""
     found = []
     for name in names:
-        kind, is_named = column_type(reader, name), bool(re.fullmatch(_NAMES_AN_ID, _words(name)))
+        kind, is_named = column_type(reader, name), bool(re.fullmatch(_NAMES_AN_ID, words(name)))
         if kind == "category" or (
             kind == "number" and is_named and not np.nansum(reader.numbers(name, Notation()) % 1)
         ):
@@ -151,7 +152,7 @@ def _find_time(reader: TableReader, description: Description) -> str | None:
     found = {}
     for name in description.named("date"):
         days = column_values(reader, name, "date", description)
-        if not re.fullmatch(_NAMES_A_BIRTH, _words(name)) and pd.Series(days).nunique() >= _FEWEST_DATES:
+        if not re.fullmatch(_NAMES_A_BIRTH, words(name)) and pd.Series(days).nunique() >= _FEWEST_DATES:
             found[name] = np.isnan(days).mean()
     return min((name for name in found if found[name] < 0.5), key=found.__getitem__, default=None)
 
