@@ -6,26 +6,32 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 from tqdm import tqdm
 
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import current_draw
+from bayesian_layers._draws.noise import UNREADABLE, current_draw, flag_rows
 from bayesian_layers._inputs.signature import to_array
+from bayesian_layers.data.files.images import read_rgb
+from bayesian_layers.data.files.photos import Photos, for_backbone, resized
 from bayesian_layers.layers.base import FeatureLayer, Layer
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.backbones import encoded_images, hub
+from bayesian_layers.models.backbones.byte_pairs import forget_words
 from bayesian_layers.models.backbones.feature_cache import cached
 from bayesian_layers.models.backbones.heads import mount
+from bayesian_layers.models.texts import as_texts, has_no_words, word_pieces
 
 ROWS_AT_ONCE = 16
+_FILE_OR_IMAGE = str | bytes | os.PathLike | Image.Image
 
 
 class Backbone(FeatureLayer):
@@ -72,7 +78,7 @@ class Backbone(FeatureLayer):
         require_positive(pixel_max=pixel_max)
         encoder, preprocessing = hub.load_parts(name, image_size, max_length)
         if not isinstance(preprocessing, hub.Pixels):
-            return TextBackbone(encoder, preprocessor=preprocessing, name="backbone")
+            return TextBackbone(encoder, preprocessor=preprocessing, flags_unreadable=True, name="backbone")
         options: dict[str, Any] = preprocessing._asdict() | {"class_token": hub.has_class_token(encoder)}
         return ImageBackbone(encoder, **options, pixel_max=pixel_max, name="backbone")
 
@@ -109,7 +115,7 @@ class Backbone(FeatureLayer):
         """Computes each row's features, `[rows, width]`, for a head to train on.
 
         Args:
-            x: an array of images, a list of texts or of images, or a data set of batches.
+            x: texts; or photos, as paths, Pillow images or arrays of any sizes; or a data set of batches.
             cache: keeps them under `~/.keras/bayesian_layers/features`, by the weights and each row's
                 content, so that no row is computed twice.
             verbose: shows a progress bar on standard error, if it takes more than a moment.
@@ -123,7 +129,7 @@ class Backbone(FeatureLayer):
             desc="Features", total=_count(x), unit=" rows", disable=not verbose, delay=2, mininterval=seconds
         )
         with bar, cached(compute, self.digest()) if cache else contextlib.nullcontext(compute) as encode:
-            for rows in _batches(x):
+            for rows in self._batches(x):
                 found.append(encode(self._checked(rows)))
                 bar.update(len(rows))
         if not found:
@@ -155,7 +161,17 @@ class Backbone(FeatureLayer):
     def _identity(self) -> Any:
         return self.get_config()
 
-    def _checked(self, rows: np.ndarray) -> np.ndarray:
+    def _batches(self, x: Any) -> Iterator[Any]:
+        """A few rows at a time, without any labels."""
+        if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("Expected a data set that ends; got an endless one. Remove `repeat()`.")
+        is_whole = isinstance(x, list | tuple | _FILE_OR_IMAGE) or hasattr(x, "shape")
+        for batch in [x] if is_whole else (one[0] if isinstance(one, tuple) else one for one in x):
+            rows = self.as_rows(batch)
+            for start in range(0, len(rows), ROWS_AT_ONCE):
+                yield rows[start : start + ROWS_AT_ONCE]
+
+    def _checked(self, rows: Any) -> np.ndarray:
         raise NotImplementedError
 
     @classmethod
@@ -192,7 +208,7 @@ class ImageBackbone(Backbone):
         return keras.Input((None, None, self.channels), name="image")
 
     def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
-        pixels = self._resized(tf.cast(images, tf.float32) * (255 / self.pixel_max))
+        pixels = resized(tf.cast(images, tf.float32) * (255 / self.pixel_max), self.size)
         pixels = pixels * tf.constant(list(self.scale)) + tf.constant(list(self.offset))
         inputs = keras.tree.pack_sequence_as(self.encoder.input, [pixels])
         outputs = tf.cast(_tokens_or_map(self.encoder(inputs, training=training)), tf.float32)
@@ -200,34 +216,55 @@ class ImageBackbone(Backbone):
             return outputs[:, 0]
         return tf.reduce_mean(outputs, range(1, len(outputs.shape) - 1))
 
-    def _resized(self, pixels: tf.Tensor) -> tf.Tensor:
-        """As Pillow's bicubic filter does it."""
-        if pixels.shape[-3:-1] == list(self.size):
-            return pixels
-        return tf.clip_by_value(tf.image.resize(pixels, list(self.size), "bicubic", antialias=True), 0, 255)
+    @property
+    def fixed_shape(self) -> tuple[int, int, int]:
+        """Of a row that needs no resizing. LiteRT and ONNX files take this."""
+        return self.size[0], self.size[1], self.channels
+
+    def as_rows(self, x: Any) -> Any:
+        if isinstance(x, _FILE_OR_IMAGE):
+            raise ValueError(f"Expected a list of photos; got one {type(x).__name__}. Put it in a list.")
+        if not isinstance(x, list | tuple):
+            return to_array(x) if hasattr(x, "iloc") else x
+        if not any(isinstance(row, _FILE_OR_IMAGE) for row in x) and len(set(map(np.shape, x))) == 1:
+            return np.asarray(x)
+        return np.fromiter(x, object, len(x))
+
+    def as_batch(self, rows: Any) -> Any:
+        if tf.is_symbolic_tensor(rows) and rows.dtype == tf.string:
+            pixels = tf.numpy_function(self.as_batch, [rows], tf.float32)
+            return tf.ensure_shape(pixels, [rows.shape[0], *self.fixed_shape])
+        if not _are_one_by_one(rows):
+            return rows
+        return np.asarray(Photos(np.asarray(rows), self.fixed_shape, self._read, np.float32))
+
+    def _read(self, photo: Any) -> tf.Tensor:
+        if isinstance(photo, _FILE_OR_IMAGE):
+            return for_backbone(read_rgb(photo), self.fixed_shape, self.pixel_max)
+        pixels = np.asarray(photo)
+        pixels = self._checked(pixels[None, ..., None] if pixels.ndim == 2 else pixels[None])[0]
+        return for_backbone(pixels * np.float32(255 / self.pixel_max), self.fixed_shape, self.pixel_max)
 
     def serving_signatures(self) -> dict[str, Any]:
         def decode_one(contents: tf.Tensor) -> tf.Tensor:
-            pixels = self._resized(encoded_images.decode(contents)) * (self.pixel_max / 255)
-            return pixels if self.channels == 3 else tf.image.rgb_to_grayscale(pixels)
+            return for_backbone(encoded_images.decode(contents), self.fixed_shape, self.pixel_max)
 
         @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
         def decode(image_bytes: tf.Tensor) -> tf.Tensor:
-            return tf.map_fn(
-                decode_one, image_bytes, fn_output_signature=tf.TensorSpec([*self.size, self.channels])
-            )
+            return tf.map_fn(decode_one, image_bytes, fn_output_signature=tf.TensorSpec(self.fixed_shape))
 
         return {"image_bytes": decode}
 
-    def _checked(self, rows: np.ndarray) -> np.ndarray:
+    def _checked(self, rows: Any) -> np.ndarray:
+        are_read_here = isinstance(rows, Photos) or _are_one_by_one(rows)
+        rows = np.asarray(rows if isinstance(rows, Photos) else self.as_batch(rows))
         if rows.ndim != 4 or rows.shape[-1] not in (1, 3) or rows.dtype.kind not in "iuf":
             raise ValueError(
-                "Expected images `[rows, height, width, channels]`, with 1 or 3 channels. Received: "
+                "Expected paths, or images `[rows, height, width, channels]` with 1 or 3 channels. Received: "
                 f"{rows.dtype} of shape {rows.shape}"
             )
-        if not 0 <= rows.min() <= rows.max() <= 1.001 * self.pixel_max or (
-            rows.dtype.kind == "f" and rows.max() <= 1 < self.pixel_max and (rows % 1).any()
-        ):
+        seems_scaled = not are_read_here and rows.max() <= 1 < self.pixel_max and (rows % 1).any()
+        if seems_scaled or not 0 <= rows.min() <= rows.max() <= 1.001 * self.pixel_max:
             raise ValueError(
                 f"Expected pixels from 0 to {self.pixel_max:g}. Received: {rows.min():g} to {rows.max():g}. "
                 "Give them without normalising, or load the backbone with another `pixel_max`."
@@ -241,14 +278,39 @@ class TextBackbone(Backbone):
 
     Args:
         preprocessor: KerasHub's, from strings to `token_ids` and a `padding_mask`.
+        flags_unreadable: whether a model's answers say which texts are `unreadable`.
     """
 
-    def __init__(self, encoder: keras.Model, *, preprocessor: keras.Layer, **kwargs: Any) -> None:
+    def __init__(
+        self, encoder: keras.Model, *, preprocessor: keras.Layer, flags_unreadable: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(encoder, **kwargs)
-        self.set_options(preprocessor=preprocessor)
+        self.set_options(preprocessor=preprocessor, flags_unreadable=flags_unreadable)
 
     def new_input(self) -> keras.KerasTensor:
         return keras.Input((), dtype="string", name="text")
+
+    def as_rows(self, x: Any) -> Any:
+        return as_texts(x)
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self.flags_unreadable and not training:
+            flag_rows(UNREADABLE, self.unreadable(inputs))
+        return super().call(inputs, training)
+
+    def unreadable(self, texts: tf.Tensor) -> tf.Tensor:
+        """`[rows]`: whether a text has no letter or digit that the tokenizer knows."""
+        if self._reads_bytes:
+            return tf.strings.regex_replace(texts, r"[\p{L}\p{N}]", "", replace_global=False) == texts
+        return has_no_words(self._tokenize(texts)["token_ids"], self._word_pieces)
+
+    @property
+    def _reads_bytes(self) -> bool:
+        return isinstance(self.preprocessor.tokenizer, hub.import_hub().tokenizers.BytePairTokenizer)
+
+    @functools.cached_property
+    def _word_pieces(self) -> np.ndarray:
+        return word_pieces(self.preprocessor.tokenizer.get_vocabulary())
 
     def _encode(self, texts: tf.Tensor, training: bool | None) -> tf.Tensor:
         tokens = self._tokenize(texts)
@@ -258,7 +320,8 @@ class TextBackbone(Backbone):
 
     @functools.cached_property
     def _tokenize(self) -> Any:
-        """A function of its own, because only that keeps the order of the byte-pair tokenizer's look-ups."""
+        if self._reads_bytes:
+            forget_words(self.preprocessor.tokenizer)
 
         def tokenize(texts: tf.Tensor) -> dict[str, tf.Tensor]:
             tokens = self.preprocessor(texts)
@@ -268,12 +331,11 @@ class TextBackbone(Backbone):
         return tf.function(tokenize, [tf.TensorSpec([None], tf.string)], autograph=False)
 
     def _identity(self) -> Any:
-        return [self.get_config(), list(self.preprocessor.tokenizer.get_vocabulary())]
+        config = {name: value for name, value in self.get_config().items() if name != "flags_unreadable"}
+        return [config, list(self.preprocessor.tokenizer.get_vocabulary())]
 
-    def _checked(self, rows: np.ndarray) -> np.ndarray:
-        if rows.ndim != 1 or not all(isinstance(row, str | bytes) for row in rows):
-            raise ValueError(f"Expected one text in each row. Received: {rows.dtype} of shape {rows.shape}")
-        return np.array([tf.compat.as_bytes(row) for row in rows], object)
+    def _checked(self, rows: Any) -> np.ndarray:
+        return np.array([tf.compat.as_bytes(row) for row in as_texts(np.asarray(rows))], object)
 
 
 def _tokens_or_map(outputs: Any) -> Any:
@@ -291,19 +353,7 @@ def _count(x: Any) -> int | None:
     return None if isinstance(x, tf.data.Dataset) or not hasattr(x, "__len__") else len(x)
 
 
-def _batches(x: Any) -> Iterator[np.ndarray]:
-    """A few rows at a time, without any labels."""
-    parts: Iterable[Any]
-    if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise ValueError("Expected a data set that ends; got an endless one. Remove `repeat()`.")
-    if isinstance(x, str | bytes):
-        raise ValueError("Expected a list of texts; got one string. Put it in a list.")
-    if isinstance(x, list | tuple) and len({np.shape(row) for row in x}) > 1:  # Images of several sizes.
-        parts = (np.asarray(row)[None] for row in x)
-    elif isinstance(x, list | tuple) or hasattr(x, "shape"):
-        parts = [x]
-    else:
-        parts = (batch[0] if isinstance(batch, tuple) else batch for batch in x)
-    for part in parts:
-        for start in range(0, len(part), ROWS_AT_ONCE):
-            yield to_array(part[start : start + ROWS_AT_ONCE])
+def _are_one_by_one(rows: Any) -> bool:
+    """Whether the photos are files or have sizes of their own, and so are not yet one array of pixels."""
+    is_numeric = rows.dtype != tf.string if tf.is_tensor(rows) else np.dtype(rows.dtype).kind not in "OSUT"
+    return len(rows.shape) == 1 and not is_numeric

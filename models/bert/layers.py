@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from bayesian_layers._checks import require
 from bayesian_layers._config import register
+from bayesian_layers._draws.noise import UNREADABLE, flag_rows
 from bayesian_layers.models.bert.tokenizer import BertTokenizer
+from bayesian_layers.models.texts import are_texts, as_texts
 
 
 def _look_up(table: Any, rows: tf.Tensor) -> tf.Tensor:
@@ -26,7 +28,10 @@ class BertEmbeddings(keras.Layer):
     An id outside the vocabulary, or a token past the last position, gives NaN: in compiled code and in
     an export only its own row is lost, where `check_inputs` cannot run.
 
-    The layer's config holds the tokenizer, which is so saved with the model.
+    The layer's config holds the tokenizer, so a `BayesianModel` and its export also take strings.
+
+    Args:
+        flags_unreadable: whether a model's answers say which texts are `unreadable`.
     """
 
     def __init__(
@@ -37,10 +42,11 @@ class BertEmbeddings(keras.Layer):
         positions: int,
         segments: int,
         width: int,
+        flags_unreadable: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.tokenizer = BertTokenizer(**tokenizer)
+        self.tokenizer, self.flags_unreadable = BertTokenizer(**tokenizer), flags_unreadable
         self.words, self.positions, self.segments, self.width = words, positions, segments, width
 
     def build(self, input_shape: Any) -> None:
@@ -52,7 +58,21 @@ class BertEmbeddings(keras.Layer):
         self.position_table = table("position_embeddings", self.positions)
         self.segment_table = table("segment_embeddings", self.segments)
 
+    def new_input(self) -> keras.KerasTensor:
+        return keras.Input((None,), dtype="int32", name="token_ids")
+
+    def as_rows(self, x: Any) -> Any:
+        return as_texts(x) if are_texts(x) else x
+
+    def as_batch(self, rows: Any) -> Any:
+        return self.tokenizer(rows) if are_texts(rows) else rows
+
+    def serving_signatures(self) -> dict[str, Any]:
+        return {"text": self.tokenizer.for_export()}
+
     def call(self, ids: tf.Tensor) -> tf.Tensor:
+        if self.flags_unreadable:
+            flag_rows(UNREADABLE, self.tokenizer.unreadable(ids))
         real = ids != self.tokenizer.ids["[PAD]"]
         position = tf.cumsum(tf.cast(real, tf.int32), axis=1, exclusive=True)
         segment = tf.cumsum(tf.cast(ids == self.tokenizer.ids["[SEP]"], tf.int32), axis=1, exclusive=True)
@@ -81,8 +101,9 @@ class BertEmbeddings(keras.Layer):
         return (*input_shape, self.width)
 
     def get_config(self) -> dict[str, Any]:
-        sizes = {name: getattr(self, name) for name in ("words", "positions", "segments", "width")}
-        return super().get_config() | sizes | {"tokenizer": dataclasses.asdict(self.tokenizer)}
+        names = ("words", "positions", "segments", "width", "flags_unreadable")
+        options = {name: getattr(self, name) for name in names}
+        return super().get_config() | options | {"tokenizer": dataclasses.asdict(self.tokenizer)}
 
 
 @register

@@ -33,7 +33,7 @@ def bert(
     The encoder's last layer is named `hidden_states`. Pooling, a tanh pooler, layer normalisation and the
     method's head follow it. Every dense layer and hidden dropout is the method's, but only the pooler
     is ever spectrally normalised: a bound on the encoder would undo its pretraining.
-    `tokenizer_of(network)` makes the ids.
+    A `BayesianModel` of it also takes strings; for the bare network, `tokenizer_of(network)` makes the ids.
 
     Args:
         source: a Hugging Face name, a folder in that format, or a `BertConfig` for random weights.
@@ -98,6 +98,7 @@ class _Graph:
             positions=self.config.max_position_embeddings,
             segments=self.config.type_vocab_size,
             width=self.config.hidden_size,
+            flags_unreadable=True,
             name="embeddings",
         )
         x = layer(ids)

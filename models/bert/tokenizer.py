@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers.models.texts import as_texts, has_no_words, word_pieces
+
 _LONGEST_WORD = 100  # Characters; BERT reads a longer word as [UNK].
 _SPACE = r"[\t\n\r\p{Z}]"
 _INVISIBLE = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
@@ -102,7 +104,7 @@ class BertTokenizer:
         `width` is the longest row, rounded up to `multiple` and at most `max_length`. So
         `multiple=max_length` gives the static shape that a TPU needs.
         """
-        texts = tf.convert_to_tensor(texts if tf.is_tensor(texts) else np.asarray(texts, object), tf.string)
+        texts = tf.convert_to_tensor(as_texts(texts), tf.string)
         if texts.shape.rank not in (1, None):
             raise ValueError(f"Expected a list of texts, of shape [rows]; got shape {texts.shape}.")
         room = self.max_length - 2
@@ -115,6 +117,18 @@ class BertTokenizer:
         ids = rows.to_tensor(self.ids["[PAD]"], shape=tf.stack([-1, width]))
         static_width = self.max_length if multiple >= self.max_length else None
         return tf.ensure_shape(ids, [texts.shape[0] if texts.shape.rank else None, static_width])
+
+    def unreadable(self, ids: tf.Tensor) -> tf.Tensor:
+        """Returns `[rows]`: whether a text has no letter or digit that the vocabulary knows.
+
+        Args:
+            ids: `[rows, width]`, from this tokenizer.
+        """
+        return has_no_words(ids, self._word_pieces)
+
+    @functools.cached_property
+    def _word_pieces(self) -> np.ndarray:
+        return word_pieces(self.vocabulary.split("\n"))
 
     def for_export(self) -> Any:
         """This tokenizer as a preprocessor of `BayesianModel.export`, with one string input, `text`."""

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from bayesian_layers.data.errors import DataError, listed
 from bayesian_layers.data.files import limits
-from bayesian_layers.data.files.photos import Photos
+from bayesian_layers.data.files.photos import Photos, for_backbone
 from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Labels, Role, Source
 from bayesian_layers.data.schema import Schema
@@ -65,27 +65,38 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(f"{path} is not a readable image ({error}). Remove or replace it.") from error
 
 
+def _upright(file: Image.Image, name: Any) -> Image.Image:
+    """Upright, 8-bit, and with white behind any transparency."""
+    image = ImageOps.exif_transpose(file)
+    if image.mode[0] in "IF":  # Pillow would clip these at 255.
+        scale = 255 if image.mode == "F" else 1 / 257
+        levels = np.asarray(image, np.float64) * scale
+        if not (levels.min() >= 0 and levels.max() < 255.5):
+            raise DataError(f"{name} has pixels outside the range of its mode. Save it with 8 or 16 bits.")
+        image = Image.fromarray(levels.round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def read_rgb(photo: str | bytes | os.PathLike[str] | Image.Image) -> np.ndarray:
+    """A file or a Pillow image at its full size, as uint8 `[height, width, 3]`."""
+    if isinstance(photo, Image.Image):
+        return np.asarray(_upright(photo, "An image").convert("RGB"))
+    with _opened(path := Path(os.fsdecode(photo))) as file:
+        return np.asarray(_upright(file, path).convert("RGB"))
+
+
 def _decode(path: Path, height: int, width: int, channels: int, resampling: Image.Resampling) -> np.ndarray:
-    """uint8 `[height, width, channels]`: upright, 8-bit, and with white behind any transparency."""
+    """uint8 `[height, width, channels]`."""
     with _opened(path) as file:
         file.draft(None, (2 * max(height, width),) * 2)  # JPEG decodes far faster at a fraction of its size.
-        image = ImageOps.exif_transpose(file)
-        if image.mode[0] in "IF":  # Pillow would clip these at 255.
-            scale = 255 if image.mode == "F" else 1 / 257
-            levels = np.asarray(image, np.float64) * scale
-            if not (levels.min() >= 0 and levels.max() < 255.5):
-                raise DataError(
-                    f"{path} has pixels outside the range of its mode. Save it with 8 or 16 bits."
-                )
-            image = Image.fromarray(levels.round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize((width, height), resampling)
-        return np.asarray(image).reshape(height, width, channels)
+        image = _upright(file, path).convert("L" if channels == 1 else "RGB")
+        return np.asarray(image.resize((width, height), resampling)).reshape(height, width, channels)
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in ("__macosx", "thumbs.db", "desktop.ini")
+    return not name.startswith(".") and name.lower() != "__macosx"
 
 
 def _split_folder(root: Path, role: Role) -> Path | None:
@@ -137,7 +148,7 @@ class ImageSource(Source):
                 sizes.append((image.height, image.width))
                 grey &= image.mode in ("1", "L", "LA") or image.mode[0] in "IF"
         if self.options.backbone_size:
-            return Schema("image", (*self.options.backbone_size(), 3), 255.0, for_backbone=True)
+            return Schema("image", (*self.options.backbone_size(), 3), 255.0)
         median = np.median(sizes, axis=0)
         sides = np.maximum(1, np.round(median * min(1, DEFAULT_SIDE / median.max()))).astype(int).tolist()
         if self.options.image_size:
@@ -147,9 +158,13 @@ class ImageSource(Source):
         return Schema("image", (*sides, 1 if grey else 3), 255.0)
 
     def features(self, schema: Schema) -> Any:
-        shape = image_shape(schema, self.name)
+        shape, paths = image_shape(schema, self.name), np.array(self.files, object)
+        if schema.backbone_size:
+            (height, width), white = schema.backbone_size, schema.pixel_max or 255
+            shape = height, width, shape[2]
+            return Photos(paths, shape, lambda path: for_backbone(read_rgb(path), shape, white), np.float32)
         resampling = Image.Resampling.BICUBIC if schema.for_backbone else Image.Resampling.BILINEAR
-        photos = Photos(np.array(self.files, object), shape, lambda path: _decode(path, *shape, resampling))
+        photos = Photos(paths, shape, lambda path: _decode(path, *shape, resampling))
         if schema.for_backbone:
             return photos
         x = photos.decoded(self.name)

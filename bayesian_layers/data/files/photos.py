@@ -16,13 +16,31 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 
+def resized(pixels: Any, size: Sequence[int]) -> tf.Tensor:
+    """The one way in which photos reach a backbone's size, in Python and in an export. White is 255."""
+    import tensorflow as tf
+
+    if tuple(pixels.shape[-3:-1]) == tuple(size):
+        return tf.cast(pixels, tf.float32)
+    return tf.clip_by_value(tf.image.resize(pixels, list(size), "bicubic", antialias=True), 0, 255)
+
+
+def for_backbone(rgb: Any, shape: Sequence[int], pixel_max: float) -> tf.Tensor:
+    """A decoded file, as a backbone's model takes it: float32 `shape`, from 0 to `pixel_max`."""
+    import tensorflow as tf
+
+    pixels = resized(rgb, shape[:2]) * (pixel_max / 255)
+    return pixels if shape[2] == 3 else tf.image.rgb_to_grayscale(pixels)
+
+
 @dataclasses.dataclass(frozen=True)
 class Photos:
-    """Stands for a uint8 array `[files, *size]`. Indexing picks files, and `np.asarray` decodes them."""
+    """Stands for an array `[files, *size]`. Indexing picks files, and `np.asarray` decodes them."""
 
     paths: np.ndarray
     size: tuple[int, int, int]
-    decode: Callable[[Any], np.ndarray]
+    decode: Callable[[Any], Any]
+    dtype: Any = np.uint8
 
     @staticmethod
     def joined(parts: Sequence[Photos]) -> Photos:
@@ -39,12 +57,13 @@ class Photos:
         return dataclasses.replace(self, paths=self.paths[rows])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.decoded("A split").astype(dtype or np.uint8, copy=False)
+        return self.decoded("A batch").astype(dtype or self.dtype, copy=False)
 
     def decoded(self, name: str) -> np.ndarray:
-        size, fix = np.prod(self.shape, dtype=float), "Use fewer images or a smaller --image-size."
+        size = np.prod(self.shape, dtype=float) * np.dtype(self.dtype).itemsize
+        fix = "Use fewer images or a smaller --image-size."
         limits.check_size(limits.ARRAY_BYTES, size, "bytes of pixels", name, fix)
-        pixels = np.empty(self.shape, np.uint8)
+        pixels = np.empty(self.shape, self.dtype)
         for row, path in enumerate(self.paths):
             pixels[row] = self.decode(path)
         return pixels
