@@ -309,6 +309,7 @@ class Stage(Configurable):
     output: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
     reads_features: ClassVar[bool] = False  # `outputs_for` then gets each network's features as `inputs`.
     depends_on: ClassVar[tuple[str, ...]] = ("weights",)  # Fields of `model.stamps.Stamp`.
+    if_unreadable: ClassVar[dict[str, Any]] = {}  # What its outputs are for a text that could not be read.
     fitted_by: ClassVar[str] = "the function that made it"
     stamp = None  # The state of the model that it was fitted to; None if it was made by hand.
 

@@ -34,7 +34,7 @@ def as_texts(x: Any) -> Any:
     for place, row in enumerate(rows):
         if not isinstance(row, str | bytes):
             raise ValueError(
-                f'Expected a text in each row; got {row!r} in row {place}. Drop such rows, or fill them with "".'
+                f'Expected a text in each row; got {row!r} in row {place}. Drop it, or fill it with "".'
             )
     return rows
 

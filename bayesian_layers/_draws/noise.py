@@ -251,6 +251,9 @@ def current_draw() -> Draw | None:
     return Draw.current()
 
 
+UNREADABLE = "unreadable"  # The flag of a row from which the network has read nothing, such as a blank text.
+
+
 def flag_rows(name: str, rows: tf.Tensor) -> None:
     """Adds a Boolean output to `predict` and the exports: whether any layer, in any draw, flagged the row."""
     if draw := current_draw():

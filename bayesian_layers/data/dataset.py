@@ -34,6 +34,7 @@ class Dataset:
         schema: the columns and the target as the user has them. It is saved beside each model.
         validation: chooses the epoch and fits the noise.
         validation_is_given: whether the user named those rows, and they may thus never be trained on.
+        test_is_given: likewise.
         ood: inputs unlike the training rows, without labels.
         shifted: labelled rows that were held out by a column, such as the latest ones.
         calibration: rows that choose nothing but a conformal bound.
@@ -52,6 +53,7 @@ class Dataset:
     validation: Rows
     validation_is_given: bool = False
     test: Rows = None  # type: ignore[assignment]  # Only the command holds test rows out, and reads them.
+    test_is_given: bool = True
     ood: Rows | None = None
     shifted: Rows | None = None
     calibration: Rows | None = None

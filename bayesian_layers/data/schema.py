@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -31,7 +32,8 @@ class Schema(Description):
     | `text` | a string |
 
     `target_origin` is 0, but in a run that version 0.2 began: its models predict the target less that.
-    With `for_backbone`, image files are read as they are needed, and resized as the backbone would do it.
+    With a `backbone_size`, image files are read as they are needed, and resized by the backbone's resizer.
+    A run that an earlier version began has `for_backbone` instead, and keeps Pillow's.
     """
 
     kind: Kind
@@ -42,6 +44,7 @@ class Schema(Description):
     class_names: tuple[str, ...] = ()
     target_origin: float = 0.0
     for_backbone: bool = False
+    backbone_size: Sequence[int] | None = None
 
     @property
     def is_table(self) -> bool:

@@ -2,10 +2,8 @@
 
 import tensorflow as tf
 
+from bayesian_layers.model.uncertainty_scores import uncertainty_scores
 from bayesian_layers.predictive import Predictive
-
-_CLASS_SCORES = ("confidence", "entropy", "mutual_information")
-_REGRESSION_SCORES = ("variance", "epistemic_variance")
 
 
 def require_predictive(predictive: Predictive) -> None:
@@ -37,8 +35,7 @@ def class_draws(predictive: Predictive, use: str) -> tf.Tensor:
 def uncertainty(predictive: Predictive, score: str) -> tf.Tensor:
     """`[rows]`, larger where the model knows less: 1 - confidence, or the named quantity over all outputs."""
     require_predictive(predictive)
-    names = _CLASS_SCORES if predictive.likelihood.is_classification else _REGRESSION_SCORES
-    if score not in names:
-        raise ValueError(f"Expected `score` to be one of {names} for this likelihood. Received: {score!r}")
-    values = 1 - predictive.confidence if score == "confidence" else getattr(predictive, score)
+    if score not in (scores := uncertainty_scores(predictive)):
+        raise ValueError(f"Expected `score` to be one of {tuple(scores)} for this model. Received: {score!r}")
+    values = scores[score]()
     return tf.reduce_sum(values, list(range(1, len(values.shape))))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -73,12 +73,13 @@ class Deferral(_UncertaintyThreshold):
 
     Args:
         threshold: rows whose uncertainty is at most this are answered. `fit` chooses it.
-        score: the measure of uncertainty. For classes `"confidence"` (the uncertainty is 1 - confidence),
-            `"entropy"` or `"mutual_information"`; for regression `"variance"` or `"epistemic_variance"`.
+        score: the measure of uncertainty. It is any of `bl.evaluation.ood_scores`, such as `"confidence"`
+            (the uncertainty is 1 - confidence), `"entropy"` or, for regression, `"variance"`.
         output: for a model with several outputs, the name of the one that this is for.
     """
 
     fitted_by = "`bl.decisions.Deferral.fit`"
+    if_unreadable: ClassVar[dict[str, Any]] = {"accept": False, "decision": -1}
 
     @classmethod
     def fit(
@@ -186,6 +187,7 @@ class OpenSet(_UncertaintyThreshold):
     """
 
     fitted_by = "`bl.decisions.OpenSet.fit`"
+    if_unreadable: ClassVar[dict[str, Any]] = {"known": False, "label": -1}
 
     @classmethod
     def fit(

@@ -85,6 +85,7 @@ class OutOfDistribution(Stage):
     distances: Sequence[Distance] = dataclasses.field(repr=False)
     threshold: float
     reads_features: ClassVar[bool] = True
+    if_unreadable: ClassVar[dict[str, Any]] = {"is_ood": True, "ood_score": np.finfo(np.float32).max}
     depends_on = ("weights", "noise", "draws")
     fitted_by = "a new score, such as `bl.evaluation.NearestNeighbors(model, x).attach(x_validation)`"
 

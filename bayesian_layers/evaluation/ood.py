@@ -1,6 +1,5 @@
 """Out-of-distribution scores from a model's predictions. All are higher for rows unlike the training data."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,11 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.scaling import Temperature
-from bayesian_layers.likelihoods import Categorical, HeteroscedasticCategorical
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import is_random, require_one_output
 from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import input_batches
+from bayesian_layers.model.uncertainty_scores import NEED_DRAWS, uncertainty_scores
 from bayesian_layers.predictive import Predictive
 
 
@@ -34,22 +33,12 @@ def ood_scores(predictive: Predictive) -> dict[str, np.ndarray]:
     Args:
         predictive: a `Predictive`, from `model.predictive(x)`.
     """
-    parameters = predictive.parameters
-    is_random = parameters.draws.shape[1] > 1
-    if predictive.likelihood.is_classification:
-        found = {"confidence": 1 - predictive.confidence, "entropy": predictive.entropy}
-        found |= {"mutual_information": predictive.mutual_information} if is_random else {}
-    else:
-        found = {"variance": predictive.variance}
-        found |= {"epistemic_variance": predictive.epistemic_variance} if is_random else {}
-    if type(predictive.likelihood) in (Categorical, HeteroscedasticCategorical):
-        energy = -tf.reduce_logsumexp(parameters.components, -1)
-        classes = parameters.components.shape[-1]
-        found |= {"energy": tf.reduce_mean(energy, 1)}
-        found["dempster_shafer"] = tf.reduce_mean(tf.sigmoid(energy + math.log(classes)), 1)
-    if parameters.latent_variance is not None:
-        found["gp_variance"] = tf.reduce_mean(parameters.latent_variance, 1)
-    return {name: _for_each_row(values, predictive.mask) for name, values in found.items()}
+    has_draws = predictive.parameters.draws.shape[1] > 1
+    return {
+        name: _for_each_row(score(), predictive.mask)
+        for name, score in uncertainty_scores(predictive).items()
+        if has_draws or name not in NEED_DRAWS
+    }
 
 
 def _for_each_row(values: tf.Tensor, mask: tf.Tensor | None = None) -> np.ndarray:

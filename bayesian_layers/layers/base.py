@@ -113,6 +113,14 @@ class FeatureLayer(Layer):
         """A fresh `keras.Input` for what the layer takes."""
         raise NotImplementedError
 
+    def as_rows(self, x: Any) -> Any:
+        """What the user has passed, such as a list of paths, as something whose rows can be sliced."""
+        return x
+
+    def as_batch(self, rows: Any) -> Any:
+        """Some of those rows, or a data set's batch, in the form of `new_input`."""
+        return rows
+
     def serving_signatures(self) -> dict[str, Any]:
         """Further signatures for a SavedModel, as `preprocessors` of `BayesianModel.export`."""
         return {}

@@ -12,7 +12,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import is_recording, layers_of
 from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
 from bayesian_layers._draws.hoisting import Runner, Tensors
-from bayesian_layers._draws.noise import Draw
+from bayesian_layers._draws.noise import UNREADABLE, Draw
 from bayesian_layers._draws.sampling import Draws, Prepared, doubled, trial_draw
 from bayesian_layers._inputs.batch import rows_in, slice_rows
 from bayesian_layers._inputs.signature import Signature
@@ -183,18 +183,20 @@ class Predictor:
             return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
         if request.result == "draws":
             return drawn
-        summary: dict[str, tf.Tensor] = {}
+        flagged, summary = {}, {}
+        for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
+            flags = tf.concat([one[key] for one in found if key in one], 1)
+            flagged[key.removeprefix(_FLAG)] = tf.reduce_any(flags, 1)
         for name, predictive in self.predictives(drawn).items():
             predictive = predictive.with_origin(self._outputs.likelihoods[name].origin)
             own = predictive.summary()
             for stage in self.stages_of(name):
                 own |= stage.outputs_for(predictive, features if stage.reads_features else x)
+                if UNREADABLE in flagged:
+                    own |= _overruled(own, stage.if_unreadable, flagged[UNREADABLE])
             summary |= {output_key(name, key): value for key, value in own.items()}
-        for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
-            flags = tf.concat([one[key] for one in found if key in one], 1)
-            summary[key.removeprefix(_FLAG)] = tf.reduce_any(flags, 1)
         floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
-        return _mask_invalid_rows(summary, [self._signature.is_usable(value) for value in floats])
+        return _mask_invalid_rows(summary | flagged, [self._signature.is_usable(value) for value in floats])
 
     def _on_one_device(self, request: Request, x: Any, seed: tf.Tensor) -> Any:
         like, versions = self._signature.spec_for(x), self._versions(request)
@@ -240,6 +242,17 @@ class Predictor:
 
 def _concrete(function: Callable[..., Any], *arguments: Any, jit_compile: bool = False) -> Any:
     return tf.function(function, autograph=False, jit_compile=jit_compile).get_concrete_function(*arguments)
+
+
+def _overruled(
+    outputs: dict[str, tf.Tensor], values: dict[str, Any], rows: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """Those of the outputs that have one of the `values`, with it in these rows."""
+    return {
+        name: tf.where(rows, tf.constant(value, outputs[name].dtype), outputs[name])
+        for name, value in values.items()
+        if name in outputs
+    }
 
 
 def _mask_invalid_rows(outputs: dict[str, tf.Tensor], usable: list[tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -282,7 +282,12 @@ class TextBackbone(Backbone):
     """
 
     def __init__(
-        self, encoder: keras.Model, *, preprocessor: keras.Layer, flags_unreadable: bool = False, **kwargs: Any
+        self,
+        encoder: keras.Model,
+        *,
+        preprocessor: keras.Layer,
+        flags_unreadable: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(encoder, **kwargs)
         self.set_options(preprocessor=preprocessor, flags_unreadable=flags_unreadable)

@@ -22,7 +22,9 @@ class _OneBatch:
     def lookup(self, words: tf.Tensor) -> tf.Tensor:
         """Each word's pieces, or "" for one that is not known."""
         lasting = tf.constant(["", *self._unsplit])
-        known, pieces = (tf.concat(parts, 0) for parts in zip((lasting, lasting), *self._inserted, strict=True))
+        known, pieces = (
+            tf.concat(parts, 0) for parts in zip((lasting, lasting), *self._inserted, strict=True)
+        )
         self._inserted.clear()
         distinct, numbers = tf.unique(tf.concat([known, words], 0))
         count = tf.size(known)

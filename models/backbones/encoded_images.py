@@ -34,7 +34,9 @@ def _png(contents: tf.Tensor) -> tf.Tensor:
     has_colour_key = tf.size(tf.strings.split(header, b"tRNS", maxsplit=1)) > 1
 
     def deep_grey() -> tf.Tensor:
-        return tf.cast(tf.round(tf.cast(tf.io.decode_png(contents, 1, tf.uint16), tf.float32) / 257), tf.uint8)
+        return tf.cast(
+            tf.round(tf.cast(tf.io.decode_png(contents, 1, tf.uint16), tf.float32) / 257), tf.uint8
+        )
 
     return tf.case(
         [(is_deep_grey, deep_grey), (has_colour_key, lambda: tf.io.decode_png(contents, 4))],
@@ -50,11 +52,17 @@ def _gif(contents: tf.Tensor) -> tf.Tensor:
 
 def _bmp(contents: tf.Tensor) -> tf.Tensor:
     """TensorFlow reads the bytes of the pixels, and ignores what the header says of their meaning."""
-    header_size, bits, compression = _number(contents, 14, 4), _number(contents, 28, 2), _number(contents, 30, 4)
+    header_size, bits, compression = (
+        _number(contents, 14, 4),
+        _number(contents, 28, 2),
+        _number(contents, 30, 4),
+    )
     is_plain = (header_size >= 40) & (compression == 0) & (bits >= 8) & (bits != 16)
     with tf.control_dependencies([_require(is_plain, "an uncompressed BMP of 8, 24 or 32 bits")]):
         stored = tf.io.decode_bmp(tf.identity(contents))
-    palette = tf.io.decode_raw(tf.strings.substr(contents, 14 + header_size, 1024), tf.uint8, fixed_length=1024)
+    palette = tf.io.decode_raw(
+        tf.strings.substr(contents, 14 + header_size, 1024), tf.uint8, fixed_length=1024
+    )
     colours = tf.reshape(palette, [256, 4])[:, 2::-1]
     return tf.cond(
         bits == 8, lambda: tf.gather(colours, tf.cast(stored[..., 0], tf.int32)), lambda: stored[..., :3]

@@ -89,9 +89,9 @@ def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_p
 
 
 def test_a_folder_is_decoded_a_batch_at_a_time(pictures, tmp_path, monkeypatch):
-    decode, calls, folder = images._decode, [], write_photos(tmp_path, *pictures)
+    decode, calls, folder = images.read_rgb, [], write_photos(tmp_path, *pictures)
     dataset = read_files([folder, folder], backbone_size=lambda: (1000, 1000))
-    monkeypatch.setattr(images, "_decode", lambda *a: calls.append(a) or decode(*a))
+    monkeypatch.setattr(images, "read_rgb", lambda *a: calls.append(a) or decode(*a))
     assert dataset.train.rows == 84 and not calls
     x, y = dataset.train.arrays(2)
     assert len(calls) == 2 and x.shape == (2, 1000, 1000, 3)

@@ -148,7 +148,8 @@ class ImageSource(Source):
                 sizes.append((image.height, image.width))
                 grey &= image.mode in ("1", "L", "LA") or image.mode[0] in "IF"
         if self.options.backbone_size:
-            return Schema("image", (*self.options.backbone_size(), 3), 255.0)
+            size = list(self.options.backbone_size())
+            return Schema("image", (*size, 3), 255.0, backbone_size=size)
         median = np.median(sizes, axis=0)
         sides = np.maximum(1, np.round(median * min(1, DEFAULT_SIDE / median.max()))).astype(int).tolist()
         if self.options.image_size:
