@@ -11,11 +11,13 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers.calibration import fit_conformal
 from bayesian_layers.data import Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.rows import Features, count_rows, take_rows
 from bayesian_layers.model.fronts import Front
-from bayesian_layers.predictive import Predictive
+from bayesian_layers.model.named_outputs import flattened, own_level, with_prediction
+from bayesian_layers.predictive import Predictive, Stage
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.trainer import train
 from bayesian_layers.training.workspace import Workspace
@@ -24,6 +26,7 @@ BATCH_SIZE = 2048
 # A CPU rounds a short batch in another way, and scikit-learn wants a row's answer to the last bit.
 _ROW_MULTIPLE = 16
 _QUIET_SECONDS = 20.0
+_ROLES = ("groups", "time", "exposure")
 _OPTIONS = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
 
 
@@ -34,6 +37,8 @@ class TableEstimator(BaseEstimator):
         self,
         method: str = "auto",
         *,
+        groups: Any = None,
+        time: Any = None,
         likelihood: Any = None,
         ensemble_size: int = 8,
         epochs: int | None = None,
@@ -43,6 +48,8 @@ class TableEstimator(BaseEstimator):
         verbose: bool | str = "auto",
     ) -> None:
         self.method = method
+        self.groups = groups
+        self.time = time
         self.likelihood = likelihood
         self.ensemble_size = ensemble_size
         self.epochs = epochs
@@ -62,7 +69,7 @@ class TableEstimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier versions kept the columns' description beside the model. It now belongs inside."""
         description = state.pop("_description", None)
-        super().__setstate__(state)
+        super().__setstate__(dict.fromkeys(set(_ROLES) & set(self._get_param_names())) | state)
         if description is not None and "model_" in state:
             names = tuple(map(str, state.get("classes_", ())))
             self.model_.schema = Schema(
@@ -80,7 +87,7 @@ class TableEstimator(BaseEstimator):
         check_is_fitted(self)
         return Front(self.model_, is_estimator=True, classes=getattr(self, "classes_", None))
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Trains on a table, and returns the estimator.
 
         Args:
@@ -88,6 +95,7 @@ class TableEstimator(BaseEstimator):
                 values.
             y: the targets.
             sample_weight: multiplies each row's loss. Only the ratios between the weights matter.
+            groups: each row's person or thing, if no column of `X` holds it.
         """
         self.__dict__.pop("model_", None)
         require_count(ensemble_size=self.ensemble_size, epochs=self.epochs, batch_size=self.batch_size)
@@ -98,8 +106,10 @@ class TableEstimator(BaseEstimator):
         weight = None if sample_weight is None else _checked_weights(sample_weight, len(targets))
         options = TrainingOptions(seed=self._seed(), **{name: getattr(self, name) for name in _OPTIONS})
         cautions: list[str] = []
+        roles = {name: getattr(self, name, None) for name in _ROLES}
+        roles["groups"] = self.groups if groups is None else groups
         dataset = read_frame(
-            X, targets, class_names=class_names, weight=weight, seed=options.seed, warnings=cautions
+            X, targets, class_names=class_names, weight=weight, seed=options.seed, warnings=cautions, **roles
         )
         validate_data(self, X, skip_check_array=True)
         for sentence in cautions:
@@ -143,15 +153,70 @@ class TableEstimator(BaseEstimator):
             X: new rows, with the columns of the training table.
         """
         x = self.model_inputs(X)
-        return self.model_.predictive(x, batch_size=BATCH_SIZE)
+        predictive = self.model_.predictive(x, batch_size=BATCH_SIZE)
+        predictive.classes = self._front().classes
+        return predictive
 
-    def _summary(self, X: Any) -> dict[str, np.ndarray]:
+    def predict_outputs(self, X: Any) -> dict[str, np.ndarray]:
+        """Returns all that `export` serves, as a dict of arrays: flags and the outputs of stages too.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
         x = self.model_inputs(X)
+        outputs = self._summary(x)
+        if level := own_level(self.model_, None):
+            outputs["lower"], outputs["upper"] = self._interval(x, level)
+        outputs = {key: np.asarray(values) for key, values in with_prediction(self.model_, outputs).items()}
+        return flattened({key: _decoded(v) for key, v in outputs.items()})
+
+    def calibrate(self, X: Any, y: Any, *, level: float = 0.9, **options: Any) -> Self:
+        """Adds a coverage guarantee by split conformal prediction, and returns the estimator.
+
+        `predict_interval` or `predict_set` then follows it, and so does the export.
+
+        Args:
+            X: rows that the estimator was not fitted on, and that are like those to come.
+            y: their targets.
+            level: the share of new rows whose interval or set is to hold the target.
+            **options: as for `bl.calibration.fit_conformal`. With `by="town"` it holds within each town.
+        """
+        fit_conformal(self, X, y, level=level, **options)
+        return self
+
+    def attach(self, stage: Stage) -> None:
+        """Adds a recalibration or a decision rule, as `BayesianModel.attach` does.
+
+        Args:
+            stage: an object from `bl.calibration` or `bl.decisions`.
+        """
+        self._front().model.attach(stage)
+
+    def detach(self, kind: type[Stage] | None = None) -> None:
+        """Removes the guarantee and the decision rules. Recalibrations stay, since `fit` makes one itself.
+
+        Args:
+            kind: remove the stages of this class instead, such as `bl.decisions.LeastCost`.
+        """
+        model = self._front().model
+        for each in [kind] if kind else [type(stage) for stage in model.stages if not stage.adjusts]:
+            model.detach(each)
+
+    def _interval(self, x: Features, level: float) -> tuple[np.ndarray, np.ndarray]:
+        batches = [part.interval(level) for part in self.model_.iter_predictive(x, batch_size=BATCH_SIZE)]
+        lower, upper = map(np.concatenate, zip(*batches, strict=True))
+        return lower, upper
+
+    def _summary(self, x: Features) -> dict[str, np.ndarray]:
         rows = count_rows(x)
         filled = take_rows(x, np.arange(rows + -rows % _ROW_MULTIPLE) % rows)
         return {
             name: values[:rows] for name, values in self.model_.predict(filled, BATCH_SIZE, verbose=0).items()
         }
+
+
+def _decoded(values: np.ndarray) -> np.ndarray:
+    return np.frompyfunc(bytes.decode, 1, 1)(values) if values.dtype == object else values
 
 
 def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from bayesian_layers import likelihoods
 from bayesian_layers.estimators.base import TableEstimator
+from bayesian_layers.model.named_outputs import chosen_classes, guarantee_of
 
 
 class BayesianClassifier(ClassifierMixin, TableEstimator):
@@ -23,6 +24,10 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
 
     Args:
         method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"sngp"`.
+        groups: the column that identifies repeated people or things, of which validation then holds out whole
+            ones. By default it is looked for; False turns that off.
+        time: the column of dates or numbers by which validation holds out the latest rows. By default a date
+            is looked for; False turns that off.
         likelihood: a likelihood for classes, by name or as an object. By default `"categorical"`.
             `"bernoulli"` is refused, since even two classes get an output each.
         ensemble_size: the number of members, for `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
@@ -59,13 +64,29 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         Args:
             X: new rows, with the columns of the training table.
         """
-        return self._summary(X)["mean"]
+        return self._summary(self.model_inputs(X))["mean"]
 
     def predict(self, X: Any) -> np.ndarray:
-        """Returns the most probable class of each row.
+        """Returns each row's most probable class, or under `bl.decisions.LeastCost` its cheapest.
+
+        The first columns of the costs stand for `classes_`. A row that gets a further action, such as asking
+        a person, gets None.
 
         Args:
             X: new rows, with the columns of the training table.
         """
-        chosen = self.predict_proba(X).argmax(1)
-        return self.classes_[chosen]
+        summary = self._summary(self.model_inputs(X))
+        chosen = chosen_classes(self.model_, summary).numpy()
+        labels = self.classes_[chosen]
+        return np.where(chosen < 0, None, labels) if (chosen < 0).any() else labels  # type: ignore[call-overload]
+
+    def predict_set(self, X: Any) -> np.ndarray:
+        """Returns whether each class is in the row's set, `[rows, classes]`. Call `calibrate` first.
+
+        Args:
+            X: new rows, with the columns of the training table.
+        """
+        x = self.model_inputs(X)
+        if guarantee_of(self.model_) is None:
+            raise ValueError("Expected a guarantee, which makes the sets. Call `calibrate(X, y)` first.")
+        return self._summary(x)["prediction_set"]

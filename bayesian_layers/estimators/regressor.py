@@ -6,7 +6,8 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
-from bayesian_layers.estimators.base import BATCH_SIZE, TableEstimator
+from bayesian_layers.estimators.base import TableEstimator
+from bayesian_layers.model.named_outputs import own_level
 
 _LARGEST_TARGET = 1e17  # A variance is a square, which must fit in 32 bits.
 
@@ -22,6 +23,11 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
 
     Args:
         method: `"auto"`, or another of the command's methods, such as `"tabm"`, `"ensemble"` or `"gp"`.
+        groups: the column that identifies repeated people or things, of which validation then holds out whole
+            ones. By default it is looked for; False turns that off.
+        time: the column of dates or numbers by which validation holds out the latest rows. By default a date
+            is looked for; False turns that off.
+        exposure: the column to which the expected target is proportional, such as the years insured.
         likelihood: a name such as `"negative-binomial"`, or an object from `bl.likelihoods`. It is scaled to
             the targets for you. By default `"auto"` chooses one, and other methods use a Gaussian.
         ensemble_size: the number of members, for `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
@@ -35,6 +41,35 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
         notes_: sentences on how the columns were read, and on each choice that was made for you.
     """
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        groups: Any = None,
+        time: Any = None,
+        exposure: Any = None,
+        likelihood: Any = None,
+        ensemble_size: int = 8,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        super().__init__(
+            method,
+            groups=groups,
+            time=time,
+            likelihood=likelihood,
+            ensemble_size=ensemble_size,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.exposure = exposure
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -73,18 +108,20 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
             return_std: also return the standard deviation of a new observation. It includes both the noise in
                 the data and the model's own uncertainty.
         """
-        summary = self._summary(X)
+        summary = self._summary(self.model_inputs(X))
         mean = self._shaped(summary["mean"])
         return (mean, self._shaped(np.sqrt(summary["variance"]))) if return_std else mean
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the central prediction interval of each row, as `(lower, upper)`.
+    def predict_interval(self, X: Any, level: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's interval as `(lower, upper)`: the guarantee's if there is one, else the central.
 
         Args:
             X: new rows, with the columns of the training table.
-            level: the probability that the interval holds the target.
+            level: the probability that the interval holds the target. By default the guarantee's, or 0.9.
         """
         x = self.model_inputs(X)
-        batches = [part.interval(level) for part in self.model_.iter_predictive(x, batch_size=BATCH_SIZE)]
-        lower, upper = (self._shaped(np.concatenate(ends)) for ends in zip(*batches, strict=True))
-        return lower, upper
+        if level := own_level(self.model_, level):
+            lower, upper = self._interval(x, level)
+        else:
+            lower, upper = map(self._summary(x).__getitem__, ("lower", "upper"))
+        return self._shaped(lower), self._shaped(upper)

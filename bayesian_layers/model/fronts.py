@@ -13,6 +13,7 @@ import tensorflow as tf
 from bayesian_layers._inputs.sources import is_stream
 from bayesian_layers.data.columns.description import Features
 from bayesian_layers.data.columns.frames import frame_column, frame_inputs
+from bayesian_layers.data.columns.new_rows import is_packed
 from bayesian_layers.data.columns.spelling import match_spelling
 from bayesian_layers.data.errors import listed
 from bayesian_layers.data.schema import Schema
@@ -54,8 +55,7 @@ class Front:
 
     def _is_raw(self, x: Any) -> bool:
         if isinstance(x, Mapping):
-            is_packed = "categories" in x and np.ndim(x["categories"]) == 2
-            return self.is_estimator and not is_packed
+            return self.is_estimator and not is_packed(x)
         return hasattr(x, "columns") or (self.is_estimator and not tf.is_tensor(x) and not is_stream(x))
 
     def targets(self, y: Any) -> Any:
