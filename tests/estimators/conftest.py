@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import bayesian_layers as bl
+from bayesian_layers.predictive import Stage
 
 
 def homes(rows, seed):
@@ -31,6 +32,40 @@ def new_homes():
 
 
 @pytest.fixture(scope="session")
-def regressor():
+def _regressor():
     frame, prices, *_ = homes(1000, 0)
     return bl.estimators.BayesianRegressor(random_state=0, verbose=False).fit(frame, prices)
+
+
+def graded(rows, seed):
+    """The same frames, with labels whose sorted order is not that of the prices."""
+    frame, prices, *_ = homes(rows, seed)
+    return frame, np.array(["low", "mid", "high"])[np.digitize(prices, [1.25e5, 1.5e5])]
+
+
+@pytest.fixture(scope="session")
+def new_grades():
+    return graded(600, 1)
+
+
+@pytest.fixture(scope="session")
+def _classifier():
+    options = {"epochs": 4, "batch_size": 32, "groups": False, "time": False, "random_state": 0}
+    return bl.estimators.BayesianClassifier("deterministic", **options).fit(*graded(600, 0))
+
+
+@pytest.fixture
+def classifier(_classifier):
+    """It has no stages, before a test or after."""
+    yield _classifier
+    _classifier.detach(Stage)
+
+
+@pytest.fixture
+def regressor(_regressor):
+    stages = _regressor.model_.stages
+    yield _regressor
+    if _regressor.model_.stages != stages:
+        _regressor.model_.detach()
+        for stage in stages:
+            _regressor.attach(stage)
