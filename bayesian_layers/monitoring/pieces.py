@@ -1,0 +1,224 @@
+"""Brings a batch, through a model or as logged responses, to NumPy, a bounded number of rows at a time."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from bayesian_layers._inputs.batch import Batch, pieces, slice_rows
+from bayesian_layers._inputs.signature import to_array
+from bayesian_layers._inputs.sources import is_stream
+from bayesian_layers._inputs.weights import spread
+from bayesian_layers.calibration.conformal.regions import Conformal
+from bayesian_layers.evaluation.responses import Responses, read_responses
+from bayesian_layers.model import access
+from bayesian_layers.model.fronts import Front
+from bayesian_layers.model.held_out import require_end
+from bayesian_layers.monitoring.columns import Columns, columns_in
+from bayesian_layers.predictive import Predictive
+
+LEVEL = 0.9  # Of a regression's intervals, where none are served.
+_NORMAL_DEVIATIONS = 1.6449
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**19
+_ROWS_PARSED_AT_ONCE = 2**15
+_LEAST_PROBABILITY = 1e-12
+
+
+@dataclasses.dataclass
+class Piece:
+    """Some rows of a batch. All but the first five fields are None without labels.
+
+    Attributes:
+        inputs: as the network takes them.
+        hidden: the network's hidden layers by their places, if they were asked for.
+        counted: the positions that are no padding and, with labels, have one; `[rows, ...]`, like the rest.
+        targets: in the form of `Responses.targets`.
+        nll: `[rows]`; None for a regression's logged responses, which do not say what the distribution is.
+        covered: whether the set or the interval holds the target.
+    """
+
+    answers: Responses
+    counted: np.ndarray
+    inputs: Any = None
+    columns: Columns = dataclasses.field(default_factory=dict)
+    hidden: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    targets: np.ndarray | None = None
+    nll: np.ndarray | None = None
+    covered: np.ndarray | None = None
+
+    def row_means(self, values: np.ndarray) -> np.ndarray:
+        """Over each row's counted positions."""
+        kept, counted = (one.reshape(len(one), -1) for one in (np.where(self.counted, values, 0), self.counted))
+        return kept.sum(1, dtype=np.float64) / np.maximum(counted.sum(1), 1)
+
+
+def _entries(answers: Responses) -> tuple[int, ...]:
+    return answers.class_probabilities.shape[:-1] if answers.is_classification else answers.arrays["mean"].shape
+
+
+def _labelled(piece: Piece, targets: np.ndarray) -> Piece:
+    """Scores all that the answers themselves allow."""
+    arrays, covered, nll = piece.answers.arrays, None, None
+    if piece.answers.is_classification:
+        logs = np.log(np.maximum(piece.answers.class_probabilities, _LEAST_PROBABILITY))
+        nll = -np.where(piece.counted, (targets * logs).sum(-1), 0).reshape(len(logs), -1).sum(1)
+        if "prediction_set" in arrays:
+            covered = (arrays["prediction_set"].reshape(targets.shape) * targets).sum(-1)
+    elif {"lower", "upper"} <= arrays.keys():
+        covered = (arrays["lower"] <= targets) & (targets <= arrays["upper"])
+    elif "variance" in arrays:
+        covered = abs(targets - arrays["mean"]) <= _NORMAL_DEVIATIONS * np.sqrt(arrays["variance"])
+    return dataclasses.replace(piece, targets=targets, nll=nll, covered=covered)
+
+
+@dataclasses.dataclass
+class Logged:
+    """Reads logged responses. A row that the export refused is left out, and counted in `refused`."""
+
+    output: str | None
+    classes: Sequence[Any] | None
+    refused: int = 0
+
+    def read(self, x: Any, y: Any, *, hidden: bool = False) -> Iterator[Piece]:
+        responses = read_responses(x, output=self.output, classes=self.classes)
+        targets, answered = None if y is None else responses.targets(y), responses.answered
+        self.refused = int((~answered).sum())
+        for start in range(0, len(responses), _ROWS_PARSED_AT_ONCE):
+            rows = start + np.flatnonzero(answered[start : start + _ROWS_PARSED_AT_ONCE])
+            if not len(rows):
+                continue
+            answers = responses.take(rows)
+            counted = np.ones(_entries(answers), bool)
+            if targets is None:
+                yield Piece(answers, counted)
+                continue
+            known = ~np.isnan(targets[rows]).reshape(*counted.shape, -1).any(-1)
+            has_label = known.reshape(len(rows), -1).any(1)
+            if has_label.any():
+                yield _labelled(Piece(answers.take(has_label), known[has_label]), targets[rows[has_label]])
+            if not has_label.all():
+                yield Piece(answers.take(~has_label), counted[~has_label])
+
+
+class Predicted:
+    """Runs a model. One without a seed runs with 0, as its exports do."""
+
+    refused = 0
+
+    def __init__(self, front: Front, output: str | None) -> None:
+        self.front, self.model, self._name = front, front.model, access.output_name(front.model, output)
+
+    @property
+    def _guarantee(self) -> Conformal | None:
+        own = (stage for stage in self.model.stages if (stage.output or "") == self._name)
+        return next((stage for stage in own if isinstance(stage, Conformal)), None)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Of each part of the model that bears on what is watched."""
+        stamp, stage = access.stamp_of(self.model, self._name), self._guarantee
+        served = json.dumps(stage and stage.get_config(), sort_keys=True, default=repr)
+        return {
+            "weights": stamp.weights,
+            "recalibration": stamp.recalibration,
+            "draws": repr((stamp.noise, stamp.seed or 0, stamp.samples, stamp.dropout)),
+            "guarantee": hashlib.sha256(served.encode()).hexdigest()[:16],
+        }
+
+    def read(self, x: Any, y: Any, *, hidden: bool = False) -> Iterator[Piece]:
+        access.require_fitted(self.model, self.model.stages)
+        for batch in self._batches(x, y):
+            for part in pieces(batch, access.rows_at_once(self.model, batch.x)):
+                yield self._piece(part.for_output(self._name), hidden)
+
+    def _batches(self, x: Any, y: Any) -> Iterator[Batch]:
+        reader = access.reader_of(self.model)
+        if is_stream(x) and not hasattr(x, "columns"):
+            require_end(x)
+            yield from reader.read(x, y, labelled=False).batches()
+            return
+        for rows, targets in self._parsed(x, y):
+            values = sum(int(np.prod(part.shape[1:])) for part in tf.nest.flatten(rows))
+            size = int(np.clip(_VALUES_AT_ONCE // max(values, 1), 1, _ROWS_AT_ONCE))
+            has_label = np.zeros(1, bool) if targets is None else _has_label(targets)
+            if has_label.any():
+                kept = slice(None) if has_label.all() else has_label
+                given = self.front.targets(_typed(targets[kept])) if isinstance(targets, np.ndarray) else targets
+                yield from reader.read(slice_rows(rows, kept), given).batches(size)
+            if not has_label.all():
+                rest = slice_rows(rows, ~has_label) if has_label.any() else rows
+                yield from reader.read(rest, labelled=False).batches(size)
+
+    def _parsed(self, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+        """A long table is parsed in parts, so that no second copy of it is made."""
+        signature = access.reader_of(self.model).signature
+        y = y if y is None or self._name else to_array(y)
+        is_long = len(getattr(x, "shape", ())) == 2 and not self._name and x.shape[0] > _ROWS_PARSED_AT_ONCE
+        whole = None if is_long else signature.arrays(self.front.inputs(x))
+        count = x.shape[0] if is_long else len(tf.nest.flatten(whole)[0])
+        if isinstance(y, np.ndarray) and y.shape[:1] != (count,):
+            raise ValueError(f"Expected a label for each of {count:,} rows. Received: shape {y.shape}")
+        if not is_long:
+            yield whole, y
+            return
+        for start in range(0, count, _ROWS_PARSED_AT_ONCE):
+            rows = slice(start, start + _ROWS_PARSED_AT_ONCE)
+            yield signature.arrays(self.front.inputs(getattr(x, "iloc", x)[rows])), None if y is None else y[rows]
+
+    def _piece(self, batch: Batch, with_hidden: bool) -> Piece:
+        predictive, hidden = access.served_predictive(self.model, batch.x, self._name, with_hidden=with_hidden)
+        likelihood, shape = predictive.likelihood, predictive.mean.shape
+        arrays = {"mean": predictive.mean}
+        if not likelihood.is_classification:
+            arrays["variance"] = predictive.variance
+        if batch.y is not None and (stage := self._guarantee):
+            arrays |= stage.outputs_for(predictive, batch.x)
+        is_yes_or_no = likelihood.is_classification and len(predictive.class_probabilities.shape) > len(shape)
+        answers = Responses(
+            {key: np.asarray(values) for key, values in arrays.items()},
+            "bernoulli" if is_yes_or_no else "categorical" if likelihood.is_classification else "regression",
+        )
+        entries = _entries(answers)
+        weight = spread(batch.masked_weight(predictive.mask), len(entries))
+        piece = Piece(
+            answers,
+            np.broadcast_to(weight.numpy() > 0, entries),
+            batch.x,
+            columns_in(self.front, batch.x),
+            {place: values.numpy() for place, values in hidden.items()},
+        )
+        if batch.y is None:
+            return piece
+        targets = likelihood.targets(batch.y, shape)
+        if likelihood.is_classification:
+            return _labelled(piece, likelihood.class_probabilities(targets).numpy())
+        piece = _labelled(piece, targets.numpy())
+        piece.nll = -predictive.log_prob(batch.y, sample_weight=piece.counted).numpy().astype(np.float64)
+        if "lower" not in arrays:
+            piece.covered = _in_central_interval(predictive, targets)
+        return piece
+
+
+def _in_central_interval(predictive: Predictive, targets: tf.Tensor) -> np.ndarray:
+    """As by `interval`, with no search for its ends. A value with a mass of its own, as a count, may be one."""
+    just_below = targets - tf.maximum(abs(targets) * 2e-7, 1e-30)
+    tail = (1 - LEVEL) / 2
+    return ((predictive.cdf(targets) >= tail) & (predictive.cdf(just_below) < 1 - tail)).numpy()
+
+
+def _has_label(y: Any) -> np.ndarray:
+    if not isinstance(y, np.ndarray):
+        return np.ones(1, bool)
+    missing = pd.isna(y)
+    if y.dtype.kind in "OU":
+        missing = missing | (np.where(missing, "", y) == "")
+    return ~missing.reshape(len(y), -1).all(1)
+
+
+def _typed(y: np.ndarray) -> np.ndarray:
+    """Numbers that were objects only because some were None."""
+    return np.array(y.tolist()) if y.dtype == object and not isinstance(y.flat[0], str) else y
