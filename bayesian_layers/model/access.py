@@ -88,6 +88,23 @@ def hidden_of(model: BayesianModel, inputs: Any) -> tuple[dict[str, Predictive],
     return model._predictor.predictives(drawn, staged=False), hidden
 
 
+def served_predictive(
+    model: BayesianModel, inputs: Any, name: str = SINGLE, *, with_hidden: bool = False
+) -> tuple[Predictive, dict[int, tf.Tensor]]:
+    """One checked batch's predictive, less any origin, with an export's seed; and its hidden layers if asked.
+
+    The caller has called `require_fitted`.
+    """
+    found = model._answer(model._request("hidden" if with_hidden else "draws"), inputs, model.seed or 0)
+    drawn, hidden = (model._predictor._measured(*found), found[1]) if with_hidden else (found, {})
+    return model._predictor.predictives(drawn)[name], hidden
+
+
+def rows_at_once(model: BayesianModel, inputs: Any) -> int:
+    """How many rows like these fit in memory with all their draws."""
+    return model._outputs.rows_at_once(inputs, model.samples)
+
+
 def prepare_steps(model: BayesianModel, x: Any, y: Any) -> None:
     """Creates the variables of `train_step` and `test_step`, so that they can be lowered without a run."""
     model._prepare_steps(model._reader.read(x, y).first)

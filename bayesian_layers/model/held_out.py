@@ -14,21 +14,21 @@ from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.predictive import Predictive
 
 
-def _require_end(x: Any) -> None:
+def require_end(x: Any) -> None:
     if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("Expected a data set that ends; got an endless one. Remove `repeat()`.")
 
 
 def input_batches(model: BayesianModel, x: Any, batch_size: int | None) -> Iterator[Any]:
     """Checked batches of inputs, from data that ends."""
-    _require_end(x)
+    require_end(x)
     batches = reader_of(model).inputs(x, batch_size)
     return (piece for b in batches for piece in pieces(b, model._outputs.rows_at_once(b, model.samples)))
 
 
 def labelled(model: BayesianModel, x: Any, y: Any, sample_weight: Any = None) -> Data:
     """Rows with targets, from data that ends."""
-    _require_end(x)
+    require_end(x)
     return reader_of(model).read(x, y, sample_weight)
 
 

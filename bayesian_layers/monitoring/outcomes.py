@@ -1,10 +1,11 @@
 """What a row's answer claims, what its label then shows, and the figures of a labelled batch."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from bayesian_layers.monitoring.pieces import Piece
+from bayesian_layers.monitoring.pieces import Piece, row_means
 from bayesian_layers.monitoring.signals import Categories, Failures, Numbers, Signal
 
 Values = dict[str, np.ndarray]
@@ -20,20 +21,19 @@ def claimed_error(piece: Piece) -> np.ndarray:
     if piece.answers.is_classification:
         probabilities = piece.answers.class_probabilities
         is_top = probabilities.argmax(-1)[..., None] == np.arange(probabilities.shape[-1])
-        return piece.row_means(np.where(is_top, 0, probabilities).sum(-1))  # 1 - p would round to 0.
-    return piece.row_means(np.sqrt(piece.answers.arrays.get("variance", 1.0)))
+        return row_means((~is_top * probabilities).sum(-1), piece.present)  # 1 - p would round to 0.
+    return row_means(np.sqrt(piece.answers.arrays.get("variance", 1.0)), piece.present)
 
 
 def actual_error(piece: Piece) -> np.ndarray:
     """`[rows]`: the share of mistakes, or the mean absolute error."""
-    assert piece.targets is not None
     if piece.answers.is_classification:
-        return piece.row_means(_is_wrong(piece))
-    return piece.row_means(abs(piece.targets - piece.answers.arrays["mean"]))
+        return row_means(_is_wrong(piece), piece.counted)
+    return row_means(abs(piece.targets - piece.answers.arrays["mean"]), piece.counted)
 
 
 def _is_wrong(piece: Piece) -> np.ndarray:
-    return piece.answers.class_probabilities.argmax(-1) != np.argmax(piece.targets, -1)  # type: ignore[arg-type]
+    return piece.answers.class_probabilities.argmax(-1) != np.argmax(piece.targets, -1)
 
 
 def answer_values(piece: Piece) -> Values:
@@ -41,30 +41,35 @@ def answer_values(piece: Piece) -> Values:
     answers, found = piece.answers, {CLAIM: claimed_error(piece)}
     mean = answers.arrays["mean"]
     if answers.kind == "categorical":
-        return found | ({PREDICTION: mean.argmax(1)} if mean.ndim == 2 else {})
+        return found | ({PREDICTION: np.where(answers.answered, mean.argmax(1), -1)} if mean.ndim == 2 else {})
     if mean.ndim > 2 or not 1 < mean.shape[1] <= _MOST_TARGETS:
-        return found | {PREDICTION: piece.row_means(mean)}
+        return found | {PREDICTION: row_means(mean, piece.present)}
     return found | {f"{PREDICTION} {place}": values for place, values in enumerate(mean.T)}
 
 
-def answer_signal(values: np.ndarray, classes: int) -> Signal:
+def answer_signal(values: np.ndarray, classes: Sequence[str]) -> Signal:
     """An answer's last digits depend on its batch and its machine."""
     is_class = values.dtype.kind == "i"
-    return Categories(list(range(classes))) if is_class else Numbers.of(values, resolution=1e-4)
+    return Categories(list(classes)) if is_class else Numbers.of(values, resolution=1e-4)
 
 
 def failure_values(piece: Piece) -> Values:
-    """For the alarm `errors`."""
+    """For the alarm `errors`, of the rows that have a label."""
+    has_label = piece.has_label
+    return {name: values[has_label] for name, values in _failures(piece).items()}
+
+
+def _failures(piece: Piece) -> Values:
     error, found = actual_error(piece), {}
     if piece.covered is not None:
-        found["coverage"] = piece.row_means(1.0 - piece.covered)
+        found["coverage"] = row_means(1.0 - piece.covered, piece.counted)
     if not piece.answers.is_classification:
         if piece.nll is None:
             return found | {"size": np.log(np.maximum(error, 1e-300))}
         return found | {"nll": piece.nll / np.maximum(piece.counted.reshape(len(error), -1).sum(1), 1)}
     probabilities = piece.answers.class_probabilities
     given, is_wrong = (probabilities * piece.targets).sum(-1), _is_wrong(piece)
-    unlikely = {f"below {level}": piece.row_means(is_wrong & (given < level)) for level in _UNLIKELY}
+    unlikely = {f"below {level}": row_means(is_wrong & (given < level), piece.counted) for level in _UNLIKELY}
     return {"accuracy": error} | found | unlikely
 
 
@@ -100,8 +105,8 @@ class Figures:
         if piece.nll is not None:
             found["nll"] = piece.nll
         if piece.covered is not None:
-            found["coverage"] = piece.row_means(piece.covered)
-        has_label = piece.counted.reshape(len(error), -1).any(1)
+            found["coverage"] = row_means(piece.covered, piece.counted)
+        has_label = piece.has_label
         self.rows += int(has_label.sum())
         for name, values in found.items():
             self.sums[name] = self.sums.get(name, 0.0) + float(values[has_label].sum())

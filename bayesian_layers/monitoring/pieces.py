@@ -36,79 +36,77 @@ class Piece:
     Attributes:
         inputs: as the network takes them.
         hidden: the network's hidden layers by their places, if they were asked for.
-        counted: the positions that are no padding and, with labels, have one; `[rows, ...]`, like the rest.
+        present: the positions that are no padding, `[rows, ...]`.
+        counted: those of them that have a label.
         targets: in the form of `Responses.targets`.
         nll: `[rows]`; None for a regression's logged responses, which do not say what the distribution is.
         covered: whether the set or the interval holds the target.
     """
 
     answers: Responses
-    counted: np.ndarray
+    present: np.ndarray
     inputs: Any = None
     columns: Columns = dataclasses.field(default_factory=dict)
     hidden: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    targets: np.ndarray | None = None
+    counted: Any = None
+    targets: Any = None
     nll: np.ndarray | None = None
     covered: np.ndarray | None = None
 
-    def row_means(self, values: np.ndarray) -> np.ndarray:
-        """Over each row's counted positions."""
-        kept, counted = (one.reshape(len(one), -1) for one in (np.where(self.counted, values, 0), self.counted))
-        return kept.sum(1, dtype=np.float64) / np.maximum(counted.sum(1), 1)
+    @property
+    def has_label(self) -> np.ndarray:
+        """`[rows]`."""
+        counted = np.zeros(len(self.present), bool) if self.counted is None else self.counted
+        return counted.reshape(len(counted), -1).any(1)
+
+
+def row_means(values: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """Over each row's positions at which `where` is True."""
+    kept, where = (one.reshape(len(one), -1) for one in (np.where(where, values, 0), where))
+    return kept.sum(1, dtype=np.float64) / np.maximum(where.sum(1), 1)
 
 
 def _entries(answers: Responses) -> tuple[int, ...]:
     return answers.class_probabilities.shape[:-1] if answers.is_classification else answers.arrays["mean"].shape
 
 
-def _labelled(piece: Piece, targets: np.ndarray) -> Piece:
+def _labelled(piece: Piece, targets: np.ndarray, counted: np.ndarray) -> Piece:
     """Scores all that the answers themselves allow."""
     arrays, covered, nll = piece.answers.arrays, None, None
     if piece.answers.is_classification:
         logs = np.log(np.maximum(piece.answers.class_probabilities, _LEAST_PROBABILITY))
-        nll = -np.where(piece.counted, (targets * logs).sum(-1), 0).reshape(len(logs), -1).sum(1)
+        nll = -np.where(counted, (targets * logs).sum(-1), 0).reshape(len(logs), -1).sum(1)
         if "prediction_set" in arrays:
             covered = (arrays["prediction_set"].reshape(targets.shape) * targets).sum(-1)
     elif {"lower", "upper"} <= arrays.keys():
         covered = (arrays["lower"] <= targets) & (targets <= arrays["upper"])
     elif "variance" in arrays:
         covered = abs(targets - arrays["mean"]) <= _NORMAL_DEVIATIONS * np.sqrt(arrays["variance"])
-    return dataclasses.replace(piece, targets=targets, nll=nll, covered=covered)
+    return dataclasses.replace(piece, counted=counted, targets=targets, nll=nll, covered=covered)
 
 
 @dataclasses.dataclass
 class Logged:
-    """Reads logged responses. A row that the export refused is left out, and counted in `refused`."""
+    """Reads logged responses. A row that the export refused has NaN for its answers, and counts as a blank."""
 
     output: str | None
     classes: Sequence[Any] | None
-    refused: int = 0
 
     def read(self, x: Any, y: Any, *, hidden: bool = False) -> Iterator[Piece]:
         responses = read_responses(x, output=self.output, classes=self.classes)
-        targets, answered = None if y is None else responses.targets(y), responses.answered
-        self.refused = int((~answered).sum())
+        targets = None if y is None else responses.targets(y)
         for start in range(0, len(responses), _ROWS_PARSED_AT_ONCE):
-            rows = start + np.flatnonzero(answered[start : start + _ROWS_PARSED_AT_ONCE])
-            if not len(rows):
-                continue
-            answers = responses.take(rows)
-            counted = np.ones(_entries(answers), bool)
-            if targets is None:
-                yield Piece(answers, counted)
-                continue
-            known = ~np.isnan(targets[rows]).reshape(*counted.shape, -1).any(-1)
-            has_label = known.reshape(len(rows), -1).any(1)
-            if has_label.any():
-                yield _labelled(Piece(answers.take(has_label), known[has_label]), targets[rows[has_label]])
-            if not has_label.all():
-                yield Piece(answers.take(~has_label), counted[~has_label])
+            answers = responses.take(rows := slice(start, start + _ROWS_PARSED_AT_ONCE))
+            piece = Piece(answers, np.ones(_entries(answers), bool))
+            if targets is not None:
+                counted = ~np.isnan(targets[rows]).reshape(*piece.present.shape, -1).any(-1)
+                counted[~answers.answered] = False
+                piece = _labelled(piece, targets[rows], counted)
+            yield piece
 
 
 class Predicted:
     """Runs a model. One without a seed runs with 0, as its exports do."""
-
-    refused = 0
 
     def __init__(self, front: Front, output: str | None) -> None:
         self.front, self.model, self._name = front, front.model, access.output_name(front.model, output)
@@ -183,21 +181,24 @@ class Predicted:
             "bernoulli" if is_yes_or_no else "categorical" if likelihood.is_classification else "regression",
         )
         entries = _entries(answers)
-        weight = spread(batch.masked_weight(predictive.mask), len(entries))
+
+        def positions(weight: Any) -> np.ndarray:
+            return np.broadcast_to(weight is None or spread(weight, len(entries)).numpy() > 0, entries)
+
         piece = Piece(
             answers,
-            np.broadcast_to(weight.numpy() > 0, entries),
+            positions(predictive.mask),
             batch.x,
             columns_in(self.front, batch.x),
             {place: values.numpy() for place, values in hidden.items()},
         )
         if batch.y is None:
             return piece
-        targets = likelihood.targets(batch.y, shape)
+        targets, counted = likelihood.targets(batch.y, shape), positions(batch.masked_weight(predictive.mask))
         if likelihood.is_classification:
-            return _labelled(piece, likelihood.class_probabilities(targets).numpy())
-        piece = _labelled(piece, targets.numpy())
-        piece.nll = -predictive.log_prob(batch.y, sample_weight=piece.counted).numpy().astype(np.float64)
+            return _labelled(piece, likelihood.class_probabilities(targets).numpy(), counted)
+        piece = _labelled(piece, targets.numpy(), counted)
+        piece.nll = -predictive.log_prob(batch.y, sample_weight=counted).numpy().astype(np.float64)
         if "lower" not in arrays:
             piece.covered = _in_central_interval(predictive, targets)
         return piece

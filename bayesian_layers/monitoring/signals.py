@@ -113,7 +113,7 @@ class Categories(Signal):
         known: the model's own vocabulary, which is cut into buckets. Without one, values are hashed.
     """
 
-    known: Sequence[Any] | None
+    known: Sequence[str] | None
 
     def __post_init__(self) -> None:
         known = self.known or ()
@@ -121,7 +121,10 @@ class Categories(Signal):
         self._buckets = {value: place * self._size // len(known) for place, value in enumerate(known)}
 
     def count(self, values: np.ndarray) -> np.ndarray:
+        """Whole numbers stand for places in `known`, and -1 for a blank."""
         codes, distinct = pd.factorize(values)
+        if values.dtype.kind == "i":
+            distinct = np.array([*(self.known or ()), ""], object)[distinct]
         names = np.array([v.decode(errors="replace") if isinstance(v, bytes) else v for v in distinct], object)
         if self.known is None:
             buckets = (pd.util.hash_array(names) % _BUCKETS).astype(int)
@@ -136,7 +139,7 @@ class Categories(Signal):
         if self.known is None:
             return "have one of certain values"
         chosen = [event - 2] if event < self._size + 2 else range(event - self._size)
-        names = [str(name) for name, bucket in self._buckets.items() if bucket in chosen]
+        names = [name for name, bucket in self._buckets.items() if bucket in chosen]
         return f"are {'one of ' * (len(names) > 1)}{listed(names, 3)}"
 
 
