@@ -4,6 +4,7 @@ No variable, noise, call or loop is left: only operations on the inputs, and con
 """
 
 import collections
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -21,6 +22,10 @@ _COPIES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "EnsureShape", "
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf")
+_PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv", "ResourceGather", "GatherV2")
+
+# The converters keep an operation's name, by which the network's own kernels are found again in the file.
+KERNEL_SCOPE = "with_a_kernel"
 
 
 class PerDraw(NamedTuple):
@@ -46,13 +51,14 @@ class ConstantFolder:
 
     Args:
         select: turns a `PerDraw`'s stacked values into the current draw's tensor.
+        in_network: whether the graphs are the network's, as against all that `predict` computes.
 
     Attributes:
         replaced_dtypes: the types that it has replaced by float32 so far.
     """
 
-    def __init__(self, runtime: Runtime, select: Any = None) -> None:
-        self._runtime, self._select = runtime, select
+    def __init__(self, runtime: Runtime, select: Any = None, *, in_network: bool = False) -> None:
+        self._runtime, self._select, self._in_network = runtime, select, in_network
         self._constants: dict[Any, tf.Tensor] = {}
         self._called = functools.cache(called_graph)
         self.replaced_dtypes: set[tf.DType] = set()
@@ -118,7 +124,10 @@ class ConstantFolder:
             return inputs
         if op.type in _BRANCHES:
             return self._call(op, "then_branch" if _decided(op, inputs[0]) else "else_branch", inputs[1:])
-        return self._emit(op, inputs)
+        is_product = op.type.startswith(_PRODUCTS) and op.outputs[0].dtype != tf.float64
+        has_kernel = is_product and (self._in_network or KERNEL_SCOPE in op.name)
+        with tf.name_scope(KERNEL_SCOPE) if has_kernel else contextlib.nullcontext():
+            return self._emit(op, inputs)
 
     def _call(self, op: tf.Operation, attribute: str, inputs: list[Any]) -> list[Any]:
         graph = self._called(op, attribute)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesian_layers._draws.hoisting import Runner, Tensors
 from bayesian_layers.export import NotPortable, Servable
-from bayesian_layers.export.folding import ConstantFolder, PerDraw, Runtime
+from bayesian_layers.export.folding import KERNEL_SCOPE, ConstantFolder, PerDraw, Runtime
 
 MAX_BYTES = 2 * 10**9  # Of a protocol buffer, in which both converters hold the graph.
 
@@ -78,7 +78,7 @@ class _AllDrawsAtOnce(Runner):
     takes_no_rows = False
 
     def __init__(self, runtime: Runtime, zero: tf.Tensor) -> None:
-        self._runtime, self._zero, self._folder = runtime, zero, ConstantFolder(runtime)
+        self._runtime, self._zero, self._folder = runtime, zero, ConstantFolder(runtime, in_network=True)
 
     def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:
         return self._folder.replay(fed, values, wanted)
@@ -91,7 +91,7 @@ class _AllDrawsAtOnce(Runner):
             return {name: self._folder.tensor(value) for name, value in one_draw(number).items()}
 
         def any_draw(index: tf.Tensor) -> Tensors:
-            self._folder = ConstantFolder(self._runtime, lambda stack: self._select(stack, index))
+            self._folder = ConstantFolder(self._runtime, lambda s: self._select(s, index), in_network=True)
             return tensors(PerDraw(numbers))
 
         outer, logger = self._folder, tf.get_logger()
@@ -120,5 +120,7 @@ class _AllDrawsAtOnce(Runner):
         for period in range(2, len(stack) // 2 + 1):  # What belongs to a member, such as its bias, repeats.
             if stack.size > 256 and np.array_equal(stack[period:], stack[:-period]):
                 member = tf.gather(np.arange(len(stack), dtype=np.int32) % period, index)
-                return tf.gather(stack[:period], member + self._zero)
+                are_matrices = sum(size > 1 for size in stack.shape[1:]) > 1
+                with tf.name_scope(KERNEL_SCOPE if are_matrices else "member"):
+                    return tf.gather(stack[:period], member + self._zero)
         return tf.gather(stack, index)

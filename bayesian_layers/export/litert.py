@@ -12,6 +12,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 from bayesian_layers.export import NotPortable
 from bayesian_layers.export.frozen_graph import FrozenGraph
+from bayesian_layers.export.quantization import quantize_kernels
 from bayesian_layers.export.rewrites import LITERT as RUNTIME
 
 __all__ = ["RUNTIME", "convert", "load"]
@@ -21,9 +22,6 @@ def convert(frozen: FrozenGraph, quantize: str | None) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [frozen.function.get_concrete_function()], tf.Module()
     )
-    if quantize:
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.target_spec.supported_types = [tf.float16] if quantize == "float16" else []
     try:
         content = converter.convert()
     except Exception as error:  # `ConverterError` is not public.
@@ -31,9 +29,12 @@ def convert(frozen: FrozenGraph, quantize: str | None) -> bytes:
             raise NotPortable(f"LiteRT has no built-in operation for {', '.join(missing)}.") from error
         reason = str(error).split("error: ", 1)[-1].partition("\n")[0]
         raise NotPortable(f"LiteRT's converter failed: {reason}. Try format='onnx'.") from error
-    return _renamed(
-        content, {spec.name.encode(): name for spec, name in zip(frozen.specs, frozen.names, strict=True)}
-    )
+    model = flatbuffer_utils.read_model_from_bytearray(content)
+    if quantize:
+        quantize_kernels(model, quantize)
+    _rename(model, {spec.name.encode(): name for spec, name in zip(frozen.specs, frozen.names, strict=True)})
+    model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 class _AlignedBuffer(BufferT):
@@ -44,19 +45,17 @@ class _AlignedBuffer(BufferT):
         return super().Pack(builder)
 
 
-def _renamed(content: bytes, names: dict[bytes, str]) -> bytes:
+def _rename(model: Any, names: dict[bytes, str]) -> None:
     """Gives the inputs their own names, which TensorFlow may not allow in a graph."""
-    model = flatbuffer_utils.read_model_from_bytearray(content)
-    model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
     (signature,) = model.signatureDefs
     for entry in signature.inputs:
         entry.name = names[entry.name]
+    for graph in model.subgraphs:  # The converter's names take kilobytes, and tell a user nothing.
+        for place, tensor in enumerate(graph.tensors):
+            tensor.name = str(place)
     tensors = model.subgraphs[signature.subgraphIndex].tensors
-    for place, tensor in enumerate(tensors):  # The converter's names take kilobytes, and tell a user nothing.
-        tensor.name = str(place)
     for entry in (*signature.inputs, *signature.outputs):  # For callers that do not use the signature.
         tensors[entry.tensorIndex].name = entry.name
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def load(content: bytes) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:

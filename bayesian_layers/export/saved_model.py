@@ -1,23 +1,30 @@
 """A stateless SavedModel for TF Serving."""
 
+import contextlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from bayesian_layers._draws.hoisting import LOOP
-from bayesian_layers._files import atomic_path, exists, names_in
+from bayesian_layers._files import exists, names_in
 from bayesian_layers._inputs.signature import zero_row
-from bayesian_layers.export import Servable
+from bayesian_layers.export import NotPortable, Servable
 from bayesian_layers.export.without_xla import remove_xla
 
+DEFAULT = "serving_default"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+_INITIALIZER = "__saved_model_init_op"
+
+Specs = list[tf.TensorSpec]
+Run = Callable[[str, Mapping[str, np.ndarray]], dict[str, np.ndarray]]  # Takes a signature's name and inputs.
 
 
 def require_free(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -77,10 +84,14 @@ class DrawsAtLoad(_TensorSlot):
             tf.raw_ops.AssignVariableOp(resource=store.handle, value=value)
 
 
-def write_saved_model(
-    model: keras.Model, path: str | os.PathLike[str], servable: Servable, preprocessors: Mapping[str, Any]
-) -> None:
-    """Writes `servable` as `serving_default`, and behind each preprocessor under that one's name."""
+def write(
+    model: keras.Model, folder: Path, servable: Servable, preprocessors: Mapping[str, Any]
+) -> dict[str, Specs]:
+    """Writes `servable` as `serving_default`, and behind each preprocessor under that one's name.
+
+    Returns:
+        The inputs of each signature.
+    """
     drawn = servable.prepare and DrawsAtLoad(servable.prepare)
 
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
@@ -95,7 +106,7 @@ def write_saved_model(
         item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)
     ]
     module.serve = tf.function(serve, input_signature=[spec], autograph=False)
-    signatures = {"serving_default": module.serve.get_concrete_function()}
+    signatures = {DEFAULT: module.serve.get_concrete_function()}
 
     def after(first: Any) -> Any:
         function = tf.function(lambda *raw: module.serve(first(*raw)), first.input_signature, autograph=False)
@@ -103,16 +114,11 @@ def write_saved_model(
 
     signatures |= {name: after(preprocessor) for name, preprocessor in preprocessors.items()}
     module.preprocessors = dict(preprocessors)
-    with atomic_path(path) as folder:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(folder), signatures, options)
-        _edit_graph(folder / "saved_model.pb", names)
-        # Only a loader fills `drawn`, so the trial of a request makes its own draws.
-        trial = tf.function(lambda x: servable.serve(x, None, LOOP), [spec], autograph=False)
-        requests = _warmup_requests(
-            trial if drawn else module.serve, servable.spec, preprocessors, signatures
-        )
-        _write_warmup(folder / WARMUP_FILE, requests)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(folder), signatures, options)
+    _edit_graph(folder / "saved_model.pb", names)
+    inputs = {name: signatures[name].structured_input_signature for name in preprocessors}
+    return {name: tf.nest.flatten(specs) for name, specs in ({DEFAULT: servable.spec} | inputs).items()}
 
 
 def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
@@ -127,10 +133,14 @@ def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
     return tf.nest.pack_sequence_as(spec, specs), names
 
 
-def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
+def _read(path: Path) -> Any:
     from tensorflow.core.protobuf import saved_model_pb2
 
-    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    return saved_model_pb2.SavedModel.FromString(path.read_bytes())
+
+
+def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
+    saved = _read(path)
     (graph,) = saved.meta_graphs
     remove_xla(graph.graph_def.library)
     _restore_names(graph, names)
@@ -139,7 +149,7 @@ def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
 
 def _restore_names(graph: Any, names: Mapping[str, str]) -> None:
     """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
-    inputs = graph.signature_def["serving_default"].inputs
+    inputs = graph.signature_def[DEFAULT].inputs
     for old, new in names.items():
         inputs[new].CopyFrom(inputs[old])
         del inputs[old]
@@ -148,30 +158,52 @@ def _restore_names(graph: Any, names: Mapping[str, str]) -> None:
             keywords[:] = [names.get(keyword, keyword) for keyword in keywords]
 
 
-def _warmup_requests(
-    serve: Any, spec: Any, preprocessors: Mapping[str, Any], signatures: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The inputs of each signature that answers a row of zeros. TF Serving fails to load if one does not."""
-    requests = {}
-    for name, function in signatures.items():
-        first = preprocessors.get(name)
+@contextlib.contextmanager
+def loaded(folder: Path) -> Iterator[Run]:
+    """Opens an export as TF Serving does: its graph in a session on the CPU, with no Python objects."""
+    (saved,) = _read(folder / "saved_model.pb").meta_graphs
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(saved.graph_def, name="")
+    files = {one.tensor_info.name: str(folder / "assets" / one.filename) for one in saved.asset_file_def}
+    weights = {saved.saver_def.filename_tensor_name: str(folder / "variables" / "variables")}
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0, "TPU": 0})
+    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=config)) as session:
         try:
-            rows = tf.nest.map_structure(zero_row, first.input_signature if first else spec)
-            serve(first(*rows) if first else rows)
-        except tf.errors.OpError:
-            continue
-        requests[name] = function.structured_input_signature if first else spec
-    return requests
+            session.run(saved.saver_def.restore_op_name, weights | files)
+            session.run(saved.signature_def[_INITIALIZER].outputs[_INITIALIZER].name, files)
+        except tf.errors.OpError as error:
+            raise NotPortable(f"The file does not load: {error.message}") from error
+
+        def run(name: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            signature = saved.signature_def[name]
+            fed = {info.name: inputs[key] for key, info in signature.inputs.items()}
+            return session.run({key: info.name for key, info in signature.outputs.items()}, fed)
+
+        yield run
 
 
-def _write_warmup(path: Path, requests: Mapping[str, Any]) -> None:
-    """What TF Serving replays before it takes traffic."""
-    path.parent.mkdir()
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        for name, specs in requests.items():
-            log = prediction_log_pb2.PredictionLog()
-            request = log.predict_log.request
-            request.model_spec.signature_name = name
-            for spec in tf.nest.flatten(specs):
-                request.inputs[spec.name].CopyFrom(tf.make_tensor_proto(zero_row(spec).numpy(), spec.dtype))
-            writer.write(log.SerializeToString())
+def write_warmup(
+    folder: Path, run: Run, inputs: Mapping[str, Specs], guesses: Callable[[Specs], Iterable[list[Any]]]
+) -> None:
+    """Writes what TF Serving replays before it takes traffic. It would fail to load if a request failed.
+
+    Each signature gets a row of zeros, or else one of the `guesses`, which come from its specs alone. So no
+    request holds anything of the user's rows.
+    """
+    (folder / WARMUP_FILE).parent.mkdir()
+    with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
+        for name, specs in inputs.items():
+            for parts in ([zero_row(spec).numpy() for spec in specs], *guesses(specs)):
+                pairs = zip(specs, parts, strict=True)
+                row = {spec.name: part[:1].repeat(spec.shape[0] or 1, 0) for spec, part in pairs}
+                try:
+                    run(name, row)
+                except tf.errors.OpError:
+                    continue
+                log = prediction_log_pb2.PredictionLog()
+                log.predict_log.request.model_spec.signature_name = name
+                for spec in specs:
+                    proto = tf.make_tensor_proto(row[spec.name], spec.dtype)
+                    log.predict_log.request.inputs[spec.name].CopyFrom(proto)
+                writer.write(log.SerializeToString())
+                break

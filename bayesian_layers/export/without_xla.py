@@ -18,7 +18,7 @@ def remove_xla(library: Any) -> None:
         shapes = _shapes_in(function)
         for node in function.node_def:
             node.attr.pop("_XlaMustCompile", None)
-            if node.op.startswith(("Xla", "Cudnn")):
+            if node.op.startswith(("Xla", "Cudnn", "PyFunc", "EagerPyFunc")):
                 raise NotPortable(
                     f"'{node.name}' is a {node.op}, which TF Serving cannot run on a CPU. Write that layer "
                     "with `keras.ops` or ordinary TensorFlow operations."

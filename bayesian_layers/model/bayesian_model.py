@@ -96,6 +96,8 @@ class BayesianModel(TrainableModel):
     ) -> dict[str, float] | None:
         """Writes the model for serving. The file returns what `predict` does, and does not need this package.
 
+        The file is first run in its own runtime, and refused if its answers are not the model's.
+
         ```python
         model.export("serving/1")  # A SavedModel, for TF Serving.
         model.export("model.onnx", format="onnx")
@@ -110,12 +112,14 @@ class BayesianModel(TrainableModel):
             preprocessors: further signatures of a SavedModel, by name. Each is a `tf.function` that returns
                 the network's inputs, with an `input_signature` of named specs.
             overwrite: whether an earlier export at `filepath` may be replaced.
-            quantize: `"int8"` or `"float16"`, for smaller weights in LiteRT.
-            validation_data: `(x, y)` or a data set on which to compare a LiteRT or ONNX file with the model.
+            quantize: `"int8"` or `"float16"`, for smaller kernels in LiteRT.
+            validation_data: `(x, y)`, `x` or a data set on which to compare the file with the model. By
+                default, rows are made up to cover the inputs' ranges and categories.
 
         Returns:
-            None; or with `validation_data`, a dict of the file's `bytes`, its `largest_difference` from the
-            model, the model's `nll` and `ece`, and the file's `exported_nll` and `exported_ece`.
+            None; or with `validation_data`, a dict of the file's `bytes` and its `largest_difference` from the
+            model. Labels add a guarantee's `coverage`, and for LiteRT and ONNX the `nll` and `ece`; the file's
+            own figures are `exported_coverage`, `exported_nll` and `exported_ece`.
         """
         export = Export(self, self._reader, self._predictor, format, quantize, validation_data, preprocessors)
         report = export.write(filepath, input_signature, overwrite)

@@ -1,41 +1,42 @@
-"""What `BayesianModel.export` does: checks the request, writes the format, and measures the file."""
+"""What `BayesianModel.export` does: checks the request, writes the format, and checks the file."""
 
+import contextlib
 import dataclasses
+import functools
 import importlib
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._compat.private import layers_of
+from bayesian_layers._compat.replicas import only_cpus
 from bayesian_layers._draws.sampling import trial_draw
 from bayesian_layers._files import atomic_path, exists, names_in
 from bayesian_layers._inputs.batch import unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers._inputs.sources import Data
-from bayesian_layers.export import NotPortable, Servable
+from bayesian_layers.export import NotPortable, Servable, saved_model
+from bayesian_layers.export.comparison import ROUNDED, SAME_ARITHMETIC
 from bayesian_layers.export.cpu_operations import without_cudnn
 from bayesian_layers.export.frozen_graph import FrozenGraph, freeze, warn_if_large
-from bayesian_layers.export.saved_model import require_free, write_saved_model
 from bayesian_layers.layers.base import FeatureLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
-from bayesian_layers.metrics import (
-    ExpectedCalibrationError,
-    NegativeLogLikelihood,
-    RegressionCalibrationError,
-)
 from bayesian_layers.model import preconditions
-from bayesian_layers.model.outputs import output_key
-from bayesian_layers.model.predictor import Predictor, Request
+from bayesian_layers.model.example_inputs import plain_inputs
+from bayesian_layers.model.export_check import ExportCheck, Run, numbered
+from bayesian_layers.model.predictor import Predictor
 
 SAVED_MODEL = "tf_saved_model"
 QUANTIZATIONS = {SAVED_MODEL: (None,), "litert": (None, "int8", "float16"), "onnx": (None,)}
-TOLERANCE = 1e-4  # Within it, a file answers as the model does.
+TOLERANCE = 1e-4  # Within it, float32 stands in for float64.
+_NO_ROWS = "It answers none of the rows that were made up to check the file. Pass some as `validation_data`."
 
 
 def converter_for(format: str) -> ModuleType:
@@ -70,25 +71,35 @@ class Export:
             )
         if self.preprocessors and self.format != SAVED_MODEL:
             raise ValueError(f"Expected no `preprocessors` for '{self.format}': only a SavedModel has them.")
-        if self.validation_data is not None and self.format == SAVED_MODEL:
-            raise ValueError("Expected no `validation_data` for a SavedModel, which runs the model itself.")
 
     def write(self, path: str | os.PathLike[str], input_signature: Any, overwrite: bool) -> Any:
+        """Nothing appears at `path` until the file has answered as the model does."""
         if self.format == SAVED_MODEL:
-            require_free(path, overwrite)
-            servable = self._servable(self._checked_spec(input_signature), "summary")
-            return write_saved_model(self.model, path, servable, self._signatures(servable.spec))
-        if exists(path) and not (overwrite and names_in(path) is None):
+            saved_model.require_free(path, overwrite)
+        elif exists(path) and not (overwrite and names_in(path) is None):
             raise FileExistsError(f"'{path}' exists. Choose another path; `overwrite=True` replaces a file.")
+        data = self._rows()
+        spec = self._checked_spec(input_signature)
+        write = self._write_saved_model if self.format == SAVED_MODEL else self._write_converted
         try:
-            content, report = self._converted(converter_for(self.format), input_signature)
+            report = write(path, spec, data)
         except NotPortable as reason:
+            other = "" if self.format == SAVED_MODEL else " A SavedModel holds any model."
             raise NotPortable(
-                f"The model cannot be exported as '{self.format}'. {reason} A SavedModel holds any model."
+                f"The model cannot be exported as '{self.format}'. {reason}{other}"
             ) from reason.__cause__
-        with atomic_path(path) as staged:
-            staged.write_bytes(content)
-        return report
+        return None if data is None else report
+
+    def _rows(self) -> Data | None:
+        if (given := self.validation_data) is None:
+            return None
+        is_parts = (
+            isinstance(given, list) and 1 < len(given) <= 3 and all(hasattr(p, "__len__") for p in given)
+        )
+        data = self.reader.read(*unpack(tuple(given) if is_parts else given)[:3], labelled=False).rereadable()
+        if data.may_be_endless():
+            raise ValueError("Expected `validation_data` that ends. Remove `repeat()`.")
+        return data
 
     def _signatures(self, spec: Any) -> dict[str, Any]:
         """Those asked for, and those of a backbone that the network's one input is made for."""
@@ -112,20 +123,35 @@ class Export:
         return spec
 
     def _servable(self, spec: Any, result: str) -> Servable:
+        request = self.model._request(result)._replace(jit_compile=False)
         with without_cudnn(self.model.network):
-            return self.predictor.servable(spec, self._request(result), self.model.seed or 0)
+            return self.predictor.servable(spec, request, self.model.seed or 0)
 
-    def _request(self, result: str) -> Request:
-        return self.model._request(result)._replace(jit_compile=False)
+    def _check(self, spec: Any, data: Data | None) -> ExportCheck:
+        layers = layers_of(self.model.network, keras.Layer)
+        is_half = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
+        is_rounded = self.quantize or is_half or not only_cpus()
+        return ExportCheck(self.model, spec, data, ROUNDED if is_rounded else SAME_ARITHMETIC)
 
-    def _converted(self, converter: ModuleType, input_signature: Any) -> tuple[bytes, Any]:
-        given = (
-            tuple(self.validation_data) if isinstance(self.validation_data, list) else self.validation_data
-        )
-        data = None if given is None else self.reader.read(*unpack(given)[:3]).rereadable()
-        if data is not None and data.may_be_endless():
-            raise ValueError("Expected `validation_data` that ends. Remove `repeat()`.")
-        spec = self._checked_spec(input_signature)
+    def _write_saved_model(self, path: Any, spec: Any, data: Data | None) -> dict[str, float]:
+        servable, check = self._servable(spec, "summary"), self._check(spec, data)
+        preprocessors = self._signatures(spec)
+        with atomic_path(path) as folder:
+            inputs = saved_model.write(self.model, folder, servable, preprocessors)
+            with saved_model.loaded(folder) as run:
+                check.compare(functools.partial(run, saved_model.DEFAULT))
+                if not check.rows:  # It is the model's own graph, so it may be written even so.
+                    warnings.warn(
+                        f"The export loads, but its answers are unchecked. {_NO_ROWS}", stacklevel=4
+                    )
+                for name, preprocessor in preprocessors.items():
+                    check.compare_behind(functools.partial(run, name), inputs[name], preprocessor)
+                report = check.verdict()
+                saved_model.write_warmup(folder, run, inputs, plain_inputs)
+            return {"bytes": sum(f.stat().st_size for f in Path(folder).rglob("*") if f.is_file())} | report
+
+    def _write_converted(self, path: Any, spec: Any, data: Data | None) -> dict[str, float]:
+        converter = converter_for(self.format)
         if tf.float64 in converter.RUNTIME.missing_dtypes:
             self._require_no_origins()
         frozen = freeze(self._servable(spec, "summary"), converter.RUNTIME)
@@ -135,18 +161,42 @@ class Export:
                 "float32 is enough, or use format='onnx'."
             )
         warn_if_large(frozen, sum(weight.numpy().nbytes for weight in self.model.weights))
-        content = converter.convert(frozen, self.quantize)
-        if data is None:
-            return content, None
-        difference = self._largest_difference(_load_as_function(converter, frozen, content), data)
-        if frozen.drops_float64 and not self.quantize and not difference <= TOLERANCE:
-            raise NotPortable(
-                f"It computes in float64, which this format lacks, and in float32 its answers move by "
-                f"{difference:.1g}. Use format='onnx', a `RandomFeatureGaussianProcess`, or "
-                "`bl.inference.distill`."
-            )
-        report = {"bytes": len(content), "largest_difference": difference}
-        return content, report | self._scores(converter, spec, data)
+        content, check = converter.convert(frozen, self.quantize), self._check(spec, data)
+        with self._explained(frozen, data):
+            check.compare(_loaded(converter, frozen, content))
+            report = {"bytes": len(content)} | check.verdict()
+            if frozen.drops_float64 and not self.quantize and not report["largest_difference"] <= TOLERANCE:
+                raise NotPortable(f"The file's answers move by {report['largest_difference']:.1g}.")
+        if not check.rows:
+            raise NotPortable(_NO_ROWS)
+        if data is not None and len(data.first) > 1:
+            # A summary gives no density, so the same network is converted again, to return its draws.
+            draws = self._servable(spec, "draws")
+            frozen = freeze(draws._replace(serve=lambda *a: numbered(draws.serve(*a))), converter.RUNTIME)
+            report |= check.scores(_loaded(converter, frozen, converter.convert(frozen, self.quantize)))
+        with atomic_path(path) as staged:
+            staged.write_bytes(content)
+        return report
+
+    @contextlib.contextmanager
+    def _explained(self, frozen: FrozenGraph, data: Data | None) -> Iterator[None]:
+        """Adds the likeliest cause and its fix to the refusal of a file that answers wrongly."""
+        try:
+            yield
+        except NotPortable as reason:
+            if frozen.drops_float64:
+                fix = (
+                    "The model computes in float64, which this format lacks. Use format='onnx', a "
+                    "`RandomFeatureGaussianProcess`, or `bl.inference.distill`."
+                )
+            elif self.quantize:
+                finer = "quantize='float16'" if self.quantize == "int8" else "no `quantize`"
+                fix = f"Rounding its kernels costs too much: use {finer}, or standardise the inputs."
+            else:
+                fix = f"Try format='{'onnx' if self.format == 'litert' else 'litert'}'."
+            if data is None:
+                fix += " The rows were made up; to judge the file on real ones, pass `validation_data`."
+            raise NotPortable(f"{reason} {fix}") from reason.__cause__
 
     def _require_no_origins(self) -> None:
         likelihoods = tf.nest.flatten(self.model.likelihood)
@@ -161,55 +211,6 @@ class Export:
                     "training."
                 )
 
-    def _as_requested(self, x: Any) -> list[Any]:
-        """A checked batch's inputs in the user's own units, as a file takes them."""
-        parts = tf.nest.flatten(x)
-        for place, (origin, scale) in self.reader.signature.origins.items():
-            parts[place] = tf.cast(parts[place], tf.float64) * scale + origin
-        return parts
-
-    def _own(self, result: str, x: Any) -> Any:
-        seed = tf.constant(self.model.seed or 0, tf.int64)
-        return self.predictor.answer(self._request(result), x, seed)
-
-    def _largest_difference(self, exported: Any, data: Data) -> float:
-        """In any output of floats; for one that exceeds 1, as a share of its largest value."""
-        differences = []
-        for batch in data.batches(None):
-            found = exported(self._as_requested(batch.x))
-            for key, own in self._own("summary", batch.x).items():
-                if own.dtype.is_floating:
-                    finite = np.asarray(own)[np.isfinite(own)]
-                    if own.dtype == tf.float64 and finite.size:  # Its origin is no part of its size.
-                        finite = finite - finite.mean()
-                    size = np.max(np.abs(finite), initial=1)
-                    gaps = np.subtract(found[key], own, out=np.zeros(own.shape), where=found[key] != own)
-                    differences.append(np.abs(gaps).max() / size)
-        return float(np.max(differences))
-
-    def _scores(self, converter: ModuleType, spec: Any, data: Data) -> dict[str, float]:
-        """The NLL and calibration error, before and after.
-
-        A summary gives no density, so the same network is converted again, to return its draws.
-        """
-        servable = self._servable(spec, "draws")
-        numbered = servable._replace(serve=lambda *arguments: _numbered(servable.serve(*arguments)))
-        frozen = freeze(numbered, converter.RUNTIME)
-        exported = _load_as_function(converter, frozen, converter.convert(frozen, self.quantize))
-        scores: dict[str, keras.Metric] = {}
-        for batch in data.batches(None):
-            own, found = self._own("draws", batch.x), exported(self._as_requested(batch.x))
-            parts = [found.get(f"part_{place}") for place in range(len(tf.nest.flatten(own)))]
-            theirs = tf.nest.pack_sequence_as(own, [p if p is None else tf.constant(p) for p in parts])
-            for prefix, drawn in ("", own), ("exported_", theirs):
-                for name, predictive in self.predictor.predictives(drawn).items():
-                    rows = batch.for_output(name)
-                    for label, kind in _metrics_for(predictive.likelihood).items():
-                        key = output_key(name, prefix + label)
-                        scores[key] = scores.get(key) or kind()
-                        scores[key].update_state(rows.y, predictive, rows.masked_weight(predictive.mask))
-        return {key: float(metric.result()) for key, metric in scores.items()}
-
 
 def _can_try(network: keras.Layer, row: Any) -> bool:
     """A built network may be right to reject zeros: they are no JPEG, or too short for its kernels."""
@@ -220,22 +221,8 @@ def _can_try(network: keras.Layer, row: Any) -> bool:
     return True
 
 
-def _metrics_for(likelihood: Any) -> dict[str, Any]:
-    is_classes = likelihood.is_classification
-    calibration = ExpectedCalibrationError if is_classes else RegressionCalibrationError
-    return {"nll": NegativeLogLikelihood, "ece": calibration}
-
-
-def _numbered(drawn: Any) -> dict[str, tf.Tensor]:
-    return {f"part_{place}": part for place, part in enumerate(tf.nest.flatten(drawn)) if part is not None}
-
-
-def _load_as_function(converter: ModuleType, frozen: FrozenGraph, content: bytes) -> Any:
-    """The file's answer to a batch of the network's inputs, in the format's own runtime."""
+def _loaded(converter: ModuleType, frozen: FrozenGraph, content: bytes) -> Run:
+    """The file in the format's own runtime. It takes as float32 the types that the format lacks."""
     run = converter.load(content)
-
-    def answer(x: Any) -> dict[str, np.ndarray]:
-        parts = zip(frozen.names, frozen.specs, tf.nest.flatten(x), strict=True)
-        return run({name: tf.cast(part, spec.dtype).numpy() for name, spec, part in parts})
-
-    return answer
+    dtypes = {name: spec.dtype.as_numpy_dtype for name, spec in zip(frozen.names, frozen.specs, strict=True)}
+    return lambda inputs: run({name: values.astype(dtypes[name]) for name, values in inputs.items()})

@@ -51,7 +51,7 @@ def test_float32_stands_in_for_float64_only_where_rows_show_that_it_can(assert_e
     rows, name = (X[:, :2], X[:, 0]), reader_of(sparse).signature.serving_specs().name
     with pytest.raises(ValueError, match=r"float64.*validation_data.*format='onnx'"):
         sparse.export(tmp_path / "sparse.tflite", "litert")
-    with pytest.raises(ValueError, match=r"in float32 its answers move by .* format='onnx'"):
+    with pytest.raises(ValueError, match=r"The file's .* computes in float64.* format='onnx'"):
         exact.export(tmp_path / "exact.tflite", "litert", validation_data=rows)
     assert not list(tmp_path.iterdir())
     assert_exports(sparse, {name: rows[0]}, ["litert"], validation_data=rows)

@@ -69,7 +69,6 @@ def test_bad_requests_name_their_cause_and_write_nothing(runtimes, tmp_path):
         ({"format": "onnx", "quantize": "int8"}, "for the format 'litert'"),
         ({"format": "litert", "quantize": "int4"}, "Received: 'int4'"),
         ({"format": "litert", "preprocessors": {"text": print}}, "only a SavedModel"),
-        ({"validation_data": (X, [0, 1, 2])}, "no `validation_data` for a SavedModel"),
         ({"format": "onnx", "validation_data": (X, [0, 1, 10])}, "from 0 to 9"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,6 +1,7 @@
 """Scores of how badly a target suits a prediction, and the targets whose score is within a bound."""
 
 import dataclasses
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -56,6 +57,8 @@ class Score:
         lower, upper = low - reach - _ROUNDING * abs(low), high + reach + _ROUNDING * abs(high)
         # A negative bound can leave nothing between the two. They then meet in the middle.
         lower, upper = tf.minimum(lower, (low + high) / 2), tf.maximum(upper, (low + high) / 2)
+        is_unbounded = tf.equal(bound, math.inf)  # LiteRT's arithmetic stops at the largest finite number.
+        lower, upper = tf.where(is_unbounded, -math.inf, lower), tf.where(is_unbounded, math.inf, upper)
         lower, upper = within_support(lower, upper, predictive.likelihood.support)
         return {"lower": predictive.plus_origin(lower), "upper": predictive.plus_origin(upper)}
 
