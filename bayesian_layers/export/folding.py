@@ -1,6 +1,7 @@
 """Replays a traced graph into the one being traced, computing now whatever the inputs do not affect.
 
-No variable, noise, call or loop is left: only operations on the inputs, and constants.
+No variable, noise or call is left: only operations on the inputs, and constants. The network's loops are
+unrolled. Those that follow it, such as the bisection for a quantile, stay loops.
 """
 
 import collections
@@ -118,6 +119,8 @@ class ConstantFolder:
                 return [PerDraw(list(values)) for values in zip(*each, strict=True)]
             if op.type not in _LOOPS + _BRANCHES:
                 return _compute(op, inputs)
+        if op.type in _LOOPS and not (self._in_network or all(map(_is_known, inputs))):
+            return self._loop(op, inputs)
         if op.type in _LOOPS:
             while _decided(op, self._call(op, "cond", inputs)[0]):
                 inputs = self._call(op, "body", inputs)
@@ -132,6 +135,31 @@ class ConstantFolder:
     def _call(self, op: tf.Operation, attribute: str, inputs: list[Any]) -> list[Any]:
         graph = self._called(op, attribute)
         return self.replay(graph.inputs, inputs, graph.outputs) if graph.outputs else []
+
+    def _loop(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+        """The same loop. What its body leaves alone is no part of its state, so constants stay known."""
+        body = self._called(op, "body")
+        moving = [
+            place for place, tensor in enumerate(body.outputs) if _source(tensor) is not body.inputs[place]
+        ]
+
+        def with_state(state: Sequence[tf.Tensor]) -> list[Any]:
+            moved = dict(zip(moving, state, strict=True))
+            return [moved.get(place, value) for place, value in enumerate(inputs)]
+
+        def called(attribute: str, wanted: Sequence[int], state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            inner = ConstantFolder(self._runtime)  # Its constants belong to the inner graph.
+            inner.replaced_dtypes = self.replaced_dtypes
+            results = inner._call(op, attribute, with_state(state))
+            return [inner.tensor(results[place]) for place in wanted]
+
+        state = tf.while_loop(
+            lambda *state: called("cond", [0], state)[0],
+            lambda *state: called("body", moving, state),
+            [self.tensor(inputs[place]) for place in moving],
+            shape_invariants=[op.outputs[place].shape for place in moving],
+        )
+        return with_state(state)
 
     def _emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
         if op.type == "ResourceGather":
@@ -166,6 +194,10 @@ def _is_known(value: Any) -> bool:
 def _known(value: Any) -> Any:
     is_constant = tf.is_symbolic_tensor(value) and value.op.type == "Const"
     return _compute(value.op, [])[0] if is_constant else value
+
+
+def _source(tensor: tf.Tensor) -> tf.Tensor:
+    return _source(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor
 
 
 def _in_draw(value: Any, draw: int) -> tf.Tensor:
@@ -226,7 +258,6 @@ def _decided(op: tf.Operation, condition: Any) -> bool:
     if not _is_known(condition) or len({bool(outcome.numpy()) for outcome in outcomes}) > 1:
         raise NotPortable(
             f"The loop or branch '{op.name}' depends on the inputs. For a recurrent layer, fix the "
-            "sequence's length in `keras.Input` or with `input_signature`. For bounds that are found by "
-            "bisection, fit conformal intervals with the default score."
+            "sequence's length in `keras.Input` or with `input_signature`."
         )
     return bool(outcomes[0].numpy())

@@ -1,4 +1,4 @@
-"""The predictor as one graph with no variables, noise or loops, which is what the converters take."""
+"""The predictor as one graph with no variables or noise, which is what the converters take."""
 
 import warnings
 from collections.abc import Callable

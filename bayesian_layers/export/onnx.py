@@ -1,6 +1,6 @@
 """An ONNX file of standard operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,12 @@ def convert(frozen: FrozenGraph, quantize: None) -> bytes:
     model, _ = tf2onnx.convert.from_function(frozen.function, frozen.specs, 18, custom_op_handlers=handlers)
     (standard,) = (opset for opset in model.opset_import if not opset.domain)
     standard.version, model.ir_version = OPSET, onnx.IR_VERSION_2023_5_5
-    if missing := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
+    if missing := sorted({node.op_type for node in _nodes(model.graph) if not onnx.defs.has(node.op_type)}):
         raise NotPortable(f"ONNX has no operator for {', '.join(missing)}.")
     names = {spec.name: name for spec, name in zip(frozen.specs, frozen.names, strict=True)}
     if shared := sorted(set(frozen.names) & {output.name for output in model.graph.output}):
         raise NotPortable(f"An input and an output cannot both be named '{shared[0]}'. Rename the input.")
-    for node in model.graph.node:
+    for node in _nodes(model.graph):
         node.input[:] = [names.get(name, name) for name in node.input]
     for value in (*model.graph.input, *model.graph.output):
         value.name = names.get(value.name, value.name)
@@ -41,6 +41,14 @@ def convert(frozen: FrozenGraph, quantize: None) -> bytes:
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         raise NotPortable(f"ONNX Runtime cannot load it: {error}") from error
     return content
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    """With those of its loops."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
 
 
 def load(content: bytes) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:

@@ -8,60 +8,24 @@ import functools
 import itertools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.special
 import tensorflow as tf
 
 from bayesian_layers.export import NotPortable, cpu_operations
 from bayesian_layers.export.folding import Runtime
-
-_NEAR_ZERO = 0.1  # Within it, seven terms of a series are exact in float32.
-
-
-def _polynomial(coefficients: Sequence[float], x: tf.Tensor) -> tf.Tensor:
-    """The constant term comes first."""
-    total: Any = float(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + float(coefficient)
-    return total
-
-
-def log1p(x: tf.Tensor) -> tf.Tensor:
-    series = x * _polynomial([(-1) ** k / (k + 1) for k in range(7)], x)
-    return tf.where(tf.abs(x) < _NEAR_ZERO, series, tf.math.log(1 + x))
-
-
-def expm1(x: tf.Tensor) -> tf.Tensor:
-    series = x * _polynomial([1 / math.factorial(k + 1) for k in range(5)], x)
-    return tf.where(tf.abs(x) < _NEAR_ZERO, series, tf.exp(x) - 1)
-
-
-def softplus(features: tf.Tensor) -> tf.Tensor:
-    """LiteRT's own log(1 + exp(x)) overflows above 88, and is 0 below -17."""
-    return tf.maximum(features, 0) + log1p(tf.exp(-tf.abs(features)))
-
-
-def _interpolated(function: Callable[..., Any], degree: int, x: tf.Tensor) -> tf.Tensor:
-    """A smooth function on [0, 1], by the polynomial that meets it at Chebyshev's points."""
-    series = np.polynomial.Chebyshev.interpolate(function, degree, (0, 1))
-    return _polynomial(np.polynomial.chebyshev.cheb2poly(series.coef).tolist(), 2 * x - 1)
-
-
-def erfc(x: tf.Tensor) -> tf.Tensor:
-    """erfc(z) = t · exp(p(t) - z²) for z ≥ 0, where t = 2 / (2 + z) and p is smooth."""
-    t = 2 / (2 + tf.abs(x))
-    tail = t * tf.exp(_interpolated(lambda t: np.log(scipy.special.erfcx(2 / t - 2) / t), 10, t) - x * x)
-    return tf.where(x < 0, 2 - tail, tail)
-
-
-def acos(x: tf.Tensor) -> tf.Tensor:
-    """acos(z) = sqrt(1 - z) · p(z) for z ≥ 0, where p is smooth."""
-    size = tf.abs(x)
-    angle = tf.sqrt(1 - size) * _interpolated(lambda z: np.arccos(z) / np.sqrt(1 - z), 16, size)
-    return tf.where(x < 0, math.pi - angle, angle)
+from bayesian_layers.export.special_functions import (
+    acos,
+    betainc,
+    erfc,
+    expm1,
+    igamma,
+    lgamma,
+    log1p,
+    softplus,
+)
 
 
 def triangular_solve(matrix: tf.Tensor, rhs: tf.Tensor, **options: Any) -> tf.Tensor:
@@ -206,6 +170,10 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "Expm1": expm1,
     "Erfc": erfc,
     "Acos": acos,
+    "Lgamma": lgamma,
+    "Igamma": igamma,
+    "Igammac": lambda a, x: 1 - igamma(a, x),
+    "Betainc": betainc,
     "MatrixTriangularSolve": triangular_solve,
     "Einsum": einsum,
     "StridedSlice": strided_slice,

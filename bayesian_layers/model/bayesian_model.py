@@ -117,9 +117,9 @@ class BayesianModel(TrainableModel):
                 default, rows are made up to cover the inputs' ranges and categories.
 
         Returns:
-            None; or with `validation_data`, a dict of the file's `bytes` and its `largest_difference` from the
-            model. Labels add a guarantee's `coverage`, and for LiteRT and ONNX the `nll` and `ece`; the file's
-            own figures are `exported_coverage`, `exported_nll` and `exported_ece`.
+            None; or with `validation_data`, a dict of the file's `bytes` and its `largest_difference` from
+            the model. Labels add a guarantee's `coverage`, and for LiteRT and ONNX the `nll` and `ece`. The
+            file's own figures are `exported_coverage`, `exported_nll` and `exported_ece`.
         """
         export = Export(self, self._reader, self._predictor, format, quantize, validation_data, preprocessors)
         report = export.write(filepath, input_signature, overwrite)

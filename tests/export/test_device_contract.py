@@ -1,4 +1,4 @@
-"""Every method, likelihood and stage answers in LiteRT and ONNX Runtime as in `predict`, or is refused."""
+"""Every method and kind of network answers in LiteRT and ONNX Runtime as in `predict`, or is refused."""
 
 from pathlib import Path
 
@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
-from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.model.access import reader_of
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
@@ -55,46 +54,6 @@ def test_float32_stands_in_for_float64_only_where_rows_show_that_it_can(assert_e
         exact.export(tmp_path / "exact.tflite", "litert", validation_data=rows)
     assert not list(tmp_path.iterdir())
     assert_exports(sparse, {name: rows[0]}, ["litert"], validation_data=rows)
-
-
-def test_every_likelihood_as_one_of_several_outputs_and_any_names_of_inputs(assert_exports):
-    likelihoods = {name: bl.likelihoods.get(name) for name in LIKELIHOODS.names()}
-    likelihoods["gaussian"] = bl.likelihoods.Gaussian(0.5)
-    area, size = keras.Input((2,), name="floor area"), keras.Input((1,), name="größe")
-    hidden = bl.MCDropout(0.3)(keras.layers.Dense(8, "gelu")(keras.layers.Concatenate()([area, size])))
-    outputs = {name: keras.layers.Dense(one.units(2))(hidden) for name, one in likelihoods.items()}
-    model = bl.BayesianModel(keras.Model([area, size], outputs), likelihoods, samples=4)
-    assert_exports(model, {"floor area": X[:3, :2], "größe": X[:3, 2:]})
-
-
-def test_conformal_stages(assert_exports):
-    inputs = keras.Input((3,))
-    likelihoods = {
-        "aps": "categorical",
-        "raps": "categorical",
-        "labels": "bernoulli",
-        "size": "heteroscedastic",
-    }
-    widths = {"aps": 4, "raps": 4, "labels": 3, "size": 2}
-    hidden = bl.DenseRank1(4, ensemble_size=2)(inputs)
-    network = keras.Model(inputs, {name: keras.layers.Dense(units)(hidden) for name, units in widths.items()})
-    model, x = bl.BayesianModel(network, likelihoods, samples=2), X.copy()
-    x[:, 2], labels = np.arange(40) % 2, np.arange(40) // 10
-    y = {"aps": labels, "raps": labels, "labels": X > 0, "size": X[:, 0]}
-    bl.calibration.fit_conformal(model, x, y, level=0.6, score="aps", by="class", output="aps")
-    bl.calibration.fit_conformal(model, x, y, level=0.6, score="raps", by=2, output="raps")
-    bl.calibration.fit_miss_rate(model, x, y, rate=0.3, output="labels")
-    bl.calibration.fit_conformal(model, x, y, level=0.6, adapt=0.01, output="size")
-    assert_exports(model, {"inputs": x * np.float32([1.1, -0.9, 1])})
-
-
-def test_bounds_by_bisection_convert_unless_they_need_a_special_function(assert_exports, tmp_path):
-    quantiles, counts = small(2, bl.likelihoods.Quantiles([0.2, 0.8])), small(1, "poisson")
-    for model in quantiles, counts:
-        bl.calibration.fit_conformal(model, X, np.arange(40) % 3, level=0.8, score="quantile")
-    assert_exports(quantiles, {"inputs": X[:3]}, ["litert"])
-    with pytest.raises(ValueError, match="fit conformal intervals with the default score"):
-        counts.export(tmp_path / "counts", "onnx")
 
 
 def test_one_mean_and_scale_for_all_columns(assert_exports):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss
 
 import bayesian_layers as bl
-from bayesian_layers.export import rewrites
+from bayesian_layers.export import rewrites, special_functions
 
 X = np.random.default_rng(0).normal(size=(3, 64)).astype("float32")
 
@@ -91,17 +91,29 @@ def test_bad_requests_name_their_cause_and_write_nothing(runtimes, tmp_path):
 @pytest.mark.parametrize(
     ("rewritten", "exact", "low", "high"),
     [
-        (rewrites.log1p, np.log1p, -0.875, 1e6),
-        (rewrites.expm1, np.expm1, -80, 80),
-        (rewrites.softplus, lambda x: np.logaddexp(x, 0), -80, 1000),
-        (rewrites.erfc, scipy.special.erfc, -8, 5),
-        (rewrites.acos, np.arccos, -1, 1),
+        (special_functions.log1p, np.log1p, -0.875, 1e6),
+        (special_functions.expm1, np.expm1, -80, 80),
+        (special_functions.softplus, lambda x: np.logaddexp(x, 0), -80, 1000),
+        (special_functions.erfc, scipy.special.erfc, -8, 5),
+        (special_functions.acos, np.arccos, -1, 1),
     ],
 )
 @given(data=st.data())
 def test_a_rewritten_function_keeps_its_relative_precision(rewritten, exact, low, high, data):
     x = np.float32(data.draw(st.lists(st.floats(low, high) | st.floats(-0.25, 0.25), min_size=8, max_size=8)))
     np.testing.assert_allclose(rewritten(tf.constant(x)), exact(np.float64(x)), rtol=1e-5, atol=1e-36)
+
+
+@given(st.floats(-4, 4.6), st.floats(-4, 3), st.floats(1e-4, 1 - 1e-4))
+def test_the_incomplete_gamma_and_beta_functions_at_any_quantile(log_a, log_b, probability):
+    a, b = np.exp([log_a]).astype("float32"), np.exp([log_b]).astype("float32")
+    x = np.float32(scipy.special.gammaincinv(a, probability)).clip(1e-30)
+    found = special_functions.igamma(tf.constant(a), tf.constant(x))
+    np.testing.assert_allclose(found, scipy.special.gammainc(a, x), atol=2e-5 if a <= 25 else 3e-4)
+    for p, q in (a, b), (b, a):
+        x = np.float32(scipy.special.betaincinv(p, q, probability)).clip(1e-30)
+        found = special_functions.betainc(*map(tf.constant, (p, q, x)))
+        np.testing.assert_allclose(found, scipy.special.betainc(*map(np.float64, (p, q, x))), atol=1e-4)
 
 
 @given(

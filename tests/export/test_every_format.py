@@ -1,0 +1,143 @@
+"""Every likelihood, stage and encoder goes through every format, at realistic scales.
+
+The likelihoods come from their registry. A new stage or encoder fails a test here until a model has it.
+"""
+
+import keras
+import numpy as np
+import pytest
+
+import bayesian_layers as bl
+from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.predictive import Stage
+from tests.machines.combining import some_of
+from tests.machines.tf_serving import serve
+
+FORMATS = ["tf_saved_model", "onnx", "litert", "litert float16"]
+FORMATS += some_of(["litert int8"], [])
+ROWS, CLASSES = 120, 3
+_RANDOM = np.random.default_rng(0)
+SIZES = _RANDOM.normal([90_000, 1990, 0.002], [30_000, 20, 0.001], (ROWS, 3)).astype("float32")
+REGIONS = np.arange(ROWS, dtype="float32")[:, None] % 2
+X = {"floor area": SIZES, "région": REGIONS}
+NEW = {"floor area": SIZES[:12] * np.float32(1.001), "région": np.float32([[0], [1], [7]] * 4)}
+PRICES, LABELS = np.round(_RANDOM.gamma(9, 35_000, (ROWS, 1))), np.arange(ROWS) % CLASSES
+
+
+def of_outputs(likelihoods):
+    """A model with raw inputs, and an output for each likelihood; and its targets, of which it knows little."""
+    sizes, region = keras.Input((3,), name="floor area"), keras.Input((1,), name="région")
+    scaled = keras.layers.Normalization(mean=SIZES.mean(0), variance=SIZES.var(0))(sizes)
+    hidden = keras.layers.Dense(32, "gelu")(keras.layers.Concatenate()([scaled, region]))
+    hidden = bl.MCDropout(0.1)(keras.layers.Dense(32, "tanh")(hidden))
+    outputs, y = {}, {}
+    for key, name in likelihoods.items():
+        one = likelihoods[key] = (
+            bl.likelihoods.Gaussian(50_000) if name == "gaussian" else bl.likelihoods.get(name)
+        )
+        if one.is_classification:
+            y[key] = np.eye(CLASSES)[LABELS] if name == "bernoulli" else LABELS
+        else:
+            y[key] = np.round(PRICES / 20_000) if one.support.discrete else PRICES
+            likelihoods[key] = one.scaled_to(y[key])
+        outputs[key] = keras.layers.Dense(one.units(CLASSES if one.is_classification else 1))(hidden)
+    return bl.BayesianModel(keras.Model([sizes, region], outputs), likelihoods, samples=4), y
+
+
+def likelihoods():
+    return of_outputs({name: name for name in LIKELIHOODS.names()})[0], NEW
+
+
+def quantile_scores():
+    """Between them, the usual two need every special function, and both kinds of bisection."""
+    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial", "student-t"])
+    model, y = of_outputs({name: name for name in names})
+    for name in names:
+        bl.calibration.fit_conformal(model, X, y, level=0.8, score="quantile", output=name)
+    return model, NEW
+
+
+def stages():
+    kinds = dict.fromkeys(["sets", "aps", "raps"], "categorical") | {"labels": "bernoulli"}
+    model, y = of_outputs(kinds | dict.fromkeys(["price", "drifting", "regional"], "heteroscedastic"))
+    calibration, decisions = bl.calibration, bl.decisions
+    calibration.fit_temperature(model, X, y, output="sets")
+    calibration.fit_variance_scale(model, X, y, output="price")
+    for output, options in {
+        "sets": {},
+        "aps": {"score": "aps", "by": "class"},
+        "raps": {"score": "raps", "by": "région"},
+        "price": {},
+        "drifting": {"adapt": 0.01},
+        "regional": {"by": "région"},
+    }.items():
+        calibration.fit_conformal(model, X, y, level=0.6, output=output, **options)
+    calibration.fit_miss_rate(model, X, y, rate=0.3, output="labels")
+    predictive = model.predictive(X)["sets"]
+    costs = decisions.LeastCost(250_000 * (1 - np.eye(CLASSES)))
+    for rule in costs, decisions.Deferral.fit(predictive, budget=0.3), decisions.OpenSet.fit(predictive):
+        rule.output = "sets"
+        model.attach(rule)
+    return model, NEW
+
+
+def stages_on_features():
+    scaling = keras.layers.Normalization(mean=SIZES.mean(0), variance=SIZES.var(0))
+    layers = [keras.Input((3,)), scaling, keras.layers.Dense(96, "tanh"), bl.DenseFlipout(CLASSES)]
+    model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
+    bl.evaluation.NearestNeighbors(model, SIZES[:60]).attach(SIZES[60:])
+    return model, {"inputs": NEW["floor area"]}
+
+
+MODELS = (likelihoods, quantile_scores, stages, stages_on_features)
+
+
+@pytest.fixture(scope="module")
+def made():
+    """Each model with its inputs and its answers, made when first asked for."""
+    found = {}
+
+    def get(make):
+        if make not in found:
+            keras.utils.set_random_seed(0)
+            model, x = make()
+            found[make] = model, x, model.predict(x, verbose=0)
+        return found[make]
+
+    return get
+
+
+@pytest.mark.filterwarnings("ignore:No calibration row was in the groups")
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("make", MODELS)
+def test_the_file_answers_as_predict(make, format, made, runtimes, tmp_path):
+    (model, x, expected), path = made(make), tmp_path / "1"
+    format, _, quantize = format.partition(" ")
+    model.export(path, format, quantize=quantize or None)
+    found = serve(path, x)[0] if format == "tf_saved_model" else runtimes[format](path)(x)
+    assert found.keys() == expected.keys()
+    tolerance = {"": 2e-4, "float16": 5e-3, "int8": 5e-2}[quantize]
+    for key, values in expected.items():
+        assert (found[key].dtype, found[key].shape) == (values.dtype, values.shape), key
+        is_whole = values.dtype.kind != "f" or ((np.abs(values) < 1000).all() and (values % 1 == 0).all())
+        if quantize and is_whole:
+            assert np.mean(found[key] != values) < 0.2, key
+        else:
+            size = np.abs(values[np.isfinite(values)]).max(initial=1) if values.dtype.kind == "f" else 0
+            np.testing.assert_allclose(found[key], values, 0, tolerance * size, err_msg=key)
+    if make is stages:  # No calibration row was in the region 7.
+        assert (found["regional_upper"][2::3] == np.inf).all() and (
+            found["regional_lower"][2::3] == -np.inf
+        ).all()
+
+
+def registered(base, package):
+    bl.estimators.BayesianRegressor, bl.evaluation.NearestNeighbors  # noqa: B018  (Imports their classes.)
+    kinds = (kind for kind in keras.saving.get_custom_objects().values() if isinstance(kind, type))
+    return {kind for kind in kinds if issubclass(kind, base) and kind.__module__.startswith(package)}
+
+
+@pytest.mark.filterwarnings("ignore:No calibration row was in the groups")
+def test_every_stage_is_in_one_of_the_models(made):
+    attached = {type(stage) for make in (stages, stages_on_features) for stage in made(make)[0].stages}
+    assert not registered(Stage, "bayesian_layers") - attached
