@@ -20,6 +20,8 @@ from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Source
 from bayesian_layers.data.files.tables import TableSource
 from bayesian_layers.data.rows import Features, count_rows, take_rows
+from bayesian_layers.data.schema import FILE_NAME
+from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.damage import model_damage
 
 _MOST_PROBABILITY_COLUMNS = 20
@@ -32,6 +34,13 @@ def as_text(cell: str) -> str:
     if re.fullmatch(r"[-+]?\d+(\.\d+)?", cell):
         return cell
     return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[-+=@])", r"\1'", cell)
+
+
+class _PrintedLines:
+    """Ends lines with a bare line feed. If `csv` did that itself, it would quote no carriage return."""
+
+    def write(self, line: str) -> int:
+        return sys.stdout.write(line.removesuffix("\r\n") + "\n")
 
 
 def _load_model(folder: Path) -> Any:
@@ -48,8 +57,15 @@ def _load_model(folder: Path) -> Any:
         return keras.models.load_model(path, compile=False)
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise DataError(
-            f"Cannot load {path}: {str(error)[:200]} Use the version that wrote it, or train in a new --out."
+            f"Cannot load {path}: {_first_cause(error)} Use the version that wrote it, or train in a new "
+            "--out."
         ) from error
+
+
+def _first_cause(error: Exception) -> str:
+    """Keras wraps an error once for each layer around the failing one, and quotes that layer's config."""
+    cause = str(error).rpartition("Exception encountered: ")[2].partition("Full object config:")[0].strip()
+    return cause if cause.endswith(".") else f"{cause}."
 
 
 def _without_backbone(model: Any, x: Any) -> tuple[Any, Any]:
@@ -160,6 +176,9 @@ def predict(
     date_order: str | None = None,
 ) -> None:
     """Prints one line for each row of `file`. The whole file is checked before the first is printed."""
+    if checksums.differs(Path(folder), FILE_NAME):
+        fix = "Repeat the `run` command, which writes it again."
+        raise DataError(f"{Path(folder, FILE_NAME)} is damaged or missing. {fix}")
     schema = Schema.load(folder)
     options = ReadOptions(
         decimal=decimal, date_order=date_order, wants="image" if schema.kind == "image" else None
@@ -174,7 +193,7 @@ def predict(
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer = csv.writer(_PrintedLines())
     for number, batch in enumerate(_batches(model, x, schema, batch_size)):
         columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
         if number == 0:

@@ -12,12 +12,16 @@ _MOST_PIXELS = 128
 
 
 class Example(NamedTuple):
-    """A picture or a text, its true class if it has one, and each method's answer with its probability."""
+    """A row's place in its set, its true class if it has one, and each method's answer with its probability.
 
-    picture: str | None
-    text: str | None
+    It has its `picture` or its `text` only if the report may show rows.
+    """
+
+    row: int
     label: str | None
     answers: list[tuple[str, float]]
+    picture: str | None = None
+    text: str | None = None
 
 
 class Mistakes(NamedTuple):

@@ -18,8 +18,14 @@ from bayesian_layers.experiments.report.pictures import pictures
 _CLASSES_SHOWN, _GROUPS_SHOWN = 10, 30
 
 
-def write_report(results: Results, path: str | os.PathLike[str], mistakes: Sequence[Mistakes] = ()) -> None:
-    """Writes the report of `results`, the contents of a `results.json`."""
+def write_report(
+    results: Results, path: str | os.PathLike[str], mistakes: Sequence[Mistakes] = (), *, targets: Any = None
+) -> None:
+    """Writes the report of `results`, the contents of a `results.json`.
+
+    Args:
+        targets: a regression's test targets, if the report may show them.
+    """
     methods = results["methods"]
     template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -35,7 +41,8 @@ def write_report(results: Results, path: str | os.PathLike[str], mistakes: Seque
         ood_sources=ood_sources(results),
         headline=comparison.present(comparison.HEADLINE, methods),
         further=comparison.present(comparison.FURTHER, methods),
-        pictures=pictures(results),
+        pictures=pictures(results, targets),
+        shows_targets=targets is not None,
         shift=next((entry["shift"] for entry in methods.values() if "shift" in entry), None),
         scores=_breakdown(methods, "ood", "scores", comparison.AUROC),
         corruptions=_breakdown(methods, "shift", "by_corruption", comparison.NLL),

@@ -1,6 +1,7 @@
 """The report's plots, as data URIs. Users' names go in the captions, never in a picture."""
 
 import base64
+import functools
 import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class Picture(NamedTuple):
     caption: str
 
 
-def pictures(results: Results) -> dict[str, list[Picture]]:
+def pictures(results: Results, targets: Any) -> dict[str, list[Picture]]:
     """Each section's pictures; a section with nothing to show has none."""
     methods = results["methods"]
     with matplotlib.rc_context({"font.size": 9.5, "svg.hashsalt": "report", "svg.fonttype": "path"}):
@@ -45,7 +46,7 @@ def pictures(results: Results) -> dict[str, list[Picture]]:
             for plot, draw in {
                 "reliability": _reliability,
                 "coverage": _coverage,
-                "band": _band,
+                "band": functools.partial(_band, targets=targets),
                 "ood": _ood,
             }.items()
         }
@@ -83,11 +84,10 @@ def _coverage(name: str, entry: Results, curve: Results) -> Picture:
     return _picture(ax, f"{name}: {COVERAGE.text(entry)} at 90%")
 
 
-def _band(name: str, entry: Results, rows: Results) -> Picture:
+def _band(name: str, entry: Results, rows: Results, targets: Any) -> Picture:
     rank = 1 + np.argsort(np.argsort(rows["mean"]))
-    ax = plots.regression_band(
-        rank, rows["mean"], (rows["lower"], rows["upper"]), y=rows.get("target"), ax=_axis(lines=4)
-    )
+    y = None if targets is None else np.ravel(targets)[: len(rank)]
+    ax = plots.regression_band(rank, rows["mean"], (rows["lower"], rows["upper"]), y=y, ax=_axis(lines=4))
     ax.set_xlabel("Test rows, in order of prediction")
     return _picture(ax, f"{name}: RMSE {RMSE.text(entry)}", legend_below=True)
 

@@ -47,7 +47,7 @@ def run_for_figures(
     if labels_per_class:
         dataset = _with_few_labels(dataset, labels_per_class)
     with folder.claimed(settings, dataset.fingerprint):
-        if (path := settings.folder / method / "scores.json").exists():
+        if folder.whole_json(path := settings.folder / method / "scores.json"):
             print(f"{method}  is already trained", flush=True)
             return
         folder.write_json(

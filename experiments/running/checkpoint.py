@@ -1,6 +1,5 @@
 """Checkpoints: all the state needed to resume training, in one file that is replaced atomically."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,9 @@ import numpy as np
 
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError
+from bayesian_layers.experiments.running.damage import archive_damage
 from bayesian_layers.training.loop.best_epoch import State, assign, snapshot
+from bayesian_layers.training.loop.progress import say
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -62,11 +63,13 @@ class Checkpoint(keras.callbacks.Callback):
         return {"model": self.model.variables, "optimizer": self.model.optimizer.variables}
 
     def _read(self) -> State:
-        try:
-            with np.load(self.path) as file:
-                return dict(file)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise RunError(f"{self.path} is damaged. Delete it to train this method again.") from error
+        """Nothing, if the file is damaged. The first epoch then replaces it."""
+        if damage := archive_damage(self.path, ["epochs_done.npy"]):
+            if self._writes:
+                say(f"{self.path} is damaged: {damage}. This training starts again.")
+            return {}
+        with np.load(self.path) as file:
+            return dict(file)
 
 
 def _section(state: State, name: str) -> State:

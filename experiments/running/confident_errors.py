@@ -17,7 +17,9 @@ _SHOWN = 4
 _TITLES = {"ood": "Unfamiliar inputs", "rotated": f"Test rows rotated by {DEGREES}°", "test": "Test rows"}
 
 
-def confident_mistakes(out: Path, methods: Iterable[str], dataset: Dataset) -> list[Mistakes]:
+def confident_mistakes(
+    out: Path, methods: Iterable[str], dataset: Dataset, *, show_rows: bool = False
+) -> list[Mistakes]:
     """One group for each set in which there are any. `dataset` has the rows as they were read."""
     stored = {name: read_json(path) for name in methods if (path := out / name / ANSWERS).exists()}
     groups = []
@@ -26,8 +28,10 @@ def confident_mistakes(out: Path, methods: Iterable[str], dataset: Dataset) -> l
             continue
         answers = {method: sets[name] for method, sets in stored.items() if name in sets}
         if rows := _rows_to_show(answers[PLAIN]):
-            x = first_rows(dataset, name, max(rows) + 1)[0]
-            examples = [_example(dataset, x[row], answers, row) for row in rows]
+            examples = [_example(dataset, answers, row) for row in rows]
+            if show_rows:
+                x = first_rows(dataset, name, max(rows) + 1)[0]
+                examples = [_with_input(example, dataset, x[example.row]) for example in examples]
             shares = {method: float(_is_sure_and_wrong(own).mean()) for method, own in answers.items()}
             groups.append(Mistakes(_TITLES[name], examples, shares, len(answers[PLAIN]["label"])))
     return groups
@@ -43,11 +47,16 @@ def _rows_to_show(own: dict[str, list[Any]]) -> list[int]:
     return [rows[round(place)] for place in np.linspace(0, len(rows) - 1, min(len(rows), _SHOWN))]
 
 
-def _example(dataset: Dataset, x: Any, answers: dict[str, Any], row: int) -> Example:
-    names, label, shape = dataset.class_names, answers[PLAIN]["label"][row], image_shape(dataset)
+def _example(dataset: Dataset, answers: dict[str, Any], row: int) -> Example:
+    names, label = dataset.class_names, answers[PLAIN]["label"][row]
     return Example(
-        picture=thumbnail(x.reshape(shape), dataset.schema.pixel_max) if shape else None,
-        text=None if shape else x.decode(errors="replace") if isinstance(x, bytes) else str(x),
+        row=row,
         label=names[label] if label >= 0 else None,
         answers=[(names[own["answer"][row]], own["confidence"][row]) for own in answers.values()],
     )
+
+
+def _with_input(example: Example, dataset: Dataset, x: Any) -> Example:
+    if shape := image_shape(dataset):
+        return example._replace(picture=thumbnail(x.reshape(shape), dataset.schema.pixel_max))
+    return example._replace(text=x.decode(errors="replace") if isinstance(x, bytes) else str(x))

@@ -32,6 +32,8 @@ def with_demo_inputs(settings: Settings, dataset: Dataset) -> tuple[Settings, Da
     if dataset.schema.pixel_max != DIGITS_PIXEL_MAX:  # A folder of the user's that is named `digits`.
         return settings, dataset
     notes = []
+    if not settings.test and not settings.ood:  # Then none of the rows is the user's.
+        settings = dataclasses.replace(settings, show_rows=True)
     if dataset.ood is None:
         x = letters().reshape(-1, *dataset.schema.shape)
         no_labels = np.zeros(len(x), np.int32) if dataset.class_names else np.zeros((len(x), 1), np.float32)

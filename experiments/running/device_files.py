@@ -3,17 +3,23 @@
 import keras
 
 from bayesian_layers.data import Dataset
+from bayesian_layers.experiments.running import checksums
+from bayesian_layers.experiments.running.damage import was_set_aside
+from bayesian_layers.experiments.running.folder import DEVICE_FILES
 from bayesian_layers.experiments.running.workspace import MethodFolder
 from bayesian_layers.export import NotPortable
 from bayesian_layers.training.loop.progress import say
 
-FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 CHECKED_ROWS = 256
 
 
 def export_for_devices(place: MethodFolder, dataset: Dataset) -> None:
     """Writes the files that are not there yet. Where it cannot, it says why, and the run goes on."""
-    paths = {format: place.path / FILES[format] for format in place.settings.export}
+    paths = {
+        format: place.path / name
+        for format, name in DEVICE_FILES.items()
+        if format in place.settings.export or was_set_aside(place.path / name)
+    }
     if all(path.exists() for path in paths.values()):
         return
     model, rows = keras.models.load_model(place.path / "model.keras"), dataset.validation
@@ -25,5 +31,6 @@ def export_for_devices(place: MethodFolder, dataset: Dataset) -> None:
         except (NotPortable, ModuleNotFoundError) as reason:
             say(f"{place.method}  has no {path.name}. {reason}")
         else:
+            checksums.record(place.path, path.name)
             size, difference = report["bytes"] / 1e6, report["largest_difference"]
             say(f"{place.method}  wrote {path.name}: {size:.3g} MB, within {difference:.0e} of the model")

@@ -1,6 +1,7 @@
 """The `--out` folder. It belongs to one set of settings, and is locked while a run writes to it."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 import sys
@@ -10,43 +11,50 @@ from typing import Any
 
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.running import checksums
+from bayesian_layers.experiments.running.sharing import file_name
 
+MODEL, SERVING, SCORES = "model.keras", "serving/1", "scores.json"
 ANSWERS, TRAINING = "answers.json", "training.json"
+DEVICE_FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 _IDENTITY = "run.json"
 
 
-def write_json(path: Path, content: Any) -> None:
+def _encoded(content: Any) -> bytes:
+    return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
+
+
+def write_json(path: Path, content: Any, *, reused: bool = True) -> None:
+    """A file that a later run will read gets a checksum."""
     with atomic_path(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        scratch.write_bytes(_encoded(content))
+    if reused:
+        checksums.record(path.parent, path.name)
+
+
+def whole_json(path: Path) -> dict[str, Any] | None:
+    """The file's content. None if it is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) and not checksums.differs(path.parent, path.name) else None
 
 
 def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise RunError(
-            f"Cannot read {path} ({error}). It is damaged: delete it, and repeat the command."
-        ) from error
+    if (content := whole_json(path)) is None:
+        raise RunError(f"{path} is damaged or missing. Delete what is left of it, and repeat the command.")
+    return content
 
 
 def stored_fingerprint(out: Path) -> str | None:
     """The fingerprint of the data that the folder's run was started with."""
-    return _read_identity(out).get("data") if (out / _IDENTITY).is_file() else None
+    return (whole_json(out / _IDENTITY) or {}).get("data")
 
 
 def predates_splitters(out: Path) -> bool:
     """Whether the folder holds a run of version 0.1 or 0.2, which split the rows as the files had them."""
-    return (out / _IDENTITY).is_file() and "split" not in _read_identity(out)
-
-
-def _read_identity(out: Path) -> dict[str, Any]:
-    try:
-        return read_json(out / _IDENTITY)
-    except RunError as error:
-        raise RunError(
-            f"{out / _IDENTITY} is damaged, so the run's settings are unknown. Restore it, or choose "
-            "another --out."
-        ) from error
+    return (stored := whole_json(out / _IDENTITY)) is not None and "split" not in stored
 
 
 @contextlib.contextmanager
@@ -58,27 +66,46 @@ def claimed(settings: Settings, fingerprint: str) -> Iterator[None]:
     identity = json.loads(json.dumps({"format": 1, "data": fingerprint, **settings.identity}))
     out.mkdir(parents=True, exist_ok=True)
     with _locked(out):
-        if (out / _IDENTITY).exists():
-            _refuse_other_settings(out, identity)
-        elif taken := [n for n in ("results.json", "report.html", *settings.method) if (out / n).exists()]:
-            raise RunError(f"{out / taken[0]} exists and is not part of a run. Choose another --out.")
+        if (before := whole_json(out / _IDENTITY)) is not None:
+            _refuse_other_settings(out, before, identity)
         else:
-            write_json(out / _IDENTITY, identity | {"split": "by value"})
+            _write_identity(settings, _by_name(identity) | {"split": "by value"})
         for folder in out, *(out / method for method in settings.method):
             for leftover in list(folder.glob(".partial-*" if folder == out else "**/.partial-*")):
                 shutil.rmtree(leftover, ignore_errors=True)  # What a kill during a save left behind.
         yield
 
 
-def _refuse_other_settings(out: Path, identity: dict[str, Any]) -> None:
+def _by_name(identity: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained model's folder may move. Its weights are part of the data's fingerprint."""
+    return identity | {"pretrained": file_name(str(identity["pretrained"]))}
+
+
+def _write_identity(settings: Settings, identity: dict[str, Any]) -> None:
+    """Begins a run, or restores its `run.json` if the checksum shows that these were its settings."""
+    out, path, content = settings.folder, settings.folder / _IDENTITY, _encoded(identity)
+    if checksums.recorded(out, _IDENTITY).get(_IDENTITY) == hashlib.sha256(content).hexdigest():
+        print(f"{path} was damaged or missing, and is written again.", flush=True)
+    elif not path.exists():
+        if taken := [n for n in ("results.json", "report.html", *settings.method) if (out / n).exists()]:
+            raise RunError(f"{out / taken[0]} exists and is not part of a run. Choose another --out.")
+    elif path.read_bytes() != content:  # Else it is the checksum that is damaged.
+        raise RunError(
+            f"{path} is damaged, so the run's settings are unknown. Restore it, repeat the command that "
+            "began the run, or choose another --out."
+        )
+    write_json(path, identity)
+
+
+def _refuse_other_settings(out: Path, before: dict[str, Any], identity: dict[str, Any]) -> None:
     def shown(value: Any) -> str:
         return "unset" if value is None else json.dumps(value)
 
     # A flag added since the folder was written counts as having had its default.
-    before = json.loads(json.dumps(Settings().identity)) | _read_identity(out)
+    before = _by_name(json.loads(json.dumps(Settings().identity)) | before)
     changes = [
         f"--{name.replace('_', '-')} was {shown(before.get(name))}, now {shown(value)}"
-        for name, value in identity.items()
+        for name, value in _by_name(identity).items()
         if name != "data" and before.get(name) != value
     ]
     if changes or before.get("data") != identity["data"]:

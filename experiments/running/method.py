@@ -9,11 +9,13 @@ from typing import Any
 import keras
 
 from bayesian_layers.data import Dataset
+from bayesian_layers.data.schema import FILE_NAME
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
-from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running import checksums, folder
 from bayesian_layers.experiments.running.conformal import attach_bound
 from bayesian_layers.experiments.running.device_files import export_for_devices
+from bayesian_layers.experiments.running.sharing import without_paths
 from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
 from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
@@ -35,8 +37,9 @@ def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
     model.schema = trained.dataset.schema
     if is_chief(place.strategy):
         trained.dataset.schema.save(place.path)
-        folder.write_json(place.path / folder.TRAINING, trained.as_json())
-        model.save(place.path / "model.keras")
+        folder.write_json(place.path / folder.TRAINING, without_paths(trained.as_json(), place.settings))
+        model.save(place.path / folder.MODEL)
+        checksums.record(place.path, FILE_NAME, folder.MODEL)
     else:  # Reading a distributed variable can need every worker, so all of them save.
         with tempfile.TemporaryDirectory() as scratch:
             model.save(Path(scratch, "model.keras"))
@@ -48,7 +51,7 @@ def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) ->
 
     `dataset` has the rows as this method had them.
     """
-    settings, serving, scores = place.settings, place.path / "serving" / "1", place.path / "scores.json"
+    settings, serving, scores = place.settings, place.path / folder.SERVING, place.path / folder.SCORES
     shutil.rmtree(place.path / CHECKPOINTS, ignore_errors=True)
     stored = folder.read_json(scores) if scores.exists() else {}
     before = stored.get("scored_with", _FIRST_SCORING) if stored else {}
@@ -62,11 +65,12 @@ def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) ->
     if exports and not exported:
         bert = dataset.pretrained if isinstance(dataset.pretrained, Bert) else None
         model.export(serving, preprocessors={"text": bert.tokenizer.for_export()} if bert else None)
+        checksums.record(place.path, folder.SERVING)
     if not scored:
         entry = _figures(place, dataset, model, _still_wanted(before, settings))
         if answers := entry.pop("answers"):
             folder.write_json(place.path / folder.ANSWERS, answers)
-        folder.write_json(scores, entry)
+        folder.write_json(scores, without_paths(entry, settings))
 
 
 def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +89,13 @@ def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[st
     network = (model if backbone_of(model) is None else head_of(model)).network
     if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
         entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
-    return entry | {"scored_with": scoring}
+    return entry | {"scored_with": _as_stored(scoring)}
+
+
+def _as_stored(scoring: dict[str, Any]) -> dict[str, Any]:
+    """A file of votes is known by its content, not by its path."""
+    votes = scoring["label_counts"]
+    return scoring | {"label_counts": votes and checksums.digest(Path(votes))}
 
 
 def _still_wanted(before: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -98,4 +108,4 @@ def _covers(before: dict[str, Any], settings: Settings) -> bool:
     """Whether scores made with the flags `before` include everything that these settings ask for."""
     asked = ["shift", "shift_rows"] * bool(settings.shift) + ["label_counts"] * bool(settings.label_counts)
     has_scores = not settings.ood or set(settings.extra_scores) <= set(before["extra_scores"])
-    return has_scores and all(before.get(name) == settings.scoring[name] for name in asked)
+    return has_scores and all(before.get(name) == _as_stored(settings.scoring)[name] for name in asked)

@@ -11,6 +11,7 @@ from bayesian_layers.data import Dataset
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.loading import for_methods, read_dataset
+from bayesian_layers.experiments.running.sharing import without_cells, without_paths
 from bayesian_layers.experiments.scoring import describe_dataset, latencies
 from bayesian_layers.training.methods import METHODS
 
@@ -21,20 +22,24 @@ def write_results(settings: Settings, dataset: Dataset) -> dict[str, Any]:
     """Writes `results.json` for every method scored in the folder, by this command or an earlier one."""
     paths = {name: settings.folder / name / "scores.json" for name in (*settings.method, *METHODS.names())}
     methods = {name: folder.read_json(path) for name, path in paths.items() if path.exists()}
-    config = dataclasses.asdict(settings) | {"task": dataset.task, "out": str(settings.folder)}
+    config = dataclasses.asdict(settings) | {"task": dataset.task, "out": settings.folder.resolve().name}
     results = {"format": 1, "config": config, "data": describe_dataset(dataset), "methods": methods}
-    folder.write_json(settings.folder / "results.json", results)
+    results = without_paths(results, settings)
+    results["data"]["notes"] = [without_cells(note, dataset.schema) for note in results["data"]["notes"]]
+    folder.write_json(settings.folder / "results.json", results, reused=False)
     return results
 
 
 def report(settings: Settings, dataset: Dataset, results: dict[str, Any]) -> None:
-    """Writes `report.html`, and prints the table and the findings. `batches` has the rows as read."""
+    """Writes `report.html`, and prints the table and the findings. `dataset` has the rows as read."""
     from bayesian_layers.experiments.report import comparison_table, write_report  # Loads Matplotlib.
     from bayesian_layers.experiments.report.findings import findings
     from bayesian_layers.experiments.running.confident_errors import confident_mistakes
 
     path, width = settings.folder / "report.html", shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
-    write_report(results, path, confident_mistakes(settings.folder, results["methods"], dataset))
+    mistakes = confident_mistakes(settings.folder, results["methods"], dataset, show_rows=settings.show_rows)
+    shows_targets = settings.show_rows and dataset.task == "regression"
+    write_report(results, path, mistakes, targets=dataset.test.targets() if shows_targets else None)
     sentences = [
         textwrap.fill(one, min(width, _PIPE_WIDTH), break_on_hyphens=False) for one in findings(results)
     ]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
 from bayesian_layers.experiments.running.checkpoint import Checkpoint
+from bayesian_layers.experiments.running.damage import model_damage
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.backbones.heads import backbone_of, head_of
 from bayesian_layers.training.loop.progress import say
@@ -35,7 +36,7 @@ class MethodFolder(Workspace):
 
     def saved(self, method: str) -> BayesianModel | None:
         path = self.settings.folder / method / "model.keras"
-        if self.settings.strategy != "default" or not path.exists():
+        if self.settings.strategy != "default" or not path.exists() or model_damage(path):
             return None
         model = keras.models.load_model(path)
         model.detach()  # Its conformal bound was no part of training.

@@ -1,5 +1,6 @@
 """`predict` on a saved model gives what the model gives for the same rows."""
 
+import csv
 import io
 
 import keras
@@ -111,6 +112,27 @@ def test_answers_keep_their_rows_and_the_chosen_columns(table, tmp_path, capsys)
     np.testing.assert_allclose(result.p_low, model.predictive(x).mean[:, 1], atol=1e-6)
     with pytest.raises(DataError, match=r"no column 'owner' \(--keep\)"):
         predict(tmp_path, tmp_path / "new.csv", keep=["owner"])
+
+
+def test_a_kept_cell_with_a_carriage_return_stays_in_its_row(table, tmp_path, capsys):
+    save_model(read_files(tmp_path / "train.csv"), tmp_path, "categorical")
+    remarks = ["a\rb", "c\r\nd", 'e\n"f"']
+    table[1:4].assign(remark=remarks).to_parquet(tmp_path / "new.parquet")
+    predict(tmp_path, tmp_path / "new.parquet", keep=["remark"])
+    output = capsys.readouterr().out
+    assert [row[1] for row in csv.reader(io.StringIO(output, newline=""))] == ["remark", *remarks]
+    assert not output.endswith("\r\n")
+
+
+def test_why_a_model_cannot_be_loaded_is_told_whole(table, tmp_path):
+    read_files(tmp_path / "train.csv").schema.save(tmp_path)
+    network = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Lambda(lambda x: 2 * x), keras.layers.Dense(2)]
+    )
+    bl.BayesianModel(network, "categorical").save(tmp_path / "model.keras")
+    with pytest.raises(DataError, match=r"`Lambda`.*enable_unsafe_deserialization\(\)`?\. Use the") as error:
+        predict(tmp_path, tmp_path / "train.csv")
+    assert len(str(error.value)) < 1000
 
 
 def test_a_target_far_from_zero_keeps_its_values_and_its_bounds(tmp_path, capsys):

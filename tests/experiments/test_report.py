@@ -140,7 +140,9 @@ def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_p
     for name, scale in ("deterministic", 1), ("modest", 0.01):
         model = linear_model([scale * kernel], "categorical")
         write_json(tmp_path / name / ANSWERS, answers(model, dataset, settings.shift))
-    letters, turned, _ = confident_mistakes(tmp_path, ["deterministic", "modest"], dataset)
+    letters, turned, _ = confident_mistakes(
+        tmp_path, ["deterministic", "modest"], dataset, show_rows=settings.show_rows
+    )
 
     x, y = dataset.test.arrays()
     x = scipy.ndimage.rotate(x.reshape(-1, 8, 8), 30, (1, 2), reshape=False, order=1, mode="grid-constant")
@@ -158,15 +160,21 @@ def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_p
     assert Page(tmp_path / "report.html").links[0] == worst.picture
 
 
-def test_a_mistake_on_a_text_is_shown_as_text(run, tmp_path):
+def test_a_mistake_on_a_text_is_shown_as_text_and_only_if_asked(run, tmp_path):
     np.savez(tmp_path / "texts.npz", x=[MARKUP] * 30, label=np.arange(30) % 2)
     dataset = read_files(tmp_path / "texts.npz", wants="text")
     found = {"label": [0, 1], "answer": [1, 1], "confidence": [0.95, 0.99]}
     write_json(tmp_path / "deterministic" / ANSWERS, {"test": found})
-    write_report(run[1], tmp_path / "report.html", confident_mistakes(tmp_path, ["deterministic"], dataset))
-    page = Page(tmp_path / "report.html")
-    assert page.text.count(MARKUP) == 1
-    assert "script" not in page.tags
+    for show_rows in False, True:
+        mistakes = confident_mistakes(tmp_path, ["deterministic"], dataset, show_rows=show_rows)
+        write_report(run[1], tmp_path / "report.html", mistakes)
+        page = Page(tmp_path / "report.html")
+        assert (page.text.count(MARKUP), page.text.count("Row 1")) == (show_rows, not show_rows)
+        assert "script" not in page.tags
+
+
+def test_the_demo_shows_no_rows_that_the_user_gave(run):
+    assert not run[1]["config"]["show_rows"]
 
 
 def test_regression_under_a_shift_by_column(tmp_path, linear_model):

@@ -1,0 +1,80 @@
+"""Zip archives, which workbooks and `.npz` files are. Their sizes are checked before anything is unpacked."""
+
+import contextlib
+import io
+import math
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from bayesian_layers.data.errors import DataError
+from bayesian_layers.data.files import limits
+
+# What a broken archive raises. An encrypted one raises a RuntimeError.
+UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+MOST_DEFLATION = 1032  # No data is packed more tightly by zip or gzip.
+_HEADER_BYTES = 2**14
+
+
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """An archive whose members unpack to no more than their `file_size`."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is packed by an unusual method")  # Python unpacks those without a bound.
+        yield archive
+
+
+class Arrays:
+    """The arrays of an open `.npz` file."""
+
+    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+        self._path, self._archive = path, archive
+        self._members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        self.names = list(self._members)
+
+    def read(self, names: Collection[str | None]) -> dict[str | None, np.ndarray]:
+        """Those of `names` that the file has, if together they are within the limit."""
+        members = {name: member for name, member in self._members.items() if name in names}
+        sizes = [self._sizes(member) for member in members.values()]
+        size = sum(in_memory for _, in_memory in sizes)
+        limits.check_size(limits.ARRAY_BYTES, size, "bytes of arrays when decoded", str(self._path))
+        arrays: dict[str | None, np.ndarray] = {}
+        for (name, member), (stored, _) in zip(members.items(), sizes, strict=True):
+            if not stored == member.file_size <= MOST_DEFLATION * self._path.stat().st_size:
+                raise ValueError(f"{name!r} is not of the size that its header states")
+            with self._archive.open(member) as file:
+                arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+        return arrays
+
+    def _sizes(self, member: zipfile.ZipInfo) -> tuple[int, int]:
+        """The bytes that the member's header states, and those of its values as a model gets them."""
+        with self._archive.open(member) as file:
+            header = io.BytesIO(file.read(_HEADER_BYTES))
+        is_first = np.lib.format.read_magic(header) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(header)
+        if dtype.hasobject:
+            raise ValueError(f"{member.filename} holds Python objects. Save text with `astype(str)`")
+        # Pixels stay bytes, other numbers become floats, and each text becomes an object.
+        least = 1 if dtype == np.uint8 and len(shape) > 1 else 4 if dtype.kind in "biuf" else 64
+        in_memory = math.prod(max(abs(length), 1) for length in shape) * max(dtype.itemsize, least)
+        return header.tell() + math.prod(shape) * dtype.itemsize, in_memory
+
+
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[Arrays]:
+    try:
+        with warnings.catch_warnings(action="ignore"), open_archive(path) as archive:
+            yield Arrays(path, archive)
+    except DataError:
+        raise
+    except (*UNREADABLE, SyntaxError, TypeError, LookupError, tokenize.TokenError) as error:
+        reason = str(error)[:200]  # It may quote a whole header.
+        raise DataError(f"{path} is not a readable .npz file of plain arrays: {reason}") from error
