@@ -4,7 +4,7 @@ import gzip
 import json
 import math
 import re
-import zipfile
+import reprlib
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesian_layers.data.errors import DataError, listed
 from bayesian_layers.data.files import limits
+from bayesian_layers.data.files.archives import MOST_DEFLATION, open_npz
 from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Labels, Role, Source
 from bayesian_layers.data.schema import Schema
@@ -116,23 +117,16 @@ def read_digits(options: ReadOptions) -> ArraySource:
 
 
 def read_npz(path: Path, options: ReadOptions) -> ArraySource:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-        limits.check_size(limits.ARRAY_BYTES, size, "bytes of arrays", str(path))
-        with np.load(path, allow_pickle=False) as file:
-            x_key = next((key for key in ("image", "x", "X") if key in file), None)
-            y_key = options.target or next((key for key in ("label", "y", "Y") if key in file), None)
-            if x_key is None:
-                raise DataError(f"{path} has no array 'image' or 'x'. It has {listed(file.files)}.")
-            x, y = file[x_key], file.get(y_key)
-            if options.target and y is None and {"label", "y"} & set(file.files):
-                raise DataError(f"{path} has no array {y_key!r} (--target). It has {listed(file.files)}.")
-            names = tuple(file["class_names"].astype(str).tolist()) if "class_names" in file else ()
-    except DataError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"{path} is not a readable .npz file of plain arrays: {error}") from error
+    with open_npz(path) as file:
+        x_key = next((key for key in ("image", "x", "X") if key in file.names), None)
+        y_key = options.target or next((key for key in ("label", "y", "Y") if key in file.names), None)
+        if x_key is None:
+            raise DataError(f"{path} has no array 'image' or 'x'. It has {listed(file.names)}.")
+        if y_key not in file.names and {"label", "y"} & set(file.names):
+            raise DataError(f"{path} has no array {y_key!r} (--target). It has {listed(file.names)}.")
+        arrays = file.read([x_key, y_key, "class_names"])
+        x, y = arrays[x_key], arrays.get(y_key)
+        names = tuple(arrays["class_names"].astype(str).ravel().tolist()) if "class_names" in arrays else ()
     are_classes = y_key == "label" and y is not None and y.dtype.kind != "f"
     return ArraySource(
         str(path), options, x, y, are_images=x_key == "image", class_names=names, are_classes=are_classes
@@ -153,6 +147,8 @@ def _idx_array(path: Path, axes: int) -> np.ndarray:
             if magic != 0x800 + axes:
                 raise ValueError(f"it starts with {magic:#x}")
             limits.check_size(limits.ARRAY_BYTES, math.prod(shape), "bytes of arrays", str(path))
+            if math.prod(shape) > MOST_DEFLATION * path.stat().st_size:
+                raise ValueError("it is shorter than its header states")
             return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
     except DataError:
         raise
@@ -173,7 +169,13 @@ class JsonSource(ArraySource):
             raise DataError(f"{name} has no list {key!r} of [text, label] rows. It has {listed(content)}.")
         for i, row in enumerate(rows):
             if not (isinstance(row, list) and [type(cell) for cell in row] in ([str, str], [str, int])):
-                raise DataError(f"{name}, {key!r}, row {i}: expected [text, label], got {str(row)[:60]}.")
+                raise DataError(
+                    f"{name}, {key!r}, row {i}: expected [text, label], got {reprlib.repr(row)[:60]}."
+                )
+            if re.search("[\ud800-\udfff]", f"{row[0]}{row[1]}"):
+                raise DataError(
+                    f"{name}, {key!r}, row {i} holds half of a character. Remove its \\ud escape."
+                )
         kept = [(text, str(label)) for text, label in rows if role == "ood" or label != "oos"]
         x, y = np.array(kept, object).reshape(-1, 2).T
         super().__init__(name, options, x, y, are_classes=True)
@@ -186,8 +188,11 @@ class JsonSource(ArraySource):
 
 def read_clinc(path: Path, options: ReadOptions, role: Role) -> JsonSource:
     limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
+    limits.check_cells(path, b",[{", has_escapes=True)
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise DataError(f"{path} is nested too deeply. Expected lists of [text, label] rows.") from None
     except ValueError as error:
         raise DataError(f"{path} is not JSON in UTF-8: {error}") from error
     if not isinstance(content, dict):

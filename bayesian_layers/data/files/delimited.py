@@ -23,9 +23,9 @@ _BLOCK_ROWS = 20_000
 
 def read_delimited(path: Path, note: Callable[[str], None]) -> Table:
     """Titles above the header, empty rows and unnamed row numbers are passed over."""
-    limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
+    _check_size(path)
     lines = io.StringIO(_text(path, note), newline=None)
-    separator = _separator(itertools.islice((line for line in lines if line.strip(" \t\n,;")), SAMPLE_ROWS))
+    separator = _separator(_first_lines(lines))
     filled = (row for row in _rows(path, lines, separator) if not is_blank(row[1]))
     sample = list(itertools.islice(filled, SAMPLE_ROWS))
     header_line, header = sample[find_header(str(path), sample, note)]
@@ -36,6 +36,21 @@ def read_delimited(path: Path, note: Callable[[str], None]) -> Table:
     while block := list(itertools.islice(body, _BLOCK_ROWS)):
         builder.add_rows(block)
     return builder.build(separator)
+
+
+def _check_size(path: Path) -> None:
+    """From the bytes, before they are decoded: separators and quotes are ASCII in every encoding."""
+    limits.check_size(limits.TEXT_BYTES, path.stat().st_size, "bytes", str(path))
+    with path.open("rb") as file:
+        start = file.read(2 * limits.CHUNK_BYTES).replace(b"\0", b"")
+    lines = _first_lines(io.StringIO(start.decode("latin-1"), newline=None))
+    separator = _separator(lines)
+    _check_width(path, max(line.count(separator) for line in lines) + 1)
+    limits.check_cells(path, separator.encode() + (b"\r" if b"\r" in start and b"\n" not in start else b"\n"))
+
+
+def _check_width(path: Path, width: int) -> None:
+    limits.check_size(limits.COLUMNS, width, "columns or more", str(path), "Leave some out.")
 
 
 def _not_text(path: Path) -> DataError:
@@ -55,12 +70,17 @@ def _text(path: Path, note: Callable[[str], None]) -> str:
     return str(match)
 
 
-def _separator(head: Iterable[str]) -> str:
+def _first_lines(lines: Iterable[str]) -> list[str]:
+    """With a plain word for each quoted cell."""
+    head = itertools.islice((line for line in lines if line.strip(" \t\n,;")), SAMPLE_ROWS)
+    return re.sub(r'(?<![^,;|\s])"[^"]*+(?:""[^"]*+)*+"', "text", "".join(head)).rstrip("\n").split("\n")
+
+
+def _separator(lines: list[str]) -> str:
     """The separator that gives the most lines, the header among them, one number of cells.
 
     A sniffer that prefers the most columns would split `Doe, John` or `a|b|c`, and lose the header.
     """
-    lines = re.sub(r'(?<![^,;|\s])"(?:[^"]|"")*"', "text", "".join(head)).rstrip("\n").split("\n")
     if not re.search("[\t;|,]", lines[0]) and all(re.fullmatch(r"[-+]?[\d.]+(,\d+)?", x) for x in lines[1:]):
         return "\t"  # One column, perhaps with decimal commas.
 
@@ -81,6 +101,8 @@ def _rows(path: Path, lines: io.StringIO, separator: str) -> Iterator[Row]:
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
+            if len(cells) > limits.COLUMNS:
+                _check_width(path, len(cells))
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

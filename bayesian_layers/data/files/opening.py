@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bayesian_layers.data.errors import DataError
-from bayesian_layers.data.files import arrays, delimited, images, table_file
+from bayesian_layers.data.files import arrays, delimited, images, parquet
 from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Role, Source
 from bayesian_layers.data.files.tables import TableSource
@@ -35,7 +35,7 @@ def open_source(name: str, options: ReadOptions, role: Role) -> Source:
         if suffix == ".json":
             return arrays.read_clinc(path, options, role)
         if suffix in _PARQUET:
-            return TableSource(table_file.read_parquet(path), options)
+            return TableSource(parquet.read_parquet(path), options)
         if suffix in _DELIMITED:
             return TableSource(delimited.read_delimited(path, options.note), options)
         if suffix in _WORKBOOKS:
@@ -44,6 +44,8 @@ def open_source(name: str, options: ReadOptions, role: Role) -> Source:
             return TableSource(read_workbook(path, options.note), options)
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error}") from error
+    except MemoryError as error:
+        raise DataError(f"{name} does not fit in memory. Use a sample of it.") from error
     raise DataError(
         f"{name} is not a .csv, .tsv, .xlsx, .parquet, .npz or .json file, or images. Save it as one."
     )

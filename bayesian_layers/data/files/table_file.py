@@ -1,15 +1,13 @@
-"""What table files share: finding the header and assembling the cells. Also reads Parquet."""
+"""What table files share: finding the header and assembling the cells."""
 
 import collections
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from bayesian_layers.data.columns.frames import from_arrow
 from bayesian_layers.data.columns.spelling import fold
@@ -32,16 +30,6 @@ def from_stored(name: str, arrow: pa.Table) -> Table:
         if pa.types.is_boolean(column.type):  # Categories, as in a CSV of the same table.
             table.cells[title] = table.text(title)
     return table
-
-
-def read_parquet(path: Path) -> Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            cells = file.metadata.num_rows * file.metadata.num_columns
-            limits.check_size(limits.CELLS, cells, "cells", str(path))
-            return from_stored(str(path), file.read())
-    except pa.ArrowException as error:
-        raise DataError(f"{path} is not a readable Parquet file: {error}") from error
 
 
 def is_blank(row: list[str]) -> bool:
@@ -90,8 +78,9 @@ def _check_header(name: str, sample: list[Row]) -> None:
     like_names = all(map(str.isdigit, numbers)) or (len(numbers) > 2 and (np.diff(values) > 0).all())
     if len(numbers) == 1 and numbers[0] in below[header.index(numbers[0])]:
         like_names = False  # A label, which other rows have too.
+    numeric = set(numbers)
     for cell, column in zip(header, below, strict=True):
-        is_name = cell not in (*numbers, *column) and cell.lower() not in ("", "na", "nan", "?")
+        is_name = cell not in numeric and cell not in column and cell.lower() not in ("", "na", "nan", "?")
         if is_name and (like_names or any(re.match(r"[-+.]?\d", value) for value in column)):
             return
     raise DataError(
