@@ -38,6 +38,13 @@ def keras_mask(outputs: tf.Tensor) -> tf.Tensor | None:
     return getattr(outputs, "_keras_mask", None)
 
 
+def with_mask(outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """A copy of `outputs` that carries this Keras mask."""
+    outputs = tf.identity(outputs)
+    outputs._keras_mask = mask
+    return outputs
+
+
 def compiled_metrics(
     model: keras.Model, y: dict[str, Any], y_pred: dict[str, Any]
 ) -> Iterator[tuple[str, keras.Metric, bool]]:

@@ -12,6 +12,7 @@ from bayesian_layers._draws.context import CallContext
 from bayesian_layers.distance.logits import ClassHead, safe_norm
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
+from bayesian_layers.likelihoods import Likelihood, RadialScores
 from bayesian_layers.likelihoods.base import sum_over_outputs
 from bayesian_layers.model.objective import Step
 from bayesian_layers.posteriors.base import read
@@ -31,12 +32,12 @@ class DUQ(ClassHead):
     """An output layer that classifies by closeness to a centroid for each class, in one forward pass.
 
     This is deterministic uncertainty quantification (van Amersfoort et al., 2020). Use it with the `"duq"`
-    likelihood and with `DUQTraining`, which moves the centroids.
+    likelihood. `BayesianModel.fit` then moves the centroids, by `DUQTraining`.
 
     ```python
     hidden = keras.layers.Dense(64, activation="relu")
     model = bl.BayesianModel(keras.Sequential([keras.Input((8,)), hidden, bl.distance.DUQ(3)]), "duq")
-    model.compile("adam", penalties=[bl.distance.DUQTraining()])
+    model.compile("adam")
     model.fit(x, y, epochs=20)
     ```
 
@@ -103,6 +104,9 @@ class DUQ(ClassHead):
         self.counts.assign(counts)
         self.centroids.assign(read(self.centroids) + tf.math.divide_no_nan(totals[:, 1:], counts))
 
+    def default_penalty(self, likelihood: Likelihood) -> "DUQTraining | None":
+        return DUQTraining() if self.trainable and isinstance(likelihood, RadialScores) else None
+
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         return {"kernel": [self.kernel]}
 
@@ -132,7 +136,7 @@ class PenaltyPoint(Layer):
 @register
 @dataclasses.dataclass(eq=False)
 class DUQTraining(Configurable):
-    """The penalty that trains a `DUQ` layer, for `BayesianModel.compile(penalties=...)`.
+    """The penalty that trains a `DUQ` layer. Pass one to `compile(penalties=...)` to change its weight.
 
     It moves the centroids, and adds a two-sided gradient penalty that keeps the scores smooth yet sensitive
     to the input. It costs one more forward pass.

@@ -15,8 +15,9 @@ from bayesian_layers._draws.noise import Noise, current_draw
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.gp import evidence
 from bayesian_layers.gp.base import GaussianProcessLayer, Moments, read64, squares, with_variance
-from bayesian_layers.gp.scaling import NeutralAtZero, column_scales, has_one_unit
+from bayesian_layers.gp.scaling import NeutralAtZero
 from bayesian_layers.gp.solutions import Levels, Observations, Solution
+from bayesian_layers.kernels.column_scales import column_scales, has_one_unit
 from bayesian_layers.layers.base import PosteriorBatch
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
@@ -129,6 +130,11 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         self.log_gain = state("log_gain")
         self.log_evidence = state("log_evidence")
         self.target_levels = _TargetLevels(self.capacity, self.units)
+
+    @property
+    def takes_origins(self) -> bool:
+        """Whether the model may subtract origins from the inputs and targets: a fitted mean absorbs them."""
+        return self.mean in ("constant", "linear") and not self.fingerprint.numpy()
 
     def _basis(self, rows: tf.Tensor) -> tf.Tensor:
         ones = tf.ones_like(rows[:, :1], tf.float64)

@@ -9,9 +9,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import output_source
 from bayesian_layers.posteriors.base import read
 
-_WIDEST_RANGE = 5  # Of a scaled column. A value that is seldom there would otherwise lie far from all others.
 _FARTHEST_MEAN, _NARROWEST = 3.0, 0.125  # Of columns that count as standardised already.
-_ONE_UNIT = 32  # Columns whose ranges are within this factor are taken to have the same unit.
 
 
 class NeutralAtZero(keras.layers.Layer):
@@ -52,18 +50,6 @@ class InputScaling(NeutralAtZero):
         x = x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
         origin = tf.cast(read(self.origin_parts), x.dtype)
         return tf.cast(x - origin[0] - origin[1], tf.float32) * tf.exp(-read(self.log_scale))
-
-
-def column_scales(x: np.ndarray) -> np.ndarray:
-    """Each column's own scale, in its units. That of a constant column is 1."""
-    extent = np.ptp(x, 0)
-    return np.where(extent > 0, np.maximum(x.std(0), extent / _WIDEST_RANGE), 1.0)
-
-
-def has_one_unit(x: np.ndarray) -> bool:
-    """Whether the columns span like ranges, as pixels do."""
-    extents = np.ptp(x, 0)
-    return extents.max() <= _ONE_UNIT * extents[extents > 0].min(initial=np.inf)
 
 
 def is_standard(x: np.ndarray, scale: np.ndarray) -> bool:

@@ -10,7 +10,8 @@ from tensorflow_probability import distributions as tfd
 from bayesian_layers._arguments import require_choice, require_positive
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import SMALLEST_VARIANCE, GaussianProcessLayer, Moments, squares
-from bayesian_layers.gp.scaling import column_scales, has_one_unit, is_standard, learned_columns
+from bayesian_layers.gp.scaling import is_standard, learned_columns
+from bayesian_layers.kernels.column_scales import column_scales, has_one_unit
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.posteriors.base import read
 
@@ -48,6 +49,11 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         """Whether the layer is as it was built: not trained, not adapted, and not set by hand."""
         state = [self.raw_scale, *self.input_scaling.weights, *self.covariance.weights] if self.built else []
         return self.trainable and not any(np.any(variable.numpy()) for variable in state)
+
+    @property
+    def takes_origins(self) -> bool:
+        """Whether the model may still subtract an origin from the inputs."""
+        return self.needs_adapting
 
     def adapt_to_inputs(self, sample: Any) -> None:
         """Fits the layer to the units of its inputs, `[rows, ..., width]`. The first `fit` calls it."""

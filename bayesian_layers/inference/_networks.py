@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from bayesian_layers._compat.private import with_mask
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer
@@ -14,7 +15,7 @@ from bayesian_layers.likelihoods import Gaussian, Likelihood
 from bayesian_layers.model.outputs import checked_output, output_mask
 
 
-class Around(Layer):
+class NetworkWrapper(Layer):
     """A layer around a whole, built network, which declares that network's inputs as its own."""
 
     def __init__(self, network: keras.Layer, **kwargs: Any) -> None:
@@ -36,7 +37,7 @@ class Around(Layer):
 
 
 @register
-class WithOwnNoise(Around):
+class WithOwnNoise(NetworkWrapper):
     """A network that outputs its Gaussian likelihood's noise too, in the form that `Heteroscedastic` reads.
 
     The noise is then one more weight of the network, so each sample or member has its own.
@@ -53,7 +54,7 @@ class WithOwnNoise(Around):
 
 
 @register
-class WithLogOutputs(Around):
+class WithLogOutputs(NetworkWrapper):
     """A network that returns probabilities or rates, as one that returns their logits or logarithms."""
 
     def __init__(self, network: keras.Layer, likelihood: Likelihood, returns: str, **kwargs: Any) -> None:
@@ -62,12 +63,10 @@ class WithLogOutputs(Around):
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
         returned = self.network(inputs, training=training)
-        outputs = tf.identity(checked_output(returned, self.likelihood, self.returns))
-        outputs._keras_mask = output_mask(returned)
-        return outputs
+        return with_mask(checked_output(returned, self.likelihood, self.returns), output_mask(returned))
 
 
-class WithDiagnostics(Around):
+class WithDiagnostics(NetworkWrapper):
     """Keeps the diagnostics of the algorithm that made it, as plain numbers."""
 
     @property

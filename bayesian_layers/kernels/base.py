@@ -127,9 +127,14 @@ class Kernel(keras.layers.Layer):
         """Whether the user has chosen the length scales, and so the units of the inputs."""
         return self.fixed or not self.trainable or self.given_length_scale is not None
 
+    @property
+    def can_be_centred(self) -> bool:
+        """Whether the inputs' mean may be subtracted before the kernel sees them."""
+        return not self.is_in_given_units
+
     def origin_for(self, x: np.ndarray) -> np.ndarray:
         """What a GP subtracts from inputs like `x`, `[rows, width]`, before the kernel sees them."""
-        return np.zeros(x.shape[1]) if self.is_in_given_units else x.mean(0)
+        return x.mean(0) if self.can_be_centred else np.zeros(x.shape[1])
 
     def _scaled(self, x: Any, dtype: tf.DType) -> tf.Tensor:
         x = tf.cast(keras.ops.convert_to_tensor(x) if keras.ops.is_tensor(x) else np.asarray(x), dtype)

@@ -30,9 +30,13 @@ class Brownian(Kernel):
     The arguments are those of `Kernel`.
     """
 
+    @property
+    def can_be_centred(self) -> bool:
+        return False
+
     def origin_for(self, x: np.ndarray) -> np.ndarray:
         """0, where the walk starts. It starts nearer if its steps would be lost beside the way from there."""
-        mean, deviation = super().origin_for(x), x.std(0)
+        mean, deviation = x.mean(0) * (not self.is_in_given_units), x.std(0)
         return np.where(abs(mean) > _FAR * deviation, mean - np.sign(mean) * _NEAR * deviation, 0)
 
     def unit_matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:

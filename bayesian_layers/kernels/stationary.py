@@ -27,8 +27,9 @@ class _Stationary(Kernel):
     def profile(self) -> tfp_math.psd_kernels.PositiveSemidefiniteKernel:
         raise NotImplementedError
 
-    def origin_for(self, x: np.ndarray) -> np.ndarray:
-        return x.mean(0)  # No origin changes the kernel, and this one rounds the least.
+    @property
+    def can_be_centred(self) -> bool:
+        return True  # No origin changes the kernel, and the mean rounds the least.
 
     def unit_matrix(self, x1: tf.Tensor, x2: tf.Tensor) -> tf.Tensor:
         origin = tf.stop_gradient(x2[:1])  # Distances come from inner products, which an offset would swamp.

@@ -97,6 +97,9 @@ class Layer(keras.layers.Layer):
         """The variables that `refresh` writes."""
         return []
 
+    def default_penalty(self, likelihood: Any) -> Any:
+        """A penalty that training under this likelihood needs, for when `compile` has none of its class."""
+
 
 class FeatureLayer(Layer):
     """A network's first layer that turns raw inputs into features, such as a pretrained backbone.

@@ -10,8 +10,10 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._arguments import require_choice, require_count, require_positive
+from bayesian_layers._compat.private import output_source
 from bayesian_layers._config import register
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers.kernels.column_scales import column_scales, has_one_unit
 from bayesian_layers.layers import gp_laplace
 from bayesian_layers.layers.base import PosteriorBatch, VariationalLayer
 from bayesian_layers.layers.maps import Shape
@@ -19,6 +21,8 @@ from bayesian_layers.layers.noise_free_posterior import NoiseFreePosterior
 from bayesian_layers.layers.random_features import RandomFourierFeatures
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.posteriors.base import read
+
+_NEAR_ONE = (0.125, 3.0)  # The scales of inputs that the default length scale suits as they are.
 
 
 @register
@@ -42,7 +46,8 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     By default all outputs share it, and wᵢ is the row's sample weight, divided in regression by its noise
     variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
 
-    Outside a `BayesianModel` the layer returns f. It does not normalise its inputs, which would hide a shift.
+    Outside a `BayesianModel` the layer returns f. It does not normalise each row, which would hide a shift.
+    As a network's first layer, it takes its inputs' units from the first `BayesianModel.fit`.
     After random layers, such as dropout, the precision and the variance are computed with their noise off.
 
     Args:
@@ -116,6 +121,29 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         # The logarithm of what validation data has made of `mean_field_factor`, over its given value.
         self.log_tuning = self.add_weight((), name="log_tuning", **fixed)
         self.add_kl_loss(self.kernel)
+
+    @property
+    def takes_origins(self) -> bool:
+        """Whether the layer is untrained, so that the units of its inputs may still be chosen."""
+        is_counted = self.num_examples is None and self.known_examples.numpy()
+        return self.built and self.trainable and not (self.fingerprint.numpy() or is_counted)
+
+    @property
+    def needs_adapting(self) -> bool:
+        """Whether its inputs are the network's own, and its default length scale has yet to meet them."""
+        inputs = getattr(self, "input", None)
+        source = output_source(inputs)[0] if isinstance(inputs, keras.KerasTensor) else None
+        return (
+            isinstance(source, keras.layers.InputLayer) and self.length_scale is None and self.takes_origins
+        )
+
+    def adapt_to_inputs(self, sample: Any) -> None:
+        """Measures distances in the columns' own scales, unless those are near 1. A first `fit` calls it."""
+        x = np.reshape(np.asarray(sample, np.float64), (-1, np.shape(sample)[-1]))
+        scale = np.sqrt(x.var(0).mean(keepdims=True)) if has_one_unit(x) else column_scales(x)
+        if scale.all() and (scale.min() < _NEAR_ONE[0] or scale.max() > _NEAR_ONE[1]):
+            frequencies = self.random_features.frequencies
+            frequencies.assign(frequencies.numpy() / scale[:, None])
 
     def _mean(self, features: tf.Tensor) -> tf.Tensor:
         mean = keras.ops.matmul(features, read(self.kernel))

@@ -11,6 +11,7 @@ from bayesian_layers._compat.keras_calls import calls_replaced
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._draws.stock_layers import as_in_model
+from bayesian_layers.kernels import Kernel
 
 _BOUNDED = {
     *("Sigmoid", "Tanh", "Softmax", "Softsign", "Relu", "Relu6", "Softplus", "Exp", "Elu", "Selu"),
@@ -69,13 +70,31 @@ def can_take_shifted_inputs(network: keras.Layer) -> bool:
                 and bool(step.weights)
                 and step.mean.shape[-1] == network.inputs[0].shape[-1]
             )
-        if hasattr(step, "needs_adapting"):
-            return step.needs_adapting
+        if not all(kernel.can_be_centred for kernel in _kernels_in(step)):
+            return False
+        if hasattr(step, "takes_origins"):
+            return step.takes_origins
         is_known = type(step).__module__.startswith(("keras.", "bayesian_layers.layers."))
         is_arithmetic = not isinstance(step, keras.Model) and "Embedding" not in type(step).__name__
         return is_known and is_arithmetic and bool(getattr(step, "trainable_weights", ()))
 
     return all(map(learns_from_scratch, _first_steps(network)))
+
+
+def has_given_length_scale(network: keras.Layer) -> bool:
+    """Whether the user has given a kernel a length scale in the inputs' own units, which must then stay."""
+    kernels = [kernel for step in _first_steps(network) for kernel in _kernels_in(step)]
+    return any(kernel.given_length_scale is not None for kernel in kernels)
+
+
+def _kernels_in(step: keras.Operation) -> list[Kernel]:
+    return layers_of(step, Kernel) if isinstance(step, keras.Layer) else []
+
+
+def is_new_exact_gp(network: keras.Layer) -> bool:
+    """Whether `fit_posterior` is all the training that the network gets, and it has had none."""
+    last = (getattr(network, "layers", None) or [network])[-1]
+    return not network.trainable_weights and getattr(last, "takes_origins", False)
 
 
 def move_normalization(network: keras.Layer, columns: np.ndarray, variance: np.ndarray) -> None:

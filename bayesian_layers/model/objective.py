@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from bayesian_layers._compat.private import added_losses
+from bayesian_layers._compat.private import added_losses, layers_of
 from bayesian_layers._compat.replicas import among_replicas
+from bayesian_layers._config import Configurable, register
 from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers._draws.stock_layers import as_in_model
 from bayesian_layers._inputs.batch import Batch, join, pick, slice_rows
 from bayesian_layers._inputs.empty import at_least_one_row
 from bayesian_layers._inputs.weights import row_weight
-from bayesian_layers.layers.base import KLRegularizer
+from bayesian_layers.layers.base import KLRegularizer, Layer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.losses import KerasLoss
@@ -55,6 +55,25 @@ class Step:
 Penalty = Callable[[Step], tf.Tensor]
 
 
+@register
+@dataclasses.dataclass(eq=False)
+class UnsavedPenalty(Configurable):
+    """Stands in a file for a penalty that has no `get_config`, so that training cannot go on without it."""
+
+    name: str
+
+    def __call__(self, step: Step) -> tf.Tensor:
+        raise ValueError(
+            f"This model was compiled with the penalty `{self.name}`, which has no `get_config` and so was "
+            "not saved. Call `model.compile(..., penalties=[...])` again before you train it."
+        )
+
+
+def _savable(penalty: Penalty) -> Penalty:
+    name = getattr(penalty, "__name__", type(penalty).__name__)
+    return penalty if hasattr(penalty, "get_config") else UnsavedPenalty(name)
+
+
 @dataclasses.dataclass(frozen=True)
 class CompileOptions:
     """What `BayesianModel.compile` takes beyond Keras's own arguments."""
@@ -66,12 +85,7 @@ class CompileOptions:
 
     def get_config(self) -> dict[str, Any]:
         def saved(penalties: Sequence[Penalty]) -> Any:
-            kept = [penalty for penalty in penalties if hasattr(penalty, "get_config")]
-            if len(kept) < len(penalties):
-                warnings.warn(
-                    "A penalty without `get_config` is not saved. Compile again after loading.", stacklevel=2
-                )
-            return keras.saving.serialize_keras_object(kept)
+            return keras.saving.serialize_keras_object(list(map(_savable, penalties)))
 
         config = vars(self) | {"loss": keras.saving.serialize_keras_object(self.loss)}
         if isinstance(self.penalties, Mapping):
@@ -152,7 +166,7 @@ class Objective:
 
     def loss_of(self, batch: Batch, drawn: dict[str, Drawn], added: tf.Tensor) -> Scored:
         """The loss and its parts for what `training_draws` gave."""
-        if self.options.penalties:
+        if any(self._penalties(self._network, name) for name in self._outputs.likelihoods):
             raise ValueError(
                 "Expected no `penalties` beside a step that calls `compute_loss`, which cannot run them. Add "
                 "those terms in your step, or call `super().train_step(data)`."
@@ -192,7 +206,7 @@ class Objective:
         for name, likelihood in self._outputs.likelihoods.items():
             outputs, mask, own = values[name], masks[name], batch.for_output(name)
             drawn[name] = Drawn(Parameters(likelihood.parameters(outputs)), mask)
-            for penalty in pick(options.penalties, name) or ():
+            for penalty in self._penalties(network, name):
                 parts = (own.x, own.y, row_weight(own.masked_weight(mask)), own.extras, options.split_batch)
                 step = Step(network, likelihood, *parts, outputs, functools.partial(self._select, name))
                 penalties.append(penalty(step))
@@ -200,6 +214,12 @@ class Objective:
         logs["loss"] += added + _total(penalties)
         seen = (batch._replace(x=None, extras=None), drawn)
         return slice_rows(seen, slice(rows)) if among_replicas() else seen, logs
+
+    def _penalties(self, network: keras.Layer, name: str) -> list[Penalty]:
+        """The compiled ones, and any that a layer cannot train without."""
+        given, likelihood = list(pick(self.options.penalties, name) or ()), self._outputs.likelihoods[name]
+        needed = (layer.default_penalty(likelihood) for layer in layers_of(network, Layer))
+        return given + [one for one in needed if one and not any(isinstance(g, type(one)) for g in given)]
 
     def _select(self, name: str, returned: Any) -> Any:
         return self._outputs.values(name, self._outputs.by_name(returned)[name])

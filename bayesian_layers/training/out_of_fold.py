@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers.calibration.scaling import Temperature, VarianceScale, lowest_nll_factor
+from bayesian_layers.calibration.scaling import VarianceScale, best_temperature, lowest_nll_factor
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.held_out import HeldOut
 from bayesian_layers.predictive import Parameters, Predictive, Stage
 
 _LEVEL = 0.9
 _LOG_FACTORS, _LOG_TOLERANCE = (-6.0, 6.0), 0.01
-_LOG_TEMPERATURES = (-0.7, 1.5)  # Rows that are all classified rightly would otherwise ask for 0.
 
 
 class OutOfFold(NamedTuple):
@@ -36,7 +35,7 @@ def fit_stage(rows: HeldOut, members: int) -> Stage | None:
     """A temperature or a variance scale for all the `members`; None for a likelihood that takes neither."""
     likelihood = rows.predictive.likelihood
     if likelihood.is_classification:
-        return Temperature(lowest_nll_factor(Temperature, rows, _LOG_TEMPERATURES, _LOG_TOLERANCE))
+        return best_temperature(rows)
     if not likelihood.support.is_real_line and likelihood.widened(1.0) is None:
         return None
     if likelihood.support.discrete:

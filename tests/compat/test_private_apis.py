@@ -65,7 +65,9 @@ def holders():
         network.outputs[0]: "_keras_history",
         tf.Graph(): "_get_function",
     }
-    return {name: holder for holder, listed in names.items() for name in listed.split()}
+    masked = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
+    found = {name: holder for holder, listed in names.items() for name in listed.split()}
+    return found | {"_keras_mask": masked}
 
 
 @pytest.mark.parametrize("base", OVERRIDDEN, ids=lambda base: base.__name__)

@@ -58,7 +58,7 @@ def test_centroids_are_moving_averages_over_the_whole_batch(distributed, two_rep
     with (two_replicas if distributed else tf.distribute.get_strategy()).scope():
         network, head = duq_network()
         model = bl.BayesianModel(network, "duq")
-        model.compile(keras.optimizers.SGD(0.0), penalties=[bl.distance.DUQTraining()])
+        model.compile(keras.optimizers.SGD(0.0), penalties=[bl.distance.DUQTraining()] if distributed else [])
     counts, member = head.counts.numpy(), np.eye(3)[Y]
     sums = head.centroids.numpy() * counts
     for _ in range(2):

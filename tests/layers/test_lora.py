@@ -1,5 +1,7 @@
 """LoRA layers, against stock layers that are given each member's whole kernel."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -59,11 +61,12 @@ def test_each_member_is_the_stock_layer_with_its_own_kernel(kind, args, options,
 
 def test_an_unknown_number_of_rows_may_be_fewer_than_the_members():
     layer = bl.Conv1DLoRAEnsemble(2, 2, ensemble_size=3, spread=1.0)
-    traced = tf.function(layer, input_signature=[tf.TensorSpec([None, None, 3])], autograph=False)
+    in_blocks = functools.partial(layer, training=True)  # In inference the members move round.
+    traced = tf.function(in_blocks, input_signature=[tf.TensorSpec([None, None, 3])], autograph=False)
     x = np.random.default_rng(0).normal(size=(5, 4, 3)).astype("float32")
     layer.build(x.shape)
     for rows in 2, 5:
-        np.testing.assert_allclose(traced(x[:rows]), layer(x[:rows]), atol=1e-5)
+        np.testing.assert_allclose(traced(x[:rows]), in_blocks(x[:rows]), atol=1e-5)
 
 
 def test_updates_start_at_their_share_of_the_trained_kernel():

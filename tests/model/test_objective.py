@@ -131,3 +131,16 @@ def test_targets_out_of_reach_under_a_given_noise_get_a_warning_that_names_the_c
     assert not [one for one in recwarn if "scaled_to" in str(one.message)]
     with pytest.warns(UserWarning, match="scaled_to"):
         still(net, bl.likelihoods.Gaussian(size / 10)).fit(X, y, epochs=0, verbose=0)
+
+
+def test_a_loaded_model_does_not_train_on_without_a_penalty_that_could_not_be_saved(tmp_path):
+    def small_outputs(step):
+        return tf.reduce_mean(tf.square(step.outputs))
+
+    model = bl.BayesianModel(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), "categorical")
+    model.compile("sgd", penalties=[small_outputs])
+    model.save(tmp_path / "model.keras")
+    loaded, y = keras.models.load_model(tmp_path / "model.keras"), np.arange(len(X)) % 2
+    assert loaded.evaluate(X, y, verbose=0) == model.evaluate(X, y, verbose=0)
+    with pytest.raises(ValueError, match="`small_outputs`, which has no `get_config`"):
+        loaded.fit(X, y, verbose=0)
