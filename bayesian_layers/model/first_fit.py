@@ -64,7 +64,8 @@ class DataSample:
             if not (origin := origin_for(columns.mean(0).filled(0), deviation)).any():
                 continue
             if is_new and all(map(network_probes.can_take_shifted_inputs, self._networks)):
-                scale = np.where(origin != 0, np.maximum(deviation, 1), 1)
+                keeps_unit = any(map(network_probes.has_given_length_scale, self._networks))
+                scale = np.where((origin == 0) | keeps_unit, 1, np.maximum(deviation, 1))
                 found[place] = np.stack([origin, scale])
                 for network in self._networks:
                     network_probes.move_normalization(network, origin != 0, (deviation / scale) ** 2)
@@ -120,9 +121,18 @@ class DataSample:
         _require_unblurred(likelihood, y)
         return bool(scaling)
 
-    def require_unblurred_target(self, name: str) -> None:
-        if self._raw[0][1] is not None and self._has_fine_column():
-            _require_unblurred(self._outputs.likelihoods[name], self._targets_and_outputs(name)[0])
+    def set_target_origin(self, name: str, *, is_new: bool) -> bool:
+        """Gives one to a target that float32 would blur, and leaves its scale. If it cannot, it refuses."""
+        if self._raw[0][1] is None or not self._has_fine_column():
+            return False
+        likelihood, y = self._outputs.likelihoods[name], self._targets_and_outputs(name)[0]
+        if is_new and isinstance(likelihood, RealValued) and not likelihood.is_scaled:
+            origin = likelihood.scaling(y)["origin"]
+            if origin.any():
+                likelihood.set_scaling({"origin": origin})
+                return True
+        _require_unblurred(likelihood, y)
+        return False
 
     def _is_prescribed(self, likelihood: Numeric) -> bool:
         """Whether the user has given a scaling. A noise or a prior of theirs is in the target's own units."""

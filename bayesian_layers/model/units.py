@@ -77,11 +77,15 @@ class Units:
         self._remember()
 
     def require_unblurred(self, data: Data) -> None:
-        """For a pass that trains nothing, and so can set no origin."""
+        """For a pass that trains nothing. Only a new exact GP can then be given origins."""
+        is_new = self.are_open and all(map(network_probes.is_new_exact_gp, self._networks))
         if sample := self._sample(data, is_needed=False):
-            sample.set_input_origins(is_new=False)
-            for name in self._regressions:
-                sample.require_unblurred_target(name)
+            learned = [sample.set_input_origins(is_new=is_new)]
+            learned += [sample.set_target_origin(name, is_new=is_new) for name in self._regressions]
+            if any(learned):
+                data.check_afresh()
+                self.are_open, self._are_learned = False, True
+                self._remember()
 
     def _sample(self, data: Data, *, is_needed: bool) -> DataSample | None:
         """None where there is nothing to look at, as in a classifier of images."""

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
@@ -121,6 +122,53 @@ def test_a_first_fit_scales_the_inputs_once(network, units, origins, dtype):
     model.fit(X * units + origins, signal(X) + 0.1 * NOISE[:, :1], epochs=100, verbose=0)
     assert rmse(model, NEW * units + origins, signal(NEW)) < 0.2  # The signal's deviation is 0.9.
     assert not any(getattr(layer, "needs_adapting", False) for layer in model.network.layers)
+
+
+def in_seconds(layer, epochs):
+    """A model of Unix times on both sides, its inputs, and its error as a share of the signal's size."""
+    seconds = np.linspace(0, 600, 120)[:, None]
+    x, y = 1.7e9 + seconds, 1.7e9 + 100 * np.sin(seconds / 50)
+    model = bl.BayesianModel(keras.Sequential([keras.Input((1,)), layer]), "gaussian", samples=2)
+    if epochs:
+        model.compile(keras.optimizers.Adam(0.05), steps_per_execution=4)
+        model.fit(x, y + 5 * NOISE[:, :1], epochs=epochs, verbose=0)
+    else:
+        model.fit_posterior(x, y + 5 * NOISE[:, :1])
+    return model, x, rmse(model, x, y) / 100
+
+
+@pytest.mark.parametrize(
+    ("layer", "epochs"),
+    [
+        (lambda: bl.gp.ExactGP(capacity=120, kernel=bl.kernels.RBF(length_scale=80.0), num_features=8), 0),
+        (
+            lambda: bl.gp.SparseGP(1, num_inducing=12, kernel=bl.kernels.RBF(length_scale=80.0, fixed=True)),
+            50,
+        ),
+        (lambda: bl.RandomFeatureGaussianProcess(1, num_features=64, length_scale=80.0), 30),
+    ],
+    ids=["exact", "sparse", "head"],
+)
+def test_under_an_origin_a_given_length_scale_stays_in_the_users_units(layer, epochs):
+    assert in_seconds(layer(), epochs)[2] < 0.15  # The signal's deviation is 0.7.
+
+
+def test_an_exact_gp_in_ones_own_network_takes_origins_and_serves_them(tmp_path):
+    model, x, error = in_seconds(bl.gp.ExactGP(capacity=120, num_features=8), 0)
+    assert error < 0.03
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "1")
+    served = tf.saved_model.load(tmp_path / "1").signatures["serving_default"](tf.constant(x))
+    for other in served, keras.models.load_model(tmp_path / "model.keras").predict(x):
+        np.testing.assert_allclose(other["mean"], model.predict(x)["mean"], rtol=0, atol=1e-2)
+
+
+def test_a_head_on_the_raw_inputs_takes_their_units_once():
+    units, head = np.array([1e-3, 400.0]), bl.RandomFeatureGaussianProcess(1, num_features=128)
+    model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), head]), "gaussian")
+    model.compile(keras.optimizers.Adam(0.05), steps_per_execution=4)
+    model.fit(X * units, signal(X) + 0.1 * NOISE[:, :1], epochs=60, verbose=0)
+    assert rmse(model, NEW * units, signal(NEW)) < 0.25 and not head.needs_adapting
 
 
 def test_what_was_set_by_hand_is_left_alone():

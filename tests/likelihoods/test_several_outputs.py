@@ -38,13 +38,14 @@ def test_the_loss_is_the_weighted_sum_and_each_output_has_its_metrics(as_list):
     )
     logs = model.fit(X, given(Y), validation_data=(X, given(Y)), verbose=0).history
     log_rate, logits = network(X) if as_list else map(network(X).get, ["size", "kind"])
-    size = -stats.poisson(np.exp(log_rate[:, 0])).logpmf(Y["size"]).mean()
+    rate = np.exp(log_rate[:, 0]) * Y["size"].mean()  # The first `fit` has scaled the counts.
+    size = -stats.poisson(rate).logpmf(Y["size"]).mean()
     kind = -special.log_softmax(logits, -1)[range(50), Y["kind"][:50]].sum() / 60
     expected = {
         "loss": size / 4 + 2 * kind,
         "size_nll": size,
         "kind_nll": kind,
-        "size_mae": np.abs(np.exp(log_rate[:, 0]) - Y["size"]).mean(),
+        "size_mae": np.abs(rate - Y["size"]).mean(),
         "kind_accuracy": np.mean(np.argmax(logits, 1)[:50] == Y["kind"][:50]),
     }
     for prefix in "", "val_":
