@@ -64,7 +64,7 @@ def rows_in(x: Any) -> tf.Tensor:
     return tf.shape(tf.nest.flatten(x)[0])[0]
 
 
-def slice_rows(parts: Any, rows: slice) -> Any:
+def slice_rows(parts: Any, rows: slice | np.ndarray) -> Any:
     """The same rows of every array in a structure."""
     return tf.nest.map_structure(lambda part: None if part is None else part[rows], parts)
 

@@ -64,7 +64,7 @@ class Reader:
             raise ValueError(
                 "Expected a data set to yield its own targets and weights, not `y` or `sample_weight`."
             )
-        data = Stream(x, *steps) if is_stream(x) else Arrays(self._arrays(x, y, weight), *steps)
+        data = Stream(x, *steps) if is_stream(x) else Arrays(self.arrays(x, y, weight), *steps)
         if len(data.first) == 1 and labelled:
             raise ValueError("Expected targets: pass `y`, or a data set that yields (x, y).")
         return data
@@ -73,7 +73,7 @@ class Reader:
         """The first rows of some arrays, and the last `fraction` of them, as Keras's `validation_split`."""
         if is_stream(x):
             raise ValueError("`validation_split` needs arrays. For a data set, pass `validation_data`.")
-        arrays = self._arrays(x, y, weight)
+        arrays = self.arrays(x, y, weight)
         rows = len(tf.nest.flatten(arrays)[0])
         if not 0 < (cut := int(rows * (1 - fraction))) < rows:
             raise ValueError(
@@ -90,7 +90,7 @@ class Reader:
         weight = tf.ones([rows_in(x)]) if weight is None else tf.nest.map_structure(as_weight, weight)
         return Batch(x, y, weight, None if y is None else self._targets.mask(y), extras)
 
-    def _arrays(self, x: Any, y: Any, weight: Any) -> Element:
+    def arrays(self, x: Any, y: Any, weight: Any) -> Element:
         x = self.signature.arrays(x)
         if not (rows := tf.nest.flatten(x)[0].shape[0]):
             raise ValueError("Expected some rows. Received empty arrays.")

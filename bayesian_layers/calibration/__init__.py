@@ -11,6 +11,7 @@ from bayesian_layers.calibration.conformal import (
     fit_miss_rate,
     update_conformal,
 )
+from bayesian_layers.calibration.label_shift import LabelShift, fit_label_shift
 from bayesian_layers.calibration.scaling import (
     Temperature,
     VarianceScale,
@@ -21,9 +22,11 @@ from bayesian_layers.calibration.scaling import (
 __all__ = [
     "ConformalIntervals",
     "ConformalSets",
+    "LabelShift",
     "Temperature",
     "VarianceScale",
     "fit_conformal",
+    "fit_label_shift",
     "fit_miss_rate",
     "fit_temperature",
     "fit_variance_scale",

@@ -1,6 +1,8 @@
 """Fits a stage for a model's one output, or for each of several."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bayesian_layers._inputs.sources import Data
@@ -47,3 +49,19 @@ def attach_fitted(
         stages[name].stamp = stamp_of(model, name)
         model.attach(stages[name])
     return stages[names[0]] if is_one else stages
+
+
+@contextlib.contextmanager
+def replacing(model: BayesianModel, kind: type[Stage], name: str) -> Iterator[None]:
+    """Takes off an output's stages that a new one of this kind voids, and puts them back on failure."""
+    before = model.stages
+    model.detach(kind, output=name or None)
+    model.detach(Threshold, output=name or None)
+    try:
+        yield
+    except BaseException:
+        for stage in before:
+            model.attach(stage)
+        raise
+    if void := [type(s).__name__ for s in before if isinstance(s, Threshold) and s not in model.stages]:
+        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=7)

@@ -1,11 +1,9 @@
 """Recalibration by one number, chosen to minimise the NLL of held-out rows."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,25 +14,21 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
-from bayesian_layers.calibration._attaching import attach_fitted
-from bayesian_layers.likelihoods import Bernoulli, Categorical, HeteroscedasticCategorical
-from bayesian_layers.likelihoods.base import log_mean_exp
+from bayesian_layers.calibration._attaching import attach_fitted, replacing
+from bayesian_layers.calibration._logits import as_logits, pooled
+from bayesian_layers.likelihoods import Bernoulli
 from bayesian_layers.likelihoods.stretched import stretched
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import HeldOut, held_out
-from bayesian_layers.predictive import Parameters, Predictive, Stage, Threshold
+from bayesian_layers.model.refitting import NewRows, refit
+from bayesian_layers.predictive import Parameters, Predictive, Stage
 
 _ENOUGH_MISTAKES = 5
 _CHANCE_GAIN = 3.0  # In the rows' summed NLL. A calibrated model gains more on one set of rows in seventy.
 _MASK_RATIO = 1e3  # A margin of this many times the small ones comes from a mask.
 _LARGEST_LOG = math.log(np.finfo(np.float32).max) / 2  # Of a factor whose square float32 can hold.
 _REACH = 6
-
-
-def has_logits(predictive: Predictive) -> bool:
-    """Whether the parameters are plain logits, not scores that carry a distance."""
-    return type(predictive.likelihood) in (Categorical, HeteroscedasticCategorical, Bernoulli)
 
 
 @register
@@ -59,47 +53,12 @@ class Temperature(Stage):
     def adjust(self, predictive: Predictive) -> Predictive:
         if not predictive.likelihood.is_classification:
             raise ValueError("A temperature is for classes. For regression use `fit_variance_scale`.")
-        if not has_logits(predictive):
-            predictive = _WithRawScores(predictive)
+        predictive = as_logits(predictive)
         logits = predictive.parameters
         if self.average:
-            logits = logits._replace(marginals=_pooled(predictive)[:, None])
+            logits = logits._replace(marginals=pooled(predictive)[:, None])
         tempered = logits.map(lambda values: values / self.temperature)
         return predictive.with_parameters(tempered._replace(latent_variance=logits.latent_variance))
-
-
-def _pooled(predictive: Predictive) -> tf.Tensor:
-    """The logits of the model average."""
-    logits = predictive.parameters.components
-    if isinstance(predictive.likelihood, Bernoulli):
-        return log_mean_exp(tf.math.log_sigmoid(logits)) - log_mean_exp(tf.math.log_sigmoid(-logits))
-    return log_mean_exp(tf.nn.log_softmax(logits))
-
-
-class _WithRawScores(Predictive):
-    """Another class likelihood's predictive, as logits. `confidence` stays the raw score."""
-
-    def __init__(self, raw: Predictive) -> None:
-        def logits(parameters: tf.Tensor | None) -> tf.Tensor | None:
-            if parameters is None:
-                return None
-            probabilities = raw.likelihood.class_probabilities(raw.likelihood.mean(parameters))
-            return tf.math.log(tf.maximum(probabilities, np.finfo(np.float32).tiny))
-
-        *parts, latent_variance = raw.parameters
-        ignoring = {name: getattr(raw.likelihood, name, None) for name in ("ignore_class", "ignore_nan")}
-        parameters = Parameters(*map(logits, parts))._replace(latent_variance=latent_variance)
-        super().__init__(Categorical(**ignoring), parameters, mask=raw.mask)
-        self._raw = raw
-
-    @property
-    def confidence(self) -> tf.Tensor:
-        return self._raw.confidence
-
-    def __getitem__(self, rows: Any) -> Predictive:
-        chosen: Any = super().__getitem__(rows)
-        chosen._raw = self._raw[rows]
-        return chosen
 
 
 @register
@@ -169,7 +128,7 @@ def fit_temperature(
     """
 
     def fit(data: Data, name: str) -> Temperature:
-        with _replacing(model, Temperature, name):
+        with replacing(model, Temperature, name):
             return best_temperature(held_out(model, data, batch_size, name), average=average)
 
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: one.is_classification)
@@ -210,11 +169,21 @@ def fit_variance_scale(
         return VarianceScale(stretch**2)
 
     def fit(data: Data, name: str) -> VarianceScale:
-        with _replacing(model, VarianceScale, name):
+        with replacing(model, VarianceScale, name):
             rows = held_out(model, data, batch_size, name)
             return make(math.exp(_minimum(functools.partial(_nll, make, rows))))
 
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda one: not one.is_classification)
+
+
+@refit.register
+def _(stage: Temperature, model: BayesianModel, rows: NewRows) -> None:
+    fit_temperature(model, rows.validation, average=stage.average, output=stage.output)
+
+
+@refit.register
+def _(stage: VarianceScale, model: BayesianModel, rows: NewRows) -> None:
+    fit_variance_scale(model, rows.validation, output=stage.output)
 
 
 def best_temperature(rows: HeldOut, *, average: bool = False) -> Temperature:
@@ -256,7 +225,7 @@ def _small_gap(predictive: Predictive) -> float:
 
 def _margins(predictive: Predictive, targets: tf.Tensor) -> np.ndarray:
     """log p - log(1 - p) of each label under the model average, `[rows, labels]`."""
-    logits, labels = np.asarray(_pooled(predictive), np.float64), targets.numpy()
+    logits, labels = np.asarray(pooled(predictive), np.float64), targets.numpy()
     if isinstance(predictive.likelihood, Bernoulli):
         return np.where(labels >= 0.5, logits, -logits).reshape(len(labels), -1)
     is_label = np.arange(labels.shape[-1]) == labels.argmax(-1)[..., None]
@@ -317,19 +286,3 @@ def _minimum(nll: Callable[[float], float], guess: float = 0.0) -> float:
     while nearest != centre:
         centre, nearest = nearest, min(range(nearest - _REACH, nearest + _REACH + 1), key=rank)
     return scipy.optimize.minimize_scalar(nll, bounds=(nearest - 1, nearest + 1), options={"xatol": 1e-4}).x
-
-
-@contextlib.contextmanager
-def _replacing(model: BayesianModel, kind: type[Stage], name: str) -> Iterator[None]:
-    """Takes off an output's stages that a new one of this kind voids, and puts them back on failure."""
-    before = model.stages
-    model.detach(kind, output=name or None)
-    model.detach(Threshold, output=name or None)
-    try:
-        yield
-    except BaseException:
-        for stage in before:
-            model.attach(stage)
-        raise
-    if void := [type(s).__name__ for s in before if isinstance(s, Threshold) and s not in model.stages]:
-        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=7)

@@ -12,6 +12,9 @@ from bayesian_layers._arguments import require_level
 from bayesian_layers._config import register
 from bayesian_layers.calibration.conformal.quantile import false_alarm_threshold
 from bayesian_layers.decisions._summaries import class_probabilities, require_predictive, uncertainty
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.held_out import labelled, predictive_of
+from bayesian_layers.model.refitting import NewRows, refit
 from bayesian_layers.predictive import Predictive, Threshold
 
 TESTED_THRESHOLDS = 20
@@ -43,6 +46,8 @@ def _top_class(predictive: Predictive, use: str) -> tf.Tensor:
 class _UncertaintyThreshold(Threshold):
     threshold: float
     score: str = "confidence"
+    # The arguments of `fit`, for `update`. A file of 0.2 does not record them.
+    fitted_for: dict[str, Any] | None = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.threshold = float(self.threshold)
@@ -50,9 +55,18 @@ class _UncertaintyThreshold(Threshold):
             raise ValueError(f"Expected a finite `threshold`. Received: {self.threshold}")
 
     @classmethod
-    def _fitted_to(cls, predictive: Predictive, threshold: float, score: str) -> Self:
+    def _fitted_to(cls, predictive: Predictive, threshold: float, score: str, rates: dict[str, Any]) -> Self:
         rule = cls(threshold=threshold, score=score)
-        rule.stamp = predictive.stamp
+        rule.stamp, rule.fitted_for = predictive.stamp, rates
+        return rule
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"fitted_for": self.fitted_for}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        rule = super().from_config({name: value for name, value in config.items() if name != "fitted_for"})
+        rule.fitted_for = config.get("fitted_for")
         return rule
 
     def _passes(self, predictive: Predictive) -> tf.Tensor:
@@ -120,7 +134,7 @@ class Deferral(_UncertaintyThreshold):
         allowed = np.flatnonzero(
             len(scores) - answered <= (1 if budget is None else budget) * len(scores) + 1e-9
         )
-        last = allowed[0]
+        last, rates_asked = allowed[0], {"error_rate": error_rate, "budget": budget, "level": level}
         if error_rate is not None:
             errors = np.cumsum(np.bincount(value_of_row, _mistakes(predictive, y)))
             rates = errors / answered if level is None else _upper_bounds(errors, answered, level)
@@ -133,10 +147,12 @@ class Deferral(_UncertaintyThreshold):
                 )
             last = allowed[rates[allowed] <= error_rate][-1]
         elif answered[last] == len(scores):  # A budget of nothing defers no new row either.
-            return cls._fitted_to(predictive, float(np.finfo(np.float32).max), score)
+            return cls._fitted_to(predictive, float(np.finfo(np.float32).max), score, rates_asked)
         # Halfway to the next score, so that rounding does not move a validation row across.
         halfway = np.float32(values[last : last + 2].mean())
-        return cls._fitted_to(predictive, float(values[last] if halfway in values else halfway), score)
+        return cls._fitted_to(
+            predictive, float(values[last] if halfway in values else halfway), score, rates_asked
+        )
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         accept = self._passes(predictive)
@@ -206,8 +222,24 @@ class OpenSet(_UncertaintyThreshold):
         class_probabilities(predictive, "OpenSet")
         require_level(false_alarm_rate=false_alarm_rate)
         scores = _validation_scores(predictive, score)
-        return cls._fitted_to(predictive, false_alarm_threshold(scores, false_alarm_rate), score)
+        threshold = false_alarm_threshold(scores, false_alarm_rate)
+        return cls._fitted_to(predictive, threshold, score, {"false_alarm_rate": false_alarm_rate})
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
         known = self._passes(predictive)
         return {"known": known, "label": tf.where(known, _top_class(predictive, "OpenSet"), -1)}
+
+
+@refit.register(Deferral)
+@refit.register(OpenSet)
+def _(stage: Any, model: BayesianModel, rows: NewRows) -> None:
+    rule = dataclasses.replace(stage)  # A threshold that was given by hand stays.
+    if settings := dict(stage.fitted_for):
+        name, batches = stage.output or "", list(rows.validation)
+        if settings.get("error_rate") is not None:
+            settings["y"] = tf.concat(
+                [b.for_output(name).y for b in labelled(model, iter(batches), None).batches()], 0
+            )
+        rule = stage.fit(predictive_of(model, iter(batches), name), score=stage.score, **settings)
+    rule.output = stage.output
+    model.attach(rule)

@@ -10,19 +10,22 @@ import scipy.spatial
 from bayesian_layers._arguments import require_count, require_level
 from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.calibration.conformal.quantile import false_alarm_threshold
-from bayesian_layers.evaluation.feature_distances import (
+from bayesian_layers.calibration.distances import (
+    FEWEST_ROWS,
+    ClassMoments,
     Distance,
     NeighborDistance,
-    OutOfDistribution,
     RelativeDistance,
-    mean_distance,
     unit_length,
+    whitening,
 )
+from bayesian_layers.evaluation.ood_stage import OutOfDistribution, mean_distance
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, fix_seed, reader_of, require_one_output, stamp_of
-from bayesian_layers.model.fronts import takes_estimator
+from bayesian_layers.model.fronts import front_of, takes_estimator
 from bayesian_layers.model.held_out import input_batches, labelled
+from bayesian_layers.model.refitting import NewRows, refit
 
 _MOST_FEATURES = 8192
 _MOST_ENTRIES = 2**23  # Of the training rows' features that are kept, for each network.
@@ -60,6 +63,10 @@ class _FeatureScore:
                 labels = _class_numbers(batch.y.numpy()) if is_classes else np.zeros(len(counted))
                 yield [values[counted] for values in self._features(batch.x)], labels[counted]
 
+    def _unlabelled_features(self, x: Any) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+        found = map(self._features, input_batches(self._model, x, self._batch_size))
+        return ((values, np.zeros(len(values[0]))) for values in found)
+
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
         raise NotImplementedError
 
@@ -83,7 +90,8 @@ class _AttachableScore(_FeatureScore):
     def attach(self, x: Any, *, false_alarm_rate: float = 0.05) -> None:
         """Adds `ood_score` and `is_ood` to the model's `predict`, its saved file and its exports.
 
-        It costs no further pass of the network. Training the model again removes it.
+        It costs no further pass of the network. Training the model again removes it. The model keeps no
+        training row, only summaries of three or more, and from now on this score measures to those too.
 
         Args:
             x: held-out inputs like the training rows, to set the threshold. No out-of-distribution inputs are
@@ -94,10 +102,20 @@ class _AttachableScore(_FeatureScore):
         if self._own is not None:
             raise ValueError("A score with its own `features` cannot be attached. Leave that argument out.")
         fix_seed(self._model)
+        self._distances = [distance.without_rows() for distance in self._distances]
         threshold = false_alarm_threshold(self(x), false_alarm_rate)
-        stage = OutOfDistribution(distances=self._distances, threshold=threshold)
+        stage = OutOfDistribution(distances=self._distances, threshold=threshold, fitted_for=false_alarm_rate)
         stage.stamp = stamp_of(self._model)
         self._model.attach(stage)
+
+
+@refit.register
+def _(stage: OutOfDistribution, model: BayesianModel, rows: NewRows) -> None:
+    score = _AttachableScore(model, None, None, None)
+    score._model_front = front_of(model)
+    each, _ = _sample(score._unlabelled_features(rows.training))
+    score._distances = [one.including(own) for one, own in zip(stage.distances, each, strict=True)]
+    score.attach(rows.validation, false_alarm_rate=stage.fitted_for or 0.0)
 
 
 class NearestNeighbors(_AttachableScore):
@@ -135,8 +153,7 @@ class NearestNeighbors(_AttachableScore):
     ) -> None:
         super().__init__(model, features, None, batch_size)
         require_count(k=k)
-        found = map(self._features, input_batches(model, x, batch_size))
-        each, labels = _sample((values, np.zeros(len(values[0]))) for values in found)
+        each, labels = _sample(self._unlabelled_features(x))
         if (k := k or max(round(len(labels) / 1000), min(len(labels), 3))) > len(labels):
             raise ValueError(f"Expected `k` to be at most the {len(labels)} rows kept; got {k}.")
         self._distances = [NeighborDistance(rows.astype(np.float16), k) for rows in each]
@@ -196,24 +213,19 @@ def _sample(batches: Iterator[tuple[list[np.ndarray], np.ndarray]]) -> tuple[lis
 def _relative_distance(rows: np.ndarray, labels: np.ndarray) -> RelativeDistance:
     from sklearn.covariance import ledoit_wolf  # Importing scikit-learn takes a second.
 
-    classes, places = np.unique(labels, return_inverse=True)
-    if not 1 < len(classes) < len(rows):
-        raise ValueError(f"Expected several classes, and more rows than classes; got {len(classes)} classes.")
+    _, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    is_common = counts[places] >= FEWEST_ROWS  # The centre of a rarer class would be its rows.
+    rows, (classes, places) = rows[is_common], np.unique(labels[is_common], return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"Expected several classes of at least {FEWEST_ROWS} rows; got {len(classes)}.")
     mean = rows.mean(0)
     centred = rows - mean
     centres = np.stack([centred[places == place].mean(0) for place in range(len(classes))])
     own = centres[places]
     shrunk = ledoit_wolf(centred - own, assume_centered=True)[0]
     # Shrunk separately, the two would not cancel in the directions that all classes share.
-    within, overall = _whitening(shrunk), _whitening(shrunk + own.T @ own / len(rows))
+    within, overall = whitening(shrunk), whitening(shrunk + own.T @ own / len(rows))
     return RelativeDistance(*(part.astype(np.float32) for part in (mean, within, centres @ within, overall)))
-
-
-def _whitening(covariance: np.ndarray) -> np.ndarray:
-    """W with W W' the covariance's pseudo-inverse."""
-    variances, directions = np.linalg.eigh(covariance)
-    kept = variances > 1e-10 * variances.max()
-    return directions[:, kept] / np.sqrt(variances[kept])
 
 
 class Mahalanobis(_FeatureScore):
@@ -244,19 +256,21 @@ class Mahalanobis(_FeatureScore):
         batch_size: int | None = None,
     ) -> None:
         super().__init__(model, features, samples, batch_size)
-        moments: list[_ClassMoments] = []
+        moments: list[ClassMoments] = []
         for found, labels in self._labelled_features(x, y):
-            moments = moments or [_ClassMoments() for _ in found]
+            moments = moments or [ClassMoments() for _ in found]
             for each, values in zip(moments, found, strict=True):
                 each.add(values.astype(np.float64), labels)
         if not moments:
             raise ValueError("Expected some training rows; got none.")
-        self._fitted = [each.whitened() for each in moments]
+        self._fitted = []
+        for *_, means, covariance in (each.summary() for each in moments):
+            self._fitted.append((root := whitening(covariance), means @ root))
 
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
         distances = [
-            scipy.spatial.distance.cdist(values @ whitening, centres, "sqeuclidean").min(1)
-            for values, (whitening, centres) in zip(features, self._fitted, strict=True)
+            scipy.spatial.distance.cdist(values @ root, centres, "sqeuclidean").min(1)
+            for values, (root, centres) in zip(features, self._fitted, strict=True)
         ]
         return np.mean(distances, 0)
 
@@ -264,27 +278,3 @@ class Mahalanobis(_FeatureScore):
 def _class_numbers(targets: np.ndarray) -> np.ndarray:
     flat = targets.reshape(len(targets), -1)
     return flat[:, 0] if flat.shape[1] == 1 else flat.argmax(1)
-
-
-class _ClassMoments:
-    """Running sums, about the first row so that a large offset costs no precision."""
-
-    def __init__(self) -> None:
-        self._origin: Any = None
-        self._scatter: Any = 0.0
-        self._classes: dict[Any, Any] = {}
-
-    def add(self, values: np.ndarray, labels: np.ndarray) -> None:
-        self._origin = values[0] if self._origin is None else self._origin
-        values = values - self._origin
-        self._scatter += values.T @ values
-        for label in np.unique(labels):
-            count, total = self._classes.get(label, (0, 0.0))
-            self._classes[label] = count + np.sum(labels == label), total + values[labels == label].sum(0)
-
-    def whitened(self) -> tuple[np.ndarray, np.ndarray]:
-        """W with W W' = S^+, and the class means times W."""
-        counts, totals = (np.array(part) for part in zip(*self._classes.values(), strict=True))
-        means = totals / counts[:, None]
-        whitening = _whitening((self._scatter - means.T @ totals) / counts.sum())
-        return whitening, (means + self._origin) @ whitening

@@ -1,5 +1,7 @@
 """GP layers of the form f(x) = ψ(x) v, with a N(0, I) prior and a Gaussian posterior on v."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,7 +14,7 @@ from bayesian_layers._draws.noise import Noise
 from bayesian_layers.gp.base import SMALLEST_VARIANCE, GaussianProcessLayer, Moments, squares
 from bayesian_layers.gp.scaling import is_standard, learned_columns
 from bayesian_layers.kernels.column_scales import column_scales, has_one_unit
-from bayesian_layers.layers.base import VariationalLayer
+from bayesian_layers.layers.base import VariationalLayer, trainable
 from bayesian_layers.posteriors.base import read
 
 
@@ -120,6 +122,16 @@ class VariationalGP(GaussianProcessLayer, VariationalLayer):
         if joint:
             return mean, variance, basis @ (scale * noise.normal(self.loc.shape))
         return mean, variance, tf.sqrt(variance + SMALLEST_VARIANCE) * noise.normal(tf.shape(mean))
+
+    def posterior_variables(self) -> list[keras.Variable]:
+        return [self.loc, *self.weights_by_role()["scale"]]
+
+    @contextlib.contextmanager
+    def open_for_update(self) -> Iterator[None]:
+        """The posterior is of coefficients, whose meaning rests on the kernel and on any inducing points."""
+        own = {id(variable) for variable in self.posterior_variables()}
+        with trainable([v for v in self.trainable_weights if id(v) not in own], False):
+            yield
 
     def weights_by_role(self) -> dict[str, list[keras.Variable]]:
         return {"scale": [self.raw_scale, *([self.raw_lower] if self.family == "full" else [])]}

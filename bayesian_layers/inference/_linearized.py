@@ -1,8 +1,9 @@
 """The network that a Laplace approximation is saved and served as."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,8 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.inference._networks import WeightSamples
+from bayesian_layers.model.update_prior import Term
+from bayesian_layers.posteriors.base import read
 
 
 @register
@@ -64,6 +67,23 @@ class LinearizedNetwork(WeightSamples):
             backward.watch(u)
             pulled = forward.gradient(outputs, random, u, unconnected_gradients="zero")
         return outputs + backward.gradient(pulled, u, self._offsets())
+
+    def posterior_as_prior(self) -> Iterator[Term]:
+        """The cost of moving θ* by δ is half the square of the ξ that gives it (Ritter et al., 2018)."""
+
+        def matrix(number: int) -> tf.Tensor:
+            parts = [read(self.stacks[place]) for place in self._blocks[number]]
+            return tf.concat([tf.reshape(part, [-1, part.shape[-1]]) for part in parts], 0)
+
+        def cost(number: int, before: tf.Tensor) -> tf.Tensor:
+            moved = matrix(number) - before
+            if self._kronecker:
+                left, right = self.bases[2 * number], self.bases[2 * number + 1]
+                moved = tf.matmul(tf.matmul(left, moved, transpose_a=True), right)
+            return tf.nn.l2_loss(moved / tf.maximum(read(self.scales[number]), 1e-8))
+
+        for number, block in enumerate(self._blocks):
+            yield functools.partial(cost, number, matrix(number)), [self.stacks[place] for place in block]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "blocks": list(map(list, self._blocks)), "kronecker": self._kronecker}

@@ -1,6 +1,6 @@
 """The network that a mean-field posterior over a stock network's weights is saved and served as."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from bayesian_layers._config import register
 from bayesian_layers.inference._networks import WeightSamples
+from bayesian_layers.model.update_prior import Term
+from bayesian_layers.posteriors.base import read
 
 
 @register
@@ -28,6 +30,12 @@ class MeanFieldNetwork(WeightSamples):
         for place, scale in zip(self._places, self.scales, strict=True):
             values[place] += tf.cast(noise.normal(scale.shape), scale.dtype) * scale
         return self.run(inputs, values)
+
+    def posterior_as_prior(self) -> Iterator[Term]:
+        for place, scale in zip(self._places, self.scales, strict=True):
+            stack = self.stacks[place]
+            before, spread = read(stack), tf.maximum(read(scale), 1e-8)
+            yield lambda now=stack, m=before, s=spread: tf.nn.l2_loss((read(now) - m) / s), [stack]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "places": list(self._places)}

@@ -1,6 +1,7 @@
 """The networks that a posterior is saved and served as."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow_probability as tfp
 from bayesian_layers._compat.private import with_mask
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
-from bayesian_layers.layers.base import Layer
+from bayesian_layers.layers.base import Layer, trainable
 from bayesian_layers.likelihoods import Gaussian, Likelihood
 from bayesian_layers.model.outputs import checked_output, output_mask
 
@@ -109,11 +110,31 @@ class WeightSamples(WithDiagnostics):
         return self.add_weight(shape=shape, initializer="zeros", dtype=dtype, trainable=False, autocast=False)
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
-        if training:
+        if training and not any(stack.trainable for stack in self.stacks):
             raise ValueError(
-                "A finished posterior cannot be trained. Train its source model, and make it again."
+                "A finished posterior cannot be trained. Use `model.update` for new rows; or train its "
+                "source model, and make it again."
             )
-        return self.run_draw(inputs)
+        return self._run_each(inputs) if training else self.run_draw(inputs)
+
+    @contextlib.contextmanager
+    def open_for_update(self) -> Iterator[None]:
+        """Within it each sample trains, as a member of an ensemble does."""
+        pairs = zip(self.stacks, self.network.weights, strict=True)
+        stacks = [stack for stack, variable in pairs if variable.trainable]
+        with trainable(self.network.weights, False), trainable(stacks, True):
+            yield
+
+    def _run_each(self, inputs: Any) -> tf.Tensor:
+        """Runs each sample on its own block of the rows."""
+        if (count := self.ensemble_size) == 1:
+            return self.run(inputs, self.sample(0))
+        blocks = tf.nest.map_structure(lambda x: tf.reshape(x, [count, -1, *keras.ops.shape(x)[1:]]), inputs)
+        values = [tf.broadcast_to(stack, [count, *stack.shape[1:]]) for stack in self.stacks]
+        outputs = tf.map_fn(
+            lambda own: tf.cast(self.run(*own), tf.float32), (blocks, values), fn_output_signature=tf.float32
+        )
+        return tf.reshape(outputs, [-1, *keras.ops.shape(outputs)[2:]])
 
     def run_draw(self, inputs: Any) -> tf.Tensor:
         if draw := current_draw():

@@ -275,6 +275,19 @@ class PosteriorBatch(NamedTuple):
     weight: tf.Tensor
 
 
+@contextlib.contextmanager
+def trainable(variables: list[keras.Variable], is_trainable: bool) -> Iterator[None]:
+    """Within it, these variables do or do not train."""
+    before = [variable.trainable for variable in variables]
+    for variable in variables:
+        variable.trainable = is_trainable
+    try:
+        yield
+    finally:
+        for variable, own in zip(variables, before, strict=True):
+            variable.trainable = own
+
+
 def set_num_examples(model: keras.Layer, num_examples: int) -> None:
     """Sets N, the number of training rows by which the KL is divided, in every layer of a model.
 

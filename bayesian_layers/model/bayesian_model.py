@@ -8,11 +8,13 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.keras_calls import WhenLoaded
 from bayesian_layers._config import register
 from bayesian_layers._files import atomic_path, exists
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.schema import Schema
+from bayesian_layers.model import updating
 from bayesian_layers.model.exporting import Export
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.trainable import TrainableModel
@@ -81,6 +83,40 @@ class BayesianModel(TrainableModel):
         self._schema, self._reader.signature.read_frame = schema, None
         if schema and schema.columns:
             self._reader.signature.read_frame = functools.partial(frame_inputs, description=schema)
+
+    def update(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        validation_data: Any = None,
+        sample_weight: Any = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        verbose: Any = 0,
+    ) -> None:
+        """Learns from new rows without the old ones, and fits every stage again with its own settings.
+
+        ```python
+        model.update(x_val[:100], y_val[:100], validation_data=(x_val[100:], y_val[100:]))
+        ```
+
+        The posterior becomes the prior where the method has one, and otherwise the weights stay near where
+        they were. The epoch that is best on the validation rows is kept. If anything fails, the model is left
+        as it was.
+
+        Args:
+            x: the new inputs, as arrays or a data frame; or a data set of `(x, y)` batches.
+            y: their targets, unless `x` is a data set.
+            validation_data: `(x, y)` or a data set of held-out rows like those that will come; by default a
+                fifth of the new rows. A guarantee or a threshold takes two thirds of them for itself alone.
+            sample_weight: as in `fit`.
+            epochs: by default three, or as many as make 200 steps.
+            batch_size: by default from 32 to 256, by the number of rows.
+            verbose: as in `fit`.
+        """
+        require_count(epochs=epochs, batch_size=batch_size)
+        updating.update(self, (x, y, sample_weight), validation_data, epochs, batch_size, verbose)
 
     def export(
         self,

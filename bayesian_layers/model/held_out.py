@@ -32,10 +32,13 @@ def labelled(model: BayesianModel, x: Any, y: Any, sample_weight: Any = None) ->
     return reader_of(model).read(x, y, sample_weight)
 
 
+def predictive_of(model: BayesianModel, x: Any, name: str, batch_size: int | None = None) -> Predictive:
+    return pick(model._outputs.arranged(model.predictive(x, batch_size=batch_size), "y"), name)
+
+
 def batch_predictive(model: BayesianModel, inputs: Any, name: str = SINGLE) -> Predictive:
     """One output's predictive for one batch. Like a batch's targets, it is less any origin."""
-    found = model.predictive(inputs, batch_size=int(rows_in(inputs)))
-    return pick(model._outputs.arranged(found, "y"), name).without_origin()
+    return predictive_of(model, inputs, name, int(rows_in(inputs))).without_origin()
 
 
 def predicted(

@@ -118,8 +118,8 @@ class Objective:
         weights = outputs.arranged(loss_weights, "loss_weights")
         if SINGLE in outputs.likelihoods and weights is not None:
             weights = dict(zip([SINGLE], tf.nest.flatten(weights), strict=True))
-        self._weights = {name: float((weights or {}).get(name, 1.0)) for name in outputs.likelihoods}
-        if not all(0 <= weight < float("inf") for weight in self._weights.values()):
+        self.weights = {name: float((weights or {}).get(name, 1.0)) for name in outputs.likelihoods}
+        if not all(0 <= weight < float("inf") for weight in self.weights.values()):
             raise ValueError(f"Expected finite `loss_weights` of zero or more. Received: {loss_weights!r}")
         if SINGLE not in outputs.likelihoods and options.penalties:
             is_named = isinstance(options.penalties, Mapping)
@@ -240,7 +240,7 @@ class Objective:
             if name in self.losses:
                 logits = name not in self._outputs.returns
                 loss = self.losses[name].of_rows(likelihood, parameters.draws, *targets, logits=logits)
-            losses.append(self._weights[name] * _per_row(loss, rows))
+            losses.append(self.weights[name] * _per_row(loss, rows))
             nlls[output_key(name, "nll")] = _per_row(nll, rows)
         return {**nlls, "nll": _total(list(nlls.values())), "loss": _total(losses)}
 

@@ -166,14 +166,14 @@ class PosteriorPass:
     ) -> None:
         """`run` on the training rows. The noise is then set from the validation rows, if there are any."""
         if validation and any(layer.can_update for _, layer in self.layers):
-            self._correct_noise(validation, draws)  # A precision depends on it.
+            self.correct_noise(validation, draws)  # A precision depends on it.
             untrained = ()
         self.run(training, draws, earlier=earlier, untrained=untrained)
         if validation:
-            self._correct_noise(validation, draws)
+            self.correct_noise(validation, draws)
         self._stamps.noises.clear()  # A noise that was trained with the network is part of it.
 
-    def _correct_noise(self, rows: Rows, draws: Request) -> None:
+    def correct_noise(self, rows: Rows, draws: Request) -> None:
         """Sets each learned noise from validation rows, on which the errors are those of new rows."""
         for name, likelihood in self._outputs.likelihoods.items():
             if likelihood.learns_noise:

@@ -145,7 +145,7 @@ class Stamps:
         recalibration = self._compiled.get(
             ("recalibration", output),
             self._predictor.stage_settings.version(),
-            lambda: _digest([[type(stage).__name__, stage.get_config()] for stage in adjusting]),
+            lambda: _digest([[type(stage).__name__, _no_modules(stage.get_config())] for stage in adjusting]),
         )
         return Stamp(_digest([weights, scaling]), noise, recalibration, seed, draws.samples, draws.dropout)
 
@@ -199,6 +199,13 @@ class Stamps:
 
 def _digest(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _no_modules(config: Any) -> Any:
+    """A class may move to another module, and its stamp must stay."""
+    if isinstance(config, dict):
+        return {key: _no_modules(value) for key, value in config.items() if key != "module"}
+    return list(map(_no_modules, config)) if isinstance(config, list | tuple) else config
 
 
 def _without(variables: Iterable[keras.Variable], others: Iterable[keras.Variable]) -> list[keras.Variable]:

@@ -290,6 +290,7 @@ class TrainableModel(PredictingModel):
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         elements = data["members"] if isinstance(data, dict) else [data] * len(networks_of(self.network))
         with tf.GradientTape() as tape:
+            tape.watch([variable.value for variable in self.trainable_weights])  # `update` opens stored ones.
             loss, scored = self._objective.training([self._reader.batch(element) for element in elements])
             loss = self.optimizer.scale_loss(loss)
         # Under another loss, the noise is set from the errors after training.

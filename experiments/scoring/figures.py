@@ -7,7 +7,7 @@ from typing import Any
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import evaluate, evaluate_shift
-from bayesian_layers.evaluation.feature_distances import OutOfDistribution, mean_distance
+from bayesian_layers.evaluation.ood_stage import OutOfDistribution, mean_distance
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.scoring.answers import answers
 from bayesian_layers.experiments.scoring.curves import curves

@@ -32,7 +32,9 @@ class Pooling(Configurable):
     names: tuple[Any, ...] = ()
 
     @classmethod
-    def from_argument(cls, by: By, signature: Signature) -> Self:
+    def from_argument(cls, by: "By | Pooling", signature: Signature) -> Self:
+        if isinstance(by, Pooling):
+            return cls(by.by, by.source)
         if by in (None, "class", "target"):
             return cls(str(by or "all"))
         specs, sources = tf.nest.flatten(signature.serving_specs()), dict[Any, tuple[int, int]]()

@@ -17,6 +17,7 @@ from bayesian_layers.calibration.conformal.quantile import conformal_quantile, r
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import predicted
+from bayesian_layers.model.refitting import NewRows, refit
 from bayesian_layers.predictive import Predictive, Threshold
 
 
@@ -97,3 +98,8 @@ def fit_miss_rate(
         return MissRate(rate=rate, threshold=-bound, label=int(label))
 
     return attach_fitted(model, fit, (x, y, None), output, lambda one: one.is_classification, MissRate)
+
+
+@refit.register
+def _(stage: MissRate, model: BayesianModel, rows: NewRows) -> None:
+    fit_miss_rate(model, rows.validation, rate=stage.rate, label=stage.label, output=stage.output)

@@ -24,6 +24,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import likelihoods_of, reader_of
 from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import predicted
+from bayesian_layers.model.refitting import NewRows, refit
 
 
 @takes_estimator
@@ -102,6 +103,15 @@ def fit_conformal(
         return AdaptiveConformal.starting_from(stage, adapt, [scores[rows] for rows in members])
 
     return attach_fitted(model, fit, (x, y, sample_weight), output, lambda _: True, replaces=Conformal)
+
+
+@refit.register
+def _(stage: Conformal, model: BayesianModel, rows: NewRows) -> None:
+    settings: dict[str, Any] = {}
+    if isinstance(stage, ConformalRegions):
+        settings = {"score": stage.score, "by": stage.pooling, "seed": stage.seed}
+    adapt = stage.step if isinstance(stage, AdaptiveConformal) else None
+    fit_conformal(model, rows.validation, level=stage.level, adapt=adapt, output=stage.output, **settings)
 
 
 def _require_rows(stage: ConformalRegions, counts: list[float]) -> None:

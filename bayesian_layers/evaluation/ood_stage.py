@@ -1,0 +1,39 @@
+"""The stage that saves and serves an out-of-distribution score."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from bayesian_layers._config import register
+from bayesian_layers.calibration.distances import Distance, unit_length
+from bayesian_layers.predictive import Predictive, Stage
+
+
+def mean_distance(distances: Sequence[Distance], features: Sequence[Any]) -> tf.Tensor:
+    """Over the networks of a deep ensemble, each of which has its own features."""
+    return tf.reduce_mean([one(unit_length(own)) for one, own in zip(distances, features, strict=True)], 0)
+
+
+@register
+@dataclasses.dataclass(eq=False, kw_only=True)
+class OutOfDistribution(Stage):
+    """Adds `ood_score`, and `is_ood`: whether that is above `threshold`. A score's `attach` makes it.
+
+    Attributes:
+        fitted_for: the false-alarm rate. A file of 0.2 does not record it.
+    """
+
+    distances: Sequence[Distance] = dataclasses.field(repr=False)
+    threshold: float
+    fitted_for: float | None = None
+    reads_features: ClassVar[bool] = True
+    if_unreadable: ClassVar[dict[str, Any]] = {"is_ood": True, "ood_score": np.finfo(np.float32).max}
+    depends_on = ("weights", "noise", "draws")
+    fitted_by = "a new score, such as `bl.evaluation.NearestNeighbors(model, x).attach(x_validation)`"
+
+    def outputs_for(self, predictive: Predictive, inputs: Any) -> dict[str, tf.Tensor]:
+        score = mean_distance(self.distances, inputs)
+        return {"ood_score": score, "is_ood": score > self.threshold}
