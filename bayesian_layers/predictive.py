@@ -67,6 +67,7 @@ class Predictive:
 
     origin: Any = None  # If the target has one, the parameters describe the target less this.
     stamp: Any = None  # The state of the model that made it, for a threshold that is fitted to it.
+    classes: Any = None  # An estimator's labels, which may then stand for the class numbers.
 
     def __init__(self, likelihood: Likelihood, parameters: Parameters, *, mask: Any = None) -> None:
         self.likelihood = likelihood
@@ -119,6 +120,12 @@ class Predictive:
     def less_origin(self, y: Any) -> tf.Tensor:
         """Targets for `without_origin()`."""
         y = y.to_numpy() if hasattr(y, "to_numpy") else y
+        if self.classes is not None and not tf.is_tensor(y) and np.size(y) == len(y):
+            numbers = {label: number for number, label in enumerate(self.classes.tolist())}
+            if not (unknown := [label for label in np.ravel(y).tolist() if label not in numbers]):
+                return tf.constant([numbers[label] for label in np.ravel(y).tolist()])
+            if isinstance(unknown[0], str):
+                raise ValueError(f"Expected labels from {list(numbers)[:20]}. Received: {unknown[0]!r}")
         if self.origin is None:
             return tf.convert_to_tensor(y)
         return less_origin(y, self.origin)

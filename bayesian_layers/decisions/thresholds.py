@@ -179,7 +179,7 @@ def _mistakes(predictive: Predictive, y: Any) -> np.ndarray:
             f"Expected labels `y` for the {len(predicted)} rows, to count errors. "
             f"Received: {None if y is None else len(y)}"
         )
-    likelihood, y = predictive.likelihood, tf.convert_to_tensor(np.asarray(y))
+    likelihood, y = predictive.likelihood, predictive.less_origin(np.asarray(y))
     likelihood.check_targets(y, predictive.mean.shape)
     truth = likelihood.class_probabilities(likelihood.targets(y, predictive.mean.shape))
     return np.asarray(truth).argmax(-1).reshape(-1) != predicted
