@@ -1,5 +1,6 @@
 """What a network takes as input, and how users' arrays, frames and batches are brought to that form."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -100,11 +101,32 @@ class Signature:
             self._layers = layers
         return layers
 
+    @functools.cached_property
+    def front(self) -> Any:
+        """The layer that the network's one input is made for, such as a backbone. It reads paths or texts."""
+        if not isinstance(declared := self._declared(), tf.TensorSpec):
+            return None
+        for layer in self._all_layers():
+            if hasattr(layer, "as_batch"):
+                own = layer.new_input()
+                if (declared.shape.as_list(), declared.dtype) == ([*own.shape], own.dtype):
+                    return layer
+        return None
+
+    def _as_rows(self, x: Any) -> Any:
+        """The network's one input, as its `front` reads it."""
+        rank = len(self._declared().shape)
+        is_wrapped = isinstance(x, list | tuple) and len(x) == 1 and len(getattr(x[0], "shape", ())) == rank
+        is_wrapped = is_wrapped or isinstance(x, Mapping)
+        return self.front.as_rows(self._arrange(x, self._declared()) if is_wrapped else x)
+
     def arrays(self, x: Any) -> Any:
         """`x` as arrays in the network's structure, all of one length. Tensors stay, for their gradients."""
         declared = self._declared()
         if hasattr(x, "columns") and self.read_frame:
             x = self.read_frame(x)
+        elif self.front and not hasattr(x, "columns"):
+            x = self._as_rows(x)
         elif hasattr(x, "columns"):
             by_name = tf.nest.is_nested(declared)
             x = {str(name): x[name] for name in x.columns} if by_name else self._in_fitted_order(x)
@@ -160,7 +182,7 @@ class Signature:
             in_step: in a compiled step float32 inputs have been checked, and so need no float64 arithmetic.
         """
         declared = self._declared()
-        x = self._arrange(x, declared)
+        x = self.front.as_batch(self._as_rows(x)) if self.front else self._arrange(x, declared)
         if declared is not None:
             parts = tf.nest.flatten(x)
             for place, (origin, scale) in self.origins.items():

@@ -33,6 +33,8 @@ from bayesian_layers.data.split import split_rows, split_table
 from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.data.targets import describe_target, encode_target
 
+_FEW_ROWS = 5
+
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
@@ -78,6 +80,11 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
             ys.append(np.zeros(count_rows(xs[-1]), np.int32))
     if not labelled and schema.task == "regression":
         ys = [y[:, None].astype(np.float32) for y in ys]
+    if any(isinstance(x, Photos) for x in xs) and len({x.shape[1:] for x in xs}) > 1:
+        raise DataError(
+            f"Expected only arrays or only image files under --pretrained, since each keeps its own size; got "
+            f"{listed(source.name for source in sources)}. Give them all in one form."
+        )
     kind = PhotoRows if all(isinstance(x, Photos) for x in xs) else ArrayRows
     split = kind.joined([kind(x, y) for x, y in zip(xs, ys, strict=True)])
     if len(sources) > 1:
@@ -182,6 +189,20 @@ def _summary(schema: Schema, splits: dict[str, StoredRows], inferred: bool) -> l
     return [*lines, "Rows: " + ", ".join(f"{split.rows:,} {role}" for role, split in splits.items()) + "."]
 
 
+def _rare_classes(schema: Schema, pool: Rows) -> list[str]:
+    if schema.task != "classification" or not isinstance(pool, ArrayRows):
+        return []
+    counts = np.bincount(pool.y, minlength=len(schema.class_names))
+    if not (
+        rare := [name for name, count in zip(schema.class_names, counts, strict=True) if count < _FEW_ROWS]
+    ):
+        return []
+    return [
+        f"These classes have fewer than {_FEW_ROWS} rows, so they may never be predicted, nor be in a "
+        f"prediction set: {listed(rare, 10)}. Add rows, or merge them into others."
+    ]
+
+
 def read_files(
     data: Names = "digits",
     *,
@@ -269,11 +290,13 @@ def read_files(
         validation=splits["validation"],
         validation_is_given="validation" in read or as_before,
         test=splits["test"],
+        test_is_given="test" in read,
         ood=splits.get("ood"),
         shifted=splits.get("shifted"),
         fingerprint=digest.hexdigest(),
         notes=(
             *_summary(schema, splits, task is None),
+            *_rare_classes(schema, pool),
             *options.notes,
             *role_notes(schema, pool, options.roles),
         ),

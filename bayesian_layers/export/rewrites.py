@@ -137,6 +137,23 @@ def select(condition: tf.Tensor, t: tf.Tensor, e: tf.Tensor) -> tf.Tensor:
     return (condition & t) | (~condition & e) if t.dtype == tf.bool else tf.where(condition, t, e)
 
 
+def resize(
+    images: tf.Tensor, size: tf.Tensor, scale: tf.Tensor, translation: tf.Tensor, **options: Any
+) -> Any:
+    """Between fixed sizes it is two products. Each matrix is what the operation makes of an identity."""
+    settings = [tf.get_static_value(part) for part in (size, scale, translation)]
+    if any(part is None for part in settings) or not images.shape[1:].is_fully_defined():
+        raise NotPortable("It resizes images of any size. Fix their size, as with `input_signature`.")
+    for old, new, factor, shift in zip(images.shape[1:3], *settings, strict=True):
+        with tf.init_scope():
+            along = {"size": [new, old], "scale": [factor, 1], "translation": [shift, 0]}
+            matrix = tf.raw_ops.ScaleAndTranslate(images=tf.eye(old)[None, ..., None], **along, **options)
+            matrix = matrix.numpy()[0, ..., 0].T
+        images = tf.matmul(tf.transpose(tf.cast(images, tf.float32), [0, 2, 3, 1]), matrix)
+        images = tf.transpose(images, [0, 1, 3, 2])
+    return images
+
+
 @dataclasses.dataclass
 class _TensorList:
     """A `TensorList`, in which a loop that is being unrolled keeps its steps' inputs or outputs."""
@@ -176,6 +193,7 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "Betainc": betainc,
     "MatrixTriangularSolve": triangular_solve,
     "Einsum": einsum,
+    "ScaleAndTranslate": resize,
     "StridedSlice": strided_slice,
     "ConcatV2": concat,
     "ConcatOffset": concat_offset,

@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,7 +26,6 @@ from bayesian_layers.export import NotPortable, Servable, saved_model
 from bayesian_layers.export.comparison import ROUNDED, SAME_ARITHMETIC
 from bayesian_layers.export.cpu_operations import without_cudnn
 from bayesian_layers.export.frozen_graph import FrozenGraph, freeze, warn_if_large
-from bayesian_layers.layers.base import FeatureLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model import preconditions
 from bayesian_layers.model.example_inputs import plain_inputs
@@ -103,15 +102,24 @@ class Export:
 
     def _signatures(self, spec: Any) -> dict[str, Any]:
         """Those asked for, and those of a backbone that the network's one input is made for."""
-        offered: dict[str, Any] = {}
-        for front in layers_of(self.model.network, FeatureLayer):
-            own = front.new_input()
-            if isinstance(spec, tf.TensorSpec) and (spec.shape.as_list(), spec.dtype) == (
-                [*own.shape],
-                own.dtype,
-            ):
-                offered |= front.serving_signatures()
-        return offered | dict(self.preprocessors or {})
+        front = self.reader.signature.front
+        fits = front and spec.shape.as_list() == [*front.new_input().shape]
+        return (front.serving_signatures() if fits else {}) | dict(self.preprocessors or {})
+
+    def _for_a_device(self, spec: Any) -> tuple[Any, Callable[[Any], Any]]:
+        """The spec of a LiteRT or ONNX file, and what brings the model's inputs to it.
+
+        Neither can resize photos of any size, so a backbone's file takes those of its own.
+        """
+        front = self.reader.signature.front
+        if front and spec.dtype == tf.string:
+            raise NotPortable(
+                "Its tokenizer needs TensorFlow Text. `bl.models.bert` takes token ids, and fits."
+            )
+        if not hasattr(front, "fixed_shape") or spec.shape[1:].is_fully_defined():
+            return spec, lambda parts: parts
+        fixed = tf.TensorSpec([None, *front.fixed_shape], spec.dtype, spec.name)
+        return fixed, lambda parts: {name: front.at_own_size(part).numpy() for name, part in parts.items()}
 
     def _checked_spec(self, input_signature: Any) -> Any:
         spec = self.reader.signature.serving_specs(input_signature)
@@ -154,6 +162,12 @@ class Export:
         converter = converter_for(self.format)
         if tf.float64 in converter.RUNTIME.missing_dtypes:
             self._require_no_origins()
+        spec, fitted = self._for_a_device(spec)
+
+        def loaded(frozen: FrozenGraph, content: bytes) -> Any:
+            run = _loaded(converter, frozen, content)
+            return lambda parts: run(fitted(parts))
+
         frozen = freeze(self._servable(spec, "summary"), converter.RUNTIME)
         if frozen.drops_float64 and data is None:
             raise NotPortable(
@@ -163,7 +177,7 @@ class Export:
         warn_if_large(frozen, sum(weight.numpy().nbytes for weight in self.model.weights))
         content, check = converter.convert(frozen, self.quantize), self._check(spec, data)
         with self._explained(frozen, data):
-            check.compare(_loaded(converter, frozen, content))
+            check.compare(loaded(frozen, content))
             report = {"bytes": len(content)} | check.verdict()
             if frozen.drops_float64 and not self.quantize and not report["largest_difference"] <= TOLERANCE:
                 raise NotPortable(f"The file's answers move by {report['largest_difference']:.1g}.")
@@ -173,7 +187,7 @@ class Export:
             # A summary gives no density, so the same network is converted again, to return its draws.
             draws = self._servable(spec, "draws")
             frozen = freeze(draws._replace(serve=lambda *a: numbered(draws.serve(*a))), converter.RUNTIME)
-            report |= check.scores(_loaded(converter, frozen, converter.convert(frozen, self.quantize)))
+            report |= check.scores(loaded(frozen, converter.convert(frozen, self.quantize)))
         with atomic_path(path) as staged:
             staged.write_bytes(content)
         return report

@@ -69,10 +69,10 @@ def _first_cause(error: Exception) -> str:
 
 
 def _without_backbone(model: Any, x: Any) -> tuple[Any, Any]:
-    """Under a frozen backbone, the head and the rows' features. So every photo is read first."""
+    """For photos under a frozen backbone, the head and the rows' features. So every photo is read first."""
     from bayesian_layers.models.backbones.heads import Precomputed, backbone_of, mount
 
-    if (backbone := backbone_of(model)) is None:
+    if not isinstance(x, Photos) or (backbone := backbone_of(model)) is None:
         return model, x
     return mount(Precomputed(backbone.width), model), backbone.features(x, cache=False)
 
@@ -150,18 +150,10 @@ def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
         )
 
 
-def _batches(model: Any, x: Features, schema: Schema, size: int) -> Iterator[Any]:
-    from bayesian_layers.model.access import reader_of
-
+def _batches(x: Features, size: int) -> Iterator[Any]:
     for start in range(0, count_rows(x), size):
         batch = take_rows(x, slice(start, start + size))
-        if isinstance(batch, Photos):
-            batch = np.asarray(batch)
-        elif schema.kind == "text" and reader_of(model).signature.spec.dtype.is_integer:
-            from bayesian_layers.models.bert.network import tokenizer_of
-
-            batch = tokenizer_of(model)(np.asarray(batch)).numpy()
-        yield batch
+        yield np.asarray(batch) if isinstance(batch, Photos) else batch
 
 
 def predict(
@@ -194,7 +186,7 @@ def predict(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     writer = csv.writer(_PrintedLines())
-    for number, batch in enumerate(_batches(model, x, schema, batch_size)):
+    for number, batch in enumerate(_batches(x, batch_size)):
         columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
         if number == 0:
             writer.writerow(_header(key, list(kept), list(columns)))

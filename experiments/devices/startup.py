@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import tempfile
+from pathlib import Path
 
 
 def silence_tensorflow() -> None:
@@ -13,9 +14,11 @@ def silence_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
-def speed_up_convolutions() -> None:
+def speed_up_convolutions(*, only_on_intel: bool = False) -> None:
     """Turns on oneDNN, which TensorFlow leaves off on most x86 CPUs. It must come before the import."""
-    if sys.platform == "linux" and platform.machine() == "x86_64" and "tensorflow" not in sys.modules:
+    if sys.platform != "linux" or platform.machine() != "x86_64" or "tensorflow" in sys.modules:
+        return
+    if not only_on_intel or b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes():
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 

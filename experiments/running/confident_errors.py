@@ -58,5 +58,7 @@ def _example(dataset: Dataset, answers: dict[str, Any], row: int) -> Example:
 
 def _with_input(example: Example, dataset: Dataset, x: Any) -> Example:
     if shape := image_shape(dataset):
-        return example._replace(picture=thumbnail(x.reshape(shape), dataset.schema.pixel_max))
+        return example._replace(
+            picture=thumbnail(x if x.ndim == 3 else x.reshape(shape), dataset.schema.pixel_max)
+        )
     return example._replace(text=x.decode(errors="replace") if isinstance(x, bytes) else str(x))

@@ -10,7 +10,7 @@ from bayesian_layers.experiments.running.workspace import MethodFolder
 from bayesian_layers.export import NotPortable
 from bayesian_layers.training.loop.progress import say
 
-CHECKED_ROWS = 256
+CHECKED_ROWS, _THROUGH_A_BACKBONE = 256, 8
 
 
 def export_for_devices(place: MethodFolder, dataset: Dataset) -> None:
@@ -22,12 +22,13 @@ def export_for_devices(place: MethodFolder, dataset: Dataset) -> None:
     }
     if all(path.exists() for path in paths.values()):
         return
-    model, rows = keras.models.load_model(place.path / "model.keras"), dataset.validation
+    model, held_out = keras.models.load_model(place.path / "model.keras"), dataset.raw.validation
+    rows = held_out.inputs(_THROUGH_A_BACKBONE) if dataset.pretrained else held_out.batches(CHECKED_ROWS)
     for format, path in paths.items():
         if path.exists():
             continue
         try:
-            report = model.export(path, format, validation_data=rows.batches(CHECKED_ROWS).take(1))
+            report = model.export(path, format, validation_data=rows.take(1))
         except (NotPortable, ModuleNotFoundError) as reason:
             say(f"{place.method}  has no {path.name}. {reason}")
         else:

@@ -25,7 +25,7 @@ def image_shape(dataset: Dataset) -> tuple[int, ...] | None:
 
 def rotated(dataset: Dataset, x: Any, y: Any, **options: Any) -> Iterator[ShiftedSet]:
     """`rotated_sets` of raw rows, which keep their shape."""
-    images, shape = x.reshape(-1, *image_shape(dataset) or ()), dataset.schema.shape
+    images, shape = x if x.ndim == 4 else x.reshape(-1, *image_shape(dataset) or ()), x.shape[1:]
     return rotated_sets(images, y, preprocess=lambda turned: turned.reshape(-1, *shape), **options)
 
 

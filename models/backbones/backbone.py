@@ -92,11 +92,15 @@ class Backbone(FeatureLayer):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self.trainable_weights or layers_of(self.encoder, Layer):  # It is fine-tuned, or was converted.
-            return self._encode(inputs, training)
+            return self._encode(self._prepared(inputs), training)
         known, key = draw.constants if (draw := current_draw()) else {}, (id(self), inputs.ref())
         if key not in known:
-            known[key] = self._frozen(inputs)
+            known[key] = self._frozen(self._prepared(inputs))
         return known[key]
+
+    def _prepared(self, inputs: tf.Tensor) -> tf.Tensor:
+        """What must see the inputs' own static shape, and so comes before the one trace of the encoder."""
+        return inputs
 
     def _encode(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
         raise NotImplementedError
@@ -122,7 +126,7 @@ class Backbone(FeatureLayer):
         """
 
         def compute(rows: np.ndarray) -> np.ndarray:
-            return self._frozen(tf.constant(rows)).numpy()
+            return self._frozen(self._prepared(tf.constant(rows))).numpy()
 
         found, seconds = [], 0.2 if sys.stderr.isatty() else 30
         bar = tqdm(
@@ -207,8 +211,14 @@ class ImageBackbone(Backbone):
     def new_input(self) -> keras.KerasTensor:
         return keras.Input((None, None, self.channels), name="image")
 
-    def _encode(self, images: tf.Tensor, training: bool | None) -> tf.Tensor:
-        pixels = resized(tf.cast(images, tf.float32) * (255 / self.pixel_max), self.size)
+    def _prepared(self, images: tf.Tensor) -> tf.Tensor:
+        return resized(tf.cast(images, tf.float32) * (255 / self.pixel_max), self.size)
+
+    def at_own_size(self, images: Any) -> tf.Tensor:
+        """The images, resized as the layer would do it."""
+        return self._prepared(images) * (self.pixel_max / 255)
+
+    def _encode(self, pixels: tf.Tensor, training: bool | None) -> tf.Tensor:
         pixels = pixels * tf.constant(list(self.scale)) + tf.constant(list(self.offset))
         inputs = keras.tree.pack_sequence_as(self.encoder.input, [pixels])
         outputs = tf.cast(_tokens_or_map(self.encoder(inputs, training=training)), tf.float32)

@@ -160,8 +160,8 @@ class ImageSource(Source):
 
     def features(self, schema: Schema) -> Any:
         shape, paths = image_shape(schema, self.name), np.array(self.files, object)
-        if schema.backbone_size:
-            (height, width), white = schema.backbone_size, schema.pixel_max or 255
+        if size := schema.backbone_size or (self.options.backbone_size and self.options.backbone_size()):
+            (height, width), white = size, schema.pixel_max or 255
             shape = height, width, shape[2]
             return Photos(paths, shape, lambda path: for_backbone(read_rgb(path), shape, white), np.float32)
         resampling = Image.Resampling.BICUBIC if schema.for_backbone else Image.Resampling.BILINEAR
