@@ -105,7 +105,8 @@ class LatentGaussian(VariationalLayer):
             return loc, tf.nn.softplus(raw) + MIN_DEVIATION, None
         lower = tfp.math.fill_triangular(raw)
         diagonal = tf.nn.softplus(tf.linalg.diag_part(lower)) + MIN_DEVIATION
-        return loc, diagonal, tf.linalg.set_diag(lower, diagonal)
+        # XLA cannot compile the gradient of `set_diag` for a batch whose size it learns as it runs.
+        return loc, diagonal, tf.where(tf.eye(self.units, dtype=tf.bool), diagonal[..., None], lower)
 
     def call(self, inputs: tf.Tensor, mask: Any = None, training: bool | None = None) -> tf.Tensor:
         loc, diagonal, lower = self._parameters(inputs)
