@@ -52,10 +52,10 @@ def with_heads(tasks: list[Task], epochs: int, *, variational: bool) -> Iterator
 def with_members(tasks: list[Task], epochs: int) -> Iterator[Predictor]:
     hidden = [bl.DenseBatchEnsemble(WIDTH, ensemble_size=5, activation="relu") for _ in range(2)]
     network = keras.Sequential([keras.Input((64,)), *hidden, bl.DenseBatchEnsemble(1, ensemble_size=5)])
+    bl.set_stochastic(network, False)  # A bare ensemble then gives member k the k-th block of the rows.
     ensemble = TaskEnsemble(network, "bernoulli")
     for x, y in tasks:
         ensemble.learn(x, y, optimizer=keras.optimizers.Adam(RATE), epochs=epochs, verbose=0)
-        # A bare ensemble gives each of its five members one block of the rows.
         yield lambda task, x: keras.ops.sigmoid(network(np.tile(x, (5, 1)))).numpy().reshape(5, -1)[task]
 
 

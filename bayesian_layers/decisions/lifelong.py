@@ -33,7 +33,7 @@ class TaskEnsemble:
     Args:
         network: a Sequential or functional network of BatchEnsemble layers. Its `ensemble_size` is the most
             tasks that it can learn.
-        likelihood: as for `BayesianModel`.
+        likelihood: as for `BayesianModel`. Targets are not scaled, unless it is `scaled_to` them.
         tasks: how many tasks `network` has learned already, if it was loaded from a file. A likelihood's
             learned noise is not in that file; save `model(task)` to keep it.
     """
@@ -84,6 +84,7 @@ class TaskEnsemble:
             for variable in member.trainable_weights:
                 variable.trainable = id(variable) in own
         model = BayesianModel(member, self._fresh_likelihood())
+        model._units.are_open = False  # `network` is all that is saved, so it must work in the data's units.
         model.compile(optimizer)
         model.fit(x, y, **fit_options)
         if not all(np.isfinite(part.numpy()).all() for _, part in pairs):

@@ -42,3 +42,11 @@ def test_a_later_task_is_learned_and_changes_no_earlier_answer(digits, tmp_path)
 def test_plain_networks_are_refused():
     with pytest.raises(ValueError, match="BatchEnsemble"):
         TaskEnsemble(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), "gaussian")
+
+
+def test_the_network_alone_holds_a_task_of_counts():
+    network = keras.Sequential([keras.Input((1,)), bl.DenseBatchEnsemble(1, ensemble_size=2)])
+    x = np.linspace(-1, 1, 32)[:, None]
+    learned = bl.decisions.TaskEnsemble(network, "poisson").learn(x, np.full(32, 20), verbose=0)
+    again = bl.decisions.TaskEnsemble(network, "poisson", tasks=1).model(0)
+    np.testing.assert_allclose(again.predict(x)["mean"], learned.predict(x)["mean"], rtol=1e-5)
