@@ -115,6 +115,7 @@ FILES = {
         lambda p: constant(p, pa.array([b"a" * 10**5] * 100, pa.binary(10**5)), 60),
         TEXT,
     ),
+    "json.parquet": (lambda p: constant(p, pa.array(["1" * 10**5] * 100, pa.json_()), 60), TEXT),
     "rows.parquet": (lambda p: constant(p, pa.nulls(10**6, pa.int8()), 51), CELLS),
     "lists.parquet": (
         lambda p: constant(p, pa.ListArray.from_arrays([0, 10**6], pa.nulls(10**6, "i1")), 51),

@@ -82,6 +82,13 @@ def test_separators_inside_a_cell_are_not_counted(suffix, chunk, tmp_path, monke
         opened(path)
 
 
+@pytest.mark.parametrize("code", [0xD800, 0x110000])
+def test_an_array_of_text_that_is_no_unicode_is_refused(code, tmp_path):
+    np.savez(path := tmp_path / "t.npz", x=np.uint32([97, code]).view("U1"))
+    with pytest.raises(DataError, match="no characters"):
+        opened(path)
+
+
 def test_only_the_arrays_that_are_used_count(tmp_path, monkeypatch):
     np.savez_compressed(path := tmp_path / "t.npz", x=np.ones((20, 5), "f4"), unused=np.zeros(10**5))
     monkeypatch.setattr(limits, "ARRAY_BYTES", 400)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import sys
 import tokenize
 import warnings
 import zipfile
@@ -31,6 +32,11 @@ def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
         yield archive
 
 
+def _is_unicode(texts: np.ndarray) -> bool:
+    codes = texts.ravel().view(f"{texts.dtype.byteorder}u4")
+    return not ((codes > sys.maxunicode) | (codes >> 11 == 0xD800 >> 11)).any()  # The latter are surrogates.
+
+
 class Arrays:
     """The arrays of an open `.npz` file."""
 
@@ -51,6 +57,8 @@ class Arrays:
                 raise ValueError(f"{name!r} is not of the size that its header states")
             with self._archive.open(member) as file:
                 arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+            if arrays[name].dtype.kind == "U" and not _is_unicode(arrays[name]):
+                raise ValueError(f"{name!r} holds codes that are no characters")
         return arrays
 
     def _sizes(self, member: zipfile.ZipInfo) -> tuple[int, int]:

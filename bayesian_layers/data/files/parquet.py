@@ -93,7 +93,9 @@ def _dictionary_page(path: Path, chunk: pq.ColumnChunkMetaData) -> tuple[int, in
 def _measured(
     path: Path, metadata: pq.FileMetaData, group: int, column: int, chunk: pq.ColumnChunkMetaData
 ) -> Iterator[int]:
-    is_coded, size = not any("DELTA" in name for name in chunk.encodings), chunk.total_uncompressed_size
+    is_plain = metadata.schema.column(column).logical_type.type in ("STRING", "NONE")  # Not JSON, say.
+    is_coded = is_plain and not any("DELTA" in name for name in chunk.encodings)
+    size = chunk.total_uncompressed_size
     # Codes take four bytes a row. Any other text is at most as long as its whole chunk.
     rows = _MEASURED_BYTES // 4 if is_coded else max(16, _MEASURED_BYTES // max(size, 1))
     with pq.ParquetFile(path, metadata=metadata, read_dictionary=[column] if is_coded else None) as file:
