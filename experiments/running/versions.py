@@ -1,0 +1,85 @@
+"""A run on a frozen backbone takes more labels or classes as a new version, which is compared with the last."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bayesian_layers.data import ArrayRows, Dataset
+from bayesian_layers.evaluation.paired import paired_interval
+from bayesian_layers.experiments.running import folder
+from bayesian_layers.predictive import Predictive
+from bayesian_layers.training.methods import METHODS
+
+_ROWS, _HELD_OUT = "rows.json", "held_out.json"
+_LABELLED = ("train", "validation", "test", "calibration", "shifted")
+_RESAMPLES = 1000
+
+
+def has_versions(dataset: Dataset) -> bool:
+    is_stored = isinstance(dataset.raw.train, ArrayRows) and isinstance(dataset.raw.test, ArrayRows)
+    return dataset.form == "features" and dataset.task == "classification" and is_stored
+
+
+def row_keys(dataset: Dataset, splits: Any = _LABELLED) -> list[str]:
+    """A hash of each row's content and of its class's name. A class's number may change."""
+    keys = []
+    for rows in filter(None, map(dataset.raw.splits.get, splits)):
+        if isinstance(rows, ArrayRows):
+            contents = type(rows)(rows.x, np.zeros_like(rows.y)).hashes()
+            named = zip(contents, np.array(dataset.class_names)[rows.y], strict=True)
+            keys += [hashlib.sha256(f"{content} {name}".encode()).hexdigest()[:16] for content, name in named]
+    return keys
+
+
+def make_way(out: Path, keys: list[str]) -> bool:
+    """If the rows are mostly the run's own, moves its files to `versions/N`, and returns True.
+
+    The exports stay where they are, since a server may be reading them.
+    """
+    before = set((folder.whole_json(out / _ROWS) or {}).get("rows", ()))
+    if before == set(keys) or 2 * len(before & set(keys)) <= len(before):
+        return False
+    staged, number = out / folder.VERSIONS / ".next", folder.version(out)  # So that a kill does no harm.
+    own = [path for name in METHODS.names() for path in (out / name).glob("*") if path.name != "serving"]
+    for path in *own, *out.glob("results.json"), *out.glob("report.html"):
+        (target := staged / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    if staged.exists():
+        kept = staged.rename(staged.with_name(str(number)))
+        print(
+            f"{len(set(keys) - before):,} labelled rows are new, and {len(before - set(keys)):,} have gone. This is "
+            f"version {number + 1} of the run; version {number} is now in {kept}.",
+            flush=True,
+        )
+    return True
+
+
+def record_rows(out: Path, keys: list[str]) -> None:
+    folder.write_json(out / _ROWS, {"rows": sorted(set(keys))})
+
+
+def compare_with_last(place: Path, keys: list[str], predictive: Predictive, y: np.ndarray) -> dict[str, Any]:
+    """Stores how a method did on each held-out row, and compares that with the version before.
+
+    Returns:
+        For `scores.json`: on the rows that both held out, each figure's `old`, `new`, and the 95% `interval`
+        of new less old. It is empty if there are no such rows.
+    """
+    losses = -np.asarray(predictive.log_prob(y), np.float64)
+    figures = np.stack([losses.round(6), np.argmax(predictive.mean, 1) == y], 1)
+    now = dict(zip(keys, figures.tolist(), strict=True))
+    folder.write_json(place / _HELD_OUT, now)
+    number = folder.version(place.parent) - 1
+    before = folder.whole_json(place.parent / folder.VERSIONS / str(number) / place.name / _HELD_OUT) or {}
+    if len(shared := sorted(before.keys() & now.keys())) < 2:
+        return {}
+    counts = np.random.default_rng(0).multinomial(len(shared), np.full(len(shared), 1 / len(shared)), _RESAMPLES)
+    weights = np.vstack([np.ones(len(shared)), counts]) / len(shared)
+    old, new = (weights @ np.array([answers[key] for key in shared]) for answers in (before, now))
+    found: dict[str, Any] = {"version": number, "rows": len(shared)}
+    for column, name in enumerate(("nll", "accuracy")):
+        interval = paired_interval(old[:, column], new[:, column], len(shared), is_share=name == "accuracy")
+        found[name] = {"old": old[0, column], "new": new[0, column], "interval": list(map(float, interval))}
+    return found
