@@ -1,4 +1,4 @@
-"""The stage that saves and serves an out-of-distribution score."""
+"""The stages that save and serve an out-of-distribution score."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,8 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
+from bayesian_layers.calibration.conformal.quantile import false_alarm_threshold
 from bayesian_layers.calibration.distances import Distance, unit_length
-from bayesian_layers.predictive import Predictive, Stage
+from bayesian_layers.model.refitting import NewRows, refit
+from bayesian_layers.model.uncertainty_scores import uncertainty_scores
+from bayesian_layers.predictive import Predictive, Stage, Threshold
 
 
 def mean_distance(distances: Sequence[Distance], features: Sequence[Any]) -> tf.Tensor:
@@ -37,3 +40,28 @@ class OutOfDistribution(Stage):
     def outputs_for(self, predictive: Predictive, inputs: Any) -> dict[str, tf.Tensor]:
         score = mean_distance(self.distances, inputs)
         return {"ood_score": score, "is_ood": score > self.threshold}
+
+
+@register
+@dataclasses.dataclass(eq=False, kw_only=True)
+class UncertaintyFlag(Threshold):
+    """The same two outputs, from one of `ood_scores`. `--false-alarm-rate` makes it."""
+
+    score: str
+    threshold: float
+    fitted_for: float | None = None
+    if_unreadable = OutOfDistribution.if_unreadable
+    fitted_by = "`bl.decisions.OpenSet.fit`"
+
+    def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
+        values = uncertainty_scores(predictive)[self.score]()
+        score = tf.reduce_mean(values, list(range(1, len(values.shape))))
+        return {"ood_score": score, "is_ood": score > self.threshold}
+
+
+@refit.register
+def _(stage: UncertaintyFlag, model: Any, rows: NewRows) -> None:
+    scores = np.concatenate(
+        [stage.outputs(one)["ood_score"] for one in model.iter_predictive(rows.validation)]
+    )
+    model.attach(dataclasses.replace(stage, threshold=false_alarm_threshold(scores, stage.fitted_for or 0.0)))

@@ -45,7 +45,10 @@ def learned_splits(dataset: Dataset) -> list[str]:
 def pooled(dataset: Dataset) -> ArrayRows:
     """The rows of the `learned_splits`, one after another. Copies keep their groups."""
     parts = [dataset.splits[name].in_memory() for name in learned_splits(dataset)]
-    rows, groups = ArrayRows.joined(parts), [getattr(dataset.splits[n], "groups", None) for n in learned_splits(dataset)]
+    rows, groups = (
+        ArrayRows.joined(parts),
+        [getattr(dataset.splits[n], "groups", None) for n in learned_splits(dataset)],
+    )
     rows.groups = None if groups[0] is None else np.concatenate(groups)
     return rows
 
@@ -106,7 +109,9 @@ def cross_validate(method: str, dataset: Dataset, options: TrainingOptions) -> C
     found, order = gathered(_with_equal_draws(answers)), np.argsort(np.concatenate(folds))
     predictive, temperature = found.predictive[order], None
     if method != _UNCALIBRATED:  # A class that a fold's head never saw says nothing of its confidence.
-        stage: Any = fit_stage(HeldOut(predictive, tf.gather(found.targets, order), tf.constant(is_learnable)), 1)
+        stage: Any = fit_stage(
+            HeldOut(predictive, tf.gather(found.targets, order), tf.constant(is_learnable)), 1
+        )
         predictive, temperature = stage.adjust(predictive), stage.temperature
     _calibrate(heads[0], temperature)
     return CrossValidation(predictive, rows.y, temperature, heads[0])

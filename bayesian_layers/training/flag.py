@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers.calibration.conformal.quantile import rows_needed
-from bayesian_layers.calibration.distances import FEWEST_ROWS, ClassDistance, Distance, NeighborDistance, unit_length
-from bayesian_layers.data import ArrayRows, Dataset, Rows
+from bayesian_layers.calibration.distances import (
+    FEWEST_ROWS,
+    ClassDistance,
+    Distance,
+    NeighborDistance,
+    unit_length,
+)
+from bayesian_layers.data import Dataset, Rows
 from bayesian_layers.evaluation.ood import ood_scores
 from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyFlag, mean_distance
 from bayesian_layers.model import BayesianModel
@@ -16,7 +22,9 @@ from bayesian_layers.model.held_out import input_batches
 from bayesian_layers.training.few_labels import FOLDS, cut_folds, learned_splits, pooled
 
 DEFAULT_RATE = 0.05  # On a pretrained model. Others get a flag only if the user gives a rate.
-_ENOUGH_ALARMS = 5  # Rows above the threshold. With fewer validation rows than that takes, more rows join them.
+_ENOUGH_ALARMS = (
+    5  # Rows above the threshold. With fewer validation rows than that takes, more rows join them.
+)
 _MOST_ROWS, _BATCH_SIZE = 4000, 100
 _DISTANCE_FOLDS = 20  # A fold's distances must be nearly those of the final summary, and cost little.
 _DRAWS = 4  # Enough for a class's centre.
@@ -112,13 +120,17 @@ def _uncertainties(model: BayesianModel, splits: list[Rows], name: str) -> np.nd
     return scores if scores is not None and np.ptp(scores) else None
 
 
-def _features(model: BayesianModel, rows: Rows, draws: int | None = None) -> tuple[list[np.ndarray], np.ndarray]:
+def _features(
+    model: BayesianModel, rows: Rows, draws: int | None = None
+) -> tuple[list[np.ndarray], np.ndarray]:
     """Each network's unit-length features, and the targets."""
     found, targets = [], []
     for x, y, *_ in _batches(rows):
         found += [features_of(model, piece, draws) for piece in input_batches(model, x, None)]
         targets.append(y)
-    return [unit_length(np.concatenate(own)).numpy() for own in zip(*found, strict=True)], np.concatenate(targets)
+    return [unit_length(np.concatenate(own)).numpy() for own in zip(*found, strict=True)], np.concatenate(
+        targets
+    )
 
 
 def _distance(features: np.ndarray, y: np.ndarray, dataset: Dataset) -> Distance:

@@ -13,6 +13,7 @@ from bayesian_layers.experiments.report.comparison import (
     SHIFTED,
     Results,
 )
+from bayesian_layers.experiments.report.served import served_findings
 
 _MARGIN = 0.02  # The least gain in AUROC that counts as beating the plain network.
 _MOST_SENTENCES = 3
@@ -31,7 +32,7 @@ def findings(results: Results) -> list[str]:
     sentences.append(_verdict(methods, leader, data["rows"]["test"]))
     entry = methods[leader]
     sentences.append(_classes(entry) if data["task"] == "classification" else _intervals(entry, data))
-    return sentences[:_MOST_SENTENCES]
+    return sentences[:_MOST_SENTENCES] + served_findings(leader, entry)
 
 
 def ood_sources(results: Results) -> str:

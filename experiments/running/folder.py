@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,21 @@ from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.sharing import file_name
 
-MODEL, SERVING, SCORES = "model.keras", "serving/1", "scores.json"
+MODEL, SERVING, SCORES, VERSIONS = "model.keras", "serving/1", "scores.json", "versions"
 ANSWERS, TRAINING = "answers.json", "training.json"
 DEVICE_FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 _IDENTITY = "run.json"
+
+
+def version(out: Path) -> int:
+    """The run's present version. Earlier ones are in `versions/N`, and their exports in `METHOD/serving/N`."""
+    exports = out.glob("*/serving/*")  # The user may have deleted the earlier versions.
+    earlier = [int(path.name) + 1 for path in (out / VERSIONS).glob("*") if path.name.isdecimal()]
+    return max([1, *earlier, *(int(path.name) for path in exports if path.name.isdecimal())])
+
+
+def serving(method_folder: Path) -> str:
+    return f"serving/{version(method_folder.parent)}"
 
 
 def _encoded(content: Any) -> bytes:
@@ -58,8 +69,12 @@ def predates_splitters(out: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claimed(settings: Settings, fingerprint: str) -> Iterator[None]:
-    """Creates and locks the folder. Raises if it holds another run, or files that would be overwritten."""
+def claimed(settings: Settings, fingerprint: str, make_way: Callable[[], bool] = bool) -> Iterator[None]:
+    """Creates and locks the folder. Raises if it holds another run, or files that would be overwritten.
+
+    Args:
+        make_way: is called if only the data has changed, and says whether it has made way for a new version.
+    """
     out = settings.folder
     if out.exists() and not out.is_dir():
         raise RunError(f"Expected --out to be a folder; {out} is a file.")
@@ -67,6 +82,10 @@ def claimed(settings: Settings, fingerprint: str) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
     with _locked(out):
         if (before := whole_json(out / _IDENTITY)) is not None:
+            if before.get("data") != fingerprint:
+                _refuse_other_settings(out, before, identity | {"data": before.get("data")})
+                if make_way():
+                    write_json(out / _IDENTITY, before := before | {"data": fingerprint})
             _refuse_other_settings(out, before, identity)
         else:
             _write_identity(settings, _by_name(identity) | {"split": "by value"})

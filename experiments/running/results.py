@@ -23,7 +23,13 @@ def write_results(settings: Settings, dataset: Dataset) -> dict[str, Any]:
     paths = {name: settings.folder / name / "scores.json" for name in (*settings.method, *METHODS.names())}
     methods = {name: folder.read_json(path) for name, path in paths.items() if path.exists()}
     config = dataclasses.asdict(settings) | {"task": dataset.task, "out": settings.folder.resolve().name}
-    results = {"format": 1, "config": config, "data": describe_dataset(dataset), "methods": methods}
+    results: Any = {"format": 1, "config": config, "data": describe_dataset(dataset), "methods": methods}
+    if methods and all("out_of_fold" in entry for entry in methods.values()):  # Each row has both roles.
+        rows, count = results["data"]["rows"], next(iter(methods.values()))["out_of_fold"]["rows"]
+        results["data"]["rows"] = {k: v for k, v in rows.items() if k != "validation"} | {
+            "train": count,
+            "test": count,
+        }
     results = without_paths(results, settings)
     results["data"]["notes"] = [without_cells(note, dataset.schema) for note in results["data"]["notes"]]
     folder.write_json(settings.folder / "results.json", results, reused=False)

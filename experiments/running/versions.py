@@ -75,7 +75,9 @@ def compare_with_last(place: Path, keys: list[str], predictive: Predictive, y: n
     before = folder.whole_json(place.parent / folder.VERSIONS / str(number) / place.name / _HELD_OUT) or {}
     if len(shared := sorted(before.keys() & now.keys())) < 2:
         return {}
-    counts = np.random.default_rng(0).multinomial(len(shared), np.full(len(shared), 1 / len(shared)), _RESAMPLES)
+    counts = np.random.default_rng(0).multinomial(
+        len(shared), np.full(len(shared), 1 / len(shared)), _RESAMPLES
+    )
     weights = np.vstack([np.ones(len(shared)), counts]) / len(shared)
     old, new = (weights @ np.array([answers[key] for key in shared]) for answers in (before, now))
     found: dict[str, Any] = {"version": number, "rows": len(shared)}

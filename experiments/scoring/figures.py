@@ -1,24 +1,31 @@
 """One method's entry in `results.json`, and the description of the data beside it."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from bayesian_layers._compat.private import layers_of
+from bayesian_layers._inputs.batch import Batch
 from bayesian_layers.data import Dataset
-from bayesian_layers.evaluation import evaluate, evaluate_shift
-from bayesian_layers.evaluation.ood_stage import OutOfDistribution, mean_distance
+from bayesian_layers.evaluation import Evaluation, evaluate, evaluate_shift
+from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
+from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.scoring.answers import answers
 from bayesian_layers.experiments.scoring.curves import curves
 from bayesian_layers.experiments.scoring.estimates import as_json
+from bayesian_layers.experiments.scoring.flags import served_score, with_flag
 from bayesian_layers.experiments.scoring.latency import latencies
 from bayesian_layers.experiments.scoring.out_of_distribution import make_scorers, ood_figures
 from bayesian_layers.experiments.scoring.shifted import check_shift, shift_figures
 from bayesian_layers.experiments.scoring.votes import read_votes
 from bayesian_layers.inference._networks import WeightSamples
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import features_of
+from bayesian_layers.training.few_labels import FOLDS, CrossValidation
 
 VALIDATION_ROWS = 3000
 
@@ -54,20 +61,21 @@ def score(
     shift: str | None = None,
     shift_rows: int = Settings.shift_rows,
     label_counts: str | None = None,
+    validated: CrossValidation | None = None,
 ) -> dict[str, Any]:
     """Evaluates a trained model on the dataset's test, out-of-distribution and shifted rows.
 
     `ood_score` is the method's fixed score for classes; regression uses `variance`, and a model with an
     attached score uses that. The others are listed beside it. Each group of figures has `intervals`, their
     95% bootstrap intervals. `answers` is for the report alone, and a run stores it apart from the rest.
+
+    A model that has trained on the test rows comes with its cross-validation, `validated`. All the rows'
+    out-of-fold answers then give the `test` figures, and the head that never saw the test rows gives the rest.
     """
     ood_score = ood_score if dataset.task == "classification" else "variance"
-    saved, model = model, dataset.for_scoring(model)
-    attached = next((stage for stage in model.stages if isinstance(stage, OutOfDistribution)), None)
+    saved, final = model, dataset.for_scoring(model)
+    model = dataset.for_scoring(validated.without_test) if validated else final
     scorers = {} if dataset.ood is None else make_scorers(model, dataset, extra_scores)
-    if attached:
-        ood_score = attached.distances[0].name
-        scorers[ood_score] = lambda x: mean_distance(attached.distances, features_of(model, x))
     evaluation = evaluate(
         model,
         dataset.test.batches(batch_size),
@@ -76,6 +84,12 @@ def score(
         label_counts=read_votes(label_counts, dataset) if label_counts else None,
         seed=seed,
     )
+    if validated:
+        evaluation = _out_of_fold(evaluation, validated, seed)
+    if served := served_score(final):  # Features do not tell which texts are unreadable.
+        whole, rows = (saved, dataset.raw) if dataset.kind == "text" else (final, dataset)
+        evaluation, flagged = with_flag(evaluation, served, whole, rows, dataset if validated else None, seed)
+        ood_score = served
     sample = dataset.validation.batches(100, seed=seed).take(VALIDATION_ROWS // 100)
     entry: dict[str, Any] = {
         "test": as_json(evaluation.test),
@@ -83,11 +97,10 @@ def score(
     }
     if evaluation.ood:
         entry["ood"] = ood_figures(evaluation, ood_score, dataset, seed)
-    if attached:
-        found = {"test": evaluation.test_scores, "ood": evaluation.ood_scores}
-        entry["flagged"] = {
-            k: float((v[ood_score] > attached.threshold).mean()) for k, v in found.items() if v
-        }
+    if served:
+        entry["flagged"] = flagged
+    if validated:
+        entry["out_of_fold"] = {"rows": len(validated.y), "folds": FOLDS}
     if dataset.shifted is not None:
         held_out = evaluate_shift(model, [("held out", 1, dataset.shifted.batches(batch_size))], seed=seed)
         entry["shift"] = {"source": "column", **as_json(held_out.mean)}
@@ -101,3 +114,15 @@ def score(
         "curves": curves(evaluation, ood_score, model, dataset),
         "answers": answers(model, dataset, shift),
     }
+
+
+def _out_of_fold(evaluation: Evaluation, validated: CrossValidation, seed: int) -> Evaluation:
+    predictive, batch = validated.predictive, Batch(None, tf.constant(validated.y), tf.ones(len(validated.y)))
+    bootstrap = Bootstrap(all_metrics(predictive), resamples=200, seed=seed)
+    bootstrap.update(batch.y, predictive)
+    test = {
+        name: Estimate.of(values) for name, values in bootstrap.figures().items() if not np.isnan(values[0])
+    }
+    return dataclasses.replace(
+        evaluation, test=test, rows=row_values(batch, predictive, np.random.default_rng(seed))
+    )

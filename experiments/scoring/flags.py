@@ -24,23 +24,29 @@ def served_score(model: BayesianModel) -> str | None:
 
 
 def with_flag(
-    evaluation: Evaluation, name: str, model: BayesianModel, dataset: Dataset, *, out_of_fold: bool, seed: int
+    evaluation: Evaluation, name: str, model: BayesianModel, dataset: Dataset, pool: Dataset | None, seed: int
 ) -> tuple[Evaluation, dict[str, Any]]:
     """The evaluation with the served score among its own; and the share flagged of each split.
 
     Args:
         model: it takes the rows of `dataset`.
-        out_of_fold: whether the model has trained on the test rows.
+        pool: the features, if the model has trained on the test rows too.
     """
     splits = {split: dataset.splits.get(split) for split in ("test", "ood")}
-    served = {split: model.predict(rows.inputs(_BATCH_SIZE), verbose=0) for split, rows in splits.items() if rows}
+    served = {
+        split: model.predict(rows.inputs(_BATCH_SIZE), verbose=0) for split, rows in splits.items() if rows
+    }
     flagged = {split: float(answers["is_ood"].mean()) for split, answers in served.items()}
     if "ood" not in served:
         return evaluation, flagged
-    inside = out_of_fold_scores(dataset, few_labels=True) if out_of_fold else served["test"]["ood_score"]
+    inside = out_of_fold_scores(pool, few_labels=True) if pool else served["test"]["ood_score"]
     outside = served["ood"]["ood_score"]
-    if (unreadable := served["ood"].get("unreadable")) is not None:  # Their own score would not fit in a plot.
-        outside = np.where(unreadable, np.nextafter(outside[~unreadable].max(initial=inside.max()), np.inf), outside)
+    if (
+        unreadable := served["ood"].get("unreadable")
+    ) is not None:  # Their own score would not fit in a plot.
+        outside = np.where(
+            unreadable, np.nextafter(outside[~unreadable].max(initial=inside.max()), np.inf), outside
+        )
     return dataclasses.replace(
         evaluation,
         ood=evaluation.ood | {name: detection_estimates(inside, outside, resamples=200, seed=seed)},

@@ -95,7 +95,7 @@ def fit_conformal(
         _, pools, scores, weights = np.concatenate(parts, 1)
         weights, members = weights / weights.max(initial=0), [pools == p for p in range(len(pooling.names))]
         stage.bounds = tuple(stored(conformal_quantile(scores[m], level, weights[m])) for m in members)
-        _require_rows(stage, [weights[rows].sum() for rows in members])
+        _require_rows(stage, [weights[rows].sum() for rows in members], model)
         if adapt is None:
             return _simplest(stage)
         if (weights < 1).any():
@@ -114,9 +114,12 @@ def _(stage: Conformal, model: BayesianModel, rows: NewRows) -> None:
     fit_conformal(model, rows.validation, level=stage.level, adapt=adapt, output=stage.output, **settings)
 
 
-def _require_rows(stage: ConformalRegions, counts: list[float]) -> None:
+def _require_rows(stage: ConformalRegions, counts: list[float], model: BayesianModel) -> None:
     """Refuses too few rows in all, and warns of too few in some pools."""
-    pools = zip(stage.pooling.names, counts, stage.bounds, strict=True)
+    classes = model.schema.class_names if model.schema and stage.pooling.by == "class" else ()
+    pools = zip(
+        classes if len(classes) == len(counts) else stage.pooling.names, counts, stage.bounds, strict=True
+    )
     short = {name: float(f"{count:.3g}") for name, count, bound in pools if bound is None}
     needed = f"at least {rows_needed(stage.level)} rows for level {stage.level:g}"
     if not counts or (short and stage.pooling.by in ("all", "target") and len(short) == len(counts)):

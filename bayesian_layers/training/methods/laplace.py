@@ -8,4 +8,5 @@ from bayesian_layers.training.methods import register
 
 @register("laplace", any_likelihood=True, fits_own_noise=True)
 def laplace(job: Job) -> BayesianModel:
-    return inference.laplace(job.plain(), job.batches("train"), validation_data=job.batches("validation"))
+    held_out = None if job.dataset.validation is job.dataset.train else job.batches("validation")
+    return inference.laplace(job.plain(), job.batches("train"), validation_data=held_out)

@@ -9,6 +9,8 @@ from bayesian_layers.training.methods import register
 @register("temperature", any_likelihood=True, fits_own_noise=True)
 def temperature(job: Job) -> BayesianModel:
     model = job.plain()
+    if job.dataset.validation is job.dataset.train:  # `train_on_all` fits it, to out-of-fold answers.
+        return model
     recalibrate = fit_temperature if model.likelihood.is_classification else fit_variance_scale
     recalibrate(model, job.batches("validation"))
     return model

@@ -12,15 +12,14 @@ from sklearn.linear_model import LogisticRegression
 
 from bayesian_layers import models
 from bayesian_layers.data import ArrayRows, Dataset, Rows
-from bayesian_layers.evaluation import NearestNeighbors
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.backbones.backbone import Backbone, ImageBackbone
 from bayesian_layers.models.backbones.heads import Precomputed, mount
 from bayesian_layers.training.networks import preprocess
 from bayesian_layers.training.options import TrainingOptions
+from bayesian_layers.training.pretrained.readable import without_unreadable
 from bayesian_layers.training.pretrained.text_length import choose_length
 
-_FALSE_ALARM_RATE = 0.05
 _MOST_TOKENS = 512  # For an encoder with no limit of its own.
 
 
@@ -77,7 +76,7 @@ class Frozen:
         return mount(Precomputed(self.backbone.width), model)
 
     def for_saving(self, model: BayesianModel, dataset: Dataset) -> BayesianModel:
-        return mount(self.backbone, _with_ood_flag(self.for_scoring(model), dataset))
+        return mount(self.backbone, model)
 
 
 def as_features(dataset: Dataset, options: TrainingOptions) -> Dataset:
@@ -87,7 +86,11 @@ def as_features(dataset: Dataset, options: TrainingOptions) -> Dataset:
         if schema.pixel_max is None or schema.shape[-1] not in (1, 3):
             raise ValueError("--pretrained needs grey or RGB pixels, from 0 to 1 or from 0 to 255.")
         backbone, notes = backbone.with_options(pixel_max=schema.pixel_max, channels=schema.shape[-1]), []
+        dataset = dataclasses.replace(
+            dataset, schema=dataclasses.replace(schema, backbone_size=[*backbone.size])
+        )
     else:
+        dataset = without_unreadable(dataset, backbone.unreadable)
         length, notes = _text_length(backbone, dataset, options)
         if length != backbone.preprocessor.sequence_length:
             backbone = backbone_for(dataclasses.replace(options, max_length=length), "text")
@@ -138,7 +141,7 @@ class FineTuned:
         return model
 
     def for_saving(self, model: BayesianModel, dataset: Dataset) -> BayesianModel:
-        return _with_ood_flag(model, dataset)
+        return model
 
 
 def for_fine_tuning(dataset: Dataset) -> Dataset:
@@ -149,11 +152,3 @@ def for_fine_tuning(dataset: Dataset) -> Dataset:
     return dataclasses.replace(
         dataset.raw, pretrained=pretrained, fingerprint=dataset.fingerprint, notes=dataset.notes
     )
-
-
-def _with_ood_flag(model: BayesianModel, dataset: Dataset) -> BayesianModel:
-    """Attaches the distance to the training rows, with a threshold from the validation rows."""
-    rate = max(_FALSE_ALARM_RATE, 1 / (dataset.validation.rows + 1))
-    score = NearestNeighbors(model, dataset.train.inputs(64))
-    score.attach(dataset.validation.inputs(64), false_alarm_rate=rate)
-    return model

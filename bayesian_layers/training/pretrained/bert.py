@@ -14,13 +14,14 @@ from bayesian_layers.models.bert.network import bert
 from bayesian_layers.models.bert.tokenizer import BertTokenizer
 from bayesian_layers.models.factory import LayerFactory
 from bayesian_layers.training.options import DEFAULT_BERT, TrainingOptions
+from bayesian_layers.training.pretrained.readable import without_unreadable
 from bayesian_layers.training.pretrained.text_length import choose_length
 from bayesian_layers.training.pretrained.tokens import TokenRows
 
 
 @dataclasses.dataclass(frozen=True)
 class Bert:
-    """One checkpoint. Its saved models take token ids, as its rows do."""
+    """One checkpoint. Its saved models take strings, or token ids like its rows."""
 
     folder: Path
     tokenizer: BertTokenizer
@@ -46,6 +47,7 @@ def as_tokens(dataset: Dataset, options: TrainingOptions) -> Dataset:
     folder = locate(options.pretrained or DEFAULT_BERT)
     positions = read_config(folder, options.max_length).max_position_embeddings
     widest = read_config(folder, positions).tokenizer
+    dataset = without_unreadable(dataset, lambda texts: widest.unreadable(widest(texts)))
     padding = widest.ids["[PAD]"]
     length, notes = choose_length(
         dataset,
