@@ -159,8 +159,8 @@ class RelativeDistance(Distance):
 class ClassDistance(Distance):
     """How far a row is from the nearest class, for how far it is from the others: log d₁ - mean(log d) / 2.
 
-    Each d is a cosine distance from a class's centre. Before it is taken, half of the mean is removed, and the
-    `directions` in which rows vary within their class are shortened, each by its share in `shrinkage`.
+    Each d is a cosine distance from a class's centre. Before it is taken, half of the mean is removed, and
+    the `directions` in which rows vary within their class are shortened, each by its share in `shrinkage`.
     """
 
     name: ClassVar[str] = "class-distance"

@@ -1,4 +1,4 @@
-"""Few labels on a frozen backbone: every one trains the head, and cross-validation stands in for held-out rows."""
+"""Few labels on a frozen backbone: all train the head, and cross-validation stands in for held-out rows."""
 
 import dataclasses
 from typing import Any

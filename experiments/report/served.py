@@ -16,8 +16,9 @@ def _flag(name: str, flagged: Results) -> str:
     how = "in cross-validation" if flagged["cross_validated"] else "in the test"
     caught = f", and {flagged['ood']:.0%} of the unfamiliar ones" if "ood" in flagged else ""
     return (
-        f"{name} is set to flag {100 * flagged['rate']:.2g}% of ordinary inputs as `is_ood`, a false alarm. It "
-        f"flagged {flagged['test']:.1%} of the {rows:,} {how} (95% interval: {low:.0%} to {high:.0%}){caught}."
+        f"{name} is set for {100 * flagged['rate']:.2g}% false alarms, or ordinary inputs flagged as is_ood. "
+        f"It flagged {flagged['test']:.1%} of the {rows:,} {how} (95% interval: {low:.0%} to {high:.0%})"
+        f"{caught}."
     )
 
 
@@ -26,7 +27,8 @@ def _version(name: str, last: Results) -> str:
     low, high = nll["interval"]
     verdict = "better" if high < 0 else "worse" if low > 0 else "too small a change to tell on these rows"
     return (
-        f"Compared with version {last['version']}, on the {last['rows']:,} rows that both held out, {name}'s accuracy "
-        f"goes from {accuracy['old']:.1%} to {accuracy['new']:.1%} and its NLL from {nll['old']:.3f} to "
-        f"{nll['new']:.3f} (95% interval of the change: {low:+.3f} to {high:+.3f}): {verdict}."
+        f"Compared with version {last['version']}, on the {last['rows']:,} rows that both held out, {name}'s "
+        f"accuracy goes from {accuracy['old']:.1%} to {accuracy['new']:.1%}, and its NLL from "
+        f"{nll['old']:.3f} to {nll['new']:.3f} (95% interval of the change: {low:+.3f} to {high:+.3f}): "
+        f"{verdict}."
     )

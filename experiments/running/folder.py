@@ -21,10 +21,8 @@ _IDENTITY = "run.json"
 
 
 def version(out: Path) -> int:
-    """The run's present version. Earlier ones are in `versions/N`, and their exports in `METHOD/serving/N`."""
-    exports = out.glob("*/serving/*")  # The user may have deleted the earlier versions.
-    earlier = [int(path.name) + 1 for path in (out / VERSIONS).glob("*") if path.name.isdecimal()]
-    return max([1, *earlier, *(int(path.name) for path in exports if path.name.isdecimal())])
+    """Earlier ones are in `versions/N`, and their exports in `METHOD/serving/N`."""
+    return (whole_json(out / _IDENTITY) or {}).get("version", 1)
 
 
 def serving(method_folder: Path) -> str:
@@ -69,11 +67,11 @@ def predates_splitters(out: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claimed(settings: Settings, fingerprint: str, make_way: Callable[[], bool] = bool) -> Iterator[None]:
+def claimed(settings: Settings, fingerprint: str, make_way: Callable[[], int] = int) -> Iterator[None]:
     """Creates and locks the folder. Raises if it holds another run, or files that would be overwritten.
 
     Args:
-        make_way: is called if only the data has changed, and says whether it has made way for a new version.
+        make_way: is called if only the data has changed, and gives a new version's number, or 0.
     """
     out = settings.folder
     if out.exists() and not out.is_dir():
@@ -84,8 +82,8 @@ def claimed(settings: Settings, fingerprint: str, make_way: Callable[[], bool] =
         if (before := whole_json(out / _IDENTITY)) is not None:
             if before.get("data") != fingerprint:
                 _refuse_other_settings(out, before, identity | {"data": before.get("data")})
-                if make_way():
-                    write_json(out / _IDENTITY, before := before | {"data": fingerprint})
+                if number := make_way():
+                    write_json(out / _IDENTITY, before := before | {"data": fingerprint, "version": number})
             _refuse_other_settings(out, before, identity)
         else:
             _write_identity(settings, _by_name(identity) | {"split": "by value"})

@@ -1,4 +1,4 @@
-"""A run on a frozen backbone takes more labels or classes as a new version, which is compared with the last."""
+"""More labels or classes on a frozen backbone make a new version of a run. It is compared with the last."""
 
 import hashlib
 from pathlib import Path
@@ -33,27 +33,26 @@ def row_keys(dataset: Dataset, splits: Any = _LABELLED) -> list[str]:
     return keys
 
 
-def make_way(out: Path, keys: list[str]) -> bool:
-    """If the rows are mostly the run's own, moves its files to `versions/N`, and returns True.
+def make_way(out: Path, keys: list[str]) -> int:
+    """If most of the run's rows are still there, moves its files to `versions/N`, and gives the next N.
 
-    The exports stay where they are, since a server may be reading them.
+    The exports stay where they are, since a server may be reading them. After a kill it goes on.
     """
-    before = set((folder.whole_json(out / _ROWS) or {}).get("rows", ()))
-    if before == set(keys) or 2 * len(before & set(keys)) <= len(before):
-        return False
-    staged, number = out / folder.VERSIONS / ".next", folder.version(out)  # So that a kill does no harm.
+    before, now = set((folder.whole_json(out / _ROWS) or {}).get("rows", ())), set(keys)
+    if before == now or 2 * len(before & now) <= len(before):
+        return 0
+    kept = out / folder.VERSIONS / str(folder.version(out))
     own = [path for name in METHODS.names() for path in (out / name).glob("*") if path.name != "serving"]
     for path in *own, *out.glob("results.json"), *out.glob("report.html"):
-        (target := staged / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
+        (target := kept / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
-    if staged.exists():
-        kept = staged.rename(staged.with_name(str(number)))
-        print(
-            f"{len(set(keys) - before):,} labelled rows are new, and {len(before - set(keys)):,} have gone. This is "
-            f"version {number + 1} of the run; version {number} is now in {kept}.",
-            flush=True,
-        )
-    return True
+    taken = [int(path.name) for path in (kept, *out.glob("*/serving/*")) if path.name.isdecimal()]
+    print(
+        f"{len(now - before):,} labelled rows are new, and {len(before - now):,} have gone. This is version "
+        f"{max(taken) + 1} of the run; the one before is now in {kept}.",
+        flush=True,
+    )
+    return max(taken) + 1
 
 
 def record_rows(out: Path, keys: list[str]) -> None:
@@ -71,7 +70,8 @@ def compare_with_last(place: Path, keys: list[str], predictive: Predictive, y: n
     figures = np.stack([losses.round(6), np.argmax(predictive.mean, 1) == y], 1)
     now = dict(zip(keys, figures.tolist(), strict=True))
     folder.write_json(place / _HELD_OUT, now)
-    number = folder.version(place.parent) - 1
+    earlier = (place.parent / folder.VERSIONS).glob(f"*/{place.name}/{_HELD_OUT}")
+    number = max((int(path.parts[-3]) for path in earlier if path.parts[-3].isdecimal()), default=0)
     before = folder.whole_json(place.parent / folder.VERSIONS / str(number) / place.name / _HELD_OUT) or {}
     if len(shared := sorted(before.keys() & now.keys())) < 2:
         return {}

@@ -70,7 +70,7 @@ def score(
     95% bootstrap intervals. `answers` is for the report alone, and a run stores it apart from the rest.
 
     A model that has trained on the test rows comes with its cross-validation, `validated`. All the rows'
-    out-of-fold answers then give the `test` figures, and the head that never saw the test rows gives the rest.
+    out-of-fold answers then give the `test` figures, and a head that never saw the test rows gives the rest.
     """
     ood_score = ood_score if dataset.task == "classification" else "variance"
     saved, final = model, dataset.for_scoring(model)

@@ -1,4 +1,4 @@
-"""Leaves out the texts from which a model reads nothing. It would learn to give all such texts their class."""
+"""Leaves out the texts from which a model reads nothing. It would give all such texts their class."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,8 +21,9 @@ def without_unreadable(dataset: Dataset, unreadable: Callable[[Any], Any]) -> Da
         are_blank = np.concatenate([unreadable(texts) for texts in rows.inputs(_BATCH_SIZE)])
         if are_blank.all() or (name == "train" and are_blank.mean() > 0.5):
             raise ValueError(
-                f"Expected texts that the model can read; {are_blank.sum():,} of the {rows.rows:,} {name} texts are "
-                "blank, or have no word that it knows. Remove them, or give --pretrained a model of their language."
+                f"Expected texts that the model can read; {are_blank.sum():,} of {rows.rows:,} {name} texts "
+                "are blank, or have no word that it knows. Remove them, or give --pretrained a model of "
+                "their language."
             )
         if are_blank.any():
             kept[name] = rows.take(np.flatnonzero(~are_blank))
@@ -30,7 +31,7 @@ def without_unreadable(dataset: Dataset, unreadable: Callable[[Any], Any]) -> Da
     if not left_out:
         return dataset
     note = (
-        f"Left out {left_out:,} of {total:,} texts that are blank or unreadable, with no letter or digit that the "
-        "model knows. It will flag every such text."
+        f"Left out {left_out:,} of {total:,} texts that are blank or unreadable, with no letter or digit "
+        "that the model knows. It will flag every such text."
     )
     return dataclasses.replace(dataset.with_notes(note), **kept)
