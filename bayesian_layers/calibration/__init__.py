@@ -11,6 +11,8 @@ from bayesian_layers.calibration.conformal import (
     fit_miss_rate,
     update_conformal,
 )
+from bayesian_layers.calibration.distance_fitting import fit_distance_scaling
+from bayesian_layers.calibration.distance_scaling import DistanceScaling
 from bayesian_layers.calibration.label_shift import LabelShift, fit_label_shift
 from bayesian_layers.calibration.scaling import (
     Temperature,
@@ -22,10 +24,12 @@ from bayesian_layers.calibration.scaling import (
 __all__ = [
     "ConformalIntervals",
     "ConformalSets",
+    "DistanceScaling",
     "LabelShift",
     "Temperature",
     "VarianceScale",
     "fit_conformal",
+    "fit_distance_scaling",
     "fit_label_shift",
     "fit_miss_rate",
     "fit_temperature",

@@ -14,6 +14,7 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration._attaching import attach_fitted, replacing
 from bayesian_layers.calibration._logits import as_logits, pooled
 from bayesian_layers.likelihoods import Bernoulli
@@ -83,12 +84,21 @@ class VarianceScale(Stage):
         require_positive(factor=self.factor)
 
     def adjust(self, predictive: Predictive) -> Predictive:
-        likelihood, mean = predictive.likelihood, predictive.mean[:, None]
-        wider, widen = likelihood.widened(self.factor) or stretched(likelihood, self.factor)
-        *parts, latent = predictive.parameters
-        widened = Parameters(*parts).map(lambda part: widen(part, mean))
-        widened = widened._replace(latent_variance=None if latent is None else self.factor * latent)
-        return Predictive(wider, widened, mask=predictive.mask)
+        return widened(predictive, self.factor)
+
+
+def widened(predictive: Predictive, factor: Any) -> Predictive:
+    """A regression's predictive with its variance multiplied by a number, or by one for each row."""
+    likelihood, mean = predictive.likelihood, predictive.mean[:, None]
+
+    def like(values: tf.Tensor) -> Any:
+        return spread(factor, len(values.shape)) if tf.is_tensor(factor) else factor
+
+    wider, widen = likelihood.widened(like(mean)) or stretched(likelihood, like(mean))
+    *parts, latent = predictive.parameters
+    parameters = Parameters(*parts).map(lambda part: widen(part, mean))
+    parameters = parameters._replace(latent_variance=None if latent is None else like(latent) * latent)
+    return Predictive(wider, parameters, mask=predictive.mask)
 
 
 @takes_estimator

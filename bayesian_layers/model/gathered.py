@@ -20,13 +20,13 @@ class HeldOut(NamedTuple):
     targets: tf.Tensor
     weight: tf.Tensor
 
+    def log_probs(self, predictive: Predictive | None = None) -> tf.Tensor:
+        """Each row's, weighted; by default under the rows' own predictive."""
+        own = self.predictive if predictive is None else predictive
+        return own.likelihood.mixture_log_prob(own.parameters.components, self.targets, self.weight)
+
     def nll(self, predictive: Predictive | None = None) -> float:
-        """The mean weighted NLL, by default under the rows' own predictive."""
-        predictive = self.predictive if predictive is None else predictive
-        log_probs = predictive.likelihood.mixture_log_prob(
-            predictive.parameters.components, self.targets, self.weight
-        )
-        return -float(np.mean(log_probs, dtype=np.float64))
+        return -float(np.mean(self.log_probs(predictive), dtype=np.float64))
 
 
 def gathered(pairs: Iterable[tuple[Batch, Predictive]]) -> HeldOut:
@@ -34,22 +34,30 @@ def gathered(pairs: Iterable[tuple[Batch, Predictive]]) -> HeldOut:
 
     Where their draws would take more than `HELD_OUT_BYTES`, a random share of them is kept.
     """
-    parts, share, random = [], 1.0, np.random.default_rng(0)
+    return gathered_with_rows(pairs, HELD_OUT_BYTES)[0]
+
+
+def gathered_with_rows(
+    pairs: Iterable[tuple[Batch, Predictive]], most_bytes: int
+) -> tuple[HeldOut, tf.Tensor]:
+    """`gathered`, and the number of the row that each of its rows or positions came from."""
+    parts, share, random, count = [], 1.0, np.random.default_rng(0), 0
 
     def some(part: Any, chosen: np.ndarray) -> Any:
         return tf.nest.map_structure(lambda t: None if t is None else tf.boolean_mask(t, chosen), part)
 
     for batch, predictive in pairs:
-        part = _by_position(batch, predictive)
+        own, rows = _by_position(batch, predictive), len(predictive)
+        part, count = (*own, count + tf.repeat(tf.range(rows), len(own[2]) // rows)), count + rows
         parts.append(some(part, (row_weight(part[2]).numpy() > 0) & (random.random(len(part[2])) < share)))
-        while sum(4 * one[0].draws.shape.num_elements() for one in parts) > HELD_OUT_BYTES:
+        while sum(4 * one[0].draws.shape.num_elements() for one in parts) > most_bytes:
             parts, share = [some(one, random.random(len(one[2])) < 0.5) for one in parts], share / 2
-    parameters, targets, weight = join(parts)
+    parameters, targets, weight, numbers = join(parts)
     if not len(weight):
         raise ValueError("Expected some targets that are not masked, and have a weight above zero.")
     whole = predictive.with_parameters(parameters)
     whole.mask = None  # It is part of the weights now.
-    return HeldOut(whole, targets, weight)
+    return HeldOut(whole, targets, weight), numbers
 
 
 def _by_position(batch: Batch, predictive: Predictive) -> tuple[Parameters, tf.Tensor, tf.Tensor]:
