@@ -22,11 +22,12 @@ def read_dataset(settings: Settings) -> Dataset:
         return backbone_for(settings, "image").size
 
     reading: dict[str, Any] = settings.reading | {"as_before": folder.predates_splitters(settings.folder)}
+    reading["fills_merged"] = not reading["as_before"]
     if settings.names_backbone:
         reading["backbone_size"] = backbone_size
     dataset = read_files(settings.data, **reading)
     before = folder.stored_fingerprint(settings.folder)
-    stored = next(settings.folder.glob(f"*/{FILE_NAME}"), None)
+    stored = next(filter(folder.whole_json, sorted(settings.folder.glob(f"*/{FILE_NAME}"))), None)
     if before not in (None, dataset.fingerprint) and dataset.kind == "table":
         with contextlib.suppress(DataError):
             if (earlier := read_files(settings.data, without_roles=True, **reading)).fingerprint == before:
@@ -34,7 +35,7 @@ def read_dataset(settings: Settings) -> Dataset:
     if stored and before not in (None, dataset.fingerprint):
         with contextlib.suppress(DataError):  # It is other data, which `folder.claimed` will say.
             schema = Schema.load(stored.parent)
-            if schema.columns and not schema.header:  # Only the first release stored no header.
+            if schema.columns and (reading["as_before"] or not schema.header):
                 return read_files(settings.data, schema=schema, **reading)
     return dataset
 

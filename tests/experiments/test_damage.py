@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import tensorflow as tf
@@ -185,10 +186,25 @@ def test_a_run_of_the_first_release_resumes_with_the_id_that_it_had(tmp_path):
     pd.DataFrame({"id": range(40), "x": np.sin(range(40)), "y": np.cos(range(40))}).to_csv(data, index=False)
     schema = Schema("table", (2,), columns={"id": "number", "x": "number"}, target="y", task="regression")
     schema.save(tmp_path / "run" / "rank1")
-    before = read_files(data, schema=schema).fingerprint
+    before = read_files(data, schema=schema, as_before=True).fingerprint
     (tmp_path / "run" / "run.json").write_text(json.dumps({"data": before}))
-    assert read_files(data).fingerprint != before
+    assert read_files(data, as_before=True).fingerprint != before
     assert read_dataset(Settings(data=[str(data)], out=str(tmp_path / "run"))).fingerprint == before
+
+
+def test_a_run_of_version_0_2_resumes_with_its_merged_cells_and_serial_dates_as_it_read_them(tmp_path):
+    book, data = openpyxl.Workbook(), str(tmp_path / "t.xlsx")
+    for row in [["date", "town", "y"], *([45292 + i * i, "ab"[i % 2], i / 8] for i in range(40))]:
+        book.active.append(row)
+    book.active.merge_cells("B2:B9")
+    book.save(data)
+    columns = {"date": "number", "town": "category"}
+    Schema("table", (1,), header=[*columns, "y"], columns=columns, target="y", task="regression").save(
+        tmp_path / "run" / "rank1"
+    )
+    before = "aac1f13a0fec5a1583843276cecbd8b7e781c1e08ab0524e8a161f75ac6d9067"  # What 0.2.0 computes.
+    (tmp_path / "run" / "run.json").write_text(json.dumps({"data": before}))
+    assert read_dataset(Settings(data=[data], out=str(tmp_path / "run"))).fingerprint == before
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def open_source(name: str, options: ReadOptions, role: Role) -> Source:
         if suffix in _WORKBOOKS:
             from bayesian_layers.data.files.workbook import read_workbook  # Loads openpyxl.
 
-            return TableSource(read_workbook(path, options.note), options)
+            return TableSource(read_workbook(path, options.note, fills_merged=options.fills_merged), options)
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error}") from error
     except MemoryError as error:

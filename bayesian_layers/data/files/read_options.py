@@ -23,6 +23,7 @@ class ReadOptions:
     Attributes:
         backbone_size: under a pretrained backbone, gives the height and width of its images. Only a reader
             of images calls it, since that loads the backbone.
+        fills_merged: False to resume a run of version 0.2, which read a workbook's merged cells as missing.
     """
 
     target: str | None = None
@@ -39,6 +40,7 @@ class ReadOptions:
     task: str | None = None
     wants: str | None = None
     backbone_size: Callable[[], tuple[int, int]] | None = None
+    fills_merged: bool = True
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:

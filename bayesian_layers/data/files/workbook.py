@@ -18,10 +18,14 @@ from bayesian_layers.data.files.table_file import SAMPLE_ROWS, Row, TableBuilder
 _BLOCK_CELLS = 200_000
 
 
-def read_workbook(path: Path, note: Callable[[str], None]) -> Table:
+def read_workbook(path: Path, note: Callable[[str], None], *, fills_merged: bool = True) -> Table:
     """Cells become text, so that they get their meaning from the same rules as a CSV's."""
     try:
-        grid = _Grid(str(path), _largest_sheet(path, note))
+        sheet = _largest_sheet(path, note)
+        if sheet.merged and not fills_merged:
+            note(f"{path}: this run began by reading merged cells as missing. A new --out fills them in.")
+            sheet.merged.clear()
+        grid = _Grid(str(path), sheet)
     except DataError:
         raise
     except (*UNREADABLE, expat.ExpatError, LookupError, TypeError) as error:
