@@ -1,6 +1,8 @@
 """Estimates a batch's error with no labels, from what the model claims for each row."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -8,6 +10,31 @@ from scipy import special
 
 _Z = 1.96
 _SMALLEST_CLAIM = 1e-7
+_FEWEST_FOR_SHARES = 50
+_MOST_CLEAN_ROWS = 1000
+
+
+class Rows(NamedTuple):
+    """What is known of each row.
+
+    Attributes:
+        claims: the probability of a mistake, or the standard deviation, by the model's word.
+        distances: from the reference in each watched layer, `[rows, layers]`.
+        answers: the class that was chosen.
+        errors: NaN without a label.
+    """
+
+    claims: np.ndarray
+    distances: np.ndarray
+    answers: np.ndarray
+    errors: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(*(part[rows] for part in self))
+
+
+def _log_odds(claims: np.ndarray) -> np.ndarray:
+    return special.logit(np.clip(claims, _SMALLEST_CLAIM, 1 - _SMALLEST_CLAIM))
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,11 +77,24 @@ class ErrorModel:
 
     def terms(self, claims: np.ndarray) -> np.ndarray:
         if self.is_classification:
-            scores = special.logit(np.clip(claims, _SMALLEST_CLAIM, 1 - _SMALLEST_CLAIM))
+            scores = _log_odds(claims)
         else:
             scores = np.log(np.maximum(claims, 1e-300)) - self.centre
             scores = np.clip(np.where(np.isfinite(scores), scores, 0.0), -20, 20)
         return np.stack([np.ones(len(claims)), scores], 1)
+
+    def sums(self, rows: Rows) -> np.ndarray:
+        """All that `estimate` needs of these rows. The sums of a batch's pieces add up."""
+        terms = self.terms(rows.claims)
+        errors = (special.expit if self.is_classification else np.exp)(terms @ self.weights)
+        slopes = errors * (1 - errors) if self.is_classification else errors
+        variance = slopes.sum() if self.is_classification else self.dispersion * errors @ errors
+        return np.array([len(terms), errors.sum(), variance, *(slopes @ terms)])
+
+    def estimate(self, sums: np.ndarray) -> tuple[float, float]:
+        """The mean error, and a deviation that allows for the rows' luck and for the reference's."""
+        (rows, total, variance), gradient = sums[:3], sums[3:]
+        return total / rows, np.sqrt(variance + gradient @ self.covariance @ gradient) / rows
 
 
 def regression(
@@ -78,34 +118,90 @@ def regression(
     return weights, inverse @ (terms.T * ((errors - mean) / unit) ** 2 @ terms + eye) @ inverse
 
 
-@dataclasses.dataclass
-class Estimate:
-    """Sums over one batch's rows. The interval allows for the rows' luck, and for the reference's."""
+@dataclasses.dataclass(eq=False)
+class ShiftModel:
+    """For a classifier of images, which stays sure of itself as they are damaged.
 
-    model: ErrorModel
-    rows: int = 0
-    total: float = 0.0
-    variance: float = 0.0
-    gradient: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
+    A logistic regression gives each row a risk, from its claim and its distances. One row says little, so the
+    mean risk rises less than the error does. A batch's error is therefore the reference's, plus `gains` times
+    the rise in its mean risk and the skew of its answers towards some classes. Both regressions are fitted
+    on the reference and on damaged copies of it.
 
-    def add(self, claims: np.ndarray) -> None:
-        model, terms = self.model, self.model.terms(claims)
-        scores = terms @ model.weights
-        errors = special.expit(scores) if model.is_classification else np.exp(scores)
-        slopes = errors * (1 - errors) if model.is_classification else errors
-        self.rows, self.total = self.rows + len(claims), self.total + float(errors.sum())
-        self.variance += float(slopes.sum() if model.is_classification else model.dispersion * errors @ errors)
-        self.gradient += slopes @ terms
+    Attributes:
+        shares: of the classes among the reference's labels.
+        gain: takes the place of `gains` for a batch too small to show a skew.
+        misfit: the error of the estimated rise over the damaged sets, as a share of that rise.
+        noise: the variance of a reference row's mistake less its risk.
+    """
 
-    def result(self) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
-        """The estimate and its interval, by the figure's name."""
-        name = "accuracy" if self.model.is_classification else "mae"
-        if not self.rows:
-            return {name: np.nan}, {name: (np.nan, np.nan)}
-        mean = self.total / self.rows
-        spread = _Z * np.sqrt(self.variance + self.gradient @ self.model.covariance @ self.gradient) / self.rows
-        if not self.model.is_classification:
-            factor = float(np.exp(spread / mean))
-            return {name: mean}, {name: (mean / factor, mean * factor)}
-        spread += 0.5 / self.rows  # Mistakes come whole.
-        return {name: 1 - mean}, {name: (float(max(1 - mean - spread, 0)), float(min(1 - mean + spread, 1)))}
+    is_classification: ClassVar[bool] = True
+    centre: np.ndarray
+    scale: np.ndarray
+    weights: np.ndarray
+    shares: np.ndarray
+    rows: int
+    error: float
+    risk: float = 0.0
+    gain: float = 1.0
+    gains: np.ndarray = dataclasses.field(default_factory=lambda: np.array([1.0, 0.0]))
+    misfit: float = 0.0
+    noise: float = 0.0
+
+    @classmethod
+    def fit(cls, clean: Rows, damaged: Sequence[Rows], counts: np.ndarray) -> "ShiftModel":
+        centre, scale = clean.distances.mean(0), clean.distances.std(0) + 0.01
+        prior = np.append([0.0, 1.0], np.zeros(len(centre)))
+        model = cls(centre, scale, prior, counts / counts.sum(), len(clean.errors), float(clean.errors.mean()))
+        some = clean.take(np.random.default_rng(0).permutation(model.rows)[:_MOST_CLEAN_ROWS])
+        joined = Rows(*map(np.concatenate, zip(some, *damaged, strict=True)))
+        model.weights = regression(model._terms(joined), joined.errors, prior, True)[0]
+        model.risk = float(model._risks(clean).mean())
+
+        signs = np.array([model._signs(model.sums(rows)) for rows in damaged])
+        rises = np.array([rows.errors.mean() for rows in damaged]) - model.error
+        # A row of the prior, that the risk is right, keeps the gains sane for a model that nothing harms.
+        signs, rises = np.append(signs, [[0.1, 0]], 0), np.append(rises, 0.1)
+        model.gains = scipy.optimize.nnls(signs, rises)[0]
+        model.gain = float(scipy.optimize.nnls(signs[:, :1], rises)[0][0])
+        model.misfit = float(np.linalg.norm(rises - signs @ model.gains) / np.linalg.norm(rises))
+        model.noise = float(np.var(clean.errors - model.gain * model._risks(clean)) + 1 / model.rows)
+        return model
+
+    def _terms(self, rows: Rows) -> np.ndarray:
+        distances = (rows.distances - self.centre) / self.scale
+        return np.column_stack([np.ones(len(distances)), _log_odds(rows.claims), distances])
+
+    def _risks(self, rows: Rows) -> np.ndarray:
+        return special.expit(self._terms(rows) @ self.weights)
+
+    def sums(self, rows: Rows) -> np.ndarray:
+        return np.append(self._risks(rows).sum(), np.bincount(rows.answers, minlength=len(self.shares)))
+
+    def _signs(self, sums: np.ndarray) -> np.ndarray:
+        """The rise and the skew. A skew with no rise is a new mix of classes, which does no harm."""
+        counts, rows = sums[1:], sums[1:].sum()
+        rise = sums[0] / rows - self.risk
+        pairs = counts @ (counts - 1) / max(rows * (rows - 1), 1)  # So that chance adds no skew.
+        skew = np.sqrt(max(pairs - 2 * counts @ self.shares / rows + self.shares @ self.shares, 0))
+        return np.array([rise, min(skew, 3 * max(rise, 0))])
+
+    def estimate(self, sums: np.ndarray) -> tuple[float, float]:
+        rows, signs = sums[1:].sum(), self._signs(sums)
+        rise = signs @ self.gains if rows >= _FEWEST_FOR_SHARES else self.gain * signs[0]
+        error = float(np.clip(self.error + rise, 0, max(1 - self.shares.min(), self.error)))
+        luck = max(error * (1 - error), self.noise) / rows + self.noise / self.rows
+        return error, np.sqrt(luck + (self.misfit * rise) ** 2)
+
+
+def estimates(
+    model: ErrorModel | ShiftModel, sums: np.ndarray, rows: int
+) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+    """`Check.estimated` and `Check.intervals`, from the `sums` of this many answered rows."""
+    name = "accuracy" if model.is_classification else "mae"
+    error, deviation = map(float, model.estimate(sums) if rows else (np.nan, np.nan))
+    if not model.is_classification:
+        factor = float(np.exp(_Z * deviation / error))
+        return {name: error}, {name: (error / factor, error * factor)}
+    spread = _Z * deviation + 0.5 / max(rows, 1)  # Mistakes come whole.
+    lower, upper = np.clip([1 - error - spread, 1 - error + spread], 0, 1).tolist()
+    return {name: 1 - error}, {name: (lower, upper)}

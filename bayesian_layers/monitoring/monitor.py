@@ -17,11 +17,11 @@ from bayesian_layers.model.fronts import front_of
 from bayesian_layers.monitoring import outcomes, signals, storage
 from bayesian_layers.monitoring.alarm import Alarm, Change, Track
 from bayesian_layers.monitoring.check import Check
-from bayesian_layers.monitoring.estimate import ErrorModel, Estimate
+from bayesian_layers.monitoring.estimate import ErrorModel, ShiftModel, estimates
 from bayesian_layers.monitoring.features import FeatureSummary, LayerSummary
 from bayesian_layers.monitoring.pieces import Logged, Predicted
 from bayesian_layers.monitoring.plot import plot_history
-from bayesian_layers.monitoring.reference import FEWEST_ROWS, Reference, form_of, input_values, read_reference
+from bayesian_layers.monitoring.reference import FEWEST_ROWS, Reference, estimate_rows, form_of, input_values, read_reference
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,7 +51,7 @@ class State:
 
 
 _SAVED = (
-    *(State, Reference, Alarm, Track, ErrorModel, FeatureSummary, LayerSummary),
+    *(State, Reference, Alarm, Track, ErrorModel, ShiftModel, FeatureSummary, LayerSummary),
     *(signals.Numbers, signals.Dates, signals.Blanks, signals.Categories, signals.Failures),
 )
 
@@ -138,7 +138,7 @@ class Monitor:
         """
         reference, source = self._state.reference, self._checked_source()
         inputs, errors = reference.inputs, reference.errors
-        estimate, figures = Estimate(reference.error_model), outcomes.Figures()
+        answered, sums, figures = 0, np.zeros(1), outcomes.Figures()
         rows, hits, failures = 0, np.zeros_like(inputs.hits), np.zeros_like(errors.hits if errors else [])
         for piece in source.read(x, y, hidden=reference.features is not None):
             if isinstance(source, Logged) and form_of(piece) != reference.form:
@@ -147,7 +147,8 @@ class Monitor:
                 )
             values = input_values(piece, reference.columns, reference.features)
             rows, hits = rows + len(piece.answers), hits + inputs.count(values)
-            estimate.add(values[outcomes.CLAIM][piece.answers.answered])
+            known = estimate_rows(piece, values, reference.features)
+            answered, sums = answered + len(known.claims), sums + reference.error_model.sums(known)
             if not piece.has_label.any():
                 continue
             if errors is None:
@@ -171,7 +172,7 @@ class Monitor:
             tuple(name for name, found in changes.items() if found),
             [reference.columns[one.signal] for one in changes["inputs"] if one.signal in reference.columns],
             [self._sentence(one, name) for name in ("errors", "inputs") for one in changes[name]],
-            *estimate.result(),
+            *estimates(reference.error_model, sums, answered),
             figures.result(),
         )
         self._record(check, figures.rows, inputs.largest_change(track))
@@ -190,8 +191,8 @@ class Monitor:
         entry = {"batch": history[-1]["batch"] + 1 if history else 1, "rows": check.rows, "labels": labels}
         entry |= {alarm: alarm in check.alarms for alarm in ("inputs", "errors")}
         [(name, value)], [(lower, upper)] = check.estimated.items(), check.intervals.values()
-        estimates = {"change": change, f"estimated_{name}": value, "lower": lower, "upper": upper}
-        history.append(entry | estimates | check.measured | {"columns": check.columns[:_COLUMNS_KEPT]})
+        estimated = {"change": change, f"estimated_{name}": value, "lower": lower, "upper": upper}
+        history.append(entry | estimated | check.measured | {"columns": check.columns[:_COLUMNS_KEPT]})
         del history[:-_BATCHES_KEPT]
 
     @property

@@ -133,6 +133,11 @@ class Predicted:
             for part in pieces(batch, access.rows_at_once(self.model, batch.x)):
                 yield self._piece(part.for_output(self._name), hidden)
 
+    def read_checked(self, inputs: np.ndarray) -> Iterator[Piece]:
+        """Of one input that is already in the network's own form."""
+        size = min(access.rows_at_once(self.model, inputs), max(_VALUES_AT_ONCE // inputs[0].size, 1))
+        return (self._piece(Batch(tf.constant(part)), True) for part in pieces(inputs, size))
+
     def _batches(self, x: Any, y: Any) -> Iterator[Batch]:
         reader = access.reader_of(self.model)
         if is_stream(x) and not hasattr(x, "columns"):

@@ -1,7 +1,7 @@
 """Reads the reference rows once, and keeps only summaries of them."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from bayesian_layers.data.schema import Schema
 from bayesian_layers.monitoring import outcomes
 from bayesian_layers.monitoring.alarm import Alarm
 from bayesian_layers.monitoring.columns import column_signals
-from bayesian_layers.monitoring.damage import Sample, damaged
-from bayesian_layers.monitoring.estimate import ErrorModel
+from bayesian_layers.monitoring.damage import GROUPS, Sample, damaged
+from bayesian_layers.monitoring.estimate import ErrorModel, Rows, ShiftModel
 from bayesian_layers.monitoring.features import FeatureSummary
 from bayesian_layers.monitoring.outcomes import Figures, Values
 from bayesian_layers.monitoring.pieces import Logged, Piece, Predicted
@@ -20,6 +20,7 @@ from bayesian_layers.monitoring.signals import Blanks, Dates, Numbers, Signal
 
 FEWEST_ROWS = 30
 _FEWEST_FOR_FEATURES = 100
+_DAMAGED_ROWS = 100  # Of each kind and strength.
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +37,7 @@ class Reference:
     form: str
     columns: dict[str, Any]
     features: FeatureSummary | None
-    error_model: ErrorModel
+    error_model: ErrorModel | ShiftModel
     inputs: Alarm
     errors: Alarm | None
     figures: dict[str, float]
@@ -63,7 +64,7 @@ def read_reference(
     rows, sample = _Rows(), Sample(random)
     wants_hidden = isinstance(source, Predicted) and not (schema and schema.kind == "table")
     for piece in source.read(x, y, hidden=wants_hidden):
-        rows.add(piece, random)
+        rows.add(piece)
         if piece.has_label.any():
             figures.add(piece)
         if wants_hidden:
@@ -73,7 +74,7 @@ def read_reference(
     _require_enough(len(claims), "rows")
     if y is not None:
         _require_enough(figures.rows, "labels")
-    error_model = ErrorModel.fit(claims, errors, piece.answers.is_classification)
+    error_model: ErrorModel | ShiftModel = ErrorModel.fit(claims, errors, piece.answers.is_classification)
 
     of_columns = column_signals(columns, schema, ignore)
     names = {f"column {place}": name for place, name in enumerate(of_columns)}
@@ -95,8 +96,14 @@ def read_reference(
         found = features.values(hidden)
         signals |= {name: Numbers.of(one[~is_summarised], resolution=1e-4) for name, one in found.items()}
         values = {name: one[~is_summarised] for name, one in (values | found).items()}
-        if shape and isinstance(source, Predicted):
-            error_model = _with_damage(error_model, source, sample, shape, features, found, is_summarised, errors)
+        is_usable = ~is_summarised & ~np.isnan(errors)
+        has_one_class = piece.answers.is_classification and piece.present[0].size == 1
+        if shape and has_one_class and isinstance(source, Predicted) and is_usable[sample.rows].sum() >= FEWEST_ROWS:
+            labels, classes = np.concatenate(rows.labels), piece.answers.class_probabilities.shape[-1]
+            clean = Rows(claims, features.distances(found), np.concatenate(rows.chosen), errors).take(is_usable)
+            kept = is_usable[sample.rows]
+            sets = _damaged_sets(source, features, sample.inputs[kept], labels[sample.rows[kept]], shape, random)
+            error_model = ShiftModel.fit(clean, list(sets), np.bincount(labels[labels >= 0], minlength=classes))
 
     options = {"rate": rate / 2, "tolerance": tolerance}
     errors_alarm = None
@@ -107,8 +114,36 @@ def read_reference(
     return Reference(form_of(piece), names, features, error_model, inputs, errors_alarm, figures.result())
 
 
-def _with_damage(error_model, *rest):
-    return error_model
+def _damaged_sets(
+    source: Predicted,
+    features: FeatureSummary,
+    inputs: np.ndarray,
+    labels: np.ndarray,
+    shape: tuple[int, ...],
+    random: np.random.Generator,
+) -> Iterator[Rows]:
+    """What the model makes of some of these images under each kind and strength of damage."""
+    for group in range(GROUPS):
+        chosen = random.permutation(len(inputs))[:_DAMAGED_ROWS]
+        images = damaged(inputs[chosen].reshape(-1, *shape), group, random).reshape(-1, *inputs.shape[1:])
+        found = [estimate_rows(piece, features.values(piece.hidden), features) for piece in source.read_checked(images)]
+        claims, distances, answers = (np.concatenate(part) for part in list(zip(*found, strict=True))[:3])
+        yield Rows(claims, distances, answers, (answers != labels[chosen]).astype(float))
+
+
+def estimate_rows(piece: Piece, values: Values, features: FeatureSummary | None) -> Rows:
+    """What the estimate reads of the rows that were answered."""
+    claims = values[outcomes.CLAIM] if outcomes.CLAIM in values else outcomes.claimed_error(piece)
+    distances = features.distances(values) if features else np.zeros((len(claims), 0))
+    return Rows(claims, distances, _first_class(piece), np.full(len(claims), np.nan)).take(piece.answers.answered)
+
+
+def _first_class(piece: Piece, targets: np.ndarray | None = None) -> np.ndarray:
+    """Each row's answer or label, where it has just one."""
+    if not piece.answers.is_classification:
+        return np.zeros(len(piece.present), int)
+    values = piece.answers.class_probabilities if targets is None else targets
+    return values.reshape(len(values), -1, values.shape[-1])[:, 0].argmax(1)
 
 
 @dataclasses.dataclass
@@ -120,13 +155,17 @@ class _Rows:
     hidden: list[dict[int, np.ndarray]] = dataclasses.field(default_factory=list)
     failures: list[Values] = dataclasses.field(default_factory=list)
     errors: list[np.ndarray] = dataclasses.field(default_factory=list)
+    chosen: list[np.ndarray] = dataclasses.field(default_factory=list)
+    labels: list[np.ndarray] = dataclasses.field(default_factory=list)
 
-    def add(self, piece: Piece, random: Any) -> None:
+    def add(self, piece: Piece) -> None:
         self.answers.append(outcomes.answer_values(piece))
         self.columns.append(piece.columns)
         self.hidden.append({place: piece.hidden[place] for place in FeatureSummary.places(piece.hidden)})
         if (has_label := piece.has_label).any():
             self.failures.append(outcomes.failure_values(piece))
+        self.chosen.append(_first_class(piece))
+        self.labels.append(np.where(has_label, _first_class(piece, piece.targets), -1))
         self.errors.append(np.where(has_label, outcomes.actual_error(piece) if has_label.any() else 0, np.nan))
 
 

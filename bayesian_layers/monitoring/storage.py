@@ -1,17 +1,18 @@
 """A monitor's file: an `.npz` of arrays, with JSON for all else. It is no pickle."""
 
 import dataclasses
-import io
 import json
 import os
-import zipfile
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._files import PathLike, atomic_path, exists
+from bayesian_layers.data.files.archives import open_npz
 
 _FORMAT = 1
 
@@ -53,11 +54,14 @@ def read(path: PathLike, classes: Sequence[type]) -> Any:
         return by_name[value["class"]](**fields) if "class" in value else fields
 
     try:
-        with tf.io.gfile.GFile(os.fspath(path), "rb") as file, zipfile.ZipFile(io.BytesIO(file.read())) as kept:
-            arrays = {name[:-4]: np.load(io.BytesIO(kept.read(name))) for name in kept.namelist()}
+        with tempfile.TemporaryDirectory() as scratch:
+            tf.io.gfile.copy(os.fspath(path), os.path.join(scratch, "monitor"))  # It may be in a bucket.
+            with open_npz(Path(scratch, "monitor")) as archive:
+                arrays = archive.read(archive.names)
         stored = json.loads(arrays["monitor"].tobytes())
-    except Exception as error:  # A damaged archive fails in many ways.
+        state = decode(stored["state"]) if stored["format"] == _FORMAT else None
+    except (ValueError, LookupError, TypeError, RecursionError, tf.errors.OpError) as error:
         raise ValueError(f"Expected a file from `Monitor.save`; '{path}' is another, or is damaged.") from error
-    if stored["format"] != _FORMAT:
+    if state is None:
         raise ValueError(f"'{path}' was saved by a newer version. Upgrade bayesian_layers to load it.")
-    return decode(stored["state"])
+    return state
