@@ -73,7 +73,9 @@ class Sample:
     def add(self, piece: Piece) -> None:
         new = piece.inputs
         self._is_possible &= tf.is_tensor(new) and (new.dtype.is_floating or new.dtype == tf.uint8)
-        self._is_possible = self._is_possible and (self.inputs is None or new.shape[1:] == self.inputs.shape[1:])
+        self._is_possible = self._is_possible and (
+            self.inputs is None or new.shape[1:] == self.inputs.shape[1:]
+        )
         if not self._is_possible:
             self.inputs = None
             return
@@ -84,7 +86,7 @@ class Sample:
         self.inputs, self._keys, self.rows = inputs[kept], keys[kept], rows[kept]
 
     def image_shape(self) -> tuple[int, int, int] | None:
-        """Height, width and channels, if neighbours are alike as in a picture, even one that was flattened."""
+        """Height, width and channels, if neighbours are alike as in a picture, even a flattened one."""
         if self.inputs is None or len(shape := self.inputs.shape[1:]) not in (1, 2, 3):
             return None
         if len(shape) == 3:

@@ -100,7 +100,7 @@ class ErrorModel:
 def regression(
     terms: np.ndarray, errors: np.ndarray, prior: np.ndarray, is_logistic: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The weights, under a Normal prior of unit variance, and their covariance (White's, for errors' sizes)."""
+    """The weights, under a Normal prior of unit variance, and their covariance (for sizes, White's)."""
     unit = 1.0 if is_logistic else max(float(errors.mean()), 1e-30)
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -151,7 +151,9 @@ class ShiftModel:
     def fit(cls, clean: Rows, damaged: Sequence[Rows], counts: np.ndarray) -> "ShiftModel":
         centre, scale = clean.distances.mean(0), clean.distances.std(0) + 0.01
         prior = np.append([0.0, 1.0], np.zeros(len(centre)))
-        model = cls(centre, scale, prior, counts / counts.sum(), len(clean.errors), float(clean.errors.mean()))
+        model = cls(
+            centre, scale, prior, counts / counts.sum(), len(clean.errors), float(clean.errors.mean())
+        )
         some = clean.take(np.random.default_rng(0).permutation(model.rows)[:_MOST_CLEAN_ROWS])
         joined = Rows(*map(np.concatenate, zip(some, *damaged, strict=True)))
         model.weights = regression(model._terms(joined), joined.errors, prior, True)[0]

@@ -13,7 +13,7 @@ _ROWS_PER_DIRECTION = 10  # With nearly as many directions as rows, the rows cou
 
 @dataclasses.dataclass(eq=False)
 class LayerSummary:
-    """A Gaussian of one layer's standardised values, with its main `directions` and one variance for the rest."""
+    """A Gaussian of one layer's standardised values: its main `directions`, and one variance for the rest."""
 
     place: int
     mean: np.ndarray

@@ -21,7 +21,14 @@ from bayesian_layers.monitoring.estimate import ErrorModel, ShiftModel, estimate
 from bayesian_layers.monitoring.features import FeatureSummary, LayerSummary
 from bayesian_layers.monitoring.pieces import Logged, Predicted
 from bayesian_layers.monitoring.plot import plot_history
-from bayesian_layers.monitoring.reference import FEWEST_ROWS, Reference, estimate_rows, form_of, input_values, read_reference
+from bayesian_layers.monitoring.reference import (
+    FEWEST_ROWS,
+    Reference,
+    estimate_rows,
+    form_of,
+    input_values,
+    read_reference,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,11 +79,11 @@ class Monitor:
             that an export returns, or TF Serving's JSON.
         x_reference: rows of the kind that the model should meet, on which it was not trained. A thousand or
             more are best; with fewer, only larger changes are found.
-        y_reference: their labels. Without them the monitor takes no labels, and estimates by the model's word.
+        y_reference: their labels. Without them the monitor takes no labels, and trusts the model's word.
         false_alarm_rate: the greatest chance of ever raising an alarm, over any number of batches, while the
             rows are independent and like the reference's.
-        tolerance: changes in a share of the rows, such as those above some value, that are too small to raise
-            an alarm. For mistakes it is half of their share in the reference, from a fifth of this up to this.
+        tolerance: changes in a share of the rows, such as those above some value, that are too small for an
+            alarm. For mistakes it is half of their share in the reference, from a fifth of this up to this.
         ignore: columns that may change, such as a running number.
         output: for a model with several outputs, the name of the one to watch.
         classes: for logged responses, the label of each class, if `y` holds labels and not class numbers.
@@ -153,7 +160,7 @@ class Monitor:
                 continue
             if errors is None:
                 raise ValueError(
-                    f"Expected no labels, since the reference had none to compare with. Make the monitor with "
+                    "Expected no labels, since the reference had none to compare with. Make the monitor with "
                     f"`y_reference`, for at least {FEWEST_ROWS} rows."
                 )
             figures.add(piece)
@@ -180,7 +187,8 @@ class Monitor:
 
     def _sentence(self, change: Change, alarm: str) -> str:
         columns = self._state.reference.columns
-        shares = f"{change.now:.0%} of the recent rows {change.event}, against {change.before:.0%} in the reference."
+        shares = f"{change.now:.0%} of the recent rows {change.event}, "
+        shares += f"against {change.before:.0%} in the reference."
         if alarm == "errors":
             return shares
         is_column = change.signal in columns
@@ -204,13 +212,25 @@ class Monitor:
     def history(self) -> pd.DataFrame:
         """A line for each of the latest 1,000 batches, by its number from 1.
 
-        It has the `rows` and `labels`; whether the alarms `inputs` and `errors` stood; the largest `change` in
-        a share of the recent inputs; the estimate with its `lower` and `upper` ends; the figures that were
+        It has the `rows` and `labels`; whether the alarms `inputs` and `errors` stood; the largest `change`
+        in a share of the recent inputs; the estimate with its `lower` and `upper` ends; the figures that were
         measured; and the first five `columns` that had moved.
         """
         name = "accuracy" if self._state.reference.error_model.is_classification else "mae"
-        names = ["batch", "rows", "labels", "inputs", "errors", "change", f"estimated_{name}", "lower", "upper"]
-        return pd.DataFrame(self._state.history, columns=[*names, *self.reference, "columns"]).set_index("batch")
+        names = [
+            "batch",
+            "rows",
+            "labels",
+            "inputs",
+            "errors",
+            "change",
+            f"estimated_{name}",
+            "lower",
+            "upper",
+        ]
+        return pd.DataFrame(self._state.history, columns=[*names, *self.reference, "columns"]).set_index(
+            "batch"
+        )
 
     def plot(self, figure: Figure | None = None) -> Figure:
         """Draws the history, with the batches at which an alarm stood, and returns the Matplotlib figure.

@@ -67,7 +67,9 @@ def row_means(values: np.ndarray, where: np.ndarray) -> np.ndarray:
 
 
 def _entries(answers: Responses) -> tuple[int, ...]:
-    return answers.class_probabilities.shape[:-1] if answers.is_classification else answers.arrays["mean"].shape
+    return (
+        answers.class_probabilities.shape[:-1] if answers.is_classification else answers.arrays["mean"].shape
+    )
 
 
 def _labelled(piece: Piece, targets: np.ndarray, counted: np.ndarray) -> Piece:
@@ -87,7 +89,7 @@ def _labelled(piece: Piece, targets: np.ndarray, counted: np.ndarray) -> Piece:
 
 @dataclasses.dataclass
 class Logged:
-    """Reads logged responses. A row that the export refused has NaN for its answers, and counts as a blank."""
+    """Reads logged responses. A row that the export refused has NaN for answers, and counts as a blank."""
 
     output: str | None
     classes: Sequence[Any] | None
@@ -150,7 +152,9 @@ class Predicted:
             has_label = np.zeros(1, bool) if targets is None else _has_label(targets)
             if has_label.any():
                 kept = slice(None) if has_label.all() else has_label
-                given = self.front.targets(_typed(targets[kept])) if isinstance(targets, np.ndarray) else targets
+                given = (
+                    self.front.targets(_typed(targets[kept])) if isinstance(targets, np.ndarray) else targets
+                )
                 yield from reader.read(slice_rows(rows, kept), given).batches(size)
             if not has_label.all():
                 rest = slice_rows(rows, ~has_label) if has_label.any() else rows
@@ -170,10 +174,15 @@ class Predicted:
             return
         for start in range(0, count, _ROWS_PARSED_AT_ONCE):
             rows = slice(start, start + _ROWS_PARSED_AT_ONCE)
-            yield signature.arrays(self.front.inputs(getattr(x, "iloc", x)[rows])), None if y is None else y[rows]
+            yield (
+                signature.arrays(self.front.inputs(getattr(x, "iloc", x)[rows])),
+                None if y is None else y[rows],
+            )
 
     def _piece(self, batch: Batch, with_hidden: bool) -> Piece:
-        predictive, hidden = access.served_predictive(self.model, batch.x, self._name, with_hidden=with_hidden)
+        predictive, hidden = access.served_predictive(
+            self.model, batch.x, self._name, with_hidden=with_hidden
+        )
         likelihood, shape = predictive.likelihood, predictive.mean.shape
         arrays = {"mean": predictive.mean}
         if not likelihood.is_classification:
@@ -210,7 +219,7 @@ class Predicted:
 
 
 def _in_central_interval(predictive: Predictive, targets: tf.Tensor) -> np.ndarray:
-    """As by `interval`, with no search for its ends. A value with a mass of its own, as a count, may be one."""
+    """As by `interval`, with no search for its ends. An end may have a mass of its own, as a count has."""
     just_below = targets - tf.maximum(abs(targets) * 2e-7, 1e-30)
     tail = (1 - LEVEL) / 2
     return ((predictive.cdf(targets) >= tail) & (predictive.cdf(just_below) < 1 - tail)).numpy()

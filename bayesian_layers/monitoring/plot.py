@@ -18,7 +18,7 @@ _MOST_MARKERS = 60
 
 
 def plot_history(history: pd.DataFrame, reference: dict[str, float], figure: Figure | None) -> Figure:
-    """A panel for the estimate, one for the inputs, and one for the coverage or the NLL if there are labels."""
+    """Panels for the estimate and the inputs; with labels, also for the coverage or the NLL."""
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     if history.empty:
@@ -53,6 +53,8 @@ def plot_history(history: pd.DataFrame, reference: dict[str, float], figure: Fig
 
 
 def _shade(ax: Axes, history: pd.DataFrame, alarm: str) -> None:
-    steps = np.flatnonzero(np.diff(history[alarm].to_numpy(int), prepend=0, append=0)) + history.index[0] - 0.5
+    steps = (
+        np.flatnonzero(np.diff(history[alarm].to_numpy(int), prepend=0, append=0)) + history.index[0] - 0.5
+    )
     for number, (start, end) in enumerate(steps.reshape(-1, 2)):
         ax.axvspan(start, end, color=CONTRAST, alpha=0.15, lw=0, label=None if number else f"alarm: {alarm}")

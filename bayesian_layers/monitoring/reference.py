@@ -69,7 +69,9 @@ def read_reference(
             figures.add(piece)
         if wants_hidden:
             sample.add(piece)
-    answers, columns, hidden, failures = map(_joined, (rows.answers, rows.columns, rows.hidden, rows.failures))
+    answers, columns, hidden, failures = map(
+        _joined, (rows.answers, rows.columns, rows.hidden, rows.failures)
+    )
     claims, errors = answers[outcomes.CLAIM], np.concatenate(rows.errors)
     _require_enough(len(claims), "rows")
     if y is not None:
@@ -81,7 +83,9 @@ def read_reference(
     signals: dict[str, Signal] = dict(zip(names, of_columns.values(), strict=True))
     values = {key: columns[name] for key, name in names.items()}
     # What may change freely, such as a date, changes the answers too.
-    is_steady = len(of_columns) == len(columns) and not any(isinstance(s, Blanks | Dates) for s in signals.values())
+    is_steady = len(of_columns) == len(columns) and not any(
+        isinstance(s, Blanks | Dates) for s in signals.values()
+    )
     if is_steady or not signals:
         classes = _class_names(source, schema, piece)
         signals |= {name: outcomes.answer_signal(one, classes) for name, one in answers.items()}
@@ -90,7 +94,7 @@ def read_reference(
     features, shape = None, sample.image_shape()
     are_features_needed = shape or not columns or len(tf.nest.flatten(piece.inputs)) > 1
     if hidden and is_steady and are_features_needed and len(claims) >= _FEWEST_FOR_FEATURES:
-        # Rows are nearer to a summary of themselves than new rows are, so the others are what is compared with.
+        # Rows are nearer to a summary of themselves than new ones are, so new ones are compared with the rest.
         is_summarised = random.permutation(len(claims)) < min(len(claims) // 2, FeatureSummary.MOST_ROWS)
         features = FeatureSummary.of({place: one[is_summarised] for place, one in hidden.items()})
         found = features.values(hidden)
@@ -98,12 +102,23 @@ def read_reference(
         values = {name: one[~is_summarised] for name, one in (values | found).items()}
         is_usable = ~is_summarised & ~np.isnan(errors)
         has_one_class = piece.answers.is_classification and piece.present[0].size == 1
-        if shape and has_one_class and isinstance(source, Predicted) and is_usable[sample.rows].sum() >= FEWEST_ROWS:
+        if (
+            shape
+            and has_one_class
+            and isinstance(source, Predicted)
+            and is_usable[sample.rows].sum() >= FEWEST_ROWS
+        ):
             labels, classes = np.concatenate(rows.labels), piece.answers.class_probabilities.shape[-1]
-            clean = Rows(claims, features.distances(found), np.concatenate(rows.chosen), errors).take(is_usable)
+            clean = Rows(claims, features.distances(found), np.concatenate(rows.chosen), errors).take(
+                is_usable
+            )
             kept = is_usable[sample.rows]
-            sets = _damaged_sets(source, features, sample.inputs[kept], labels[sample.rows[kept]], shape, random)
-            error_model = ShiftModel.fit(clean, list(sets), np.bincount(labels[labels >= 0], minlength=classes))
+            sets = _damaged_sets(
+                source, features, sample.inputs[kept], labels[sample.rows[kept]], shape, random
+            )
+            error_model = ShiftModel.fit(
+                clean, list(sets), np.bincount(labels[labels >= 0], minlength=classes)
+            )
 
     options = {"rate": rate / 2, "tolerance": tolerance}
     errors_alarm = None
@@ -126,7 +141,10 @@ def _damaged_sets(
     for group in range(GROUPS):
         chosen = random.permutation(len(inputs))[:_DAMAGED_ROWS]
         images = damaged(inputs[chosen].reshape(-1, *shape), group, random).reshape(-1, *inputs.shape[1:])
-        found = [estimate_rows(piece, features.values(piece.hidden), features) for piece in source.read_checked(images)]
+        found = [
+            estimate_rows(piece, features.values(piece.hidden), features)
+            for piece in source.read_checked(images)
+        ]
         claims, distances, answers = (np.concatenate(part) for part in list(zip(*found, strict=True))[:3])
         yield Rows(claims, distances, answers, (answers != labels[chosen]).astype(float))
 
@@ -135,7 +153,9 @@ def estimate_rows(piece: Piece, values: Values, features: FeatureSummary | None)
     """What the estimate reads of the rows that were answered."""
     claims = values[outcomes.CLAIM] if outcomes.CLAIM in values else outcomes.claimed_error(piece)
     distances = features.distances(values) if features else np.zeros((len(claims), 0))
-    return Rows(claims, distances, _first_class(piece), np.full(len(claims), np.nan)).take(piece.answers.answered)
+    return Rows(claims, distances, _first_class(piece), np.full(len(claims), np.nan)).take(
+        piece.answers.answered
+    )
 
 
 def _first_class(piece: Piece, targets: np.ndarray | None = None) -> np.ndarray:
@@ -166,7 +186,9 @@ class _Rows:
             self.failures.append(outcomes.failure_values(piece))
         self.chosen.append(_first_class(piece))
         self.labels.append(np.where(has_label, _first_class(piece, piece.targets), -1))
-        self.errors.append(np.where(has_label, outcomes.actual_error(piece) if has_label.any() else 0, np.nan))
+        self.errors.append(
+            np.where(has_label, outcomes.actual_error(piece) if has_label.any() else 0, np.nan)
+        )
 
 
 def _joined(parts: Sequence[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:

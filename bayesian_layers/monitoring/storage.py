@@ -61,7 +61,9 @@ def read(path: PathLike, classes: Sequence[type]) -> Any:
         stored = json.loads(arrays["monitor"].tobytes())
         state = decode(stored["state"]) if stored["format"] == _FORMAT else None
     except (ValueError, LookupError, TypeError, RecursionError, tf.errors.OpError) as error:
-        raise ValueError(f"Expected a file from `Monitor.save`; '{path}' is another, or is damaged.") from error
+        raise ValueError(
+            f"Expected a file from `Monitor.save`; '{path}' is another, or is damaged."
+        ) from error
     if state is None:
         raise ValueError(f"'{path}' was saved by a newer version. Upgrade bayesian_layers to load it.")
     return state

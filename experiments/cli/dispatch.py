@@ -77,6 +77,19 @@ def _predict(folder: str, **flags: Any) -> None:
         predict(local, **flags)
 
 
+def _monitor(folder: str, **flags: Any) -> int:
+    import_tensorflow_quietly()
+    from bayesian_layers.experiments.cli.monitoring import monitor
+
+    with local_folder(folder, lambda name: name.endswith((".json", ".keras", ".npz", ".html"))) as local:
+        return monitor(local, title="/".join(_last_names(folder)), **flags)
+
+
+def _last_names(folder: str) -> list[str]:
+    """Of a run and its method. A page holds no more of a path."""
+    return os.path.abspath(folder).split(os.sep)[-2:]
+
+
 def _reproduce(out: str | None = None, **flags: Any) -> None:
     from bayesian_layers.experiments.reproduce.reproduction import reproduce
 
@@ -94,6 +107,7 @@ def _check_device(strategy: str = "default", **flags: Any) -> int:
 _COMMANDS: dict[str, Callable[..., int | None]] = {
     "run": _run,
     "predict": _predict,
+    "monitor": _monitor,
     "reproduce": _reproduce,
     "check-device": _check_device,
 }

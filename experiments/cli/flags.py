@@ -74,6 +74,19 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_notation_flags(add)
 
+    summary = "Check new rows against the run's, and write a page. The exit status is 3 after an alarm."
+    add = command("monitor", summary).add_argument
+    add("folder", metavar="OUT/METHOD", help="the folder of one trained method")
+    add("files", nargs="+", metavar="FILE", help="batches of rows, oldest first, with their target if known")
+    add(
+        "--false-alarm-rate",
+        type=_number(float, "a rate between 0 and 1, such as 0.01", lambda rate: 0 < rate < 1),
+        metavar="RATE",
+        help="the greatest chance that files with no change raise any alarm (default: 0.01)",
+    )
+    add("--out", metavar="FILE", help="the page (default: OUT/METHOD/monitor.html)")
+    _add_notation_flags(add)
+
     add = command("reproduce", "Run a published experiment, and compare with its paper.").add_argument
     add("name", choices=reproduction_names(), help="the experiment")
     add(

@@ -43,7 +43,19 @@ class _PrintedLines:
         return sys.stdout.write(line.removesuffix("\r\n") + "\n")
 
 
-def _load_model(folder: Path) -> Any:
+def load_schema(folder: Path) -> Schema:
+    if checksums.differs(folder, FILE_NAME):
+        fix = "Repeat the `run` command, which writes it again."
+        raise DataError(f"{folder / FILE_NAME} is damaged or missing. {fix}")
+    return Schema.load(folder)
+
+
+def open_rows(file: str | os.PathLike[str], schema: Schema, **notation: Any) -> Source:
+    options = ReadOptions(wants="image" if schema.kind == "image" else None, **notation)
+    return open_source(os.fspath(file), options, "test")
+
+
+def load_model(folder: Path) -> Any:
     import keras
 
     import bayesian_layers._api  # noqa: F401  (Registers the classes that the file names.)
@@ -150,7 +162,7 @@ def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
         )
 
 
-def _batches(x: Features, size: int) -> Iterator[Any]:
+def batches(x: Features, size: int) -> Iterator[Any]:
     for start in range(0, count_rows(x), size):
         batch = take_rows(x, slice(start, start + size))
         yield np.asarray(batch) if isinstance(batch, Photos) else batch
@@ -168,25 +180,19 @@ def predict(
     date_order: str | None = None,
 ) -> None:
     """Prints one line for each row of `file`. The whole file is checked before the first is printed."""
-    if checksums.differs(Path(folder), FILE_NAME):
-        fix = "Repeat the `run` command, which writes it again."
-        raise DataError(f"{Path(folder, FILE_NAME)} is damaged or missing. {fix}")
-    schema = Schema.load(folder)
-    options = ReadOptions(
-        decimal=decimal, date_order=date_order, wants="image" if schema.kind == "image" else None
-    )
-    source = open_source(os.fspath(file), options, "test")
-    x = source.features(schema)
+    schema = load_schema(Path(folder))
+    source = open_rows(file, schema, decimal=decimal, date_order=date_order)
+    x, options = source.features(schema), source.options
     _missing_note(x, schema, options)
     (key, keys), kept = _row_keys(source, count_rows(x)), _kept_columns(source, keep)
-    model, x = _without_backbone(_load_model(Path(folder)), x)
+    model, x = _without_backbone(load_model(Path(folder)), x)
     for note in options.notes:
         print(note, file=sys.stderr)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     writer = csv.writer(_PrintedLines())
-    for number, batch in enumerate(_batches(x, batch_size)):
+    for number, batch in enumerate(batches(x, batch_size)):
         columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
         if number == 0:
             writer.writerow(_header(key, list(kept), list(columns)))

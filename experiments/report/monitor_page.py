@@ -39,7 +39,11 @@ def verdict(checks: Checks) -> tuple[str, str]:
             "If the inputs or the labels are faulty, mend them. If not, update the model on recent rows.",
         )
     if "inputs" in last.alarms:
-        advice = "The labels show no clear rise in errors so far." if last.measured else "Then label some recent rows."
+        advice = (
+            "The labels show no clear rise in errors so far."
+            if last.measured
+            else "Then label some recent rows."
+        )
         return (
             f"Act: the inputs have moved, since {since('inputs')}.",
             f"Check that what has moved is still read and measured as it was. {advice}",

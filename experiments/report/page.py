@@ -27,11 +27,9 @@ def write_report(
         targets: a regression's test targets, if the report may show them.
     """
     methods = results["methods"]
-    template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["number"] = comparison.number
-    environment.filters["shifted_rows"] = shifted_rows
-    page = environment.from_string(template).render(
+    write_page(
+        "page.html",
+        path,
         data=results["data"],
         config=results["config"],
         methods=methods,
@@ -49,8 +47,25 @@ def write_report(
         classes=_hardest_classes(results),
         groups=_least_covered(methods),
     )
+
+
+def write_page(template: str, path: str | os.PathLike[str], **values: Any) -> None:
+    """Fills one of this folder's templates."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_template),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["number"] = comparison.number
+    environment.filters["shifted_rows"] = shifted_rows
+    page = environment.get_template(template).render(**values)
     with atomic_path(path) as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _template(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _breakdown(methods: dict[str, Results], group: str, part: str, column: comparison.ScoreColumn) -> Any:

@@ -24,6 +24,7 @@ from bayesian_layers.experiments.report.comparison import (
     title_of,
 )
 
+STYLE: Any = {"font.size": 9.5, "svg.hashsalt": "report", "svg.fonttype": "path"}
 # These do not crowd towards zero, so they get no logarithmic axis.
 _SIGNED_SCORES = ("energy", "odin", "knn", "relative-mahalanobis", "attached")
 
@@ -36,7 +37,7 @@ class Picture(NamedTuple):
 def pictures(results: Results, targets: Any) -> dict[str, list[Picture]]:
     """Each section's pictures; a section with nothing to show has none."""
     methods = results["methods"]
-    with matplotlib.rc_context({"font.size": 9.5, "svg.hashsalt": "report", "svg.fonttype": "path"}):
+    with matplotlib.rc_context(STYLE):
         found = {
             plot: [
                 draw(name, entry, entry["curves"][plot])
@@ -66,10 +67,14 @@ def _picture(ax: Axes, caption: str, *, legend_below: bool = False) -> Picture:
     if legend_below and (inside := ax.get_legend()):
         inside.remove()
         figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    return Picture(data_uri(figure), caption)
+
+
+def data_uri(figure: Figure) -> str:
     figure.savefig(
         file := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
     )
-    return Picture("data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode(), caption)
+    return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def _reliability(name: str, entry: Results, bins: Results) -> Picture:

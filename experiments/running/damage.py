@@ -20,6 +20,8 @@ from bayesian_layers.experiments.running.folder import (
     write_json,
 )
 
+REFERENCE = "reference.npz"  # For `bayesian-layers monitor`.
+
 
 def archive_damage(path: Path, parts: Collection[str]) -> str | None:
     """What is wrong with a `.keras` or `.npz` file, going by its own checksums. None if it is whole."""
@@ -120,6 +122,8 @@ def repair(folder: Path, schema: Schema, formats: Collection[str] = ()) -> None:
         set_aside(folder / ANSWERS, "The answers are damaged")
     if replaced or lacks_answers or whole_json(folder / SCORES) is None:
         set_aside(folder / SCORES, replaced or "The scores are damaged")
+    if replaced or checksums.differs(folder, REFERENCE):
+        set_aside(folder / REFERENCE, replaced or "The monitor's reference is damaged")
     if (folder / SERVING).exists() and (replaced or not _is_whole_export(folder)):
         set_aside(folder / SERVING, replaced or "The export is damaged", (folder / SERVING).parent)
     for format, name in DEVICE_FILES.items():
