@@ -1,4 +1,3 @@
-import io
 import json
 
 import keras
@@ -8,7 +7,8 @@ import tensorflow as tf
 from PIL import Image
 
 import bayesian_layers as bl
-from bayesian_layers.data.files.images import _decode
+from bayesian_layers.data.files.images import read_rgb
+from bayesian_layers.model.exporting import converter_for
 from bayesian_layers.models.backbones import hub as loading
 
 
@@ -100,29 +100,57 @@ def test_a_head_of_another_width_is_refused(backbone):
         backbone.with_head(bl.BayesianModel(plain(5), "categorical"))
 
 
-def test_the_export_reads_files_as_the_command_does(backbone, tmp_path):
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Sharp photos of several sizes, on which two resizers would differ."""
+    folder, random = tmp_path_factory.mktemp("files"), np.random.default_rng(0)
+    shapes = {"a.jpg": (90, 60, 3), "b.png": (5, 7, 4), "c.png": (8, 8), "d.bmp": (20, 33, 3)}
+    for name, shape in shapes.items():
+        Image.fromarray(255 * random.integers(0, 2, shape, dtype=np.uint8)).save(folder / name)
+    return [folder / name for name in shapes]
+
+
+def test_every_route_reads_a_photo_alike(backbone, files, tmp_path):
     model = bl.BayesianModel(bl.models.pretrained(backbone, 3, method="mfvi"), "categorical", samples=2)
+    model.compile("adam")
+    model.fit(files, np.arange(4) % 3, verbose=0)
+    arrays, names = [read_rgb(file) for file in files], [str(file) for file in files]
+    expected = np.concatenate([model.predict(one[None])["mean"] for one in arrays])
+    stream = tf.data.Dataset.from_tensor_slices(names).batch(3)
+    for photos in files, np.array(names), arrays, [*map(Image.open, files)], stream:
+        np.testing.assert_allclose(model.predict(photos)["mean"], expected, atol=1e-5)
+        np.testing.assert_allclose(backbone.features(photos)[3], backbone(arrays[3][None])[0], atol=1e-5)
+    with pytest.raises(ValueError, match="Put it in a list"):
+        model.predict(names[0])
     model.export(tmp_path / "1")
-    signatures = tf.saved_model.load(str(tmp_path / "1")).signatures
-    small = np.random.default_rng(0).integers(60, 200, (3, 4, 4), dtype=np.uint8)
-    photo, files = Image.fromarray(small).resize((30, 20), Image.Resampling.BILINEAR), []
-    for mode in "RGBA", "LA", "L", "P":
-        files.append(tmp_path / f"{mode}.png")
-        (photo.convert("RGB") if mode == "P" else photo).convert(mode).save(files[-1])
-    for orientation in range(1, 9):
-        exif = Image.Exif()
-        exif[0x0112], exif.endian = orientation, "<>"[orientation % 2]
-        files.append(tmp_path / f"{orientation}.jpg")
-        photo.convert("RGB").save(files[-1], exif=exif, quality=100, subsampling=0)
-    contents = tf.constant([file.read_bytes() for file in files])
-    pixels = backbone.serving_signatures()["image_bytes"](contents)
-    np.testing.assert_allclose(pixels, [_decode(f, 8, 8, 3, Image.Resampling.BICUBIC) for f in files], atol=3)
-    served = signatures["image_bytes"](image_bytes=contents)["mean"]
-    np.testing.assert_allclose(served, model.predict(pixels)["mean"], atol=1e-5)
-    whole = tf.constant(np.asarray(Image.open(io.BytesIO(files[4].read_bytes())), "float32")[None])
-    np.testing.assert_allclose(signatures["serving_default"](image=whole)["mean"], served[4:5], atol=0.01)
+    serve = tf.saved_model.load(str(tmp_path / "1")).signatures["image_bytes"]
+    served = serve(image_bytes=tf.constant([file.read_bytes() for file in files]))
+    np.testing.assert_allclose(served["mean"], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("format", "size"), [("litert", None), ("onnx", None), ("onnx", (20, 33))])
+def test_a_device_file_takes_the_backbones_size_or_one_that_is_given(format, size, backbone, files, tmp_path):
+    model, photo = (
+        bl.BayesianModel(bl.models.pretrained(backbone, 3), "categorical"),
+        read_rgb(files[3])[None],
+    )
+    spec = size and tf.TensorSpec([None, *size, 3], name="image")
+    model.export(tmp_path / "file", format, input_signature=spec)
+    run = converter_for(format).load((tmp_path / "file").read_bytes())
+    found = run({"image": np.float32(photo) if size else backbone.at_own_size(photo).numpy()})
+    np.testing.assert_allclose(found["mean"], model.predict(files[3:])["mean"], atol=1e-4)
+
+
+def test_byte_pairs_are_the_tokenizers_own_without_its_table(hub, tiny_roberta):
+    texts = tf.constant(["a cat a cat", "Café <mask> au lait", ""])
+    expected = hub.tokenizers.RobertaTokenizer.from_preset(tiny_roberta)(texts)
+    ids = bl.models.Backbone.load(tiny_roberta)._tokenize(texts)["token_ids"].numpy()
+    assert [row[1 : 1 + len(own)].tolist() for row, own in zip(ids, expected, strict=True)] == [
+        [*map(int, own)] for own in expected
+    ]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("preset", ["tiny_distilbert", "tiny_roberta"])
 def test_a_text_model_takes_strings_when_trained_saved_and_served(preset, request, tmp_path):
     texts = np.array(["a cat", "Cafe au lait on the table", "", "Café au lait on the table"], object)
@@ -139,6 +167,14 @@ def test_a_text_model_takes_strings_when_trained_saved_and_served(preset, reques
     model.export(tmp_path / "1")
     served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
     np.testing.assert_allclose(served(text=tf.constant(texts))["mean"], expected, atol=1e-5)
+    unreadable = served(text=tf.constant(["a cat", "", " ", "👍!"]))["unreadable"]
+    assert unreadable.numpy().tolist() == [False, True, True, True]
+    assert b"MutableHashTable" not in (tmp_path / "1/saved_model.pb").read_bytes()
+    for takes_texts in model.predict, model.network.get_layer("backbone").features:
+        with pytest.raises(ValueError, match="got nan in row 1"):
+            takes_texts(["hi", np.nan])
+    with pytest.raises(ValueError, match="Its tokenizer needs"):
+        model.export(tmp_path / "model.onnx", "onnx")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from bayesian_layers.data.files import images
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.reproduce import figures_only, reproduction
 from bayesian_layers.experiments.reproduce.protocol import read_protocol
+from bayesian_layers.models.backbones.backbone import ImageBackbone
 
 
 def write_photos(folder, x, y):
@@ -29,11 +31,9 @@ def test_a_folder_of_photos_becomes_a_served_model_that_flags_foreign_ones(
     cifar, digits = np.load(shared_data / "cifar10_train_0.npz"), np.load(shared_data / "mnist_test.npz")
     rows = np.concatenate([np.flatnonzero(cifar["label"] == label)[:40] for label in (1, 6, 7, 8)])
     photos = write_photos(tmp_path / "photos", cifar["image"][rows], cifar["label"][rows])
-    held_out = np.concatenate([np.flatnonzero(cifar["label"] == label)[60:85] for label in (1, 6, 7, 8)])
-    validation = write_photos(tmp_path / "validation", cifar["image"][held_out], cifar["label"][held_out])
     foreign = write_photos(tmp_path / "foreign", digits["image"][:20, ..., 0], [0] * 20)
     flags = ["--pretrained", "timm/resnet18.a1_in1k", "--image-size", "128", "--method", "laplace"]
-    flags += ["--validation", validation]  # Enough of them for a steady threshold.
+    flags += ["--export", "litert,onnx", "--epochs", "40"]
     assert main(["run", "--data", photos, "--ood", foreign, *flags, "--out", str(tmp_path / "run")]) == 0
     scores = json.loads((tmp_path / "run/laplace/scores.json").read_text())
     assert scores["test"]["accuracy"] > 0.75 and scores["test"]["nll"] < 0.6
@@ -46,7 +46,8 @@ def test_a_folder_of_photos_becomes_a_served_model_that_flags_foreign_ones(
     served = serve(
         image_bytes=tf.constant([(tmp_path / "foreign" / r["file"]).read_bytes() for r in printed])
     )
-    np.testing.assert_allclose(served["ood_score"], [float(row["ood_score"]) for row in printed], rtol=0.05)
+    np.testing.assert_allclose(served["ood_score"], [float(row["ood_score"]) for row in printed], atol=1e-4)
+    assert all((tmp_path / "run/laplace" / name).exists() for name in ("model.tflite", "model.onnx"))
     assert np.mean(served["is_ood"]) > 0.8
 
 
@@ -75,17 +76,45 @@ def test_lora_trains_on_streamed_photos_from_a_linear_probe(tiny_vit, pictures, 
 
 def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_path, capsys):
     table, words = tmp_path / "t.csv", ["aaa a aa", "zz zzz z"]
-    table.write_text(
-        "\n".join(["note,kind", *(f"{words[i % 2]} {'b' * (i % 7)},k{i % 2}" for i in range(40))])
-    )
+    lines = [f"{words[i % 2]} {'b' * (i % 7)},k{i % 2}" for i in range(40)]
+    table.write_text("\n".join(["note,kind", *lines, "👍,k0", ",k0"]), encoding="utf-8")
     run = ["run", "--data", str(table), "--text-column", "note", "--out", str(tmp_path / "run")]
     assert main([*run, "--pretrained", tiny_vit]) == 1
     assert "takes image data; got text" in capsys.readouterr().err
-    assert main([*run, "--pretrained", tiny_distilbert, "--method", "deterministic"]) == 0
-    capsys.readouterr()
+    assert main([*run, "--pretrained", tiny_distilbert, "--method", "deterministic", "--export", "onnx"]) == 0
+    said = capsys.readouterr().out
+    assert "Left out 2 of 42 texts" in said and "has no model.onnx" in said
     assert main(["predict", str(tmp_path / "run/deterministic"), str(table)]) == 0
-    printed = csv.DictReader(io.StringIO(capsys.readouterr().out))
-    assert [row["prediction"] for row in printed] == ["k0", "k1"] * 20
+    printed = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [row["prediction"] for row in printed[:40]] == ["k0", "k1"] * 20
+    assert [row["is_ood"] for row in printed[40:]] == ["True", "True"]
+
+
+def test_another_class_makes_a_new_version_from_the_new_photos_alone(tiny_vit, pictures, tmp_path, capsys):
+    (x, y), out = pictures, tmp_path / "run"
+    photos = write_photos(tmp_path / "photos", x[y > 0], y[y > 0])
+    (tmp_path / "photos/class 1/Thumbs.db").write_text("")
+    run = ["run", "--pretrained", tiny_vit, "--method", "deterministic", "--epochs", "20", "--out", str(out)]
+    assert main([*run, "--data", photos]) == 0
+    assert "Thumbs.db" in capsys.readouterr().out
+    assert main([*run, "--data", write_photos(tmp_path / "unrelated", 255 - x, y)]) == 1
+    write_photos(tmp_path / "photos", x[y == 0], y[y == 0])
+    with mock.patch.object(
+        ImageBackbone, "_prepared", autospec=True, side_effect=ImageBackbone._prepared
+    ) as seen:
+        assert main([*run, "--data", photos]) == 0
+    batches = [call.args[1] for call in seen.call_args_list if not tf.is_symbolic_tensor(call.args[1])]
+    assert 20 <= sum(map(len, batches)) < 30  # A few rows go through the model as it is built.
+    assert "Compared with version 1, on the 40 rows" in " ".join(capsys.readouterr().out.split())
+    old, new = (json.loads((run / "results.json").read_text()) for run in (out / "versions/1", out))
+    assert [results["data"]["rows"] for results in (old, new)] == [{"train": n, "test": n} for n in (40, 60)]
+    before = new["methods"]["deterministic"]["last_version"]["nll"]["old"]
+    assert before == pytest.approx(old["methods"]["deterministic"]["test"]["nll"], abs=1e-4)
+    photo = tf.constant([(tmp_path / "photos/class 2/1.png").read_bytes()])
+    for version in 1, 2:
+        serve = tf.saved_model.load(str(out / f"deterministic/serving/{version}")).signatures["image_bytes"]
+        answers = serve(image_bytes=photo)
+        assert answers["mean"].shape == (1, version + 1) and answers["prediction"][0] == b"class 2"
 
 
 def test_a_folder_is_decoded_a_batch_at_a_time(pictures, tmp_path, monkeypatch):
