@@ -46,7 +46,7 @@ def jpeg(pixels: np.ndarray, path: Path) -> Path:
 
 
 def write_photos(data: Path, scratch: Path) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Twenty of CIFAR-100's classes, and photos of fifty others. The score was chosen on the classes between."""
+    """Twenty of CIFAR-100's classes, and photos of fifty others. The score was chosen on the rest."""
     with np.load(data / "cifar100_test_5k.npz") as file:
         images, labels = file["image"], file["label"]
     order = np.random.default_rng(0).permutation(np.unique(labels))

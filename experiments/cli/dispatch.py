@@ -63,7 +63,7 @@ def _run(out: str | None = None, **flags: Any) -> None:
     from bayesian_layers.experiments.running.run import run
 
     def is_of_a_run(name: str) -> bool:
-        return name.endswith((".json", ".html")) or name.partition(".")[0] in METHODS.names()
+        return name.endswith((".json", ".html")) or name.partition(".")[0] in (*METHODS.names(), "versions")
 
     with local_folder(out, is_of_a_run) as out:
         run(Settings(out=out, **flags), demo="data" not in flags)

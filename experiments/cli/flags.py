@@ -214,6 +214,13 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--samples", **_COUNT, help=f"posterior draws in a prediction (default: {Settings.samples})")
     add("--seed", **_SEED, help=f"seeds the splits, the weights and the noise (default: {Settings.seed})")
     add(
+        "--false-alarm-rate",
+        type=_number(float, "a share between 0 and 1, such as 0.05", lambda rate: 0 < rate < 1),
+        metavar="RATE",
+        help="add `is_ood`, which flags inputs unlike the training rows, and this share of ordinary ones "
+        "(default: 0.05 on a pretrained model; else no flag)",
+    )
+    add(
         "--conformal",
         type=_number(float, "a level between 0 and 1, such as 0.9", lambda level: 0 < level < 1),
         metavar="LEVEL",

@@ -14,8 +14,8 @@ from bayesian_layers.experiments.running.folder import (
     DEVICE_FILES,
     MODEL,
     SCORES,
-    SERVING,
     TRAINING,
+    serving,
     whole_json,
     write_json,
 )
@@ -108,7 +108,7 @@ def repair(folder: Path, schema: Schema, formats: Collection[str] = ()) -> None:
     """
     if cause := _why_to_train(folder):
         # These are of the lost model, and must not pass for the new.
-        if any((folder / name).exists() for name in (MODEL, SCORES, SERVING, *DEVICE_FILES.values())):
+        if any((folder / name).exists() for name in (MODEL, SCORES, serving(folder), *DEVICE_FILES.values())):
             set_aside(folder, cause)
         return
     if whole_json(folder / FILE_NAME) is None:
@@ -124,18 +124,20 @@ def repair(folder: Path, schema: Schema, formats: Collection[str] = ()) -> None:
         set_aside(folder / SCORES, replaced or "The scores are damaged")
     if replaced or checksums.differs(folder, REFERENCE):
         set_aside(folder / REFERENCE, replaced or "The monitor's reference is damaged")
-    if (folder / SERVING).exists() and (replaced or not _is_whole_export(folder)):
-        set_aside(folder / SERVING, replaced or "The export is damaged", (folder / SERVING).parent)
+    if (folder / serving(folder)).exists() and (replaced or not _is_whole_export(folder)):
+        set_aside(
+            folder / serving(folder), replaced or "The export is damaged", (folder / serving(folder)).parent
+        )
     for format, name in DEVICE_FILES.items():
         if replaced or checksums.differs(folder, name):
             set_aside(folder / name, replaced or "The export is damaged")
         elif format in formats and not checksums.recorded(folder, name):
             set_aside(folder / name, "The export has no checksum")
     vouched = [name for name in DEVICE_FILES.values() if checksums.recorded(folder, name)]
-    checksums.record(folder, MODEL, FILE_NAME, TRAINING, SCORES, ANSWERS, SERVING, *vouched)
+    checksums.record(folder, MODEL, FILE_NAME, TRAINING, SCORES, ANSWERS, serving(folder), *vouched)
 
 
 def _is_whole_export(folder: Path) -> bool:
-    if checksums.recorded(folder, SERVING):
-        return not checksums.differs(folder, SERVING)
-    return _is_saved_model(folder / SERVING)
+    if checksums.recorded(folder, serving(folder)):
+        return not checksums.differs(folder, serving(folder))
+    return _is_saved_model(folder / serving(folder))

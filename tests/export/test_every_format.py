@@ -9,6 +9,7 @@ import pytest
 
 import bayesian_layers as bl
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.evaluation.ood_stage import UncertaintyFlag
 from bayesian_layers.predictive import Stage
 from tests.machines.combining import some_of
 from tests.machines.tf_serving import serve
@@ -75,7 +76,13 @@ def stages():
     calibration.fit_miss_rate(model, X, y, rate=0.3, output="labels")
     predictive = model.predictive(X)["sets"]
     costs = decisions.LeastCost(250_000 * (1 - np.eye(CLASSES)))
-    for rule in costs, decisions.Deferral.fit(predictive, budget=0.3), decisions.OpenSet.fit(predictive):
+    flag = UncertaintyFlag(score="dempster_shafer", threshold=0.4)
+    for rule in (
+        costs,
+        flag,
+        decisions.Deferral.fit(predictive, budget=0.3),
+        decisions.OpenSet.fit(predictive),
+    ):
         rule.output = "sets"
         model.attach(rule)
     return model, NEW
