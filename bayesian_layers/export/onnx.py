@@ -1,7 +1,9 @@
 """An ONNX file of standard operators."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -21,8 +23,11 @@ _AS_THEY_ARE = {"SelectV2": "Where", "Equal": "Equal", "Log": "Log", "Maximum": 
 
 
 def convert(frozen: FrozenGraph, quantize: None) -> bytes:
-    handlers = {kind: (lambda *_: None, [operator]) for kind, operator in _AS_THEY_ARE.items()}
-    model, _ = tf2onnx.convert.from_function(frozen.function, frozen.specs, 18, custom_op_handlers=handlers)
+    try:
+        with _without_backups():
+            model = _converted(frozen)
+    except Exception:  # With its backups, tf2onnx goes on past an optimizer that fails.
+        model = _converted(frozen)
     (standard,) = (opset for opset in model.opset_import if not opset.domain)
     standard.version, model.ir_version = OPSET, onnx.IR_VERSION_2023_5_5
     if missing := sorted({node.op_type for node in _nodes(model.graph) if not onnx.defs.has(node.op_type)}):
@@ -41,6 +46,16 @@ def convert(frozen: FrozenGraph, quantize: None) -> bytes:
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         raise NotPortable(f"ONNX Runtime cannot load it: {error}") from error
     return content
+
+
+def _converted(frozen: FrozenGraph) -> onnx.ModelProto:
+    handlers = {kind: (lambda *_: None, [operator]) for kind, operator in _AS_THEY_ARE.items()}
+    return tf2onnx.convert.from_function(frozen.function, frozen.specs, 18, custom_op_handlers=handlers)[0]
+
+
+def _without_backups() -> Any:
+    """tf2onnx would copy the whole graph before each step of each optimizer, which takes most of its time."""
+    return mock.patch.dict(os.environ, {tf2onnx.constants.ENV_TF2ONNX_CATCH_ERRORS: "FALSE"})
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

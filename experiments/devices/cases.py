@@ -202,7 +202,8 @@ def training_cases() -> dict[str, Case]:
         return bl.shift.with_outliers(bl.shift.augmix(batches, pixel_max=1.0), outliers)
 
     def metrics(*names: str) -> dict[str, Any]:
-        return {"weighted_metrics": [getattr(bl.metrics, name)() for name in names]}
+        arguments = {"ClasswiseCalibrationError": [CLASSES]}
+        return {"weighted_metrics": [getattr(bl.metrics, name)(*arguments.get(name, ())) for name in names]}
 
     inference, variational, changed = bl.inference, bl.variational, dataclasses.replace
     of_classes = (
