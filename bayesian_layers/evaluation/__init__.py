@@ -6,6 +6,8 @@ number for each row, which is higher the less the row resembles the training dat
 
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate
+from bayesian_layers.evaluation.comparison import compare
+from bayesian_layers.evaluation.explanation import explain
 from bayesian_layers.evaluation.feature_scores import Mahalanobis, NearestNeighbors, RelativeMahalanobis
 from bayesian_layers.evaluation.generative import LikelihoodRatio, NegativeLogDensity, Typicality
 from bayesian_layers.evaluation.ood import ODIN, ood_scores
@@ -22,7 +24,9 @@ __all__ = [
     "RelativeMahalanobis",
     "ShiftEvaluation",
     "Typicality",
+    "compare",
     "evaluate",
     "evaluate_shift",
+    "explain",
     "ood_scores",
 ]

@@ -2,21 +2,31 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesian_layers._arguments import require_count
 from bayesian_layers._inputs.batch import JoinedArrays, rows_in
-from bayesian_layers.calibration.conformal.regions import Conformal
+from bayesian_layers._inputs.sources import Data, is_stream
+from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.evaluation.ood import ood_scores
-from bayesian_layers.evaluation.served import ServedRegions
+from bayesian_layers.evaluation.paired import Groups, independent_units
+from bayesian_layers.evaluation.response_figures import (
+    response_bootstraps,
+    response_rows,
+    response_scores,
+    target_weights,
+    undetermined,
+)
+from bayesian_layers.evaluation.responses import read_responses
+from bayesian_layers.evaluation.served import served_regions
+from bayesian_layers.evaluation.versions import Rows, Version, batches_of, joined, served
 from bayesian_layers.metrics import LabelCountCrossEntropy
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import output_name, require_fitted
-from bayesian_layers.model.fronts import takes_estimator
+from bayesian_layers.model.access import output_name
 from bayesian_layers.model.held_out import batch_predictive, input_batches, labelled, predicted
 from bayesian_layers.predictive import Predictive
 
@@ -37,6 +47,7 @@ class Evaluation:
             counts `cdf` is the randomised PIT, so that it is uniform if the model is right.
         test_scores: each out-of-distribution score of each test row, by the score's name.
         ood_scores: the same for the out-of-distribution rows.
+        notes: sentences on what was left out, and why.
     """
 
     test: dict[str, Estimate]
@@ -44,19 +55,32 @@ class Evaluation:
     rows: Columns = dataclasses.field(repr=False)
     test_scores: Columns = dataclasses.field(repr=False)
     ood_scores: Columns = dataclasses.field(repr=False)
+    notes: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    # For `paired_interval`: each metric's value and resamples, and the number of independent rows.
+    resampled: Columns = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
+    units: float = dataclasses.field(default=0.0, repr=False, kw_only=True)
 
     def __str__(self) -> str:
         lines = {"figure": "value (95% interval)", **self.test}
         lines |= {
             f"{name} by {score}": value for score, each in self.ood.items() for name, value in each.items()
         }
-        return "\n".join(f"{name:<{max(map(len, lines))}}  {value}" for name, value in lines.items())
+        table = [f"{name:<{max(map(len, lines))}}  {value}" for name, value in lines.items()]
+        return "\n".join([*table, *self.notes])
 
 
-@takes_estimator
+class _Figures(dict[str, Estimate]):
+    """Says why a figure is not there."""
+
+    reason = ""
+
+    def __missing__(self, name: str) -> Estimate:
+        raise KeyError(f"Expected one of {list(self)}; got {name!r}. {self.reason}".strip())
+
+
 def evaluate(
-    model: BayesianModel,
-    x: Any,
+    model: Any,
+    x: Any = None,
     y: Any = None,
     *,
     ood: Any = None,
@@ -67,6 +91,8 @@ def evaluate(
     seed: int = 0,
     sample_weight: Any = None,
     output: str | None = None,
+    groups: Any = None,
+    classes: Any = None,
 ) -> Evaluation:
     """Measures a model's accuracy, calibration and out-of-distribution detection, with 95% intervals.
 
@@ -78,11 +104,16 @@ def evaluate(
 
     The rows are read once, and only a few numbers are kept for each.
 
+    With no model at hand, `evaluate(responses, y)` scores what was served. It gives the figures that the
+    responses determine, and its `notes` name the others.
+
     Args:
-        model: a `BayesianModel` or estimator. Its own `samples` and `seed` set the draws.
-        x: test inputs, as arrays; or a data set of `(x, y)` batches.
+        model: a `BayesianModel` or estimator. Its own `samples` and `seed` set the draws. Or the path of a
+            `.keras` file or of an export. Or logged responses: a dict of arrays, as an export returns; TF
+            Serving's JSON, as a dict, text or file; or a list of those.
+        x: test inputs, as arrays or a frame; or a data set of `(x, y)` batches.
         y: the targets, unless `x` is a data set.
-        ood: inputs from another distribution, as arrays or a data set.
+        ood: inputs from another distribution, as arrays or a data set; beside responses, their responses.
         scores: more out-of-distribution scores by name, beside those of `ood_scores`. Each is a function from
             a batch of inputs to `[rows]`, such as a `NearestNeighbors` object.
         label_counts: how many annotators chose each class, `[rows, classes]`, in the order of the rows. It
@@ -92,52 +123,146 @@ def evaluate(
         seed: seeds the bootstrap, and the randomised `cdf` of counts.
         sample_weight: as in `fit`, for the metrics in `test`. Masked and ignored targets are left out.
         output: for a model with several outputs, the name of the one to evaluate.
+        groups: each row's group, such as a patient or a week, or the name of that column of `x`. A group's
+            rows are resampled together. By default: the column that an estimator was trained by, or else the
+            copies of a row. False takes all rows to be independent.
+        classes: for an export or responses, each class's label in the order of `mean`. It is needed if `y`
+            holds labels that their `prediction` does not show.
     """
-    scored = output_name(model, output)
     require_count(batch_size=batch_size, resamples=resamples)
-    rows, inside, outside = JoinedArrays(), JoinedArrays(), JoinedArrays()
-    bootstraps: list[Bootstrap] = []
-    seen, random = 0, np.random.default_rng([seed, 1])
-    guarantees = [s for s in model.stages if isinstance(s, Conformal) and (s.output or "") == scored]
-    served = [ServedRegions(stage, resamples=resamples, seed=seed) for stage in guarantees]
-    if guarantees:
-        require_fitted(model, guarantees)
+    version = Version.of(x if model is None else model)
+    if version.log is not None and (model is None or (y is None and not is_stream(x))):
+        x, y = None, y if model is None else x
+    front = version.front
+    inputs = front.inputs(x) if front else x
+    together = Groups.of(groups, x, y, [version.schema], inputs)
+    options = {"resamples": resamples, "seed": seed, "groups": together.numbers}
+    if front is None:
+        if scores:
+            raise ValueError("Expected a model for `scores`; got an export or its responses.")
+        rows = joined(list(batches_of(x, y, sample_weight)))
+        found = _of_responses(version, rows, ood, label_counts, output, classes, batch_size, options)
+    elif classes is not None:
+        raise ValueError("Expected `classes` only for an export or responses. Give a model class numbers.")
+    else:
+        name = output_name(front.model, output)
+        weight = front.column(x, sample_weight) if isinstance(sample_weight, str) else sample_weight
+        data = labelled(front.model, inputs, front.targets(y), weight)
+        found = _of_model(
+            front.model, data, front.inputs(ood), scores, label_counts, name, batch_size, options
+        )
+    if ood is not None and not found.outside:
+        raise ValueError("Expected some rows in `ood`, with a score of their uncertainty; got none.")
+    figures = {name: values for one in found.bootstraps for name, values in one.figures().items()}
+    if np.isnan(figures.get("normalized_disagreement", [0])[0]):  # There is no error to divide by.
+        del figures["normalized_disagreement"]
+    test = _Figures({name: Estimate.of(values) for name, values in figures.items()})
+    test.reason = " ".join(found.notes[-1:])
+    return Evaluation(
+        test=test,
+        ood={
+            name: detection_estimates(found.inside[name], values, resamples=resamples, seed=seed)
+            for name, values in found.outside.items()
+            if name in found.inside
+        },
+        rows=found.rows,
+        test_scores=found.inside,
+        ood_scores=found.outside,
+        notes=(*together.notes, *found.notes),
+        resampled=figures,
+        units=independent_units(found.weight, together.numbers),
+    )
 
-    for batch, predictive in predicted(model, labelled(model, x, y, sample_weight), batch_size, scored):
+
+class _Found(NamedTuple):
+    bootstraps: list[Bootstrap]
+    rows: Columns
+    weight: np.ndarray
+    inside: Columns
+    outside: Columns
+    notes: list[str]
+
+
+def _of_model(
+    model: BayesianModel,
+    data: Data,
+    ood: Any,
+    scores: Scores | None,
+    label_counts: Any,
+    output: str,
+    batch_size: int | None,
+    options: dict[str, Any],
+) -> _Found:
+    rows, weights, inside, outside = JoinedArrays(), JoinedArrays(), JoinedArrays(), JoinedArrays()
+    bootstraps: list[Bootstrap] = []
+    seen, random = 0, np.random.default_rng([options["seed"], 1])
+    regions = served_regions(model, output, **options)
+    for batch, predictive in predicted(model, data, batch_size, output):
         if not bootstraps:
-            groups = [all_metrics(predictive), {"human_cross_entropy": LabelCountCrossEntropy()}]
-            bootstraps = [Bootstrap(group, resamples=resamples, seed=seed) for group in groups]
+            bootstraps = [Bootstrap(all_metrics(predictive), **options)]
+            bootstraps += [] if label_counts is None else [_of_votes(options)]
         bootstraps[0].update(batch.y, predictive, batch.weight)
-        for regions in served:
-            regions.update(batch, predictive)
+        for region in regions:
+            region.update(batch, predictive)
         seen += len(predictive)
         if label_counts is not None and seen <= len(label_counts):
             bootstraps[1].update(label_counts[seen - len(predictive) : seen], predictive, batch.weight)
         rows.add(row_values(batch, predictive, random))
+        weights.add({"weight": row_weight(batch.masked_weight(predictive.mask))})
         inside.add(_all_scores(batch.x, predictive, scores))
-    if label_counts is not None and len(label_counts) != seen:
-        raise ValueError(f"Expected `label_counts` for each of the {seen} rows; got {len(label_counts)}.")
-    figures = bootstraps[0].figures() | ({} if label_counts is None else bootstraps[1].figures())
-    for regions in served:
-        figures |= regions.bootstrap.figures()
-    if np.isnan(figures.get("normalized_disagreement", [0])[0]):  # There is no error to divide by.
-        del figures["normalized_disagreement"]
+    _require_votes(label_counts, seen)
     for inputs in () if ood is None else input_batches(model, ood, batch_size):
         if rows_in(inputs):
-            outside.add(_all_scores(inputs, batch_predictive(model, inputs, scored), scores))
-    test_scores, foreign = inside.arrays(), outside.arrays()
-    if ood is not None and not foreign:
-        raise ValueError("Expected some rows in `ood`; got none.")
-    return Evaluation(
-        test={name: Estimate.of(values) for name, values in figures.items()},
-        ood={
-            name: detection_estimates(test_scores[name], foreign[name], resamples=resamples, seed=seed)
-            for name in foreign
-        },
-        rows=rows.arrays(),
-        test_scores=test_scores,
-        ood_scores=foreign,
+            outside.add(_all_scores(inputs, batch_predictive(model, inputs, output), scores))
+    bootstraps += [region.bootstrap for region in regions]
+    return _Found(
+        bootstraps, rows.arrays(), weights.arrays()["weight"], inside.arrays(), outside.arrays(), []
     )
+
+
+def _of_responses(
+    version: Version,
+    rows: Rows,
+    ood: Any,
+    label_counts: Any,
+    output: str | None,
+    classes: Any,
+    batch_size: int | None,
+    options: dict[str, Any],
+) -> _Found:
+    (name, (responses,), y, sample_weight), *others = served([version], rows, output, [classes], batch_size)
+    if others:
+        raise ValueError(
+            f"Expected `output` to be one of {[name, *(one[0] for one in others)]}. Received: None"
+        )
+    notes: list[str] = []
+    weight = target_weights([responses], y, sample_weight, notes)
+    bootstraps = response_bootstraps(responses, y, weight, **options)
+    _require_votes(label_counts, len(responses))
+    if label_counts is not None:
+        bootstraps.append(_of_votes(options))
+        bootstraps[-1].update(label_counts, np.nan_to_num(responses.class_probabilities), weight)
+    outside = {}
+    if ood is not None:
+        if version.export:
+            ood = version.export.predict(
+                joined([(x, None, None) for x, _, _ in batches_of(ood, None, None)])[0]
+            )
+        outside = response_scores(read_responses(ood, output=name))
+    notes.append(undetermined(responses))
+    values = response_rows(responses, y, weight)
+    return _Found(
+        bootstraps, values, np.asarray(row_weight(weight)), response_scores(responses), outside, notes
+    )
+
+
+def _of_votes(options: dict[str, Any]) -> Bootstrap:
+    return Bootstrap({"human_cross_entropy": LabelCountCrossEntropy()}, **options)
+
+
+def _require_votes(label_counts: Any, rows: int) -> None:
+    if label_counts is not None and len(label_counts) != rows:
+        raise ValueError(f"Expected `label_counts` for each of the {rows} rows; got {len(label_counts)}.")
 
 
 def _all_scores(inputs: Any, predictive: Predictive, scores: Scores | None) -> Columns:

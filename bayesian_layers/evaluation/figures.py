@@ -31,15 +31,23 @@ def headline_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
     return {"rmse": _RootMeanSquaredError(), "nll": nll, "coverage_90": metrics.IntervalCoverage(0.9)}
 
 
+def probability_metrics(classes: int) -> dict[str, StreamingMetric]:
+    """Those that need only the probabilities of the classes."""
+    return {
+        "accuracy": _Accuracy(),
+        "ece": metrics.ExpectedCalibrationError(),
+        "brier": metrics.BrierScore(),
+        "mce": metrics.MaximumCalibrationError(),
+        "adaptive_ece": metrics.AdaptiveCalibrationError(),
+        "classwise_ece": metrics.ClasswiseCalibrationError(classes),
+        "aurc": metrics.RiskCoverageArea(),
+    }
+
+
 def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
     found = headline_metrics(predictive)
     if predictive.class_probabilities is not None:
-        found |= {
-            "brier": metrics.BrierScore(),
-            "mce": metrics.MaximumCalibrationError(),
-            "adaptive_ece": metrics.AdaptiveCalibrationError(),
-            "classwise_ece": metrics.ClasswiseCalibrationError(predictive.class_probabilities.shape[-1]),
-        }
+        found |= probability_metrics(predictive.class_probabilities.shape[-1])
         if predictive.draws.shape[1] > 1:
             found |= {
                 "disagreement": metrics.Disagreement(),
@@ -51,8 +59,9 @@ def all_metrics(predictive: Predictive) -> dict[str, StreamingMetric]:
             "crps": metrics.ContinuousRankedProbabilityScore(),
             "sharpness": metrics.Sharpness(),
             "calibration_error": metrics.RegressionCalibrationError(),
+            "aurc": metrics.RiskCoverageArea(),
         }
-    return found | {"aurc": metrics.RiskCoverageArea()}
+    return found
 
 
 def row_values(batch: Batch, predictive: Predictive, random: np.random.Generator) -> dict[str, np.ndarray]:

@@ -19,6 +19,7 @@ from bayesian_layers._inputs.signature import to_array
 Arrays = dict[str, np.ndarray]
 
 _ROUNDING = 0.02  # How far a sum of logged probabilities may stray from 1.
+_ONE_FOR_EACH_ROW = ("mean", "confidence", "entropy")
 _SPACE = re.compile(r"\s*")
 _FORMS = (
     "Expected logged responses: the dict that `predict` or an export returns, or TF Serving's JSON with "
@@ -61,14 +62,42 @@ class Responses:
         mean = self.arrays["mean"]
         return np.stack([1 - mean, mean], -1) if self.kind == "bernoulli" else mean
 
+    def named_by(self, y: np.ndarray) -> "Responses":
+        """With the `classes` that the `prediction`s show, if y holds such labels and not class numbers."""
+        shown, count = self.arrays.get("prediction", np.zeros(0)), self.arrays["mean"].shape[-1]
+        is_named = self.kind == "categorical" and shown.dtype.kind in "OSU" and shown.ndim == 1
+        if self.classes is not None or not is_named or y.size != len(self):
+            return self
+        named = self.answered & shown.astype(object).astype(bool)
+        # A decision rule chooses by its `action`. Rounding may have turned a few close calls of the `mean`.
+        chosen = self.arrays["mean"].argmax(-1).ravel()
+        if (action := self.arrays.get("action")) is not None:
+            pairs = pd.DataFrame({"action": action[named], "shown": shown[named]}).drop_duplicates()
+            chosen = action if (pairs.nunique() == len(pairs)).all() else chosen
+        table = pd.crosstab(chosen[named], shown[named])
+        names = {place: as_text(name) for name, place in table.idxmax().items()} if named.any() else {}
+        labels = set(map(as_text, pd.unique(y[~pd.isna(y)])))
+        if not has_text(y) and not labels & set(names.values()):
+            return self
+        # An estimator sorts its labels, which places those of classes that were never predicted.
+        every = sorted(labels | set(names.values()), key=None if has_text(y) else _by_value)
+        if len(every) == count and all(every[place] == name for place, name in names.items()):
+            names = dict(enumerate(every))
+        if len(names) < count and (unplaced := labels - set(names.values())):
+            raise ValueError(
+                f"Expected to find each label of y among the responses' `prediction`s; {min(unplaced)!r} is "
+                "not. Pass `classes=`, the labels in the order of `mean`."
+            )
+        return dataclasses.replace(self, classes=tuple(names.get(k, f"class {k}") for k in range(count)))
+
     def targets(self, y: Any) -> np.ndarray:
         """y in the shape of `class_probabilities`, or of a regression's mean. A missing target is NaN."""
         y, shape = to_array(y), self.arrays["mean"].shape
         if y.shape[:1] != shape[:1]:
             raise ValueError(f"Expected a target for each of the {len(self)} responses; got shape {y.shape}.")
         is_one_hot = self.kind == "categorical" and y.shape == shape
-        if self.classes is not None and not is_one_hot:
-            y = class_numbers(y, self.classes)
+        if not is_one_hot and (classes := self.named_by(y).classes) is not None:
+            y = class_numbers(y, classes)
         try:
             y = np.where(pd.isna(y), np.nan, y).astype(np.float64)
         except (TypeError, ValueError) as error:
@@ -91,15 +120,23 @@ class Responses:
 def class_numbers(labels: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
     """Each label's place among `classes`, as floats; NaN for a missing one. A label may match as text."""
     codes, distinct = pd.factorize(labels.ravel())
-    places = {str(name): place for place, name in enumerate(classes)}
+    places = {as_text(name): place for place, name in enumerate(classes)}
     places |= {name: place for place, name in enumerate(classes)}
-    found = [places.get(label, places.get(_as_text(label))) for label in distinct]
+    found = [places.get(label, places.get(as_text(label))) for label in distinct]
     if None in found:
         raise ValueError(f"Expected labels among {list(classes)[:20]}; got {distinct[found.index(None)]!r}.")
     return np.array([*found, np.nan])[codes].reshape(labels.shape)
 
 
-def _as_text(label: Any) -> str:
+def has_text(labels: np.ndarray) -> bool:
+    return pd.api.types.infer_dtype(labels.ravel()) in ("string", "bytes", "mixed", "mixed-integer")
+
+
+def _by_value(label: str) -> tuple[float, str]:
+    return np.nan_to_num(pd.to_numeric(label, errors="coerce")), label
+
+
+def as_text(label: Any) -> str:
     is_whole = isinstance(label, float | np.floating) and float(label).is_integer()
     return label.decode() if isinstance(label, bytes) else str(int(label) if is_whole else label)
 
@@ -123,6 +160,16 @@ def is_responses(source: Any) -> bool:
     return not is_model and isinstance(source, Responses | os.PathLike | Iterable)
 
 
+def read_arrays(source: Any) -> Arrays:
+    """All the outputs of `read_responses`'s source, as `predict` would return them."""
+    return _joined(list(_batches(source)))
+
+
+def output_names(arrays: Arrays) -> list[str]:
+    """Those of a model's outputs; `[""]` if it has one."""
+    return [""] if "mean" in arrays else [k.removesuffix("_mean") for k in arrays if k.endswith("_mean")]
+
+
 def read_responses(source: Any, *, output: str | None = None, classes: Any = None) -> Responses:
     """Reads one response or many, in order.
 
@@ -134,7 +181,7 @@ def read_responses(source: Any, *, output: str | None = None, classes: Any = Non
     """
     if isinstance(source, Responses):
         return source
-    arrays = _of_output(_joined(list(_batches(source))), output)
+    arrays = _of_output(read_arrays(source), output)
     if arrays["mean"].dtype.kind not in "iuf":
         raise ValueError(f"Expected numbers in the responses' `mean`; got {arrays['mean'].flat[0]!r}.")
     if arrays["mean"].ndim == 1:
@@ -153,14 +200,13 @@ def read_responses(source: Any, *, output: str | None = None, classes: Any = Non
     return dataclasses.replace(found, classes=names)
 
 
-def _batches(source: Any, *, alone: bool = True) -> Iterator[Arrays]:
+def _batches(source: Any) -> Iterator[Arrays]:
     if isinstance(source, pd.DataFrame):
         source = {str(name): column.tolist() for name, column in source.items()}
     if isinstance(source, Mapping):
-        yield from _of_reply(source, alone)
+        yield from _of_reply(source)
     elif isinstance(source, str | bytes) and source.lstrip()[:1] in ("{", "[", b"{", b"["):
-        documents = list(_documents(source if isinstance(source, str) else source.decode()))
-        yield from _batches(documents[0] if len(documents) == 1 else documents, alone=alone)
+        yield from _batches(_documents(source if isinstance(source, str) else source.decode()))
     elif isinstance(source, str | os.PathLike):
         yield from _of_file(os.fspath(source))
     elif isinstance(source, io.IOBase):
@@ -168,7 +214,7 @@ def _batches(source: Any, *, alone: bool = True) -> Iterator[Arrays]:
     elif isinstance(source, Iterable) and not isinstance(source, bytes) and not hasattr(source, "shape"):
         for part in source:
             if not (isinstance(part, str | bytes) and not part.strip()):
-                yield from _batches(part, alone=False)
+                yield from _batches(part)
     else:
         raise ValueError(f"{_FORMS} Received: {type(source).__name__}")
 
@@ -200,7 +246,7 @@ def _documents(text: str) -> Iterator[Any]:
         yield document
 
 
-def _of_reply(reply: Mapping[str, Any], alone: bool) -> Iterator[Arrays]:
+def _of_reply(reply: Mapping[str, Any]) -> Iterator[Arrays]:
     if set(reply) == {"error"}:
         raise ValueError(
             f"Expected answers; got the server's error {reply['error']!r}. Leave out that response, and the "
@@ -219,11 +265,8 @@ def _of_reply(reply: Mapping[str, Any], alone: bool) -> Iterator[Arrays]:
     if not isinstance(columns, Mapping):
         raise ValueError('Expected an object with `mean` under "outputs"; got bare values.')
     arrays = {key: _array(key, value) for key, value in columns.items()}
-    if means := [key for key in arrays if key == "mean" or key.endswith("_mean")]:
-        mean, is_bare = arrays[means[0]], columns is reply and isinstance(columns[means[0]], list)
-        has_scalars = any(arrays[key].ndim == 0 for key in ("confidence", "entropy") if key in arrays)
-        if mean.ndim == 0 or has_scalars or (is_bare and mean.ndim == 1 and not alone):  # It is one row's.
-            arrays = {key: value[None] for key, value in arrays.items()}
+    if any(arrays[key].ndim == 0 for key in arrays if key.rpartition("_")[2] in _ONE_FOR_EACH_ROW):
+        arrays = {key: value[None] for key, value in arrays.items()}  # It is a single row's.
     yield {key: value for key, value in arrays.items() if value.ndim}  # A log may add a time, or a version.
 
 
@@ -254,13 +297,12 @@ def _joined(batches: list[Arrays]) -> Arrays:
 
 
 def _of_output(arrays: Arrays, output: str | None) -> Arrays:
-    names = [key.removesuffix("_mean") for key in arrays if key.endswith("_mean")]
-    if output is None and "mean" in arrays:
-        return arrays
-    if not names and "mean" not in arrays:
+    if not (names := output_names(arrays)):
         raise ValueError(f"Expected responses that hold `mean`; got the keys {list(arrays)[:20]}.")
-    if output not in names:
-        raise ValueError(f"Expected `output` to be one of {names or [None]}. Received: {output!r}")
+    if (output or "") not in names:
+        raise ValueError(f"Expected `output` to be one of {[n or None for n in names]}. Received: {output!r}")
+    if not output:
+        return arrays
     prefix = f"{output}_"
     return {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
 

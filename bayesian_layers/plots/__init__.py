@@ -8,10 +8,12 @@ ax.figure.savefig("reliability.png")
 """
 
 from bayesian_layers.plots.calibration import interval_calibration, reliability_diagram
+from bayesian_layers.plots.explanations import explanation
 from bayesian_layers.plots.functions import regression_band, uncertainty_surface
 from bayesian_layers.plots.robustness import ood_histogram, risk_coverage_curve, severity_curve
 
 __all__ = [
+    "explanation",
     "interval_calibration",
     "ood_histogram",
     "regression_band",

@@ -36,7 +36,7 @@ def test_every_form_gives_the_same_arrays(arrays, tmp_path):
         [{key: value[rows] for key, value in arrays.items()} for rows in (slice(1), slice(1, 4))],
         by_row(arrays) | {"time": "noon"},
         by_column(arrays),
-        by_row(arrays)["predictions"],
+        by_row(arrays)["predictions"] if arrays is CLASSES else [by_column(arrays)["outputs"]],
         pd.DataFrame(by_row(arrays)["predictions"]),
         parts,
         iter(lines.splitlines()),

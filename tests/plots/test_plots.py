@@ -1,6 +1,7 @@
 """Each plot draws the right numbers on the axis that it is given."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.special
 import sklearn.calibration
@@ -60,3 +61,17 @@ def test_surface_is_the_models_variance_the_right_way_round(ax, linear_model):
     model = linear_model([[[1.0], [0.0]], [[-1.0], [0.0]]], bl.likelihoods.Gaussian(1.0))
     plots.uncertainty_surface(model, [[0, 0], [2, 5]], y=[0, 1], margin=0, resolution=3, ax=ax)
     np.testing.assert_allclose(ax.collections[0].get_array(), [[1, 2, 5]] * 3, 1e-5)
+
+
+def test_an_explanation_shows_the_largest_parts_first_and_sums_the_rest(ax):
+    parts = pd.DataFrame([np.arange(14.0) - 3], columns=[f"${name}" for name in "abcdefghijklmn"])
+    plots.explanation(parts, parts.assign(**{"$n": None}), ax=ax)
+    widths, labels = [bar.get_width() for bar in ax.patches], [one.get_text() for one in ax.get_yticklabels()]
+    assert (widths[:2], sum(widths)) == ([10, 9], parts.sum(axis=1).item())
+    assert [*labels[:2], labels[-1]] == ["$n = (blank)", "$m = 9", "3 others"]
+
+
+def test_an_explanation_of_an_image_sums_its_channels(ax):
+    parts = np.random.default_rng(0).normal(size=(2, 4, 5, 3))
+    plots.explanation(parts, abs(parts), row=1, ax=ax)
+    np.testing.assert_allclose(ax.images[-1].get_array(), parts[1].sum(-1))

@@ -70,7 +70,7 @@ def frame_inputs(frame: Any, description: Description, *, notes: list[str] | Non
         notes: Receives sentences for the user. Without it, they are warnings.
     """
     found = [] if notes is None else notes
-    x = read_features(TableReader(_new_table(frame, description.header), _hints(found)), description)
+    x = read_features(TableReader(new_table(frame, description.header), _hints(found)), description)
     for note in found if notes is None else ():
         warnings.warn(note, stacklevel=4)
     return x
@@ -78,11 +78,11 @@ def frame_inputs(frame: Any, description: Description, *, notes: list[str] | Non
 
 def frame_column(frame: Any, name: str, header: list[str] | None = None) -> np.ndarray:
     """One column as it stands, whether or not a model reads it. `header` names an array's columns."""
-    table = _new_table(frame, header)
+    table = new_table(frame, header)
     return table.cells[table.find(name, "named in the call")].to_numpy()
 
 
-def _new_table(frame: Any, header: list[str] | None) -> Table:
+def new_table(frame: Any, header: list[str] | None) -> Table:
     arrow, named = _to_arrow(frame)
     if header and (
         not named or (header == _positions(len(header)) and not set(header) <= set(arrow.column_names))
