@@ -48,7 +48,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/ivon_step.py
 	$(BIN)/python benchmarks/laplace_classes.py
 
-# The estimators beside CatBoost, NGBoost and a linear model, and on a million rows. It reports CPU time.
+# The estimators beside CatBoost, RealMLP and other peers, and on a million rows. It reports CPU time.
 bench-tables: install .venv-tables/installed
 	$(BIN)/python benchmarks/tables/run.py .venv-tables/bin/python $(DATA)
 	TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python benchmarks/tables/scale.py
@@ -93,5 +93,5 @@ install: .venv/installed
 
 .venv-tables/installed:
 	$(PYTHON) -m venv .venv-tables
-	.venv-tables/bin/pip install --quiet catboost==1.2.10 ngboost==0.6.2
+	.venv-tables/bin/pip install --quiet torch==2.13.0 pytabkit==1.8.0 catboost==1.2.10 ngboost==0.6.2
 	touch $@

@@ -58,8 +58,6 @@ class Settings(TrainingOptions):
     def __post_init__(self) -> None:
         if self.out:
             local_path(self.out)  # Refuses a URL.
-        if self.exposure and self.method is Settings.method:  # SNGP's head is Gaussian, and takes no offset.
-            object.__setattr__(self, "method", tuple(name for name in self.method if name != "sngp"))
         model = _MODEL.fullmatch(self.model)
         if not model or (model[1] and (int(model[1]) % 6 != 4 or int(model[1]) < 10 or not int(model[2]))):
             raise RunError(

@@ -213,6 +213,7 @@ class Draw(CallContext):
         constants: the outputs of frozen backbones, which a draw shares with its noise-free twin.
         gaussians: the outputs that layers have recorded so far.
         flags: the names and values that `flag_rows` has recorded so far.
+        blur: what `blur_rows` has recorded.
         hidden, features: what `model/features.py` has recorded. The former has inputs of layers, with masks.
     """
 
@@ -227,6 +228,7 @@ class Draw(CallContext):
     constants: dict[Hashable, tf.Tensor] = dataclasses.field(default_factory=dict)
     gaussians: list[GaussianOutput] = dataclasses.field(default_factory=list)
     flags: list[tuple[str, tf.Tensor]] = dataclasses.field(default_factory=list)
+    blur: tf.Tensor | None = None
     hidden: list[tuple[tf.Tensor, tf.Tensor | None]] = dataclasses.field(default_factory=list)
     features: tf.Tensor | None = None
     _streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -258,3 +260,9 @@ def flag_rows(name: str, rows: tf.Tensor) -> None:
     """Adds a Boolean output to `predict` and the exports: whether any layer, in any draw, flagged the row."""
     if draw := current_draw():
         draw.flags.append((name, rows))
+
+
+def blur_rows(costs: tf.Tensor) -> None:
+    """Widens each row's prediction by `Likelihood.blurred`. `costs` has each target's shift, then variance."""
+    if draw := current_draw():
+        draw.blur = costs

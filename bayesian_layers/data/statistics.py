@@ -10,6 +10,10 @@ from bayesian_layers.data.schema import Schema
 
 _PIXELS = 10_000_000  # Plenty for a mean and a standard deviation.
 _PERIODS = (365.2425, 7.0, 1.0)
+_NEARLY_ALL = 0.9  # Of a cycle. What dates leave of it is then close to where they start or end.
+IGNORED_SCALE = 1e30  # A column with this scale gives a feature of 0.
+_FEWEST_GAPS, _ENOUGH_GAPS, _SHARE_OF_GAPS = 5, 100, 0.05  # From which a network learns what a blank means.
+_MOST_GUESSED, _GUESSING_ROWS, _RIDGE, _WORTH_GUESSING = 64, 10_000, 0.01, 0.25
 _FEATURE_LENGTH = 5.0  # Of a typical row. Under a prior of N(0, 1), logits are then of about this size.
 
 
@@ -42,15 +46,55 @@ def _of_features(features: np.ndarray) -> dict[str, Any]:
 
 
 def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"vocabularies": list(schema.categories.values())}
-    if not (names := schema.named("number", "date")):
-        return arguments
-    numbers = x["numbers"] if isinstance(x, dict) else x
-    mean, scale = np.transpose([_mean_and_scale(column) for column in numbers.T])
-    cycles = []
-    for i in (i for i, name in enumerate(names) if schema.columns[name] == "date"):
+    names = schema.named("number", "date")
+    numbers = (x["numbers"] if isinstance(x, dict) else x) if names else np.empty((1, 0))
+    mean, scale = np.reshape([_mean_and_scale(column) for column in numbers.T], (-1, 2)).T
+    cycles, latest = [], []
+    for i, name in enumerate(names):
+        if schema.columns[name] != "date" and name != schema.time:
+            continue
         days = np.unique(numbers[:, i][~np.isnan(numbers[:, i])])
-        # A cycle can be learned only from dates that cover it and fall at several points of it.
-        cycles += [[i, p] for p in _PERIODS if len(days) > 1 and np.diff(days).min() < p <= np.ptp(days)]
-    missing = np.flatnonzero(np.isnan(numbers).any(axis=0)).tolist()
-    return arguments | {"mean": mean.tolist(), "scale": scale.tolist(), "flagged": missing, "cycles": cycles}
+        latest.append([i, float(days.max(initial=-np.finfo(np.float32).max))])
+        if schema.columns[name] == "date" and len(days) > 1:
+            # A cycle can be learned only from dates that cover it and fall at several points of it.
+            cycles += [[i, p] for p in _PERIODS if np.diff(days).min() < p <= np.ptp(days) / _NEARLY_ALL]
+    is_feature = np.array([name != schema.exposure for name in names], bool)
+    has_gaps = np.isnan(numbers).sum(0) >= np.clip(_SHARE_OF_GAPS * len(numbers), _FEWEST_GAPS, _ENOUGH_GAPS)
+    return {
+        "vocabularies": list(schema.categories.values()),
+        "mean": mean.tolist(),
+        "scale": np.where(is_feature, scale, IGNORED_SCALE).tolist(),
+        "flagged": np.flatnonzero(has_gaps).tolist(),
+        "cycles": cycles,
+        "latest": latest,
+        "time": names.index(schema.time) if schema.time else None,
+        "fills": learn_fills(numbers, cycles, is_feature) | {"is_filled": (~has_gaps).tolist()},
+    }
+
+
+def learn_fills(numbers: np.ndarray, cycles: list[list[Any]], is_feature: np.ndarray) -> dict[str, Any]:
+    """What stands in for a blank number: its `median`, plus a linear guess from the rest of the row.
+
+    The guess is `[numbers less their medians, cycles, 1] @ weights`, with all numbers from `low` to `high`.
+    """
+    sample = np.float64(numbers[:_GUESSING_ROWS])
+    sample[:, np.isnan(sample).all(0)] = 0
+    median, (low, high) = np.nanmedian(sample, 0), (np.nanmin(sample, 0), np.nanmax(sample, 0))
+    found = {"median": median.tolist(), "low": low.tolist(), "high": high.tolist(), "weights": []}
+    if not 1 < len(median) <= _MOST_GUESSED:
+        return found
+    waves = [wave(2 * np.pi / p * sample[:, i]) for i, p in cycles for wave in (np.sin, np.cos)]
+    given = np.nan_to_num(np.column_stack([sample - median, *waves]))
+    source = np.r_[np.arange(len(median)), np.repeat([i for i, _ in cycles], 2)].astype(int)
+    centre, scale = _mean_and_scale(given)
+    standard = (given - centre) / scale
+    correlation = standard.T @ standard / len(given)
+    weights = np.zeros((len(source) + 1, len(median)))
+    for column in np.flatnonzero(is_feature):
+        others = np.flatnonzero((source != column) & is_feature[source])
+        ridge = (_RIDGE + len(others) / len(given)) * np.eye(len(others))
+        slopes = np.linalg.solve(correlation[np.ix_(others, others)] + ridge, correlation[others, column])
+        if slopes @ correlation[others, column] > _WORTH_GUESSING + len(others) / len(given):
+            weights[others, column] = slopes * scale[column] / scale[others]
+            weights[-1, column] = centre[column] - centre @ weights[:-1, column]
+    return found | {"weights": weights.tolist() if weights.any() else []}

@@ -3,6 +3,7 @@
 from bayesian_layers.likelihoods.base import Likelihood, get
 from bayesian_layers.likelihoods.classification import Bernoulli, Categorical
 from bayesian_layers.likelihoods.heteroscedastic_categorical import HeteroscedasticCategorical
+from bayesian_layers.likelihoods.hurdle import Hurdle
 from bayesian_layers.likelihoods.mixture_normal import MixtureNormal
 from bayesian_layers.likelihoods.normal import Gaussian, Heteroscedastic, MultivariateNormal
 from bayesian_layers.likelihoods.one_vs_all import OneVsAll, OneVsAllDistance, RadialScores
@@ -17,6 +18,7 @@ __all__ = [
     "Gaussian",
     "Heteroscedastic",
     "HeteroscedasticCategorical",
+    "Hurdle",
     "Likelihood",
     "LogNormal",
     "MixtureNormal",

@@ -185,13 +185,25 @@ class Likelihood(keras.layers.Layer):
             self.support.quantile(cdf, probability, (inside - 1, inside + 1), is_guess=True)
         )
 
-    def widened(self, factor: float) -> tuple["Likelihood", Any] | None:
+    def widened(self, factor: Any) -> tuple["Likelihood", Any] | None:
         """How this family multiplies a mixture's variance by `factor` about its mean; None if it cannot.
+
+        Args:
+            factor: a number, or a tensor that broadcasts to `[rows, 1, ...]`, the shape of a draw's mean.
 
         Returns:
             A likelihood, and a function from the draws' parameters and their mean to its parameters.
         """
         return None
+
+    def blurred(self, parameters: tf.Tensor, shift: Any, variance: Any) -> tuple["Likelihood", tf.Tensor]:
+        """The distribution once each draw's location is unsure. A family that cannot say stays as it is.
+
+        Args:
+            shift, variance: of the noise on the location: in the target's units; or of its logarithm, for
+                counts and amounts; or relative to the noise that logits imply. They broadcast to a mean.
+        """
+        return self, parameters
 
     # The targets.
 

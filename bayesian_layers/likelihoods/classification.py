@@ -48,6 +48,9 @@ class _Logits(Likelihood):
         logits = tf.where(tf.abs(outputs) > LARGEST_LOGIT, tf.sign(outputs) * LARGEST_LOGIT, outputs)
         return logits if variance is None else logits * tf.math.rsqrt(1 + math.pi / 8 * variance)
 
+    def blurred(self, parameters: tf.Tensor, shift: Any, variance: Any) -> tuple[Likelihood, tf.Tensor]:
+        return self, parameters * tf.math.rsqrt(1 + variance)
+
     def mixture_log_prob(
         self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None = None
     ) -> tf.Tensor:

@@ -153,3 +153,9 @@ class LogNormal(_BySizeAndSpread, tfd.LogNormal):
 
     def _cdf(self, y: tf.Tensor) -> tf.Tensor:
         return tf.where(y <= 0, 0.0, tf.math.erfc(-self._score(y) / math.sqrt(2)) / 2)
+
+
+def log_normal_by_mean(mean: tf.Tensor, spread: tf.Tensor) -> LogNormal:
+    """The one whose standard deviation is spread · mean."""
+    square = tf.square(spread)
+    return LogNormal(mean * tf.math.rsqrt(1 + square), tf.sqrt(tf.math.log1p(square)))

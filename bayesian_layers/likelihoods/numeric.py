@@ -1,5 +1,6 @@
 """What the built-in likelihoods for numbers share. Their parameters are `[..., targets, a few]`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -31,13 +32,23 @@ class Numeric(Likelihood):
     target_scale: np.ndarray
     noise_factor: np.ndarray  # What validation rows made of the noise that the network predicts.
 
-    def __init__(self, *, target_scale: Any = None, **kwargs: Any) -> None:
+    def __init__(self, *, target_scale: Any = None, limits: Any = None, **kwargs: Any) -> None:
         kwargs["target_scale"] = target_scale
         given = {name: value for name in self.no_scaling if (value := kwargs.pop(name, None)) is not None}
         super().__init__(**kwargs)
         self.set_scaling(self.no_scaling | given)
         self.is_scaled = bool(given)
         require_positive(target_scale=self.target_scale.min())
+        self.set_limits(*limits or (None, None))
+
+    def set_limits(self, least: float | None, most: float | None) -> None:
+        """Keeps the mean and the quantiles between values that the target is known not to pass."""
+        self.support = self.support._replace(
+            least=-math.inf if least is None else least, most=math.inf if most is None else most
+        )
+
+    def mean(self, parameters: tf.Tensor) -> tf.Tensor:
+        return self.support.limited(super().mean(parameters))
 
     def get_scaling(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in self.no_scaling}
@@ -92,7 +103,8 @@ class Numeric(Likelihood):
             for name, value in self.get_scaling().items()
             if self.is_scaled and (name == "target_scale" or (value != self.no_scaling[name]).any())
         }
-        return super().get_config() | scaling
+        limits = [end if math.isfinite(end) else None for end in (self.support.least, self.support.most)]
+        return super().get_config() | scaling | ({} if limits == [None, None] else {"limits": limits})
 
 
 class RealValued(Numeric):
@@ -134,11 +146,15 @@ class RealValued(Numeric):
     def moved(self, parameters: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
         """The parameters of shift + factor · y."""
         (locations, scales), places = self.part_sizes(parameters.shape[-1]), np.arange(parameters.shape[-1])
-        factors = np.where(places < locations + scales, np.asarray(factor)[..., None], 1).astype(np.float32)
+        factors = tf.where(places < locations + scales, tf.cast(factor, tf.float32)[..., None], 1.0)
         return parameters * factors + shift[..., None] * np.float32(places < locations)
 
-    def widened(self, factor: float) -> tuple[Likelihood, Any]:
+    def widened(self, factor: Any) -> tuple[Likelihood, Any]:
         return self, lambda parameters, mean: self.moved(parameters, mean * (1 - factor**0.5), factor**0.5)
+
+    def blurred(self, parameters: tf.Tensor, shift: Any, variance: Any) -> tuple[Likelihood, tf.Tensor]:
+        ratio = tf.sqrt(1 + tf.math.divide_no_nan(variance, self.variance(parameters)))
+        return self, self.moved(parameters, shift + Likelihood.mean(self, parameters) * (1 - ratio), ratio)
 
     def observation_precision(self, outputs: tf.Tensor) -> tf.Tensor:
         return 1 / tf.reduce_mean(self.variance(self.parameters(outputs)) / self.target_scale**2, -1)

@@ -6,6 +6,7 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods.base import Likelihood
 from bayesian_layers.likelihoods.classification import Categorical
 
 
@@ -46,6 +47,7 @@ class _OfDistances(OneVsAll):
     """The outputs are minus distances, and a score is 1 at a distance of 0."""
 
     has_closed_form = False
+    blurred = Likelihood.blurred  # Shorter distances would raise the scores.
 
     def log_complements(self, parameters: tf.Tensor) -> tf.Tensor:
         return tf.math.log(-tf.math.expm1(tf.minimum(self.log_scores(parameters), -1e-20)))

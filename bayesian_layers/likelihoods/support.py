@@ -18,6 +18,8 @@ class Support(NamedTuple):
     Attributes:
         closed: whether the bounds themselves can occur.
         inside: a value that can occur, to stand in for targets that are masked.
+        has_zero: whether 0 has a probability of its own, though the other values have a density.
+        least, most: limits of the target that the distribution does not keep to. Quantiles are cut at them.
     """
 
     low: float = -math.inf
@@ -25,6 +27,9 @@ class Support(NamedTuple):
     discrete: bool = False
     closed: bool = False
     inside: float = 1.0
+    has_zero: bool = False
+    least: float = -math.inf
+    most: float = math.inf
 
     def __str__(self) -> str:
         words = ("at least", "at most") if self.closed else ("above", "below")
@@ -34,6 +39,12 @@ class Support(NamedTuple):
     @property
     def is_real_line(self) -> bool:
         return not self.discrete and self.low == -math.inf and self.high == math.inf
+
+    def limited(self, values: tf.Tensor) -> tf.Tensor:
+        """Between `least` and `most`. NaN stays NaN."""
+        if math.isfinite(self.least):
+            values = tf.where(values < self.least, self.least, values)
+        return tf.where(values > self.most, self.most, values) if math.isfinite(self.most) else values
 
     def contains(self, y: tf.Tensor) -> tf.Tensor:
         within = (y >= self.low) & (y <= self.high) if self.closed else (y > self.low) & (y < self.high)
@@ -45,7 +56,7 @@ class Support(NamedTuple):
         if self.is_real_line:
             return tf.ensure_shape(distribution.cdf(y), shape)
         y = tf.floor(y) if self.discrete else y
-        below, above = y < self.low if self.discrete else y <= self.low, y >= self.high
+        below, above = y < self.low if self.discrete or self.has_zero else y <= self.low, y >= self.high
         found = distribution.cdf(tf.cast(tf.where(below | above, self.inside, y), distribution.dtype))
         found = tf.ensure_shape(tf.cast(found, tf.float32), shape)
         return tf.where(below, 0.0, tf.where(above, 1.0, found))
@@ -84,7 +95,10 @@ class Support(NamedTuple):
             bracket = tf.while_loop(
                 lambda *b: tf.reduce_any(is_short(*b)), widen, bracket, maximum_iterations=40
             )
-        return tf.while_loop(is_open, halve, self._narrowed(*bracket), maximum_iterations=_HALVINGS)[1]
+        found = tf.while_loop(is_open, halve, self._narrowed(*bracket), maximum_iterations=_HALVINGS)[1]
+        if self.has_zero:
+            found = tf.where(cdf(tf.zeros_like(found)) >= probability, 0.0, found)
+        return self.limited(found)
 
     def _narrowed(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if self.is_real_line:
@@ -103,6 +117,7 @@ class Support(NamedTuple):
 
 
 POSITIVE = Support(0.0)
+AMOUNTS = Support(0.0, closed=True, has_zero=True)
 COUNTS = Support(0.0, discrete=True, closed=True)
 
 

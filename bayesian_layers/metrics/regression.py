@@ -13,8 +13,10 @@ from bayesian_layers.predictive import Predictive
 
 
 def cdf_around(y: tf.Tensor, predictive: Predictive) -> tuple[tf.Tensor, tf.Tensor]:
-    """P(Y < y) and P(Y ≤ y), which differ for counts."""
+    """P(Y < y) and P(Y ≤ y), which differ for counts, and at a hurdle's zero."""
     at_most = predictive.cdf(y)
+    if predictive.likelihood.support.has_zero:
+        return tf.where(y <= 0, 0 * at_most, at_most), at_most
     return predictive.cdf(y - 1) if predictive.likelihood.support.discrete else at_most, at_most
 
 

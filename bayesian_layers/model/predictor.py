@@ -18,6 +18,7 @@ from bayesian_layers._inputs.batch import rows_in, slice_rows
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers.export import Servable
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.model.blurring import blurred
 from bayesian_layers.model.compiled import Compiled, SettingsWatcher
 from bayesian_layers.model.features import features_in, pooled, recording
 from bayesian_layers.model.objective import added_loss
@@ -26,7 +27,7 @@ from bayesian_layers.predictive import Predictive, Stage
 
 _SEED = tf.TensorSpec([], tf.int64)
 _FLAG = "flag:"  # Marks what a layer recorded with `flag_rows`, among a draw's results.
-_FEATURES, _HIDDEN = "features", "hidden:"
+_FEATURES, _HIDDEN, _BLUR = "features", "hidden:", "blur"
 
 
 class Request(NamedTuple):
@@ -96,6 +97,8 @@ class Predictor:
         found = {}
         for name, (parameters, mask, measured) in drawn.items():
             predictive = Predictive(self._outputs.likelihoods[name], parameters, mask=mask)
+            if measured and _BLUR in measured:
+                predictive = blurred(predictive, *tf.split(measured[_BLUR][:, None], 2, -1))
             for stage in self.stages_of(name) if staged else ():
                 predictive = stage.adjust_by(predictive, (measured or {}).get(type(stage).__name__))
             found[name] = predictive
@@ -143,6 +146,8 @@ class Predictor:
             for hidden, place in zip(draw.hidden, places, strict=False):
                 if place in wanted or request.result == "hidden":
                     found[f"{_HIDDEN}{place}"] = pooled(*hidden)
+            if draw.blur is not None:
+                found[_BLUR] = draw.blur
             for name, rows in draw.flags:
                 found[_FLAG + name] = found.get(_FLAG + name, False) | rows
             if request.result == "validation":
@@ -162,7 +167,7 @@ class Predictor:
                 for stage in self.stages_of(name)
                 if stage.hidden_layers
             }
-            found[name] = drawn[name]._replace(measured=measured)
+            found[name] = drawn[name]._replace(measured=(drawn[name].measured or {}) | measured)
         return found
 
     def _finish(self, request: Request, x: Any, found: list[Tensors]) -> Any:
@@ -170,6 +175,10 @@ class Predictor:
         if request.result == "features":
             return features
         drawn = self._outputs.assemble(found)
+        if _BLUR in found[0]:
+            drawn = {
+                name: one._replace(measured={_BLUR: found[0][_BLUR][:, 0]}) for name, one in drawn.items()
+            }
         hidden = {
             int(key.removeprefix(_HIDDEN)): tf.reduce_mean(values, 1)
             for one in found

@@ -23,11 +23,20 @@ class BeyondRange(MemberLayer):
     Args:
         low, high: the least and greatest value of each number in training. Constant columns do not count.
         guessed: how many of the first outputs are logits or locations. The others only fade.
+        most: the largest factor on a guess, for outputs that are logarithms.
     """
 
-    def __init__(self, *, low: Sequence[float], high: Sequence[float], guessed: int, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        low: Sequence[float],
+        high: Sequence[float],
+        guessed: int,
+        most: float | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
-        self.set_options(low=list(low), high=list(high), guessed=guessed)
+        self.set_options(low=list(low), high=list(high), guessed=guessed, most=most)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape[0]
@@ -43,5 +52,6 @@ class BeyondRange(MemberLayer):
         places = np.arange(outputs.shape[-1])
         turns = np.arange(self.ensemble_size)[:, None] / self.ensemble_size + places / self.guessed
         guesses = np.float32(2**0.5 * np.cos(2 * np.pi * turns) * (places < self.guessed))
-        spread = self.in_blocks(lambda blocks: blocks * self.own(guesses)[:, None], tf.math.log1p(square))
+        factor = tf.minimum(tf.math.log1p(square), self.most) if self.most else tf.math.log1p(square)
+        spread = self.in_blocks(lambda blocks: blocks * self.own(guesses)[:, None], factor)
         return outputs / (1 + square) + spread

@@ -7,6 +7,7 @@ import numpy as np
 
 SOFT_LIMIT = 4.0  # Robustly scaled values approach this, and never pass it.
 _NORMAL_QUARTILES = 1.349
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _RAMP_HEIGHT = 2.5  # Gives a column's ramps together about the variance of its scaled value.
 
 
@@ -17,6 +18,9 @@ def bin_edges(values: np.ndarray, bins: int) -> np.ndarray:
     always 0 would spend all its bins there.
     """
     distinct, counts = np.unique(values, return_counts=True)
+    # Values that differ only by rounding are one. A bin between them would turn rounding into a feature.
+    starts = np.flatnonzero(np.diff(distinct, prepend=-np.inf) > _ROUNDING * np.abs(distinct))
+    distinct, counts = distinct[starts], np.add.reduceat(counts, starts)
     if len(distinct) <= bins + 1:
         return distinct
     mass = np.cumsum(np.sqrt(counts))

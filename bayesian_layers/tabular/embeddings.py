@@ -1,6 +1,5 @@
 """Layers that turn a table's columns into features on which a network rivals gradient boosting."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers._config import register
-from bayesian_layers._draws.noise import flag_rows
 from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.member_layers import MemberLayer
 from bayesian_layers.tabular.binning import SOFT_LIMIT
@@ -20,47 +18,6 @@ _NARROWEST = 1e-30
 
 def _floats(values: Any) -> np.ndarray:
     return np.array(list(values), np.float32)
-
-
-@register
-class ColumnCodes(Layer):
-    """A table's raw inputs as one float matrix. What follows it sees no strings, and so can use XLA.
-
-    The output joins the numbers, NaN where missing; for each `(column, period)` of `cycles`, the sine and
-    cosine of `2 pi x / period`; and each category's place in its vocabulary, or -1.
-    """
-
-    accepts_missing = True
-
-    def __init__(
-        self,
-        *,
-        cycles: Sequence[Sequence[float]] = (),
-        vocabularies: Sequence[Sequence[str]] = (),
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**{**kwargs, "dtype": "float32"})
-        self.set_options(cycles=list(map(list, cycles)), vocabularies=list(map(list, vocabularies)))
-        self.supports_jit = not vocabularies
-
-    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
-        parts = keras.tree.flatten(inputs)
-        return keras.KerasTensor((parts[0].shape[0], sum(p.shape[1] for p in parts) + 2 * len(self.cycles)))
-
-    def call(self, inputs: Any) -> tf.Tensor:
-        numbers = inputs.get("numbers") if isinstance(inputs, Mapping) else inputs
-        parts = [] if numbers is None else [numbers]
-        for column, period in self.cycles:
-            angle = parts[0][:, int(column), None] % period * (2 * math.pi / period)
-            parts += [tf.sin(angle), tf.cos(angle)]
-        for column, vocabulary in enumerate(self.vocabularies):
-            matches = tf.equal(
-                inputs["categories"][:, column, None], tf.constant(list(vocabulary), tf.string)
-            )
-            flag_rows("unseen_category", ~tf.reduce_any(matches, 1))
-            places = tf.cast(matches, tf.float32) * np.arange(1, len(vocabulary) + 1, dtype=np.float32)
-            parts.append(tf.reduce_sum(places, 1, keepdims=True) - 1)
-        return tf.concat(parts, 1)
 
 
 @register

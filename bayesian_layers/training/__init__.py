@@ -7,7 +7,8 @@ The estimators and the command both train through here. Each part imports only t
 | `trainer.py`, `suitability.py` | `train`; and the refusal of a method that does not suit the data |
 | `methods/` | A file for each method |
 | `job.py` | What a method is given: the data, the plan, its networks and `fit` |
-| `defaults.py`, `probes.py`, `cifar.py` | Every choice that the user did not make, with its reason |
+| `defaults.py`, `families.py`, `probes.py`, `cifar.py` | Every choice that the user left, with its reason |
+| `unfamiliar.py`, `trial.py` | How much to widen for blanks, new groups and later dates |
 | `noise.py`, `folds.py`, `out_of_fold.py` | What is fitted to held-out rows after the weights |
 | `networks.py`, `coded_table.py`, `pretrained/` | The start of a network for each form of rows |
 | `loop/` | Batches, the optimiser, the best epoch, and the call of Keras's `fit` |

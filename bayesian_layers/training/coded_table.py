@@ -9,15 +9,21 @@ import tensorflow as tf
 
 from bayesian_layers.data import ArrayRows, Dataset, Rows
 from bayesian_layers.data.rows import take_rows
+from bayesian_layers.data.statistics import IGNORED_SCALE
+from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.likelihoods.positive import LogLinked
 from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.binning import describe_categories, describe_number
-from bayesian_layers.tabular.embeddings import CategoryEmbeddings, ColumnCodes, PiecewiseEncoder
-from bayesian_layers.training.networks import new_inputs
+from bayesian_layers.tabular.codes import ColumnCodes
+from bayesian_layers.tabular.embeddings import CategoryEmbeddings, PiecewiseEncoder
+from bayesian_layers.training.networks import new_inputs, with_exposure
 
 _MOST_ONE_HOT = 48  # A column with more values gets embeddings.
 _MOST_RAMPS = 640  # Of all columns together. The first layer's cost grows with them.
 _DESCRIBED_ROWS = 100_000
 _CODED_AT_ONCE = 8192
+_CODING = ("cycles", "vocabularies", "latest", "time", "fills")
+_CYCLE_DECIMALS = 3  # Equal points of a cycle differ in their last bits, and so do runtimes' cosines.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,31 +44,48 @@ class CodedTable:
 
     def __init__(self, dataset: Dataset, bins: int) -> None:
         self._dataset = dataset
-        self._coding = {name: dataset.statistics.get(name, ()) for name in ("cycles", "vocabularies")}
+        given = {name: value for name, value in dataset.statistics.items() if name in _CODING}
+        self._coding: dict[str, Any] = {"cycles": (), "vocabularies": ()} | given
         self.train = self._coded(dataset.train)
         codes, sizes = np.asarray(self.train.x), [len(values) for values in self._coding["vocabularies"]]
         self._width, count = codes.shape[1], codes.shape[1] - len(sizes)
         sample = codes[np.random.default_rng(0).permutation(len(codes))[:_DESCRIBED_ROWS]]
         bins = min(bins, max(_MOST_RAMPS // max(count, 1), 1))
+        plain = count - 2 * len(self._coding["cycles"])
+        sample[:, plain:count] = sample[:, plain:count].round(_CYCLE_DECIMALS)
         self._numbers = [describe_number(column, bins) for column in sample.T[:count]]
         self._shares = [
             s if len(s) <= _MOST_ONE_HOT else [] for s in describe_categories(sample[:, count:], sizes)
         ]
         self._embedded = {count + i: size for i, size in enumerate(sizes) if size > _MOST_ONE_HOT}
-        given = codes[:, : count - 2 * len(self._coding["cycles"])]
-        self._range = [np.nan_to_num(end.reduce(given)).tolist() for end in (np.fmin, np.fmax)]
+        self._range = [np.nan_to_num(end.reduce(codes[:, :plain])).tolist() for end in (np.fmin, np.fmax)]
+        schema = dataset.schema
+        if schema.exposure:  # It is an offset, and no feature.
+            column = schema.named("number", "date").index(schema.exposure)
+            self._numbers[column] = describe_number(np.zeros(1), 1) | {"scale": IGNORED_SCALE}
+            self._range[1][column] = self._range[0][column]
+        categories = schema.named("category")
+        self.group_column = count + categories.index(schema.groups) if schema.groups in categories else None
 
     def _coded(self, given: Rows) -> ArrayRows:
         rows, layer = given.in_memory(), ColumnCodes(**self._coding)
         starts = range(0, rows.rows, _CODED_AT_ONCE)
         chunks = (take_rows(rows.x, slice(start, start + _CODED_AT_ONCE)) for start in starts)
         codes = np.concatenate([layer(tf.nest.map_structure(tf.constant, chunk)) for chunk in chunks])
-        return ArrayRows(codes, rows.y, rows.weight)
+        return ArrayRows(codes, rows.y, rows.weight, subjects=rows.subjects)
 
-    def dataset(self, *, with_validation: bool = True) -> Dataset:
-        """The coded rows. A method that holds out rows of its own has no use for the validation rows."""
-        validation = self._coded(self._dataset.validation) if with_validation else self.train
-        return dataclasses.replace(self._dataset, train=self.train, validation=validation, form="codes")
+    def dataset(self, train: ArrayRows | None = None) -> Dataset:
+        """The coded rows. A method that gives its own has its folds, and no use for the validation rows."""
+        validation = train or self._coded(self._dataset.validation)
+        return dataclasses.replace(
+            self._dataset, train=train or self.train, validation=validation, form="codes"
+        )
+
+    def without_ids(self) -> ArrayRows:
+        """The training rows, as if all their groups were new."""
+        codes = np.array(self.train.x)
+        codes[:, self.group_column] = -1
+        return ArrayRows(codes, self.train.y, self.train.weight, subjects=self.train.subjects)
 
     def start(self, members: int) -> NetworkStart:
         """Fresh layers from the codes to the features of an ensemble."""
@@ -81,9 +104,19 @@ class CodedTable:
             codes, features, {"sources": sources, "scaled": len(kinds[0]), "ramps": len(kinds[1])}
         )
 
-    def finish(self, body: keras.Model, members: int) -> keras.Model:
+    def for_training(self, body: keras.Model, likelihood: Likelihood) -> keras.Model:
+        """A network from codes, with the offset of any exposure."""
+        if not self._dataset.schema.exposure:
+            return body
+        return keras.Model(body.input, with_exposure(self._dataset, likelihood, body.output, body.input))
+
+    def finish(self, body: keras.Model, members: int, likelihood: Likelihood) -> keras.Model:
         """The network from raw inputs, given one from codes."""
         inputs = new_inputs(self._dataset)
         codes, (low, high) = ColumnCodes(**self._coding)(inputs), self._range
-        far = BeyondRange(low=low, high=high, guessed=self._dataset.num_outputs, ensemble_size=members)
-        return keras.Model(inputs, far([body(codes), codes]) if low else body(codes), name="table")
+        outputs, most = body(codes), 1.0 if isinstance(likelihood, LogLinked) else None
+        if low:
+            guessed = self._dataset.num_outputs
+            far = BeyondRange(low=low, high=high, guessed=guessed, most=most, ensemble_size=members)
+            outputs = far([outputs, codes])
+        return keras.Model(inputs, with_exposure(self._dataset, likelihood, outputs, codes), name="table")

@@ -14,6 +14,7 @@ from bayesian_layers import likelihoods
 from bayesian_layers.data import Dataset
 from bayesian_layers.training import probes
 from bayesian_layers.training.cifar import published_settings
+from bayesian_layers.training.families import family_for
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Choice, Plan
 
@@ -180,7 +181,10 @@ def _likelihood(planner: Planner) -> None:
         "classification": ("categorical", "heteroscedastic-categorical"),
         "regression": ("gaussian", "heteroscedastic"),
     }[planner.dataset.task]
-    if planner.options.heteroscedastic:
+    if planner.dataset.schema.exposure:
+        family = family_for(planner.dataset.train.targets(), has_exposure=True)
+        planner.choose(family.reason, likelihood=family.likelihood)
+    elif planner.options.heteroscedastic:
         planner.derive(likelihood=planner.options.likelihood or by_row)
     else:
         planner.choose(f"It is the usual one for {planner.dataset.task}.", likelihood=usual)

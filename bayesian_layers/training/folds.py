@@ -54,6 +54,33 @@ class Folds:
         ]
         return cls(np.array(trained), held)
 
+    @classmethod
+    def of_subjects(
+        cls,
+        subjects: np.ndarray,
+        groups: int,
+        size: int,
+        random: np.random.Generator,
+        shared: int | None = None,
+    ) -> "Folds":
+        """Like `of`, but no member trains on any row of a subject that it holds out."""
+
+        def by_subject(rows: np.ndarray) -> np.ndarray:
+            return rows[np.argsort(random.permutation(subjects.max() + 1)[subjects[rows]], kind="stable")]
+
+        def others(own: np.ndarray) -> np.ndarray:
+            rows = np.flatnonzero(~np.isin(subjects, subjects[own]))
+            rows = rows if len(rows) else np.delete(everything, own)  # The fold has a part of each subject.
+            return np.resize(random.permutation(rows), len(subjects) - len(own))
+
+        order = by_subject(everything := np.arange(len(subjects)))
+        if shared:
+            held = np.broadcast_to(order[:shared], (groups, size, shared))
+        else:
+            pool = order[: len(order) // size * size]
+            held = np.stack([by_subject(pool).reshape(size, -1) for _ in range(groups)])
+        return cls(np.array([[others(own) for own in group] for group in held]), held)
+
     @property
     def rows(self) -> np.ndarray:
         """Those that are held out, rising."""

@@ -20,6 +20,8 @@ from bayesian_layers.training.loop.progress import Progress
 from bayesian_layers.training.networks import build_network
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Plan
+from bayesian_layers.training.trial import Held
+from bayesian_layers.training.unfamiliar import forget_costs
 from bayesian_layers.training.workspace import Workspace
 
 
@@ -43,6 +45,7 @@ class Job:
     Attributes:
         members: for a job made by `member`, which member it is, outermost first.
         validated: the models whose `fit` had the validation rows, and so has set a regression's noise.
+        trials: what the method itself has found on new groups, under `"new"`.
     """
 
     method: str
@@ -55,6 +58,7 @@ class Job:
     findings: Findings = dataclasses.field(default_factory=Findings)
     members: tuple[int, ...] = ()
     validated: list[BayesianModel] = dataclasses.field(default_factory=list)
+    trials: dict[str, Held] = dataclasses.field(default_factory=dict)
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
 
@@ -84,6 +88,10 @@ class Job:
         chosen = likelihoods.get(self.plan.likelihood)
         return chosen.scaled_to(None if chosen.is_classification else self.dataset.train.targets())
 
+    def _head_likelihood(self) -> likelihoods.Likelihood:
+        """Scaling reads all the targets, and only an exposure's offset depends on it."""
+        return self.likelihood() if self.dataset.schema.exposure else likelihoods.get(self.plan.likelihood)
+
     @property
     def width(self) -> int:
         """Of the network's last layer."""
@@ -103,7 +111,7 @@ class Job:
             pretrained: Any = self.dataset.pretrained
             return pretrained.network(self.width, layers)
         network = build_network(
-            self.dataset, self.options.model, self.width, layers, **self.plan.model_options
+            self.dataset, self.options.model, self._head_likelihood(), layers, **self.plan.model_options
         )
         if self.plan.random_signs:
             for factors in weights_by_role(network)["factor"]:
@@ -119,6 +127,7 @@ class Job:
         """A finished model of `method` to start from: loaded if this run has saved one, else trained now."""
         if (saved := self.workspace.saved(method)) is not None:
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
+            forget_costs(saved)
             return saved
         return self.fit(self.wrap(self.network(method)))
 

@@ -6,9 +6,11 @@ import keras
 
 from bayesian_layers import models
 from bayesian_layers.data import Dataset
+from bayesian_layers.likelihoods.positive import LogLinked
 from bayesian_layers.models.backbones.heads import Precomputed
 from bayesian_layers.models.networks.wide_resnet import build_wide_resnet
 from bayesian_layers.tabular.encoder import TableEncoder, table_inputs
+from bayesian_layers.tabular.exposure import ExposureOffset
 
 
 def new_inputs(dataset: Dataset) -> Any:
@@ -28,6 +30,17 @@ def preprocess(dataset: Dataset, inputs: Any) -> Any:
     return keras.layers.Rescaling(**dataset.statistics, dtype="float32")(inputs)
 
 
+def with_exposure(dataset: Dataset, likelihood: Any, outputs: Any, inputs: Any) -> Any:
+    """A head's outputs, in proportion to the dataset's exposure if it has one. `inputs` may be the codes."""
+    if not (name := dataset.schema.exposure):
+        return outputs
+    assert isinstance(likelihood, LogLinked)  # `suitability.py` has refused any other.
+    column = dataset.schema.named("number", "date").index(name)
+    offsets = likelihood.offsets(dataset.num_outputs).tolist()
+    layer = ExposureOffset(column=column, typical=dataset.statistics["mean"][column], offsets=offsets)
+    return layer([outputs, inputs["numbers"] if isinstance(inputs, dict) else inputs])
+
+
 def flat_features(dataset: Dataset) -> tuple[Any, keras.KerasTensor]:
     """Fresh inputs and their preprocessed, flat features, for a method with a network of its own."""
     inputs = new_inputs(dataset)
@@ -36,12 +49,12 @@ def flat_features(dataset: Dataset) -> tuple[Any, keras.KerasTensor]:
 
 
 def build_network(
-    dataset: Dataset, model: str, outputs: int, layers: models.LayerFactory, **options: Any
+    dataset: Dataset, model: str, likelihood: Any, layers: models.LayerFactory, **options: Any
 ) -> keras.Model:
     """The architecture that `model` names, such as `wrn-28-10`, from the rows to the head."""
     architecture, *sizes = model.split("-")
     builder: Any = {"mlp": models.mlp, "lenet": models.lenet, "wrn": build_wide_resnet}[architecture]
     shape = dict(zip(("width", "depth"), map(int, reversed(sizes)), strict=False))
-    inputs = new_inputs(dataset)
+    inputs, outputs = new_inputs(dataset), likelihood.units(dataset.num_outputs)
     body = builder(preprocess(dataset, inputs), outputs, method=layers, **shape, **options)
-    return keras.Model(inputs, body.output, name=body.name)
+    return keras.Model(inputs, with_exposure(dataset, likelihood, body.output, inputs), name=body.name)

@@ -3,9 +3,11 @@
 `BayesianModel.fit` does so for the model that it trains. This is for a model that a method makes afterwards.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from scipy import optimize, special, stats
 
 from bayesian_layers import inference, likelihoods
@@ -19,6 +21,7 @@ from bayesian_layers.training.out_of_fold import OutOfFold
 from bayesian_layers.training.plan import Plan
 
 _MOST_ROWS, _BATCH_SIZE = 20_000, 250
+_SPREAD_ROWS = 3000
 _FEWEST_DF, _MOST_DF = 4.0, 30.0
 
 
@@ -52,7 +55,7 @@ class NoiseShape(NamedTuple):
 
     slope: float
     shift: np.ndarray
-    df: float | None
+    df: float | None = None
 
 
 def fit_noise_shape(
@@ -73,3 +76,29 @@ def fit_noise_shape(
     slope, shift, *tail = optimize.minimize(nll, [0.8, 0.2, 0.1][: len(bounds)], bounds=bounds).x
     df = round(1 / tail[0], 1) if tail and 1 / tail[0] < _MOST_DF else None
     return NoiseShape(float(slope), np.asarray((1 - slope) * centre + shift, np.float32), df)
+
+
+def fit_spread_shape(
+    rows: OutOfFold, families: Sequence[likelihoods.Likelihood]
+) -> tuple[likelihoods.Likelihood, NoiseShape]:
+    """The same for the spread of counts or amounts, under the best of families that read outputs alike."""
+    # A hurdle's zeros say nothing of its spread.
+    telling = rows.y.any(-1) if families[0].support.has_zero and rows.y.any() else np.ones(len(rows.y), bool)
+    outputs, y, weight = (part[telling][:_SPREAD_ROWS] for part in rows)
+    spreads = slice(y.shape[-1], 2 * y.shape[-1])
+    centre = outputs[..., spreads].mean((0, 1))
+
+    def nll(point: np.ndarray, family: likelihoods.Likelihood) -> float:
+        changed = outputs.copy()
+        changed[..., spreads] = centre + point[0] * (outputs[..., spreads] - centre) + point[1]
+        densities = family.log_densities(family.parameters(tf.constant(changed)), tf.constant(y[:, None]))
+        return -np.average(special.logsumexp(densities.numpy().sum(-1, np.float64), 1), weights=weight)
+
+    options = {"initial_simplex": [[1, 0], [0.6, 0], [1, 0.4]], "xatol": 0.03, "fatol": 1e-3, "maxfev": 50}
+    found = [
+        optimize.minimize(nll, [1, 0], (one,), "Nelder-Mead", bounds=[(0, 1.5), (-5, 20)], options=options)
+        for one in families
+    ]
+    best = int(np.argmin([np.nan_to_num(result.fun, nan=np.inf) for result in found]))
+    slope, shift = found[best].x
+    return families[best], NoiseShape(float(slope), np.asarray((1 - slope) * centre + shift, np.float32))

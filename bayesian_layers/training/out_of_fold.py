@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers.calibration.scaling import VarianceScale, best_temperature, lowest_nll_factor
-from bayesian_layers.likelihoods import Likelihood
+from bayesian_layers.likelihoods import Likelihood, MixtureNormal
 from bayesian_layers.model.held_out import HeldOut
 from bayesian_layers.predictive import Parameters, Predictive, Stage
 
@@ -38,7 +38,7 @@ def fit_stage(rows: HeldOut, members: int) -> Stage | None:
         return best_temperature(rows)
     if not likelihood.support.is_real_line and likelihood.widened(1.0) is None:
         return None
-    if likelihood.support.discrete:
+    if likelihood.support.closed or isinstance(likelihood, MixtureNormal):  # Ties would upset the coverage.
         factor = lowest_nll_factor(VarianceScale, rows, _LOG_FACTORS, _LOG_TOLERANCE)
     else:
         factor = _covering(rows)

@@ -4,6 +4,8 @@ import tensorflow as tf
 
 from bayesian_layers import likelihoods
 from bayesian_layers.data import Dataset
+from bayesian_layers.data.columns.description import FEWEST_ROWS
+from bayesian_layers.likelihoods.positive import LogLinked
 from bayesian_layers.training.defaults import basic_planner
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.options import TrainingOptions
@@ -25,6 +27,8 @@ def check_method(method: str, dataset: Dataset, options: TrainingOptions, replic
         raise ValueError(f"{method} does not train in batches, so it cannot use --augmix. Leave it out.")
     if options.heteroscedastic and not entry.any_likelihood:
         raise ValueError(f"--heteroscedastic is for {_with_any_likelihood()}; got --method {method}.")
+    if dataset.schema.exposure:
+        _check_exposure(method, dataset, options)
     if options.likelihood is not None:
         _check_likelihood(method, dataset, options)
     dataset = for_fine_tuning(dataset) if entry.fine_tunes_backbone else dataset
@@ -44,12 +48,38 @@ def _check_rows(dataset: Dataset, options: TrainingOptions) -> None:
             "A frozen backbone sees each image once. Leave out --crop-and-flip and --augmix, or use "
             "--method lora-ensemble."
         )
+    if (
+        dataset.kind == "table"
+        and not dataset.schema.shape[0]
+        and not any(dataset.schema.categories.values())
+    ):
+        raise ValueError(
+            f"Expected a column of numbers, or a category on {FEWEST_ROWS} rows or more; got only "
+            "rarer categories. Merge them, or add rows."
+        )
     if options.strategy == "tpu" and dataset.has_strings:
         raise ValueError(
             "A TPU cannot read the table's categories. Use another --strategy, or --ignore them."
         )
     if options.augmix and dataset.task != "classification":
         raise ValueError("--augmix compares class probabilities; got a regression task. Leave it out.")
+
+
+def _check_exposure(method: str, dataset: Dataset, options: TrainingOptions) -> None:
+    if dataset.task != "regression":
+        raise ValueError(
+            "An exposure scales a count or an amount, and the task is classification. Leave it out; or for "
+            "counts use BayesianRegressor, or --task regression."
+        )
+    if not METHODS.get(method).any_likelihood:
+        raise ValueError(f"{method} cannot take an exposure. These methods can: {_with_any_likelihood()}.")
+    if options.heteroscedastic or not isinstance(likelihoods.get(options.likelihood or "gamma"), LogLinked):
+        raise ValueError(
+            "An exposure needs a likelihood for counts or amounts, such as poisson, gamma or hurdle. Leave "
+            "the likelihood out, and one is chosen."
+        )
+    if (least := min(rows.targets().min() for rows in (dataset.train, dataset.validation))) < 0:
+        raise ValueError(f"Expected targets of at least 0 beside an exposure; got {least:g}. Leave it out.")
 
 
 def _check_likelihood(method: str, dataset: Dataset, options: TrainingOptions) -> None:

@@ -11,9 +11,11 @@ import numpy as np
 
 from bayesian_layers._inputs.typical import typical_values
 from bayesian_layers.data import Dataset
+from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import model_like, reader_of
 from bayesian_layers.training.defaults import choose_plan
+from bayesian_layers.training.families import limits_of
 from bayesian_layers.training.job import Findings, Job
 from bayesian_layers.training.loop.progress import Progress, say
 from bayesian_layers.training.methods import METHODS
@@ -23,6 +25,8 @@ from bayesian_layers.training.plan import Choice, Plan
 from bayesian_layers.training.pretrained import with_pretrained
 from bayesian_layers.training.pretrained.backbone import for_fine_tuning
 from bayesian_layers.training.suitability import check_method
+from bayesian_layers.training.trial import Held, trial_split
+from bayesian_layers.training.unfamiliar import measure_costs, predicted_mean
 from bayesian_layers.training.workspace import Workspace
 
 _DESCRIBED_ROWS = 100_000
@@ -69,11 +73,9 @@ def train(
         ValueError: if the method does not suit the data or the options, before anything is trained.
     """
     job, choices = plan_job(method, dataset, options or TrainingOptions(), workspace or Workspace())
-    entry = METHODS.get(method)
-    with job.progress, _seeded(job.seed):
-        model = entry.train(job)
-        if not entry.fits_own_noise and not any(model is one for one in job.validated):
-            fit_noise(model, job.dataset, job.plan)
+    model = _run(job)
+    if job.dataset.kind == "table":
+        _for_unfamiliar_rows(job, dataset, model)
     if job.dataset.form == "raw" and job.dataset.schema.is_table:
         signature = reader_of(model).signature
         signature.typical = typical_values(signature.parts(job.dataset.train.arrays(_DESCRIBED_ROWS)[0]))
@@ -81,6 +83,32 @@ def train(
         for note in job.findings.notes:
             say(f"{method}  {note}")
     return Trained(_without_optimizer(model), job.dataset, job.plan, choices, job.findings)
+
+
+def _run(job: Job) -> BayesianModel:
+    entry = METHODS.get(job.method)
+    with job.progress, _seeded(job.seed):
+        model = entry.train(job)
+        if not entry.fits_own_noise and not any(model is one for one in job.validated):
+            fit_noise(model, job.dataset, job.plan)
+    likelihood = model.likelihood
+    if job.dataset.kind == "table" and not job.options.names_likelihood and isinstance(likelihood, Numeric):
+        rows = (job.dataset.train, job.dataset.validation)
+        if not likelihood.has_origin and not likelihood.support.discrete:
+            likelihood.set_limits(*limits_of(np.concatenate([part.targets() for part in rows])))
+    return model
+
+
+def _for_unfamiliar_rows(job: Job, dataset: Dataset, model: BayesianModel) -> None:
+    """Tells the model how much to widen for blanks; and, by a trial model, for later dates and new groups."""
+    trials, of_groups = dict(job.trials), not METHODS.get(job.method).tries_new_groups
+    if split := trial_split(dataset, job.seed, of_groups=of_groups):
+        scratch = Workspace(strategy=job.workspace.strategy, quiet_seconds=job.workspace.quiet_seconds)
+        trial, _ = plan_job(job.method, split[0], job.options, scratch)
+        shown = Progress(f"{job.method} (trial)", scratch.quiet_seconds)
+        without = _run(dataclasses.replace(trial, progress=shown))
+        trials |= {case: Held(rows, predicted_mean(without, rows.x)) for case, rows in split[1].items()}
+    job.findings.notes += measure_costs(model, job.dataset, trials)
 
 
 def plan_job(

@@ -1,7 +1,8 @@
-"""The estimators' defaults beside CatBoost, NGBoost and a linear model: `run.py PEERS_PYTHON DATA`.
+"""The estimators' defaults beside their peers: `run.py PEERS_PYTHON DATA [--cached]`.
 
-Each fit runs on one thread, and its scores are cached under `runs/bench-tables`; delete a file there to
-measure it again. It writes the manual's table, and the figures in full to `docs/results/tables/`.
+Each fit runs on one thread, and its scores are cached under `runs/bench-tables`, so a stopped run resumes.
+Delete a file there to measure it again. `--cached` fits nothing, and leaves out the rows that are not there.
+It writes the manual's tables, and the figures in full to `docs/results/tables/`.
 """
 
 import json
@@ -12,12 +13,37 @@ from pathlib import Path
 
 import numpy as np
 from _results import DOCS, ROOT, markdown, write_figures, write_result
-from table_data import SPLITS
+from table_data import AMOUNTS, NEW_ROWS, SPLITS, TIDY
 from worker import LIBRARIES, cached
 
 CACHE, RESULT = ROOT / "runs/bench-tables", DOCS / "results/tables/comparison.json"
 ONE_THREAD = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-TITLES = {"ours": "ours", "catboost": "CatBoost", "ngboost": "NGBoost", "linear": "linear"}
+TITLES = {
+    "catboost": "CatBoost",
+    "realmlp": "RealMLP",
+    "ngboost": "NGBoost",
+    "boosting": "boosting, conformal",
+}
+HEADINGS = {
+    "rmse": "RMSE or accuracy",
+    "nll": "NLL",
+    "crps": "CRPS",
+    "deviance": "Deviance",
+    "interval_score": "Interval score",
+    "training_total": "Total, training rows",
+    "total": "Total",
+    "coverage": "90% coverage",
+    "coverage_99": "99% coverage",
+    "blank_coverage": "90%, worst blank",
+    "seconds": "CPU seconds",
+}
+_SHARED = ("total", "coverage", "coverage_99", "blank_coverage", "seconds")
+# Each result file, with its tables and its figures.
+FILES = {
+    "tables": (TIDY, ("rmse", "nll", "crps", *_SHARED)),
+    "tables_amounts": (AMOUNTS, ("deviance", "training_total", *_SHARED)),
+    "tables_new_rows": (NEW_ROWS, ("rmse", "interval_score", *_SHARED)),
+}
 Results = dict[str, dict[str, dict[str, float]]]
 
 
@@ -26,40 +52,52 @@ def mean_over_splits(library: str, table: str) -> dict[str, float]:
     return {name: float(f"{np.mean([row[name] for row in rows]):.6g}") for name in rows[0]}
 
 
+def cell(row: dict[str, float], name: str) -> str:
+    name = "accuracy" if name == "rmse" and "accuracy" in row else name
+    if (value := row.get(name)) is None:
+        return ""
+    if name in ("nll", "seconds"):
+        return f"{value:.3f}" if name == "nll" else f"{value:.1f}"
+    if name == "accuracy" or "coverage" in name or "total" in name:
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if value >= 1000 else f"{value:#.{4 if name == 'deviance' else 3}g}".rstrip(".")
+
+
 def tables(results: Results) -> dict[str, str]:
-    def figure(value: float) -> str:
-        return f"{value:,.0f}" if value >= 1000 else f"{value:#.3g}".rstrip(".")
-
-    lines = []
-    for table, libraries in results.items():
-        for library, row in libraries.items():
-            cells = [
+    found = {}
+    for file, (own, names) in FILES.items():
+        lines = [
+            [
                 f"{table}, {row['rows']:,.0f} rows" if library == "ours" else "",
-                TITLES[library],
-                figure(row["rmse"]) if "rmse" in row else f"{row['accuracy']:.1%}",
-                f"{row['nll']:.3f}",
-                figure(row["crps"]) if "crps" in row else "",
-                f"{row['coverage']:.1%}" if "coverage" in row else "",
-                f"{row['seconds']:.1f}",
+                TITLES.get(library, library),
+                *(cell(row, name) for name in names),
             ]
-            lines.append(cells)
-    header = ["Table", "Model", "RMSE or accuracy", "NLL", "CRPS", "90% coverage", "CPU seconds"]
-    return {"tables": markdown(header, lines)}
+            for table in own
+            for library, row in results[table].items()
+        ]
+        headings = [HEADINGS[name] if file == "tables" or name != "rmse" else "RMSE" for name in names]
+        found[file] = markdown(["Table", "Model", *headings], lines)
+    return found
 
 
-def main(peers_python: str, data: str) -> None:
+def main(peers_python: str, data: str, *flags: str) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     os.environ.update(dict.fromkeys(ONE_THREAD, "1"))
-    for library in LIBRARIES:
+    for library in () if "--cached" in flags else LIBRARIES:
         python = sys.executable if library == "ours" else peers_python
         command = [python, str(Path(__file__).with_name("worker.py")), library, data, str(CACHE)]
         subprocess.run(command, check=True)
     results = {
-        table: {library: mean_over_splits(library, table) for library in LIBRARIES} for table in SPLITS
+        table: {
+            library: mean_over_splits(library, table)
+            for library in LIBRARIES
+            if cached(CACHE, library, table, splits - 1).exists()
+        }
+        for table, splits in SPLITS.items()
     }
     write_figures(RESULT, results)
     for name, text in tables(results).items():
-        write_result(name, text, "PEERS_PYTHON", Path(data))
+        write_result(name, text, "PEERS_PYTHON", Path(data), *flags)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,39 @@ def negative_binomial(mean, spread):
     return stats.nbinom(spread**-2, 1 / (1 + spread**2 * mean))
 
 
+class Hurdle:
+    def __init__(self, mean, spread, rate, is_gamma=True):
+        self.zero = stats.poisson(rate).pmf(0)
+        log_normal = stats.lognorm(np.log1p(spread**2) ** 0.5, scale=mean / np.hypot(1, spread))
+        self.amount = stats.gamma(spread**-2, scale=mean * spread**2) if is_gamma else log_normal
+
+    def cdf(self, y):
+        return (y >= 0) * (self.zero + (1 - self.zero) * self.amount.cdf(y))
+
+    def pdf(self, y):
+        return np.exp(self.logpdf(y))
+
+    def logpdf(self, y):
+        return np.where(y == 0, np.log(self.zero), np.log1p(-self.zero) + self.amount.logpdf(y + (y == 0)))
+
+    def ppf(self, level):
+        return self.amount.ppf(np.maximum(level - self.zero, 0) / (1 - self.zero))
+
+    def std(self):
+        return self.var() ** 0.5
+
+    def mean(self):
+        return (1 - self.zero) * self.amount.mean()
+
+    def var(self):
+        return (1 - self.zero) * self.amount.moment(2) - self.mean() ** 2
+
+
+def hurdle(o, is_gamma):
+    rate = 0.8 * np.exp(o[2])
+    return Hurdle(3 * np.exp(o[0]) * rate / (1 - np.exp(-rate)), softplus(o[1]) + LEAST, rate, is_gamma)
+
+
 def mixture(o):
     locations = o[:2] + special.ndtri([0.25, 0.75])
     parts = [stats.norm(5 + 2 * m, 2 * (softplus(s) + 1e-3)) for m, s in zip(locations, o[2:4], strict=True)]
@@ -104,6 +137,11 @@ LAWS = {
     "log-normal": (
         lambda: L.LogNormal(target_scale=3),
         lambda o: stats.lognorm(softplus(o[1]) + LEAST, scale=3 * np.exp(o[0])),
+    ),
+    "hurdle": (lambda: L.Hurdle(target_scale=3, target_rate=0.8), lambda o: hurdle(o, True)),
+    "hurdle of a log-normal": (
+        lambda: L.Hurdle(amounts="log-normal", target_scale=3, target_rate=0.8),
+        lambda o: hurdle(o, False),
     ),
     "user's Laplace": (UsersLaplace, lambda o: stats.laplace(o[0], softplus(o[1]))),
     "user's geometric": (UsersGeometric, lambda o: stats.geom(special.expit(-o[0]), loc=-1)),

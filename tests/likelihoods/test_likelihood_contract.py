@@ -13,6 +13,7 @@ from tensorflow_probability import distributions as tfd
 
 import bayesian_layers as bl
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods.stretched import stretched
 from bayesian_layers.predictive import Parameters
 from tests.likelihoods.laws import COUNTS, LAWS, L, Mixed
 
@@ -73,6 +74,8 @@ def test_quantiles_are_the_mixtures_own(name):
         if name in COUNTS:
             assert (bound == bound.round()).all() and (bound >= 0).all()
             assert (reached >= probability).all() and max(by_row(Mixed.cdf, laws, bound - 1)) < probability
+        elif "hurdle" in name and probability < 0.5:
+            assert (bound == 0).all() and (reached > probability).all()
         else:
             np.testing.assert_allclose(reached, probability, atol=1e-4)
 
@@ -98,7 +101,7 @@ def test_targets_from_the_model_itself_are_calibrated_and_covered(name):
     lower, upper = (np.tile(np.ravel(bound), 800) for bound in case(name)[0].interval(0.8))
     inside = np.mean((lower <= y.ravel()) & (y.ravel() <= upper))
     assert float(bl.metrics.IntervalCoverage(0.8)(y, predictive)) == pytest.approx(inside, abs=1e-3)
-    assert 0.78 < inside < (1 if name in COUNTS else 0.82)
+    assert 0.78 < inside < (1 if name in COUNTS or "hurdle" in name else 0.82)
     assert bl.metrics.RegressionCalibrationError()(y, predictive) < 0.012
 
 
@@ -119,6 +122,30 @@ def test_variance_scaling_keeps_the_mean_and_the_support(name):
         assert wider.likelihood.support == predictive.likelihood.support
 
 
+@pytest.mark.parametrize("name", [name for name in LAWS if name not in ("user's beta", "user's geometric")])
+def test_each_row_can_be_widened_by_its_own_factor(name):
+    predictive, factor = case(name)[0], np.float32([1, 1.5, 2, 3, 4])[:, None, None]
+    likelihood = predictive.likelihood
+    wider, widen = likelihood.widened(tf.constant(factor)) or stretched(likelihood, tf.constant(factor))
+    found = bl.Predictive(wider, Parameters(widen(predictive.parameters.draws, predictive.mean[:, None])))
+    np.testing.assert_allclose(found.mean, predictive.mean, 1e-4, 1e-5)
+    np.testing.assert_allclose(found.aleatoric_variance, factor[:, 0] * predictive.aleatoric_variance, 2e-2)
+
+
+@pytest.mark.parametrize("name", [name for name in LAWS if not name.startswith("user")])
+def test_blurring_adds_a_noise_to_the_location(name):
+    likelihood, draws = case(name)[0].likelihood, case(name)[0].parameters.draws
+    mean, variance = likelihood.mean(draws).numpy(), likelihood.variance(draws).numpy()
+    wider, blurred = likelihood.blurred(draws, tf.constant(0.2), tf.constant(0.3))
+    if likelihood.support.is_real_line:
+        expected = mean + 0.2, variance + 0.3
+    else:  # The law of total variance, for a factor that is log-normal.
+        factor, counted = stats.lognorm(0.3**0.5, scale=np.exp(0.2 - 0.15)), mean * (name in COUNTS)
+        scaled = (variance - counted) * factor.moment(2) + counted * factor.mean()
+        expected = mean * factor.mean(), scaled + mean**2 * factor.var()
+    np.testing.assert_allclose([wider.mean(blurred), wider.variance(blurred)], expected, 1e-3)
+
+
 def test_variance_scaling_of_a_users_bounded_likelihood_names_what_works():
     with pytest.raises(ValueError, match="fit_conformal"):
         bl.calibration.VarianceScale(2.0).adjust(case("user's beta")[0])
@@ -129,6 +156,7 @@ def test_variance_scaling_of_a_users_bounded_likelihood_names_what_works():
     [
         ("poisson", 1.5, "whole numbers and at least 0"),
         ("negative-binomial", -1, "whole numbers and at least 0"),
+        ("hurdle", -1, "at least 0"),
         ("gamma", 0, "above 0"),
         ("log-normal", -2, "above 0"),
         ("user's geometric", 0.5, "whole numbers and at least 0"),

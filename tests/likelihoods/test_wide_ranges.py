@@ -11,7 +11,7 @@ from scipy import special, stats
 import bayesian_layers as bl
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.predictive import Parameters
-from tests.likelihoods.laws import L, Mixed
+from tests.likelihoods.laws import Hurdle, L, Mixed
 
 seeds = given(st.integers(0, 2**32 - 1))
 ROWS = 400
@@ -33,6 +33,7 @@ WIDE = {
     "negative-binomial": (L.NegativeBinomial(), [(1e-4, 1e8), (1e-4, 10)], negative_binomial),
     "gamma": (L.Gamma(), [(1e-6, 1e10), (1e-4, 10)], lambda m, s: stats.gamma(s**-2, scale=m * s**2)),
     "log-normal": (L.LogNormal(), [(1e-6, 1e10), (1e-4, 4)], lambda m, s: stats.lognorm(s, scale=m)),
+    "hurdle": (L.Hurdle(), [(1e-6, 1e10), (0.1, 3), (1e-5, 30)], Hurdle),
     "student-t": (L.StudentT(), [PLACE, SCALE, (2.05, 1e7)], lambda m, s, df: stats.t(df, m, s)),
     "gaussian": (L.Gaussian(1.0), [PLACE, SCALE], stats.norm),
     "heteroscedastic": (L.Heteroscedastic(), [PLACE, SCALE], stats.norm),
@@ -126,7 +127,9 @@ def crps_by_sum(laws, y, is_count):
     return np.diff(z) @ (Mixed(laws).cdf(middles) - (z[:-1] >= y)) ** 2
 
 
-@pytest.mark.parametrize("name", ["poisson", "negative-binomial", "gamma", "log-normal", "student-t"])
+@pytest.mark.parametrize(
+    "name", ["poisson", "negative-binomial", "gamma", "log-normal", "hurdle", "student-t"]
+)
 def test_crps_in_the_middle_and_far_in_the_tails_of_draws_that_disagree(name):
     parameters, y = cases(name, 1, rows=12)
     draws = np.stack([parameters.T] * 2, 1)

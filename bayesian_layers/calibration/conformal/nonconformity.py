@@ -89,7 +89,7 @@ def within_support(lower: Any, upper: Any, support: Support) -> tuple[Any, Any]:
         lower, upper = tf.maximum(lower, support.low), tf.minimum(upper, support.high)
     if support.discrete:
         lower, upper = tf.minimum(tf.math.ceil(lower), tf.floor(upper)), tf.floor(upper)
-    return lower, upper
+    return support.limited(lower), support.limited(upper)
 
 
 def at_labels(values: tf.Tensor, predictive: Predictive, targets: tf.Tensor) -> tf.Tensor:

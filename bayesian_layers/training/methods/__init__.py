@@ -39,6 +39,7 @@ class Method:
         distributed: False if it works outside `fit`; other strategies and `--augmix` are then refused.
         any_likelihood: whether it takes other likelihoods than the Gaussian and the categorical one.
         cross_validates: whether it cuts its own folds from the rows, and chooses its regularisation on them.
+        tries_new_groups: whether it fills `job.trials` for new groups, so that no trial model is needed.
         fine_tunes_backbone: whether `--pretrained` gives it the backbone itself, and not its features.
         fits_own_noise: whether a regression's noise is to be left as the method has it.
         check: given the method's name and the data, raises `ValueError` if it cannot do them.
@@ -53,6 +54,7 @@ class Method:
     distributed: bool = True
     any_likelihood: bool = False
     cross_validates: bool = False
+    tries_new_groups: bool = False
     fine_tunes_backbone: bool = False
     fits_own_noise: bool = False
     check: Callable[[str, "Dataset"], None] | None = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from bayesian_layers.data import Dataset
 from bayesian_layers.layers.member_layers import DenseMembers
 from bayesian_layers.tabular.gates import GatedDenseMembers
 from bayesian_layers.training.coded_table import CodedTable
@@ -54,8 +55,14 @@ _FEW_ROWS, _CROSS_VALIDATED_ROWS = 3000, 10_000
 CALIBRATION_ROWS = 10_000
 
 
-def size_for(rows: int) -> Size:
+def size_for(dataset: Dataset) -> Size:
     """A small table affords many members and needs them; a large one needs wider members and more steps."""
+    rows = dataset.train.rows
+    events = dataset.train.targets().any(-1).sum() if dataset.task == "regression" else rows
+    if rows >= _CROSS_VALIDATED_ROWS and events < min(
+        _FEW_ROWS, rows / 5
+    ):  # It tells as little as a small one.
+        return Size((_SMOOTH._replace(decay=6.0), _CAUTIOUS, _SIMPLE), 4, (32, 32), 8, 512, steps=600)
     if rows < _CROSS_VALIDATED_ROWS:
         is_small = rows < _FEW_ROWS
         return Size(
@@ -78,7 +85,9 @@ def size_for(rows: int) -> Size:
     )
 
 
-def members_network(job: Job, table: CodedTable, size: Size, candidates: Sequence[Candidate]) -> keras.Model:
+def members_network(
+    job: Job, table: CodedTable, size: Size, candidates: Sequence[Candidate], name: str = "members"
+) -> keras.Model:
     """From codes to outputs. Weights are of size 1, and each layer's gain allows for its number of inputs."""
     job.reseed()
     members = [candidate for candidate in candidates for _ in range(size.members)]
@@ -96,7 +105,7 @@ def members_network(job: Job, table: CodedTable, size: Size, candidates: Sequenc
     for units in size.hidden_units[1:]:
         x = DenseMembers(units, "silu", dropout=dropout, **options((2 / x.shape[1]) ** 0.5, 1.0, 1.5))(x)
     head = DenseMembers(job.width, dropout=dropout, name="head", **options((2 / x.shape[1]) ** 0.5, 0.1, 0.0))
-    network = keras.Model(start.codes, head(x), name="members")
+    network = keras.Model(start.codes, head(x), name=name)
     if job.dataset.task == "classification":  # Or the first steps would go on learning how rare a class is.
         counts = 1 + np.bincount(table.train.y, table.train.weight, job.dataset.num_outputs)
         kernel, bias = head.get_weights()

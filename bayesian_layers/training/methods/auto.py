@@ -1,53 +1,38 @@
 """`auto`: an ensemble for a table, whose size, regularisation and likelihood are chosen from the data."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from bayesian_layers import likelihoods
-from bayesian_layers.metrics.crps import mean_absolute
+from bayesian_layers.likelihoods.positive import LogNormalByMean
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.tabular.switch import ByGroup
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
-from bayesian_layers.training.folds import Folds, FoldValidator, less_origin
+from bayesian_layers.training.families import Family, better_family, family_for
 from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import register
-from bayesian_layers.training.methods._auto_network import (
-    CALIBRATION_ROWS,
-    Candidate,
-    Size,
-    members_network,
-    size_for,
-)
-from bayesian_layers.training.noise import fit_noise_out_of_fold, fit_noise_shape
+from bayesian_layers.training.methods._auto_ensemble import Ensemble, train_ensemble
+from bayesian_layers.training.methods._auto_network import CALIBRATION_ROWS, Size, size_for
+from bayesian_layers.training.noise import fit_noise_out_of_fold, fit_noise_shape, fit_spread_shape
 from bayesian_layers.training.out_of_fold import OutOfFold, fit_stage
+from bayesian_layers.training.trial import Held
 
 _EPOCHS, _PATIENCE = 20, 6
 _RATE = 0.1  # The layers' gains bring it down to the usual size.
 
 
-class _TrainedOnCRPS(likelihoods.Heteroscedastic):
-    """Under the NLL a network neglects the rows that it finds noisy, and outliers pull it far."""
-
-    trains_on_density = False
-
-    def training_log_probs(self, parameters: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        error, scale = (y - parameters[..., 0]) / self.target_scale, parameters[..., 1] / self.target_scale
-        return scale / math.sqrt(math.pi) - mean_absolute(error, tf.square(scale))
-
-
 def _defaults(planner: Planner) -> None:
     options, rows = planner.options, planner.dataset.train.rows
-    size = size_for(rows)
+    size = size_for(planner.dataset)
     own_rows = rows - (size.shared_rows or rows // size.members)
     if planner.dataset.task == "regression" and not options.names_likelihood:
-        planner.choose(
-            "Each row gets its own noise, with heavy tails if the errors show them.",
-            likelihood="heteroscedastic",
-        )
+        targets, has_exposure = planner.dataset.train.targets(), bool(planner.dataset.schema.exposure)
+        family = family_for(targets, has_exposure=has_exposure)
+        planner.choose(family.reason, likelihood=family.likelihood)
     batch_size = min(options.batch_size or size.batch_size, own_rows)
     epochs = options.epochs or min(_EPOCHS, size.steps // 10)
     steps_per_epoch = own_rows // batch_size if options.epochs else math.ceil(size.steps / epochs / 10) * 10
@@ -72,6 +57,7 @@ def _defaults(planner: Planner) -> None:
     distributed=False,
     any_likelihood=True,
     cross_validates=True,
+    tries_new_groups=True,
     fits_own_noise=True,
     defaults=_defaults,
 )
@@ -81,89 +67,99 @@ def auto(job: Job) -> BayesianModel:
     Each member holds out a fold of the training rows. Those choose its group's epoch and the groups, and
     then calibrate the ensemble, so no row is lost to validation.
     """
-    size, random = size_for(job.dataset.train.rows), np.random.default_rng(job.seed)
+    size = size_for(job.dataset)
     table = CodedTable(job.dataset, size.bins)
-    rows = table.train
-    labels = rows.y if job.dataset.task == "classification" else np.zeros(rows.rows, int)
-    folds = Folds.of(labels, len(size.candidates), size.members, random, size.shared_rows)
-    trained, outputs, losses = _train(job, table, size, folds)
+    # Where the network cannot tell whose row it is, it must be right for new groups.
+    by_subject = table.train.subjects is not None and table.group_column is None
+    ensemble = train_ensemble(job, table, size, table.train, by_subject=by_subject)
+    if family := _better_family(job, table, ensemble):
+        job.tell(f"{family.reason} So the ensemble was trained again.")
+        job = dataclasses.replace(
+            job.member(1), plan=dataclasses.replace(job.plan, likelihood=family.likelihood)
+        )
+        ensemble = train_ensemble(job, table, size, table.train, by_subject=by_subject)
 
-    kept = _best_groups(folds.by_row(losses).mean(2))
-    candidates = [size.candidates[group] for group in kept]
-    body = members_network(job, table, size, candidates)
-    chosen = np.repeat(np.isin(range(len(size.candidates)), kept), size.members)
-    body.set_weights([values[chosen] for values in trained.network.get_weights()])
-
-    some = random.permutation(len(folds.rows))[:CALIBRATION_ROWS]
-    held, outputs = rows.take(folds.rows[some]), folds.by_row(outputs)[some][:, kept]
-    weight = np.ones(held.rows, np.float32) if held.weight is None else held.weight
-    held_out = OutOfFold(
-        outputs.reshape(held.rows, -1, job.width), less_origin(trained.likelihood, held.y), weight
-    )
-    model = _calibrated(job, table, body, held_out)
-    job.tell(_summary(size, candidates, model))
-    return model
-
-
-def _train(
-    job: Job, table: CodedTable, size: Size, folds: Folds
-) -> tuple[BayesianModel, np.ndarray, np.ndarray]:
-    """The model of all the candidates, and its members' outputs and losses on their folds."""
-    likelihood = job.likelihood()
-    if type(likelihood) is likelihoods.Heteroscedastic:
-        likelihood = _TrainedOnCRPS.from_config(likelihood.get_config())
-    model = job.wrap(members_network(job, table, size, size.candidates), likelihood)
-    validator, own_rows = (
-        FoldValidator(table.train, folds),
-        folds.trained.reshape(-1, folds.trained.shape[-1]),
-    )
-    job.fit(model, validator=validator, member_rows=own_rows, dataset=table.dataset(with_validation=False))
-    return model, *validator.score(model)
-
-
-def _best_groups(losses: np.ndarray) -> list[int]:
-    """From losses `[rows, groups]`: the best two, and any within a standard error of the best."""
-    order = np.argsort(losses.mean(0))
-    gaps = losses - losses[:, order[:1]]
-    is_close = gaps.mean(0) <= gaps.std(0) / math.sqrt(len(gaps))
-    return sorted({*order[:2].tolist(), *np.flatnonzero(is_close).tolist()})
-
-
-def _calibrated(
-    job: Job,
-    table: CodedTable,
-    body: keras.Model,
-    rows: OutOfFold,
-) -> BayesianModel:
-    likelihood, head, targets = job.likelihood(), body.get_layer("head"), job.dataset.num_outputs
-    if type(likelihood) is likelihoods.Heteroscedastic:
-        shape = fit_noise_shape(rows, likelihood, heavy_tails=not job.options.names_likelihood)
-        slopes = np.repeat(np.array([1, shape.slope], np.float32), targets)
-        shifts = np.concatenate([np.zeros_like(shape.shift), shape.shift])
-        head.kernel.assign(head.kernel * slopes)
-        head.bias.assign(head.bias * slopes + shifts / head.bias_gain)
-        rows = rows._replace(outputs=rows.outputs * slopes + shifts)
-        if shape.df:
-            likelihood = likelihoods.StudentT(df=shape.df).scaled_to(table.train.y)
-    model = job.wrap(table.finish(body, head.ensemble_size), likelihood)
-    fit_noise_out_of_fold(likelihood, rows)
-    scored = rows.under(likelihood)
-    if stage := fit_stage(scored, head.ensemble_size):
+    likelihood, held_out = _shaped(job, ensemble)
+    body = ensemble.body if table.group_column is None else _with_new_groups(job, table, size, ensemble)
+    members = len(ensemble.candidates) * size.members
+    model = job.wrap(table.finish(body, members, likelihood), likelihood)
+    fit_noise_out_of_fold(likelihood, held_out)
+    scored = held_out.under(likelihood)
+    is_finished = _has_spread(likelihood) and likelihood.support.closed  # It has just been fitted by the NLL.
+    if not is_finished and (stage := fit_stage(scored, members)):
         model.attach(stage)
         scored = scored._replace(predictive=stage.adjust(scored.predictive))
     if job.dataset.can_train_on_validation:
         job.findings.cross_validated_nll = float(scored.nll())
+    job.tell(_summary(size, ensemble, likelihood))
     return model
 
 
-def _summary(size: Size, kept: Sequence[Candidate], model: BayesianModel) -> str:
+def _better_family(job: Job, table: CodedTable, ensemble: Ensemble) -> Family | None:
+    if job.dataset.task != "regression" or job.options.names_likelihood or job.dataset.schema.exposure:
+        return None
+    rows, likelihood = ensemble.held_out, job.likelihood()
+    errors = rows.y - np.asarray(rows.under(likelihood).predictive.mean)
+    return better_family(likelihood, table.train.y, errors, rows.weight)
+
+
+def _has_spread(likelihood: likelihoods.Likelihood) -> bool:
+    """Whether its second outputs are spreads that leave the mean alone."""
+    families = (likelihoods.NegativeBinomial, likelihoods.Gamma, likelihoods.Hurdle, LogNormalByMean)
+    return isinstance(likelihood, families)
+
+
+def _shaped(job: Job, ensemble: Ensemble) -> tuple[likelihoods.Likelihood, OutOfFold]:
+    """Fits the noise's size and tail to the held-out rows. Returns the likelihood, and the rows anew."""
+    likelihood, rows, is_free = job.likelihood(), ensemble.held_out, not job.options.names_likelihood
+    if type(likelihood) is likelihoods.Heteroscedastic:
+        shape = fit_noise_shape(rows, likelihood, heavy_tails=is_free)
+        if shape.df:
+            likelihood = likelihoods.StudentT(df=shape.df).scaled_to(job.dataset.train.targets())
+    elif _has_spread(likelihood):
+        families, config = [likelihood], likelihood.get_config()
+        if is_free and isinstance(likelihood, likelihoods.Gamma):
+            families.append(LogNormalByMean.from_config(config))
+        elif is_free and isinstance(likelihood, likelihoods.Hurdle):
+            families.append(likelihoods.Hurdle.from_config(config | {"amounts": "log-normal"}))
+        likelihood, shape = fit_spread_shape(rows, families)
+    else:
+        return likelihood, rows
+    slopes, shifts = np.ones(job.width, np.float32), np.zeros(job.width, np.float32)
+    slopes[_spreads(job)], shifts[_spreads(job)] = shape.slope, shape.shift
+    return likelihood, ensemble.with_outputs_moved(slopes, shifts).held_out
+
+
+def _spreads(job: Job) -> np.ndarray:
+    """Which outputs are the second of their target."""
+    return np.arange(job.width) // job.dataset.num_outputs == 1
+
+
+def _with_new_groups(job: Job, table: CodedTable, size: Size, known: Ensemble) -> keras.Model:
+    """Adds an ensemble for new groups, which reads no ID, and whose members hold out whole groups.
+
+    The noise stays that of known groups. What a new one adds to it is measured afterwards.
+    """
+    count, likelihood = len(known.candidates), job.likelihood()
+    new = train_ensemble(job.member(2), table, size, table.without_ids(), by_subject=True, count=count)
+    rows = job.dataset.train.in_memory().take(new.places[:CALIBRATION_ROWS])
+    mean = new.held_out.under(likelihood).predictive.with_origin(likelihood.origin).mean
+    job.trials["new"] = Held(rows, np.asarray(mean, np.float64)[:CALIBRATION_ROWS])
+    is_shaped = type(likelihood) is likelihoods.Heteroscedastic or _has_spread(likelihood)
+    switch = ByGroup(column=table.group_column or 0, switched=(~(_spreads(job) & is_shaped)).tolist())
+    codes = keras.Input(known.body.input.shape[1:])
+    return keras.Model(codes, switch([known.body(codes), new.body(codes), codes]), name="by_group")
+
+
+def _summary(size: Size, ensemble: Ensemble, likelihood: likelihoods.Likelihood) -> str:
     judge = (
         f"{size.shared_rows:,} held-out rows" if size.shared_rows else f"{size.members}-fold cross-validation"
     )
-    df = f" with {model.likelihood.df:g} degrees of freedom" if getattr(model.likelihood, "df", None) else ""
+    name = type(likelihood).__name__.removesuffix("ByMean")
+    df = f" with {likelihood.df:g} degrees of freedom" if getattr(likelihood, "df", None) else ""
+    amounts = f" of {likelihood.amounts} amounts" if isinstance(likelihood, likelihoods.Hurdle) else ""
     return (
-        f"By {judge}, chose an ensemble of {len(kept) * size.members} networks "
-        f"({', '.join(candidate.name for candidate in kept)}) "
-        f"of {'-'.join(map(str, size.hidden_units))} units, "
-        f"and a {type(model.likelihood).__name__} likelihood{df}."
+        f"By {judge}, chose an ensemble of {len(ensemble.candidates) * size.members} networks "
+        f"({', '.join(candidate.name for candidate in ensemble.candidates)}) "
+        f"of {'-'.join(map(str, size.hidden_units))} units, and a {name} likelihood{df}{amounts}."
     )

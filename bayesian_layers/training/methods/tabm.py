@@ -37,5 +37,6 @@ def tabm(job: Job) -> BayesianModel:
     x = keras.layers.Dropout(_DROPOUT)(x)
     x = DenseBatchEnsemble(_UNITS, activation="relu", ensemble_size=members, factor_initializer="ones")(x)
     outputs = DenseMembers(job.width, dropout=_DROPOUT, ensemble_size=members, name="head")(x)
-    body = job.fit(job.wrap(keras.Model(start.codes, outputs, name="members")), dataset=table.dataset())
-    return job.wrap(table.finish(body.network, members), body.likelihood)
+    body, likelihood = keras.Model(start.codes, outputs, name="members"), job.likelihood()
+    job.fit(job.wrap(table.for_training(body, likelihood), likelihood), dataset=table.dataset())
+    return job.wrap(table.finish(body, members, likelihood), likelihood)

@@ -1,0 +1,78 @@
+"""Which family of distributions suits a regression's targets.
+
+The targets alone settle most cases, at no cost. A second family is trained only if the first one's held-out
+errors show it to be wrong.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesian_layers import likelihoods
+from bayesian_layers.likelihoods.positive import LogLinked
+
+_MANY_ZEROS = 0.02
+_SKEWED, _FAR_FROM_ZERO = 1.0, 0.25  # A target's standard deviation over its mean.
+_STEADIER_THAN_COUNTS = 0.6  # A variance over the mean. No family of counts goes below 1.
+_BIASED, _SIGNIFICANT = 0.12, 2.5  # The mean error: over the mean size of the errors; in standard errors.
+_FEWEST_ROWS = 20
+
+
+class Family(NamedTuple):
+    likelihood: Any
+    reason: str
+
+
+_REAL = Family("heteroscedastic", "Each row gets its own noise, with heavy tails if the errors show them.")
+_COUNTS = Family("negative-binomial", "The targets are counts.")
+_AMOUNTS = Family("gamma", "The targets are skewed amounts above zero.")
+_ZEROS = Family("hurdle", "The targets are amounts, of which some are exactly zero.")
+
+
+def family_for(y: np.ndarray, *, has_exposure: bool = False) -> Family:
+    """From targets `[rows, targets]`. With an exposure it is always one for counts or amounts."""
+    found = {_family_of_one(np.asarray(column, np.float64), has_exposure) for column in y.T}
+    if len(found) == 1 or _REAL in found:
+        return found.pop() if len(found) == 1 else _REAL
+    return _AMOUNTS if y.min() > 0 else _ZEROS
+
+
+def _family_of_one(y: np.ndarray, has_exposure: bool) -> Family:
+    if not has_exposure and (y.min() < 0 or len(y) < _FEWEST_ROWS or not np.ptp(y)):
+        return _REAL
+    zeros, ones, is_skewed = np.sum(y == 0), np.sum(y == 1), y.std() > _SKEWED * y.mean()
+    # Amounts may be whole numbers too. But then zeros are far commoner than ones, and ones are rare.
+    if ones and not (y % 1).any() and (zeros <= 3 * ones or ones >= 0.1 * (len(y) - zeros)):
+        return _COUNTS if has_exposure or y.var() > _STEADIER_THAN_COUNTS * y.mean() else _REAL
+    if zeros and (has_exposure or is_skewed or zeros >= max(_MANY_ZEROS * len(y), 3)):
+        return _ZEROS
+    return _AMOUNTS if has_exposure or is_skewed else _REAL
+
+
+def better_family(
+    likelihood: likelihoods.Likelihood, y: np.ndarray, errors: np.ndarray, weight: np.ndarray
+) -> Family | None:
+    """Another one to train, given all the targets and some held-out errors. Usually there is none."""
+    errors = np.asarray(errors, np.float64)
+    bias, square = (np.average(values, 0, weight) for values in (errors, errors**2))
+    if isinstance(likelihood, LogLinked):
+        is_steady = likelihood.support.discrete and (square < _STEADIER_THAN_COUNTS * y.mean(0)).any()
+        return _REAL._replace(reason="The whole numbers vary less than counts do.") if is_steady else None
+    # The CRPS of a Normal puts its centre between the median and the mean.
+    least = np.maximum(
+        _BIASED * np.average(np.abs(errors), 0, weight), _SIGNIFICANT * np.sqrt(square / len(errors))
+    )
+    is_biased = (np.abs(bias) > least) & (np.abs(bias) > 0.02 * y.std(0))
+    if not is_biased.any():
+        return None
+    are_amounts = (y.std(0) > _FAR_FROM_ZERO * y.mean(0)).all() and (bias[is_biased] > 0).all()
+    if are_amounts and y.min() >= 0:
+        return _AMOUNTS if y.min() > 0 else _ZEROS
+    return Family(likelihoods.MixtureNormal(3), "The errors are skewed, so a Normal would miss the mean.")
+
+
+def limits_of(y: np.ndarray) -> tuple[float | None, float | None]:
+    """0 for targets that are never negative; and 1 too for shares, which come near 1 and never pass it."""
+    if len(y) < _FEWEST_ROWS or y.min() < 0:
+        return None, None
+    return 0.0, 1.0 if y.max() <= 1 and (y > 0.95).sum(0).min() >= max(0.01 * len(y), 3) else None

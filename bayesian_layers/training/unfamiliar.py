@@ -1,0 +1,205 @@
+"""Measures what it costs not to know an input: a blank, an unknown category, a new group or a later date.
+
+`ColumnCodes` keeps the costs, and widens each row's prediction by those that apply to it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+from bayesian_layers._compat.private import layers_of
+from bayesian_layers.calibration.scaling import VarianceScale
+from bayesian_layers.data import ArrayRows, Dataset
+from bayesian_layers.data.roles import numbers_in
+from bayesian_layers.data.rows import Features, count_rows, join_rows, take_rows
+from bayesian_layers.likelihoods.positive import LogLinked
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.tabular.codes import ColumnCodes
+from bayesian_layers.training.trial import Held
+
+_LEVEL = 0.9
+_Z = float(special.ndtri((1 + _LEVEL) / 2))
+_FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _BATCH_SIZE = 32, 512, 16_384, 2048
+_UNKNOWN = "\x01"  # No table that has been read holds it.
+_DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
+_HALVINGS = 24
+_SOFTEST = 10.0  # The logarithm of the largest divisor of logits.
+
+
+class _Answers(NamedTuple):
+    """Each `[..., rows, targets]`, on the scale of `Likelihood.blurred`. For classes, only probabilities."""
+
+    location: np.ndarray
+    variance: np.ndarray
+
+    def take(self, index: Any) -> "_Answers":
+        return _Answers(self.location[index], self.variance[index])
+
+
+def forget_costs(model: BayesianModel) -> list[ColumnCodes]:
+    """Returns the layers that keep them."""
+    layers = list(layers_of(model.network, ColumnCodes))
+    for layer in (layer for layer in layers if layer.costs):
+        layer.costs, layer.horizon = [], None
+    return layers
+
+
+def predicted_mean(model: BayesianModel, x: Features) -> np.ndarray:
+    return np.asarray(model.predictive(x, batch_size=_BATCH_SIZE).mean, np.float64)
+
+
+def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, Held]) -> list[str]:
+    """Sets the costs in a table's model, and returns notes on those of the `trials`.
+
+    A blank's cost needs no held-out rows. It is how far the prediction moves when the column is hidden.
+    """
+    if not (layers := forget_costs(model)) or layers[0].fills is None:
+        return []
+    schema, meter = dataset.schema, _Meter(model)
+    costs, horizon, notes = _costs_of_blanks(meter, dataset, layers[0]), None, []
+    categories = schema.named("category")
+    for case, held in trials.items():
+        x, places = held.rows.x, [-1]
+        if case == "new":
+            column = categories.index(str(schema.groups))
+            x = _with_value(x, "categories", column, _UNKNOWN)
+            places = [column - 1 - len(categories) * times for times in (1, 2)]
+        added, growth = meter.cost_of_trial(held, x)
+        costs[places, 1] = added
+        if case == "later" and growth > _DRIFTS:  # As in a random walk, from the trial's mean horizon.
+            horizon = float(np.ptp(numbers_in(held.rows, schema, str(schema.time)))) / 2 or None
+        what = "a later date" if case == "later" else "a new group"
+        notes.append(
+            f"By {held.rows.rows:,} held-out rows, {what} makes the spread {np.sqrt(1 + growth):.2f} times "
+            "as large. That carries over to the final model."
+        )
+    costs[:, 1] /= np.prod([stage.factor for stage in model.stages if isinstance(stage, VarianceScale)])
+    for layer in layers:
+        layer.costs, layer.horizon = np.nan_to_num(costs).tolist(), horizon
+    return notes
+
+
+def _with_value(x: Any, kind: str, column: int, value: Any) -> Features:
+    changed = (x[kind] if isinstance(x, dict) else x).copy()
+    changed[:, column] = value
+    return x | {kind: changed} if isinstance(x, dict) else changed
+
+
+def _costs_of_blanks(meter: "_Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
+    """The `costs` of `ColumnCodes`, with none yet for a later time."""
+    fills, sizes = layer.fills, np.array([len(known) for known in layer.vocabularies])
+    count, weights = len(fills["median"]), np.array(fills["weights"])
+    filled = np.flatnonzero(fills["is_filled"])
+    guessed = np.flatnonzero(weights.any(0)) if weights.size else filled[:0]
+    changes: list[tuple[str, int, Any]] = [("numbers", column, np.nan) for column in filled]
+    changes += [("numbers", column, fills["median"][column]) for column in guessed]
+    changes += [("categories", column, _UNKNOWN) for column in range(len(sizes))]
+    rows = np.clip(_ROWS_IN_ALL // (len(changes) + 1), _FEWEST_ROWS, _MOST_ROWS)
+    train: ArrayRows = dataset.train.in_memory()
+    x = take_rows(train.x, np.random.default_rng(0).permutation(train.rows)[:rows])
+    found = meter.answers(join_rows([x, *(_with_value(x, *change) for change in changes)]))
+    found = _Answers(*(part.reshape(-1, count_rows(x), *part.shape[1:]) for part in found))
+    measured = meter.cost_of_hiding(found.take(0), found.take(slice(1, None)))
+
+    alone, among_others = np.zeros((2, count, *measured.shape[1:]))
+    alone[filled], among_others[filled] = measured[: len(filled)], measured[: len(filled)]
+    among_others[guessed] = measured[len(filled) : len(filled) + len(guessed)]
+    among_others[:, 1] = np.maximum(among_others[:, 1], alone[:, 1])
+    blank = measured[len(filled) + len(guessed) :]
+    unknown = blank.copy()  # It may be a new one, and the mean of a few known ones is unsure itself.
+    unknown[:, 1] *= 1 + 1 / np.maximum(sizes, 1)[:, None]
+    return np.concatenate([alone, among_others, blank, unknown, np.zeros((1, *measured.shape[1:]))])
+
+
+class _Meter:
+    """Reads a model's answers, and the shift and the variance that would make up for a loss of knowledge."""
+
+    def __init__(self, model: BayesianModel) -> None:
+        self._model, self._likelihood = model, model.likelihood
+        self._is_logarithmic = isinstance(model.likelihood, LogLinked)
+        df = getattr(model.likelihood, "df", None) or 0
+        # For its variance, a Student-t's interval is narrower than a Normal's.
+        self._z = stats.t.ppf((1 + _LEVEL) / 2, df) * np.sqrt(1 - 2 / df) if df >= 4 else _Z
+
+    def answers(self, x: Features) -> _Answers:
+        found = self._model.predictive(x, batch_size=_BATCH_SIZE).without_origin()
+        mean, variance = np.asarray(found.mean, np.float64), np.asarray(found.variance, np.float64)
+        if self._likelihood.is_classification:
+            return _Answers(self._probabilities(mean), variance)
+        if self._is_logarithmic:
+            mean = np.maximum(mean, 1e-30)
+            return _Answers(np.log(mean), np.log1p(variance / mean**2))
+        return _Answers(mean, variance)
+
+    def _probabilities(self, mean: np.ndarray) -> np.ndarray:
+        """`[rows, labels, classes]`."""
+        found = np.asarray(self._likelihood.class_probabilities(np.float32(mean)), np.float64)
+        return found.reshape(len(found), -1, found.shape[-1])
+
+    def cost_of_hiding(self, whole: _Answers, hidden: _Answers) -> np.ndarray:
+        """`[cases, 2, targets]`, from `hidden` answers for each case."""
+        if self._likelihood.is_classification:
+            variance = _softening(hidden.location, whole.location)
+            return np.stack([np.zeros_like(variance), variance], 1)
+        moves = whole.location - hidden.location
+        if self._is_logarithmic:
+            shift = special.logsumexp(whole.location, 0) - special.logsumexp(hidden.location, 1)
+            moves -= moves.mean(1, keepdims=True)
+        else:
+            shift = moves.mean(1)
+            moves -= shift[:, None]
+        # Where chance makes the zeros, the variance of a logarithm says little of the network's doubt.
+        given = whole.variance if self._likelihood.support.closed else hidden.variance
+        return np.stack([shift, self._variance_for(moves, whole.variance, given)], 1)
+
+    def _variance_for(self, moves: np.ndarray, noise: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """What must be added to the `given` variance, for a target that has moved and has its own noise."""
+        deviation, largest = np.sqrt(noise) + 1e-30, np.max(moves**2 + noise, -2)
+
+        def is_short(added: np.ndarray) -> np.ndarray:
+            reach = _Z * np.sqrt(given + np.square(added[..., None, :]))
+            inside = special.ndtr((reach - moves) / deviation) - special.ndtr((-reach - moves) / deviation)
+            return inside.mean(-2) < _LEVEL - 1e-6
+
+        covering = _bisect(is_short, 2 * np.sqrt(largest)) ** 2 * (_Z / self._z) ** 2
+        return np.maximum(covering, np.mean(moves**2 + noise - given, -2))
+
+    def cost_of_trial(self, held: Held, x: Features) -> tuple[np.ndarray, float]:
+        """The variance to add to the answers for `x`, and its size beside the variance of familiar rows."""
+        y, whole = held.rows.y, self.answers(held.rows.x)
+        if self._likelihood.is_classification:
+            labels = np.eye(held.mean.shape[-1])[y] if y.ndim == 1 else y
+            added = _softening(self._probabilities(held.mean)[None], self._probabilities(labels))[0]
+            return added, float(added[0])
+        given = whole.variance if x is held.rows.x else self.answers(x).variance
+        if self._is_logarithmic:  # A zero has no logarithm, so the final model stands in for the targets.
+            least = np.exp(np.minimum(whole.location - 2, np.quantile(whole.location, 0.1, 0)))
+            moves = whole.location - np.log(np.maximum(held.mean - self._likelihood.origin, least))
+            added = self._variance_for(moves, whole.variance, whole.variance if y.min() == 0 else given)
+        else:
+            errors = y - held.mean
+            added = np.maximum(np.quantile(np.square(errors / self._z) - given, _LEVEL, 0), 0)
+        usual = np.median(whole.variance, 0)
+        return added, float(np.max((added + np.median(given, 0)) / usual - 1))
+
+
+def _softening(probabilities: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each case, the v for which logits / sqrt(1 + v) have the lowest cross-entropy, as `[cases, 1]`."""
+    logits = np.log(np.maximum(probabilities, 1e-30))
+
+    def is_short(log_divisor: np.ndarray) -> np.ndarray:
+        softened = special.softmax(logits / np.exp(log_divisor)[:, None, None, None], -1)
+        return np.sum((softened - wanted) * logits, (1, 2, 3)) > 0
+
+    return np.expm1(2 * _bisect(is_short, np.full(len(logits), _SOFTEST)))[:, None]
+
+
+def _bisect(is_short: Callable[[np.ndarray], np.ndarray], high: np.ndarray) -> np.ndarray:
+    """For each entry, where from 0 to `high` the value stops being short."""
+    low = np.zeros_like(high)
+    for _ in range(_HALVINGS):
+        short = is_short(middle := (low + high) / 2)
+        low, high = np.where(short, middle, low), np.where(short, high, middle)
+    return low
