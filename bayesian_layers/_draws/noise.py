@@ -263,6 +263,6 @@ def flag_rows(name: str, rows: tf.Tensor) -> None:
 
 
 def blur_rows(costs: tf.Tensor) -> None:
-    """Widens each row's prediction by `Likelihood.blurred`. `costs` has each target's shift, then variance."""
+    """Widens each row by `Likelihood.blurred`. `costs` has each target's shift, and then its variance."""
     if draw := current_draw():
         draw.blur = costs

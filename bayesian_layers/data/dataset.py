@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from bayesian_layers.data.columns.description import learn_categories
 from bayesian_layers.data.copies import merge_copies
 from bayesian_layers.data.rows import ArrayRows, Rows
@@ -37,6 +39,7 @@ class Dataset:
         test_is_given: likewise.
         ood: inputs unlike the training rows, without labels.
         shifted: labelled rows that were held out by a column, such as the latest ones.
+        shifted_is_latest: whether they are the latest ones, from which the saved model must learn too.
         calibration: rows that choose nothing but a conformal bound.
         num_targets: of a regression.
         name: the sources, for titles.
@@ -56,6 +59,7 @@ class Dataset:
     test_is_given: bool = True
     ood: Rows | None = None
     shifted: Rows | None = None
+    shifted_is_latest: bool = False
     calibration: Rows | None = None
     num_targets: int = 1
     name: str = ""
@@ -120,6 +124,15 @@ class Dataset:
 
     def with_notes(self, *notes: str) -> "Dataset":
         return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def with_latest_rows(self) -> "Dataset":
+        """The dataset of the model that is saved. Another, without them, is scored on the shifted rows."""
+        if not self.shifted_is_latest or self.shifted is None:
+            return self
+        train = ArrayRows.joined([self.train.in_memory(), self.shifted.in_memory()])
+        train = train.take(np.random.default_rng(0).permutation(train.rows))
+        schema = learn_categories(self.schema, train.x, lambda note: None)
+        return dataclasses.replace(self, train=train, schema=schema, shifted=None, shifted_is_latest=False)
 
     @property
     def can_train_on_validation(self) -> bool:

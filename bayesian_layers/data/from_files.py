@@ -243,8 +243,9 @@ def read_files(
     else:
         schema = _describe(sources, cast(Task | None, task), options, as_before)
     pool, splits = _with_subjects(_gather(sources, schema), sources, schema), {}
+    is_latest = False
     if split_column:
-        mask = held_out_rows(sources, split_column, held_values, seed, options)
+        mask, is_latest = held_out_rows(sources, split_column, held_values, seed, options)
         labelled = np.concatenate([source.labels(schema).present for source in sources])
         pool, splits["shifted"] = _hold_out(pool, mask[labelled], schema)
         splits["shifted"] = _exposed(splits["shifted"], schema, options)
@@ -280,7 +281,8 @@ def read_files(
     if as_before and schema.task == "regression":
         for rows in splits.values():
             rows.y = rows.y.astype(np.float32)  # type: ignore[attr-defined]
-    digest = hashlib.sha256(schema.identity())
+    is_latest &= not without_roles
+    digest = hashlib.sha256(schema.identity() + b"with the latest rows" * is_latest)
     for name, split in splits.items():
         digest.update(name.encode() + split.digest())
     return Dataset(
@@ -293,6 +295,7 @@ def read_files(
         test_is_given="test" in read,
         ood=splits.get("ood"),
         shifted=splits.get("shifted"),
+        shifted_is_latest=is_latest,
         fingerprint=digest.hexdigest(),
         notes=(
             *_summary(schema, splits, task is None),

@@ -15,6 +15,7 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers.layers.base import FeatureLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.tabular.embeddings import PiecewiseEncoder
+from bayesian_layers.tabular.exposure import ExposureOffset
 
 _ROWS, _MOST_ROWS = 64, 1024  # Of a table. The second is for one with many categories.
 _LARGE_ROWS = 4  # Of images, sequences and texts.
@@ -141,6 +142,8 @@ def _table_numbers(layer: Any, network: keras.Layer, shape: tuple[int, ...], gen
         values = np.stack([_across(own, shape[0], generator) for own in edges], 1)
     else:
         return None
+    for offset in layers_of(network, ExposureOffset):
+        values[:, offset.column] = offset.typical * generator.uniform(0, 2, shape[0]).round(1)
     return np.where(generator.random(shape) < 0.03, np.nan, values)
 
 

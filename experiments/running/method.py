@@ -1,5 +1,6 @@
 """The steps of one method: train and save; then export and score."""
 
+import dataclasses
 import math
 import shutil
 import tempfile
@@ -19,10 +20,12 @@ from bayesian_layers.experiments.running.sharing import without_paths
 from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
 from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
+from bayesian_layers.experiments.scoring.figures import held_out_figures
 from bayesian_layers.models.backbones.heads import backbone_of, head_of
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.pretrained.bert import Bert
 from bayesian_layers.training.trainer import train
+from bayesian_layers.training.workspace import Workspace
 
 _FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # The first release did not store these flags.
 
@@ -31,19 +34,30 @@ def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
     """Trains the method, and saves its model as `model.keras`."""
     keras.backend.clear_session()
     with training_scope(place.strategy, place.settings.strategy):
-        trained = train(place.method, dataset, place.settings, workspace=place)
+        trained = train(place.method, dataset.with_latest_rows(), place.settings, workspace=place)
+        training = trained.as_json()
+    if dataset.shifted_is_latest:
+        training["shift"] = _on_latest_rows(place, dataset)
     attach_bound(trained.model, trained.dataset, place.settings)
     model = trained.dataset.for_saving(trained.model)
     model.schema = trained.dataset.schema
     if is_chief(place.strategy):
         trained.dataset.schema.save(place.path)
-        folder.write_json(place.path / folder.TRAINING, without_paths(trained.as_json(), place.settings))
+        folder.write_json(place.path / folder.TRAINING, without_paths(training, place.settings))
         model.save(place.path / folder.MODEL)
         checksums.record(place.path, FILE_NAME, folder.MODEL)
     else:  # Reading a distributed variable can need every worker, so all of them save.
         with tempfile.TemporaryDirectory() as scratch:
             model.save(Path(scratch, "model.keras"))
     require_agreement(place.strategy, 0, "the end of training")
+
+
+def _on_latest_rows(place: MethodFolder, dataset: Dataset) -> dict[str, Any]:
+    """The figures there of a model that has not seen them."""
+    with training_scope(place.strategy, place.settings.strategy):
+        scratch = Workspace(strategy=place.strategy, quiet_seconds=place.quiet_seconds)
+        model = train(place.method, dataset, place.settings, workspace=scratch).model
+    return held_out_figures(model, dataset, place.settings.seed)
 
 
 def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) -> None:
@@ -75,6 +89,8 @@ def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) ->
 
 def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[str, Any]) -> dict[str, Any]:
     settings, training = place.settings, place.path / folder.TRAINING
+    if dataset.shifted_is_latest:  # This model has learned them.
+        dataset = dataclasses.replace(dataset, shifted=None)
     entry = score(
         model, dataset, ood_score=METHODS.get(place.method).ood_score, seed=settings.seed, **scoring
     )
@@ -82,6 +98,8 @@ def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[st
         entry["conformal"] = coverage_figures(dataset.for_scoring(model), dataset, settings.conformal_by)
     if training.exists():  # Version 0.2 wrote none.
         entry["training"] = folder.read_json(training)
+        if "shift" in entry["training"]:
+            entry["shift"] = entry["training"].pop("shift")
         if (
             nll := entry["training"]["cross_validated_nll"]
         ) is not None:  # It trained on the validation rows.

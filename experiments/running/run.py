@@ -49,7 +49,9 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
         if chief:
             print(*dataset.notes, f"Writing to {settings.folder}", sep="\n", flush=True)
             for place in places:
-                damage.repair(place.path, dataset_for(place.method, dataset).schema, settings.export)
+                damage.repair(
+                    place.path, dataset_for(place.method, dataset.with_latest_rows()).schema, settings.export
+                )
         if dataset.form == "features":  # Before the first progress bar, as they have one of their own.
             for rows in dataset.splits.values():
                 rows.arrays(1)

@@ -50,6 +50,14 @@ def check_scoring(dataset: Dataset, *, shift: str | None = None, label_counts: s
         check_shift(dataset, shift)
 
 
+def held_out_figures(
+    model: BayesianModel, dataset: Dataset, seed: int, batch_size: int = 256
+) -> dict[str, Any]:
+    """On the rows that `--split-by` has held out."""
+    found = evaluate_shift(model, [("held out", 1, dataset.splits["shifted"].batches(batch_size))], seed=seed)
+    return {"source": "column", **as_json(found.mean)}
+
+
 def score(
     model: BayesianModel,
     dataset: Dataset,
@@ -102,8 +110,7 @@ def score(
     if validated:
         entry["out_of_fold"] = {"rows": len(validated.y), "folds": FOLDS}
     if dataset.shifted is not None:
-        held_out = evaluate_shift(model, [("held out", 1, dataset.shifted.batches(batch_size))], seed=seed)
-        entry["shift"] = {"source": "column", **as_json(held_out.mean)}
+        entry["shift"] = held_out_figures(model, dataset, seed, batch_size)
     elif shift is not None:
         entry["shift"] = shift_figures(model, dataset, shift, shift_rows, seed, batch_size)
     stacks = [stack for stored in layers_of(model, WeightSamples) for stack in stored.stacks]

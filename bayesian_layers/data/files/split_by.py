@@ -16,11 +16,11 @@ _SHARE = 0.2
 
 def held_out_rows(
     sources: Sequence[Source], column: str, chosen: str, seed: int, options: ReadOptions
-) -> np.ndarray:
-    """A mask over the sources' rows. Rows with one value in the column stay together.
+) -> tuple[np.ndarray, bool]:
+    """A mask over the sources' rows, and whether those are the latest.
 
-    With `chosen` ("A,B") it holds those values. Otherwise it holds about a fifth of the rows: the largest
-    numbers or dates, or seeded categories.
+    Rows with one value in the column stay together. With `chosen` ("A,B") it holds those values.
+    Otherwise it holds about a fifth of the rows: the largest numbers or dates, or seeded categories.
     """
     tables = [source for source in sources if isinstance(source, TableSource)]
     if len(tables) != len(sources):
@@ -51,6 +51,9 @@ def held_out_rows(
     start = pd.Timestamp(held[-1], unit="D").round("s") if kind == "date" else held[-1]
     rule = f"is {listed(held)}" if kind == "category" else f"is {start} or more"
     options.note(
-        f"Held out as shifted data: the {mask.sum():,} rows where {column!r} {rule}. It is not an input."
+        f"Held out as shifted data: the {mask.sum():,} rows where {column!r} {rule}."
+        + " It is not an input." * (column not in (options.time, options.groups))
+        + " A model without them is scored there, and the saved one learns from them too."
+        * (kind != "category")
     )
-    return mask
+    return mask, kind != "category"

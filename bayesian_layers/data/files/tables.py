@@ -47,7 +47,7 @@ class TableSource(Source):
         for name in options.categorical:
             table.find(name, "--categorical")
         aside = {table.find(name, "--ignore") for name in options.ignore}
-        if options.split_column:
+        if options.split_column and options.split_column not in (options.time, options.groups):
             aside.add(table.find(options.split_column, "--split-by"))
         target = table.find(options.target, "--target") if options.target else list(table.cells)[-1]
         if target in aside:
