@@ -117,7 +117,7 @@ def _describe(sources: Sequence[Source], task: Task | None, options: ReadOptions
         raise DataError(f"--categorical and --ignore name a table's columns, and {name} is not a table.")
     if schema.kind != "table" and any(vars(options.roles)[role] for role in ("groups", "time", "exposure")):
         raise DataError(
-            f"--groups, --time and --exposure are for a table's columns; {name} holds {schema.kind} data."
+            f"--groups, --time and --exposure name a table's columns; {name} holds {schema.kind} data."
         )
     if stream := _stream(sources):
         if task == "regression":

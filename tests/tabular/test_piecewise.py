@@ -15,13 +15,18 @@ def test_ramps_interpolate_between_the_edges_and_features_are_centred(values, bi
     number = describe_number(column, bins)
     edges, features = number["edges"], PiecewiseEncoder(numbers=[number])(column[:, None]).numpy()
     assert len(edges) <= bins + 1
-    assert (edges[0], edges[-1]) == (column.min(), column.max())
+    np.testing.assert_allclose([edges[0], edges[-1]], [column.min(), column.max()], rtol=1e-5)
     np.testing.assert_allclose(features.mean(0), 0, atol=1e-2)
     if len(edges) > 2:
         passed = np.interp(column, edges, np.arange(len(edges)))
         np.testing.assert_allclose(
             features[:, 1:].sum(1) / number["ramp_height"], passed - passed.mean(), atol=1e-3
         )
+
+
+def test_no_bin_lies_between_values_that_differ_by_rounding():
+    cosines = np.cos(np.arange(7, dtype="float32") * np.float32(2 * np.pi / 7))
+    assert len(np.unique(cosines)) > len(bin_edges(cosines, 16)) == 4
 
 
 def test_a_column_that_is_mostly_zero_keeps_bins_for_the_rest():

@@ -1,0 +1,111 @@
+"""Groups, time and exposure: what is found, what is refused, and which rows are held out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bayesian_layers.data import DataError, read_files, read_frame
+from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.training.trial import trial_split
+
+PERSON, VISIT = np.divmod(np.arange(240), 6)
+Y = np.arange(240.0)[:, None]  # It tells which row is where.
+FRAME = pd.DataFrame(
+    {
+        "birth date": pd.Timestamp("1980-01-01") + pd.to_timedelta(90 * PERSON, "D"),
+        "who": [f"p{number}" for number in PERSON],
+        "town": np.array(["Oslo", "Lima", "Pune"])[PERSON % 3],
+        "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(30 * VISIT, "D"),
+        "years": np.random.default_rng(0).uniform(0.5, 2, 240),
+    }
+)
+
+
+def places(rows):
+    return rows.y[:, 0].astype(int)
+
+
+def test_groups_and_time_are_found_said_and_can_be_turned_off():
+    dataset = read_frame(FRAME, Y)
+    assert (dataset.schema.groups, dataset.schema.time, dataset.schema.exposure) == ("who", "seen", None)
+    for words in "whole groups", "latest rows", "IDs in column 'who' are stored":
+        assert any(words in note for note in dataset.notes)
+    plain = read_frame(FRAME, Y, groups=False, time=False)
+    assert (plain.schema.groups, plain.schema.time, trial_split(plain, 0, of_groups=True)) == (None,) * 3
+    assert ["are stored" in note for note in plain.notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_found"),
+    [
+        ("patientId", PERSON, True),
+        ("store", PERSON, True),
+        ("age", PERSON, False),
+        ("country", np.where(VISIT > 0, "here", FRAME["who"]), False),
+        ("name", [f"n{number}" for number in range(240)], False),
+    ],
+)
+def test_what_counts_as_a_column_of_groups(name, values, is_found):
+    schema = read_frame(FRAME[["years"]].assign(**{name: values}), Y).schema
+    assert (schema.groups == name and schema.columns[name] == "category") if is_found else not schema.groups
+
+
+@pytest.mark.parametrize("in_column", [False, True])
+def test_groups_that_the_model_cannot_read_are_held_out_whole(in_column):
+    pair, frame = np.arange(240) // 2, FRAME[["years"]]
+    dataset = (
+        read_frame(frame.assign(k=pair), Y, groups="k") if in_column else read_frame(frame, Y, groups=pair)
+    )
+    assert list(dataset.schema.columns) == ["years"]
+    assert not set(pair[places(dataset.train)]) & set(pair[places(dataset.validation)])
+
+
+def test_a_trial_lacks_the_latest_rows_and_some_groups_and_keeps_the_two_cases_apart():
+    trial, held = trial_split(read_frame(FRAME, Y), 0, of_groups=True)
+    trained = np.r_[places(trial.train), places(trial.validation)]
+    later, new = places(held["later"]), places(held["new"])
+    assert (VISIT[trained].max(), set(VISIT[later]), VISIT[new].max()) == (4, {5}, 4)
+    assert set(PERSON[later]) == set(PERSON[trained]) == set(PERSON) - set(PERSON[new])
+
+
+def test_a_rare_category_is_not_learned_and_a_table_without_ids_is_of_new_groups():
+    frame = FRAME.assign(town=["Atlantis", "Atlantis", *FRAME["town"][2:]])
+    schema = read_frame(frame, Y).for_cross_validation().schema
+    assert schema.categories["town"] == ["Lima", "Oslo", "Pune"]
+    assert set(frame_inputs(FRAME.drop(columns="who"), schema)["categories"][:, 0]) == {""}
+
+
+def test_rows_without_exposure_are_left_out():
+    dataset = read_frame(FRAME.assign(years=FRAME["years"] * (VISIT > 0)), Y, exposure="years")
+    assert dataset.train.rows + dataset.validation.rows == 200
+    assert any("Left out 40 rows" in note and "the 39 of them" in note for note in dataset.notes)
+    with pytest.raises(DataError, match="is negative"):
+        frame_inputs(FRAME.assign(years=-1), dataset.schema)
+
+
+@pytest.mark.parametrize(
+    ("change", "roles", "words"),
+    [
+        ({}, {"time": "town"}, "column of dates or numbers"),
+        ({}, {"exposure": "seen"}, "column of numbers"),
+        ({}, {"groups": "nobody"}, "no column 'nobody'"),
+        ({}, {"groups": True}, "to name a column"),
+        ({}, {"groups": [1, 2]}, "for each of 240 rows"),
+        ({}, {"time": "years", "exposure": "years"}, "a different column"),
+        ({"who": "me"}, {"groups": "who"}, "at least 3 groups"),
+        ({"years": np.where(VISIT, 1, np.nan)}, {"exposure": "years"}, "40 are empty"),
+        ({"years": VISIT - 1.0}, {"exposure": "years"}, "is negative"),
+    ],
+)
+def test_refusals(change, roles, words):
+    with pytest.raises(DataError, match=words):
+        read_frame(FRAME.assign(**change), Y, **roles)
+
+
+def test_the_flags_and_the_latest_rows_of_split_by(tmp_path):
+    FRAME.assign(y=Y + 0.5).to_csv(path := tmp_path / "visits.csv", index=False)
+    schema = read_files(path, groups="none", exposure="years").schema
+    assert (schema.groups, schema.time, schema.exposure) == (None, "seen", "years")
+    dataset = read_files(path, split_by="seen")
+    assert 5 not in VISIT[places(dataset.train)]
+    assert np.sum(VISIT[places(dataset.with_latest_rows().train)] == 5) == 40

@@ -1,0 +1,105 @@
+"""Blanks, unknown categories, new groups and later dates widen a row by what not knowing costs."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import bayesian_layers as bl
+from bayesian_layers.data import read_frame
+from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.training.folds import Folds
+from bayesian_layers.training.networks import flat_features
+from bayesian_layers.training.unfamiliar import measure_costs
+
+A, B, C, NOISE = np.random.default_rng(0).normal(size=(4, 600))
+# `twin` tells 0.8 of the variance of `b`.
+FRAME = pd.DataFrame(
+    {"a": A, "b": B, "twin": 0.8**0.5 * B + 0.2**0.5 * NOISE, "side": np.where(C > 0, "r", "l")}
+)
+
+
+def linear_model(likelihood, kernel):
+    """Its outputs are (a, b, twin, left, right) @ kernel."""
+    dataset = read_frame(FRAME, A[:, None])
+    inputs, features = flat_features(dataset)
+    head = keras.layers.Dense(len(kernel[0]), use_bias=False)
+    model = bl.BayesianModel(keras.Model(inputs, head(features)), likelihood)
+    head.set_weights([np.float32(kernel)])
+    measure_costs(model, dataset, {})
+    return model, lambda **changes: frame_inputs(FRAME.assign(**changes), dataset.schema, notes=[])
+
+
+def test_a_blank_adds_the_variance_that_the_other_columns_leave(tmp_path):
+    model, rows = linear_model(bl.likelihoods.Gaussian(0.5), [[2], [3], [0], [-1], [1]])
+    model.save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    for changes, added in [
+        ({}, 0),
+        ({"twin": None}, 0),
+        ({"a": None}, 4),
+        ({"b": None}, 9 * 0.2),
+        ({"b": None, "twin": None}, 9),
+        ({"a": None, "side": None}, 4 + 1),
+        ({"side": "up"}, 1.5),
+    ]:
+        found = model.predict(rows(**changes), verbose=0)
+        np.testing.assert_allclose(found["epistemic_variance"], added, rtol=0.15, atol=1e-5)
+        np.testing.assert_allclose(found["variance"] - found["epistemic_variance"], 0.25, rtol=1e-4)
+        assert (found["missing_input"] == (None in changes.values())).all()
+        assert (found["unseen_category"] == ("side" in changes)).all()
+
+
+def test_a_blank_keeps_the_total_of_counts_and_spreads_them_as_the_column_would():
+    model, rows = linear_model(bl.likelihoods.Poisson(target_scale=20), [[0.6], [0], [0], [0], [0]])
+    whole, blank = model.predictive(rows()), model.predictive(rows(a=None))
+    np.testing.assert_allclose(blank.mean, np.mean(whole.mean), rtol=0.03)
+    np.testing.assert_allclose(blank.variance, np.mean(whole.mean) + np.var(whole.mean), rtol=0.25)
+
+
+def test_a_blank_softens_probabilities_to_their_average_over_the_column():
+    model, rows = linear_model("categorical", [[0, 3], [0, 0], [0, 0], [0, -2], [0, 2]])
+    found = model.predict(rows(a=None), verbose=0)["mean"][C > 0, 1]
+    np.testing.assert_allclose(found, special.expit(3 * A + 2).mean(), atol=0.04)
+
+
+@given(
+    st.lists(st.integers(0, 11), min_size=20, max_size=60).filter(lambda s: len(set(s)) > 8), st.booleans()
+)
+def test_no_member_trains_on_a_subject_that_it_holds_out(subjects, shared):
+    subjects = np.array(subjects)
+    folds = Folds.of_subjects(subjects, 2, 5, np.random.default_rng(0), 4 if shared else None)
+    for trained, held in zip(np.vstack(folds.trained), np.vstack(folds.held), strict=True):
+        assert not set(subjects[trained]) & set(subjects[held]) or set(subjects[held]) == set(subjects)
+    assert (folds.by_row(folds.held) == folds.rows[:, None, None]).all()
+
+
+def visits(people, months, seed):
+    """Each person has an effect of deviation 1, and the level rises by 0.4 in each of the last months."""
+    random, (person, month) = np.random.default_rng(seed), (v.ravel() for v in np.meshgrid(people, months))
+    dose, effects = random.normal(size=len(person)), np.random.default_rng(0).normal(size=1000)
+    seen = pd.Timestamp("2024-01-01") + pd.to_timedelta(28 * month, "D")
+    y = 2 * dose + effects[person] + 0.4 * np.maximum(month - 7, 0) + 0.2 * random.normal(size=len(person))
+    return pd.DataFrame({"patient": [f"p{one}" for one in person], "seen": seen, "dose": dose}), y
+
+
+@pytest.mark.parametrize(("method", "epochs"), [("auto", None), ("deterministic", 30)])
+def test_each_rows_own_case_sets_its_spread(method, epochs):
+    known, new, past, coming = range(100), range(100, 700), range(10), (10, 11)
+    regressor = bl.estimators.BayesianRegressor(method, epochs=epochs, random_state=0, verbose=False)
+    regressor.fit(*visits(known, past, 1))
+    widths = []
+    for people, months in (known, past), (known, coming), (new, past), (new, coming):
+        frame, y = visits(people, months, 2)
+        lower, upper = regressor.predict_interval(frame)
+        assert 0.83 < np.mean((lower <= y) & (y <= upper)) <= (1 if months == coming else 0.97)
+        widths.append(np.mean(upper - lower))
+    assert widths[0] < min(widths[1:3]) / 1.5 and max(widths[1:3]) < widths[3]
+
+    frame, y = visits(known, [9], 3)  # The trial has not seen this month, and would be 0.8 short.
+    assert abs(np.mean(y - regressor.predict(frame))) < 0.25
+    years_on = frame.assign(seen=frame["seen"] + pd.Timedelta(days=728))
+    np.testing.assert_allclose(regressor.predict(years_on), regressor.predict(frame), atol=1e-3)
