@@ -27,7 +27,7 @@ from bayesian_layers.model.refitting import NewRows, refit
 from bayesian_layers.predictive import Parameters, Predictive
 
 _FEWEST_ROWS, _MOST_ROWS, _COPIES = 20, 6000, 3600
-_MOST_LAYERS, _MOST_FEATURES, _MOST_ENTRIES = 6, 1536, 2**19
+_MOST_LAYERS, _MOST_FEATURES, _MOST_ENTRIES = 4, 1536, 2**19
 # What ordinary rows may lose: a share of a classifier's NLL, or nats of a regression's for each target; and
 # on average so much confidence, or that share of their precision in deviations.
 _NLL_SHARE, _NATS, _CHANGE = 0.06, 0.01, 0.02
@@ -200,13 +200,14 @@ def _shapes(batch: Batch) -> list[Any]:
 
 
 def _chosen_layers(hidden: dict[int, tf.Tensor], rows: int) -> list[int]:
-    """A few that differ, spread evenly through the network, with the last among them."""
+    """A few that differ, spread evenly through the network's later half, with the last among them."""
     places: list[int] = []
     for place, values in sorted(hidden.items()):
         if len(values) == rows and not any(np.array_equal(values, hidden[other]) for other in places):
             places.append(place)
     if not places:
         raise ValueError("Expected a network with a layer that has a kernel, whose inputs can be measured.")
+    places = places[-max(math.ceil(len(places) / 2), 3) :]
     for count in range(_MOST_LAYERS, 0, -1):
         chosen = sorted({places[round(i)] for i in np.linspace(len(places) - 1, 0, count)})
         if sum(hidden[place].shape[1] for place in chosen) <= _MOST_FEATURES:

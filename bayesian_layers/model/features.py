@@ -84,15 +84,10 @@ def _masks(values: tf.Tensor, mask: tf.Tensor | None) -> bool:
 
 
 def pooled(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """One of `Draw.hidden` as `[rows, width]`. Over positions, that is each channel's mean and deviation.
-
-    For an image it is also the mean difference between neighbouring positions, which blur and noise change.
-    """
-    counted, texture = _masks(values, mask), []
-    if values.shape.rank == 4 and not counted and min(size or 2 for size in values.shape[1:3]) > 1:
-        step = 2 if min(size or 0 for size in values.shape[1:3]) > 8 else 1
-        values, beside = values[:, :-1:step, :-1:step], values[:, 1::step, 1::step]
-        texture = [tf.reduce_mean(tf.abs(tf.cast(values - beside, tf.float32)), [1, 2])]
+    """One of `Draw.hidden` as `[rows, width]`. Over positions, that is each channel's mean and deviation."""
+    counted = _masks(values, mask)
+    if values.shape.rank == 4 and not counted and min(size or 0 for size in values.shape[1:3]) > 8:
+        values = values[:, ::2, ::2]  # It tells as much, at a quarter of the cost.
     values = tf.cast(values, tf.float32)
     if axes := list(range(1, values.shape.rank - 1)):
 
@@ -105,7 +100,7 @@ def pooled(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 
         centre = mean(values)
         squares = mean(tf.square(values - centre[(slice(None), *[None] * len(axes))]))
-        values = tf.concat([centre, tf.sqrt(squares + 1e-12), *texture], 1)
+        values = tf.concat([centre, tf.sqrt(squares + 1e-12)], 1)
     stride = math.ceil(values.shape[1] / _MOST_UNITS) | 1
     return values if stride == 1 else values[:, ::stride]
 
