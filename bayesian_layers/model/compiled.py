@@ -1,6 +1,7 @@
 """Keeps compiled functions for as long as the settings that were compiled into them stay the same."""
 
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -15,18 +16,19 @@ class SettingsWatcher:
 
     def __init__(self, owners: Callable[[], Iterable[Any]]) -> None:
         self._owners, self._version = owners, 0
-        self._held: list[tuple[dict[str, Any], str, Any]] = []
+        self._held: tuple[Any, ...] = ()  # Each attribute's owner's `vars`, its name, and its value.
 
     def version(self) -> int:
         """A number that grows whenever one of those attributes has been set."""
-        if not self._held or any(owner.get(name) is not value for owner, name, value in self._held):
-            self._held = [
+        # Every prediction asks several times, so the comparison has no loop in Python.
+        if not self._held or not all(map(operator.is_, map(dict.get, *self._held[:2]), self._held[2])):
+            found = [
                 (vars(owner), name, value)
                 for owner in self._owners()
                 for name, value in vars(owner).items()
                 if _is_setting(owner, name, value)
             ]
-            self._version += 1
+            self._held, self._version = tuple(zip(*found, strict=True)), self._version + 1
         return self._version
 
 

@@ -229,14 +229,13 @@ class PredictingModel(TrainerBase):
 
     # What was fitted after training, and whether it still holds.
 
-    def _stamp(
-        self, output: str, request: Request | None = None, seed: Any = OWN_SEED, hashes: Any = None
-    ) -> Stamp:
+    def _stamp(self, output: str, request: Request | None = None, seed: Any = OWN_SEED) -> Stamp:
+        draws = request or self._request("draws")
+        return self._stamps.now(output, self._known_seed(seed), draws, self._stamps.hashes())
+
+    def _known_seed(self, seed: Any) -> int | None:
         seed = self.seed if seed is OWN_SEED else seed
-        seed = None if seed is None or tf.is_symbolic_tensor(seed) else int(seed)
-        return self._stamps.now(
-            output, seed, request or self._request("draws"), hashes or self._stamps.hashes()
-        )
+        return None if seed is None or tf.is_symbolic_tensor(seed) else int(seed)
 
     def _require_fitted(
         self,
@@ -258,7 +257,7 @@ class PredictingModel(TrainerBase):
         self._units.drop_if_retrained()
         hashes = functools.cache(self._stamps.hashes)
         self._posterior_pass.require_current(hashes, with_noise=with_noise)
-        self._stamps.require_stages(stages, lambda output: self._stamp(output, request, seed, hashes()))
+        self._stamps.require_stages(stages, self._known_seed(seed), request or self._request("draws"), hashes)
 
     @property
     def stages(self) -> tuple[Stage, ...]:

@@ -66,6 +66,7 @@ class Stamps:
         self._network, self._likelihoods, self._predictor = network, likelihoods, predictor
         self._compiled = Compiled()
         self._by_hand: dict[int, Stamp] = {}  # Of the attached stages that carry none, by their `id`.
+        self._passed: Any = None  # All that the latest check of the stages rested on.
         self.noises: dict[str, list[int]] = {}  # By output: the hashes of the network, and of its noise.
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -85,9 +86,11 @@ class Stamps:
         sampled = {id(variable) for layer in posteriors for variable in layer.posterior_weights()}
 
         def read() -> tf.Tensor:
-            entries = (_sample_of(v) if id(v) in sampled else tf.reshape(v, [-1]) for v in weights)
-            found = [tf.bitcast(tf.fingerprint(values[None]), tf.int64)[0] for values in entries]
-            return tf.stack([*found, *map(tf.convert_to_tensor, stored), tf.zeros([], tf.int64)])
+            entries = (tf.reshape(_sample_of(v) if id(v) in sampled else v, [1, -1]) for v in weights)
+            found = tf.bitcast(
+                tf.concat([*map(tf.fingerprint, entries), tf.zeros([0, 8], tf.uint8)], 0), tf.int64
+            )
+            return tf.concat([found, *(tf.reshape(one, [1]) for one in stored), tf.zeros([1], tf.int64)], 0)
 
         return weights + stored, tf.function(read, autograph=False).get_concrete_function()
 
@@ -178,11 +181,17 @@ class Stamps:
             return True
         return draws_made(self._network, *settings[0]) == draws_made(self._network, *settings[1])
 
-    def require_stages(self, stages: Sequence[Stage], present: Callable[[str], Stamp]) -> None:
-        for stage in stages:
-            if not stage.depends_on or (then := self.of_stage(stage)) is None:
-                continue
-            name, now = type(stage).__name__, present(stage.output or "")
+    def require_stages(
+        self, stages: Sequence[Stage], seed: int | None, draws: Request, hashes: Callable[[], Hashes]
+    ) -> None:
+        stamped = [(stage, then) for stage in stages if stage.depends_on and (then := self.of_stage(stage))]
+        if not stamped:
+            return
+        versions = self._predictor.layer_settings.version(), self._predictor.stage_settings.version()
+        if (state := (stamped, seed, draws, hashes(), versions)) == self._passed:
+            return
+        for stage, then in stamped:
+            name, now = type(stage).__name__, self.now(stage.output or "", seed, draws, hashes())
             for part in stage.depends_on:
                 if part in _CHANGES and getattr(then, part) != getattr(now, part):
                     raise ValueError(
@@ -195,6 +204,7 @@ class Stamps:
                     f"samples={then.samples}. Received: seed={now.seed} and samples={now.samples}. Use the "
                     f"former, or set the model's and fit it again with {stage.fitted_by}."
                 )
+        self._passed = state
 
 
 def _digest(values: Any) -> str:
