@@ -16,7 +16,7 @@ from bayesian_layers._inputs.weights import as_weight, product, row_weight
 from bayesian_layers.data.errors import listed
 from bayesian_layers.evaluation.bootstrap import Bootstrap
 from bayesian_layers.evaluation.figures import all_metrics
-from bayesian_layers.evaluation.paired import Groups, independent_units, paired_interval
+from bayesian_layers.evaluation.paired import FEWEST_UNITS, Groups, independent_units, paired_interval
 from bayesian_layers.evaluation.response_figures import response_bootstraps, target_weights, undetermined
 from bayesian_layers.evaluation.responses import Responses, as_text
 from bayesian_layers.evaluation.served import served_regions
@@ -28,7 +28,6 @@ from bayesian_layers.model.outputs import output_key
 
 _COLUMNS = ["old", "new", "difference", "lower", "upper"]
 _SHARES = ("accuracy", "coverage_90", "conformal_coverage", "target_coverage")
-_FEWEST_UNITS = 30
 
 
 @dataclasses.dataclass
@@ -113,7 +112,7 @@ def compare(
         units = independent_units(one.weight, together.numbers)
         if not units:
             raise ValueError("Expected some targets that are not masked, and have a weight above zero.")
-        if units < _FEWEST_UNITS:
+        if units < FEWEST_UNITS:
             notes.append(
                 f"These rows count as only {units:.0f} independent ones, so the intervals are rough."
             )

@@ -15,6 +15,8 @@ from bayesian_layers.data.columns.spelling import match_spelling
 from bayesian_layers.data.copies import group_copies
 from bayesian_layers.data.schema import Schema
 
+FEWEST_UNITS = 30  # Fewer independent rows may show none of a model's rare, large losses.
+
 
 def paired_interval(
     old: Any, new: Any, units: float, *, level: float = 0.95, is_share: bool = False

@@ -5,6 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from bayesian_layers.evaluation.paired import paired_interval
+
 Results = dict[str, Any]
 
 PLAIN = "deterministic"
@@ -52,6 +56,22 @@ class ScoreColumn:
 
     def interval(self, entry: Results) -> list[float] | None:
         return self.figures(entry).get("intervals", {}).get(self.key)
+
+    def difference(self, old: Results, new: Results) -> tuple[float, float]:
+        """The 95% interval of new less old: the paired one, as in `bl.evaluation.compare`.
+
+        Entries that hold no resamples, as those of earlier releases do not, give one that is wide enough
+        however the two figures are correlated.
+        """
+        paired = [entry.get("paired", {}).get(self.key) for entry in (old, new)]
+        if self.group != "shift" and all(paired) and paired[0]["units"] == paired[1]["units"]:
+            before, after = (
+                self.value(entry) + np.array([0, *own["errors"]], float)
+                for entry, own in zip((old, new), paired, strict=True)
+            )
+            return paired_interval(before, after, paired[0]["units"])
+        before, after = (self.interval(entry) or [-math.inf, math.inf] for entry in (old, new))
+        return after[0] - before[1], after[1] - before[0]
 
     def text(self, entry: Results) -> str:
         return "-" if self.value(entry) is None else self.write(self.value(entry))

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import scipy.stats
+
+from bayesian_layers.evaluation.paired import FEWEST_UNITS
 from bayesian_layers.experiments.report.comparison import (
     ACCURACY,
     AUROC,
@@ -15,7 +18,7 @@ from bayesian_layers.experiments.report.comparison import (
 )
 from bayesian_layers.experiments.report.served import served_findings
 
-_MARGIN = 0.02  # The least gain in AUROC that counts as beating the plain network.
+_WIDEST = 0.1  # A share whose interval is wider than this cannot be said to match another.
 _MOST_SENTENCES = 3
 _UNDER_SHIFT = {column.key: column for column in SHIFTED}
 
@@ -26,7 +29,7 @@ def findings(results: Results) -> list[str]:
     leader = min(methods, key=lambda name: NLL.value(methods[name]))
     sentences = []
     if with_ood := {name: entry for name, entry in methods.items() if "ood" in entry}:
-        sentences.append(_unfamiliar(with_ood, ood_sources(results)))
+        sentences.append(_unfamiliar(with_ood, ood_sources(results), data["rows"]))
     if with_shift := {name: entry for name, entry in methods.items() if "shift" in entry}:
         sentences.append(_shifted(with_shift, data["task"]))
     sentences.append(_verdict(methods, leader, data["rows"]["test"]))
@@ -46,22 +49,22 @@ def shifted_rows(shift: Results) -> str:
     )
 
 
-def _unfamiliar(methods: dict[str, Results], sources: str) -> str:
+def _unfamiliar(methods: dict[str, Results], sources: str, rows: dict[str, int]) -> str:
     job = "at noticing unfamiliar inputs" + f" ({sources})" * bool(sources)
     auroc = {name: AUROC.value(entry) for name, entry in methods.items()}
     ranked = sorted(auroc, key=lambda name: -auroc[name])
-    if PLAIN not in methods or len(methods) == 1:
+    fewest = min(rows["test"], rows.get("ood", rows["test"]))
+    if PLAIN not in methods or len(methods) == 1 or fewest < FEWEST_UNITS:
         figures = _listed([f"{auroc[name]:.3f} for {name}" for name in ranked])
-        return f"The AUROC {job} is {figures}, where 0.5 is a coin toss and 1 is perfect."
-    winners = [name for name in ranked if auroc[name] - auroc[PLAIN] >= _MARGIN]
+        doubt = f"; {fewest} rows are too few to rely on it" * (fewest < FEWEST_UNITS)
+        return f"The AUROC {job} is {figures}, where 0.5 is a coin toss and 1 is perfect{doubt}."
+    others = [name for name in ranked if name != PLAIN]
+    winners = [name for name in others if AUROC.difference(methods[PLAIN], methods[name])[0] > 0]
     who = f"{_listed(winners) if winners else 'No method'} {'beat' if len(winners) > 1 else 'beats'}"
-    figures = _listed([f"{auroc[name]:.3f} for {name}" for name in ranked if name != PLAIN])
-    reach = methods[PLAIN]["ood"]["intervals"]["auroc"][1]
-    close = [name for name in winners if methods[name]["ood"]["intervals"]["auroc"][0] <= reach]
-    doubt = f"; the lead of {_listed(close)} may be chance" if close else ""
+    figures = _listed([f"{auroc[name]:.3f} for {name}" for name in others])
     return (
-        f"{who} the plain network by {_MARGIN} or more {job}: the AUROC is {figures}, "
-        f"against {auroc[PLAIN]:.3f} for {PLAIN}{doubt}."
+        f"{who} the plain network {job}, by more than the luck of these rows: the AUROC is {figures}, "
+        f"against {auroc[PLAIN]:.3f} for {PLAIN}."
     )
 
 
@@ -82,49 +85,47 @@ def _shifted(methods: dict[str, Results], task: str) -> str:
     )
     if name in (best := ece.best(methods)):
         return sentence + ("; no method does better." if len(methods) > 1 else ".")
-    return f"{sentence}; {best[0]} does best, at {100 * ece.value(methods[best[0]]):.0f} points."
+    doubt = "" if ece.difference(entry, methods[best[0]])[1] < 0 else ", which may be chance"
+    return f"{sentence}; {best[0]} does best, at {100 * ece.value(methods[best[0]]):.0f} points{doubt}."
 
 
 def _verdict(methods: dict[str, Results], leader: str, rows: int) -> str:
     start, entry = f"On the {rows:,} test rows, {leader}", methods[leader]
     if len(methods) == 1:
-        return f"{start} has an NLL of {NLL.text(entry)}."
-    reach = entry["test"]["intervals"]["nll"][1]
-    close = [
-        name
-        for name, other in methods.items()
-        if name != leader and other["test"]["intervals"]["nll"][0] <= reach
-    ]
+        doubt = "; those are too few rows to rely on it" * (rows < FEWEST_UNITS)
+        return f"{start} has an NLL of {NLL.text(entry)}{doubt}."
     start += f" gives the true answers the most probability (NLL {NLL.text(entry)})"
+    if (units := entry.get("paired", {}).get("nll", {}).get("units", rows)) < FEWEST_UNITS:
+        few = "those are" if units == rows else f"they count as {units:.0f} independent ones, which are"
+        return f"{start}, but {few} too few rows to rank the methods."
+    close = [name for name in methods if name != leader and NLL.difference(methods[name], entry)[1] >= 0]
     if not close:
-        return f"{start}, and its interval is clear of every other method's."
-    theirs = "that" if len(close) == 1 else "those"
-    return f"{start}, but its interval overlaps with {theirs} of {_listed(close)}, so the lead may be chance."
+        return f"{start}, and its lead over every other method is more than the luck of these rows."
+    return f"{start}, but its lead over {_listed(close)} may be chance."
 
 
 def _classes(entry: Results) -> str:
     bins = entry["curves"]["reliability"]
     stated = sum(c * n for c, n in zip(bins["confidence"], bins["rows"], strict=True)) / sum(bins["rows"])
     low, high = _share(entry, "accuracy", sum(bins["rows"]))
-    reading = "overconfident" if stated > high else "underconfident" if stated < low else "a close match"
+    reading = "overconfident" if stated > high else "underconfident" if stated < low else None
+    reading = reading or ("too few rows to tell if those match" if high - low > _WIDEST else "a close match")
     return f"It is right {ACCURACY.text(entry)} of the time and on average {stated:.2%} sure: {reading}."
 
 
 def _share(entry: Results, name: str, rows: int) -> tuple[float, float]:
-    """A proportion's 95% interval. At 0 or 1 the bootstrap's has no width, so the rule of three is used."""
+    """A proportion's 95% interval. On few rows the bootstrap's is too narrow, so it holds Wilson's too."""
     low, high = entry["test"]["intervals"][name]
-    return min(low, 1 - 3 / rows), max(high, 3 / rows)
+    wilson = scipy.stats.binomtest(round(entry["test"][name] * rows), rows).proportion_ci(method="wilson")
+    return min(low, wilson.low), max(high, wilson.high)
 
 
 def _intervals(entry: Results, data: Results) -> str:
     (low, high), target = _share(entry, "coverage_90", data["rows"]["test"]), data["target"]
-    reading = (
-        "they are too narrow"
-        if high < 0.9
-        else "they are too wide"
-        if low > 0.9
-        else "that is within chance of 90%"
-    )
+    reading = "they are too narrow" if high < 0.9 else "they are too wide" if low > 0.9 else None
+    if reading is None:
+        reading = "too few rows to tell if they hold" if high - low > _WIDEST else "that is within chance of"
+        reading += " 90%"
     return (
         f"Its typical error in {target!r} is {RMSE.text(entry)}, and its 90% intervals hold "
         f"{COVERAGE.text(entry)} of the targets: {reading}."

@@ -12,12 +12,12 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._inputs.batch import Batch
 from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import Evaluation, evaluate, evaluate_shift
-from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
+from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_figures
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.scoring.answers import answers
 from bayesian_layers.experiments.scoring.curves import curves
-from bayesian_layers.experiments.scoring.estimates import as_json
+from bayesian_layers.experiments.scoring.estimates import as_json, for_pairing
 from bayesian_layers.experiments.scoring.flags import served_score, with_flag
 from bayesian_layers.experiments.scoring.latency import latencies
 from bayesian_layers.experiments.scoring.out_of_distribution import make_scorers, ood_figures
@@ -91,6 +91,7 @@ def score(
         scores=scorers,
         label_counts=read_votes(label_counts, dataset) if label_counts else None,
         seed=seed,
+        groups=_groups(dataset.test),
     )
     if validated:
         evaluation = _out_of_fold(evaluation, validated, seed)
@@ -103,8 +104,12 @@ def score(
         "test": as_json(evaluation.test),
         "validation": as_json(evaluate_shift(model, [("none", 0, sample)], seed=seed).mean),
     }
+    entry["paired"] = {"nll": for_pairing(evaluation.resampled["nll"], evaluation.units)}
     if evaluation.ood:
         entry["ood"] = ood_figures(evaluation, ood_score, dataset, seed)
+        scores = evaluation.test_scores[ood_score], evaluation.ood_scores[ood_score]
+        auroc = detection_figures(*scores, resamples=200, seed=seed)["auroc"]
+        entry["paired"]["auroc"] = for_pairing(auroc, min(map(len, scores)))
     if served:
         entry["flagged"] = flagged
     if validated:
@@ -123,13 +128,21 @@ def score(
     }
 
 
+def _groups(rows: Any) -> np.ndarray | None:
+    """The person or thing that each row is of; or else which rows are copies of each other."""
+    subjects = getattr(rows, "subjects", None)
+    return getattr(rows, "groups", None) if subjects is None else subjects
+
+
 def _out_of_fold(evaluation: Evaluation, validated: CrossValidation, seed: int) -> Evaluation:
     predictive, batch = validated.predictive, Batch(None, tf.constant(validated.y), tf.ones(len(validated.y)))
     bootstrap = Bootstrap(all_metrics(predictive), resamples=200, seed=seed)
     bootstrap.update(batch.y, predictive)
-    test = {
-        name: Estimate.of(values) for name, values in bootstrap.figures().items() if not np.isnan(values[0])
-    }
+    figures = {name: values for name, values in bootstrap.figures().items() if not np.isnan(values[0])}
     return dataclasses.replace(
-        evaluation, test=test, rows=row_values(batch, predictive, np.random.default_rng(seed))
+        evaluation,
+        test={name: Estimate.of(values) for name, values in figures.items()},
+        rows=row_values(batch, predictive, np.random.default_rng(seed)),
+        resampled=figures,
+        units=len(validated.y),
     )

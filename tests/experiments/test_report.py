@@ -20,6 +20,7 @@ from bayesian_layers.data import DataError, read_files
 from bayesian_layers.experiments import cli
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.report import comparison_table, write_report
+from bayesian_layers.experiments.report.comparison import NLL
 from bayesian_layers.experiments.report.findings import findings
 from bayesian_layers.experiments.running.confident_errors import confident_mistakes
 from bayesian_layers.experiments.running.demo import with_demo_inputs
@@ -27,6 +28,7 @@ from bayesian_layers.experiments.running.folder import ANSWERS, write_json
 from bayesian_layers.experiments.scoring import check_scoring, describe_dataset, score
 from bayesian_layers.experiments.scoring.answers import answers
 
+SLOPES = {"far": 1.65, "near": 1.75}
 MARKUP = "<script>alert(1)</script> {{ 7 * 7 }} $\\x$ 猫"
 
 
@@ -105,30 +107,43 @@ def test_the_page_opens_with_the_table_stands_alone_and_keeps_names_as_text(run,
     assert accuracy in comparison_table(results)
 
 
-def test_the_verdict_claims_no_more_than_the_intervals_allow(run):
-    results = copy.deepcopy(run[1])
-    leader = results["methods"]["temperature"]
-    rival = results["methods"]["rival"] = copy.deepcopy(leader)
-    rival["test"]["nll"] += 0.01
-    assert "temperature gives" in findings(results)[2]
-    assert "overlaps with that of rival" in findings(results)[2]
-    rival["test"]["intervals"]["nll"] = [50, 60]
-    assert "clear of every other" in findings(results)[2]
+def test_the_verdict_follows_the_paired_interval(tmp_path, linear_model):
+    x = np.random.default_rng(0).normal(size=(2, 2000))
+    np.savez(tmp_path / "line.npz", x=x[0, :, None], label=2 * x[0] + x[1])
+    dataset = read_files([str(tmp_path / "line.npz")])
+    models = {name: linear_model([[[slope]]], bl.likelihoods.Gaussian(1.0)) for name, slope in SLOPES.items()}
+    methods = {name: score(model, dataset) for name, model in models.items()}
+    results = json.loads(json.dumps({"config": {}, "data": describe_dataset(dataset), "methods": methods}))
+    table = bl.evaluation.compare(*models.values(), *dataset.test.arrays(), resamples=200)
+    interval = NLL.difference(*results["methods"].values())
+    assert interval == pytest.approx(tuple(table.loc["nll", ["lower", "upper"]]), abs=1e-5)
+    assert "near gives" in findings(results)[0]
+    assert "over every other method is more than the luck" in findings(results)[0]
+    del results["methods"]["far"]["paired"]  # As an earlier release scored it. Their intervals overlap.
+    assert "lead over far may be chance" in findings(results)[0]
 
 
-@pytest.mark.parametrize(
-    ("auroc", "start"),
-    [(0.819, "No method beats the plain network by 0.02"), (0.821, "temperature beats the plain network by")],
-)
-def test_the_first_finding_compares_each_auroc_with_the_plain_networks(run, auroc, start):
+def test_a_small_gain_in_auroc_counts_only_if_it_is_steady(run):
     results = copy.deepcopy(run[1])
     plain = results["methods"]["deterministic"] = copy.deepcopy(results["methods"]["temperature"])
-    plain["ood"]["auroc"], results["methods"]["temperature"]["ood"]["auroc"] = 0.8, auroc
+    plain["ood"]["auroc"], results["methods"]["temperature"]["ood"]["auroc"] = 0.8, 0.805
     first, *others = findings(results)
-    assert first.startswith(start)
-    assert f"{auroc} for temperature, against 0.800" in first
+    assert first.startswith("temperature beats the plain network")
+    assert "0.805 for temperature, against 0.800" in first
     assert len(others) == 2
     assert max(map(len, comparison_table(results, 80).splitlines())) <= 80
+    plain["ood"]["auroc"], plain["paired"]["auroc"]["errors"] = 0.77, [0.03, -0.03] * 100
+    assert findings(results)[0].startswith("No method beats the plain network")
+
+
+@pytest.mark.parametrize(("rows", "reading"), [(17, "too few rows to tell"), (1700, "overconfident")])
+def test_few_rows_give_no_verdict(rows, reading):
+    test = {"nll": 0.7, "accuracy": 12 / 17, "intervals": {"nll": [0.69, 0.71], "accuracy": [0.7, 0.71]}}
+    entry = {"test": test, "curves": {"reliability": {"confidence": [0.81], "rows": [rows]}}}
+    data = {"task": "classification", "rows": {"test": rows}}
+    ranking, calibration = findings({"config": {}, "data": data, "methods": {"a": entry, "b": entry}})
+    assert reading in calibration
+    assert ("too few rows to rank" in ranking) == (rows == 17)
 
 
 def test_the_demo_keeps_the_fingerprint_and_shows_the_surest_mistakes(run, tmp_path, linear_model):
@@ -192,6 +207,6 @@ def test_regression_under_a_shift_by_column(tmp_path, linear_model):
     assert "they are too wide" in text
     assert "RMSE goes from 0.5000 to 3.000" in text
     results["data"]["rows"]["test"] = 10  # Ten hits in ten are no surprise at 90%.
-    assert "within chance of 90%" in findings(results)[2]
+    assert "too few rows to tell" in findings(results)[2]
     with pytest.raises(DataError, match="--split-by"):
         check_scoring(dataset, shift="corruptions")
