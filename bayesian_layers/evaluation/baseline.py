@@ -14,7 +14,8 @@ from bayesian_layers._inputs.typical import LEVELS, MOST_COLUMNS
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import reader_of
-from bayesian_layers.tabular.embeddings import ColumnCodes, PiecewiseEncoder
+from bayesian_layers.tabular.codes import ColumnCodes
+from bayesian_layers.tabular.embeddings import PiecewiseEncoder
 from bayesian_layers.tabular.encoder import TableEncoder
 
 _NORMAL = scipy.stats.norm.ppf(LEVELS)
