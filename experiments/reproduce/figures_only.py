@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 from sklearn.linear_model import BayesianRidge
 
+from bayesian_layers.calibration import fit_distance_scaling
 from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import evaluate
 from bayesian_layers.experiments.config import Settings
@@ -20,6 +21,8 @@ from bayesian_layers.experiments.reproduce.protocol import RIDGE
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.loading import for_methods, read_dataset
 from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
+from bayesian_layers.experiments.scoring.shifted import rotated
+from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.networks import preprocess
 from bayesian_layers.training.trainer import train
@@ -82,8 +85,20 @@ def _network(settings: Settings, dataset: Dataset, validates: bool) -> dict[str,
     nll = trained.findings.cross_validated_nll
     if validates and nll is None:
         found["validation"] = evaluate(model, splits["validation"].batches(2048), resamples=1).test
+    if settings.shift == "rotation":
+        found |= _under_rotation(model, dataset)
     scores = {name: {key: figure.value for key, figure in figures.items()} for name, figures in found.items()}
     return scores if nll is None else scores | {"validation": {"nll": nll}}
+
+
+def _under_rotation(model: BayesianModel, dataset: Dataset) -> dict[str, Any]:
+    """The figures on the test images at all angles together, before and after distance scaling."""
+    batches = (batch for one in rotated(dataset, *dataset.test.arrays()) for batch in one.batches)
+    rows = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    found = {"rotated": evaluate(model, *rows, resamples=1).test}
+    fit_distance_scaling(model, *dataset.validation.arrays(), training_data=dataset.train.arrays())
+    found["scaled_test"] = evaluate(model, *dataset.test.arrays(), resamples=1).test
+    return found | {"scaled_rotated": evaluate(model, *rows, resamples=1).test}
 
 
 def _ridge(dataset: Dataset) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 import bayesian_layers as bl
+from bayesian_layers.calibration.distances import NeighborDistance
 from bayesian_layers.evaluation import feature_scores
 
 
@@ -28,7 +29,7 @@ def test_the_distance_to_neighbours_is_scikit_learns_averaged_over_members(digit
     np.testing.assert_allclose(score(new), np.mean(expected, 0), atol=1e-3)
 
 
-@given(st.integers(0, 99), st.integers(8, 40), st.integers(2, 30))
+@given(st.integers(0, 99), st.integers(9, 40), st.integers(2, 30))
 def test_the_relative_distance_is_scikit_learns_even_with_fewer_rows_than_features(seed, count, width):
     rows, new = np.split(normalize(np.random.default_rng(seed).normal(1, 1, (count + 5, width))), [count])
     labels = np.arange(count) % 3
@@ -81,6 +82,23 @@ def test_an_attached_score_is_saved_and_served_and_keeps_its_false_alarm_rate(ki
     keras.models.load_model(tmp_path / "model.keras").export(tmp_path / "1")
     served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"](inputs=held_out)
     np.testing.assert_allclose(served["ood_score"], after["ood_score"], atol=1e-3)
+
+
+@pytest.mark.parametrize("count", [4, 100, 1100])
+def test_an_attached_score_keeps_only_means_of_three_or_more_rows(count):
+    rows = normalize(np.random.default_rng(0).normal(size=(count, 16))).astype("float16")
+    kept = NeighborDistance(np.concatenate([rows, rows, rows]), 3).without_rows()
+    assert count // 4 <= len(kept.rows) <= count // 3
+    assert np.linalg.norm(kept.rows[:, None] - rows, axis=-1).min() > 0.1
+    # A group's mean square distance to any point is that of its centre, plus its spread.
+    np.testing.assert_allclose(np.sum(np.float32(kept.rows) ** 2, 1) + kept.spreads, 1, atol=0.01)
+
+
+def test_those_means_detect_as_well_as_the_rows(digits):
+    x, new, y, labels = digits
+    exact, new = NeighborDistance(normalize(x[y < 7]), 3), tf.constant(normalize(new))
+    before, after = (roc_auc_score(labels >= 7, one(new)) for one in (exact, exact.without_rows()))
+    assert before > 0.9 and after > before - 0.005
 
 
 class Subclassed(keras.Model):

@@ -31,6 +31,16 @@ WEIGHTS, ALL = {"weights"}, {"weights", "noise", "recalibration", "draws"}
 STAGES = {
     "Temperature": ("categorical", lambda model, y: calibration.fit_temperature(model, X, y), WEIGHTS),
     "VarianceScale": ("gaussian", lambda model, y: calibration.fit_variance_scale(model, X, y), WEIGHTS),
+    "DistanceScaling": (
+        "categorical",
+        lambda model, y: calibration.fit_distance_scaling(model, X, y, training_data=X),
+        ALL - {"recalibration"},
+    ),
+    "LabelShift": (
+        "categorical",
+        lambda model, y: calibration.fit_label_shift(model, X, reference=(X, y)),
+        WEIGHTS,
+    ),
     "ConformalSets": ("categorical", conformal(), ALL),
     "ConformalIntervals": ("gaussian", conformal(), ALL),
     "ConformalRegions": ("categorical", conformal(score="aps"), ALL),
