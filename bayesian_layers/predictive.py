@@ -337,8 +337,8 @@ class Stage(Configurable):
         """Changes the predictive, as recalibration does. It is given the predictive `without_origin`."""
         return predictive
 
-    def measure(self, predictive: Predictive, hidden: list[tf.Tensor]) -> tf.Tensor:
-        """Something of each row, from its `hidden_layers` and its predictive before any stage."""
+    def measure(self, hidden: list[tf.Tensor]) -> tf.Tensor:
+        """Something of each row, from its `hidden_layers`."""
         raise NotImplementedError
 
     def adjust_by(self, predictive: Predictive, measured: tf.Tensor | None) -> Predictive:

@@ -48,7 +48,7 @@ class DistanceScaling(Stage):
     def hidden_layers(self) -> tuple[int, ...]:
         return tuple(self.layers)
 
-    def measure(self, predictive: Predictive, hidden: list[tf.Tensor]) -> tf.Tensor:
+    def measure(self, hidden: list[tf.Tensor]) -> tf.Tensor:
         return log_distance(self.distance, hidden)
 
     def adjust(self, predictive: Predictive) -> Predictive:

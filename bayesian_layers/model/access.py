@@ -81,13 +81,6 @@ def features_of(model: BayesianModel, inputs: Any, samples: int | None = None) -
     )
 
 
-def hidden_of(model: BayesianModel, inputs: Any) -> tuple[dict[str, Predictive], dict[int, tf.Tensor]]:
-    """One checked batch's predictives before any stage, and its hidden layers, averaged over the draws."""
-    model._require_fitted()
-    drawn, hidden = model._answer(model._request("hidden"), inputs, model._seed())
-    return model._predictor.predictives(drawn, staged=False), hidden
-
-
 def served_predictive(
     model: BayesianModel, inputs: Any, name: str = SINGLE, *, with_hidden: bool = False
 ) -> tuple[Predictive, dict[int, tf.Tensor]]:

@@ -161,9 +161,9 @@ class Predictor:
 
     def _measured(self, drawn: dict[str, Drawn], hidden: dict[int, tf.Tensor]) -> dict[str, Drawn]:
         found = {}
-        for name, predictive in self.predictives(drawn, staged=False).items():
+        for name in drawn:
             measured = {
-                type(stage).__name__: stage.measure(predictive, [hidden[i] for i in stage.hidden_layers])
+                type(stage).__name__: stage.measure([hidden[i] for i in stage.hidden_layers])
                 for stage in self.stages_of(name)
                 if stage.hidden_layers
             }

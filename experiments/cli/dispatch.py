@@ -16,6 +16,8 @@ from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly, silence_tensorflow
 from bayesian_layers.training.methods import METHODS
 
+_DEMO_METHODS = ("deterministic", "distance-scaling", "rank1", "sngp")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. `BAYESIAN_LAYERS_DEBUG=1` shows an error's traceback."""
@@ -65,6 +67,8 @@ def _run(out: str | None = None, **flags: Any) -> None:
     def is_of_a_run(name: str) -> bool:
         return name.endswith((".json", ".html")) or name.partition(".")[0] in (*METHODS.names(), "versions")
 
+    if "data" not in flags:
+        flags.setdefault("method", _DEMO_METHODS)
     with local_folder(out, is_of_a_run) as out:
         run(Settings(out=out, **flags), demo="data" not in flags)
 
