@@ -6,8 +6,6 @@ Nado et al. (2021), `baselines/cifar`. A method with no published settings train
 import math
 from typing import Any
 
-import keras
-
 from bayesian_layers import posteriors, priors
 
 Settings = dict[str, Any]  # Fields of a `Plan`.
@@ -51,6 +49,8 @@ def _plans(members: int) -> dict[str, Settings]:
         factory_options={"spectral_bound": 6.0, "head_options": head},
     )
     variational = {"posterior": posteriors.Normal(initial_scale=1e-3), "prior": priors.Tied(scale=0.1)}
+    # As a config, since an initializer takes its seed when it is made, and the run is not seeded yet.
+    factors = {"class_name": "RandomNormal", "config": {"mean": 1.0, "stddev": 0.5}}
     return {
         "deterministic": _plan(200, 512, 0.1, (60, 120, 160), l2=2e-4),
         "mc-dropout": _plan(200, 512, 0.05, (60, 120, 160), l2=3e-4, factory_options={"dropout_rate": 0.1}),
@@ -58,9 +58,7 @@ def _plans(members: int) -> dict[str, Settings]:
             *(250, 128, 0.1, (100, 200, 225)),
             l2=3e-4,
             fast_rate=0.5,
-            factory_options={
-                "layer_options": {"factor_initializer": keras.initializers.RandomNormal(1, 0.5)}
-            },
+            factory_options={"layer_options": {"factor_initializer": factors}},
         ),
         "rank1": _rank1(posteriors.Normal, priors.Normal, members),
         "rank1-cauchy": _rank1(posteriors.Cauchy, priors.Cauchy, members),

@@ -11,6 +11,8 @@ import pytest
 import tensorflow_datasets as tfds
 from sklearn.linear_model import BayesianRidge
 from sklearn.metrics import root_mean_squared_error
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from bayesian_layers.data import DataError, read_files
 from bayesian_layers.data.files.arrays import ArraySource
@@ -88,7 +90,8 @@ def test_each_seed_is_a_split_and_a_share_of_its_training_rows_is_trained_on(shr
     for seed in 0, 1:
         dataset = read_files(tmp_path / "diabetes.csv", task="regression", seed=seed)
         (x, y), (test_x, test_y) = dataset.train.arrays(310 // 2), dataset.test.arrays()
-        errors.append(root_mean_squared_error(test_y, BayesianRidge().fit(x, y[:, 0]).predict(test_x)))
+        ridge = make_pipeline(StandardScaler(), BayesianRidge()).fit(x, y[:, 0])
+        errors.append(root_mean_squared_error(test_y, ridge.predict(test_x)))
     expected = {"mean": np.mean(errors), "standard_error": abs(errors[0] - errors[1]) / 2}
     assert found["figures"]["RMSE"] == pytest.approx(expected, abs=0.05)
 

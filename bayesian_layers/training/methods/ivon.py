@@ -15,8 +15,17 @@ from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import Schedule
 from bayesian_layers.training.methods import register
 
+_DECAY_PER_PRECISION, _WIDEST_PRIOR = (
+    520.0,
+    3.0,
+)  # AdamW's decay, times the rows, that a N(0, 1) prior matches.
+
 
 def _defaults(planner: Planner) -> None:
+    if planner.dataset.task == "classification" and planner.strength is not None:
+        precision = planner.plan.weight_decay * planner.dataset.train.rows / _DECAY_PER_PRECISION
+        reason = "The prior is as strong as the weight decay that suits this table."
+        planner.choose_own(reason, prior_scale=round(min(precision**-0.5, _WIDEST_PRIOR), 2))
     reason = "IVON's rate is like SGD's, and its prior takes the place of weight decay."
     planner.choose(reason, learning_rate=0.2, weight_decay=0.0, l2=0.0)
 
@@ -25,7 +34,7 @@ def _defaults(planner: Planner) -> None:
 def ivon(job: Job) -> BayesianModel:
     """The plain network under the IVON optimizer."""
     rows = job.dataset.train.rows
-    optimizer = inference.IVON(Schedule(job.plan), num_examples=rows, seed=job.seed)
+    optimizer = inference.IVON(Schedule(job.plan), num_examples=rows, seed=job.seed, **job.plan.own)
     model = job.fit(job.wrap(job.network()), optimizer, validator=_PosteriorValidator(job, optimizer))
     return optimizer.posterior(model)
 
