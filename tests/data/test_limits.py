@@ -15,6 +15,8 @@ from bayesian_layers.data.files.opening import open_source
 from bayesian_layers.data.files.read_options import ReadOptions
 from tests.data.oversized import DELTA, FILES, row, workbook
 
+POOLS = []  # Arrow crashes if a pool goes before its buffers do.
+
 
 def opened(path):
     return open_source(str(path), ReadOptions(), "train")
@@ -38,7 +40,15 @@ def test_a_file_past_a_limit_is_refused_in_little_memory(name, tmp_path):
         path.unlink()
 
 
-POOLS = []  # Arrow crashes if a pool goes before its buffers do.
+def test_blank_lines_below_a_wide_header_are_not_widened(tmp_path):
+    line = ",".join(f"c{i}" for i in range(500)) + "\n"
+    (path := tmp_path / "t.csv").write_text(line + "\n" * 20_000 + line.replace("c", ""))
+    tracemalloc.start()
+    try:
+        assert list(opened(path).table.row_numbers) == [20_001]
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_stray_and_empty_cells_far_from_a_table_cost_nothing(tmp_path):

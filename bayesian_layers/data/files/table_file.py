@@ -102,14 +102,18 @@ class TableBuilder:
 
     def add_rows(self, rows: Sequence[Row]) -> None:
         """Adds rows of any length, and raises for one that does not fit the header."""
-        fitted = [cells if len(cells) == self.width else self._fitted(line, cells) for line, cells in rows]
+        # A blank line is not widened to the header: a file may have millions.
+        places = [i for i, (_, cells) in enumerate(rows) if len(cells) == self.width or not is_blank(cells)]
+        kept = [rows[i] for i in places]
+        fitted = [cells if len(cells) == self.width else self._fitted(line, cells) for line, cells in kept]
         if fitted:
             columns = [pa.chunked_array([cells], pa.string()) for cells in zip(*fitted, strict=True)]
-            self._add_columns(columns, np.array([line for line, _ in rows]))
+            self._add_columns(
+                columns, np.array([line for line, _ in kept]), self._seen + 1 + np.array(places)
+            )
+        self._seen += len(rows)
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
-        if is_blank(cells):
-            return [""] * self.width
         if len(cells) < self.width or "".join(cells[self.width :]).strip():
             raise DataError(
                 f"{self.name}, line {line} has {len(cells)} cells ({listed(cells, 4)}), and the header has "
@@ -117,7 +121,9 @@ class TableBuilder:
             )
         return cells[: self.width]
 
-    def _add_columns(self, columns: Sequence[pa.ChunkedArray], lines: np.ndarray) -> None:
+    def _add_columns(
+        self, columns: Sequence[pa.ChunkedArray], lines: np.ndarray, numbers: np.ndarray
+    ) -> None:
         columns = [tidy(column) for column in columns]
         filled = np.zeros(len(lines), bool)
         for column in columns:
@@ -127,8 +133,7 @@ class TableBuilder:
             if title:
                 self._chunks[title] += (column if filled.all() else column.filter(filled)).chunks
         self._lines.append(lines[filled])
-        self._row_numbers.append(self._seen + 1 + np.flatnonzero(filled))
-        self._seen += len(lines)
+        self._row_numbers.append(numbers[filled])
         self._kept += int(filled.sum())
         limits.check_size(limits.CELLS, self._kept * self.width, "cells or more", self.name)
 
