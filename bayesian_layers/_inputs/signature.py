@@ -63,7 +63,7 @@ class Signature:
         self._trained = False  # Whether `_seen` comes from training data, which no prediction overrules.
         self._layers: list[keras.Layer] = []
         self.columns: list[str] | None = None  # Of the DataFrame that the model was fitted on.
-        self.read_frame: Callable[[Any], Any] | None = None  # Makes inputs of a frame's raw columns.
+        self.read_table: Callable[[Any], Any] | None = None  # Makes inputs of a table's raw columns.
         self.origins: dict[int, np.ndarray] = {}
         self.typical: Typical = {}
 
@@ -123,8 +123,8 @@ class Signature:
     def arrays(self, x: Any) -> Any:
         """`x` as arrays in the network's structure, all of one length. Tensors stay, for their gradients."""
         declared = self._declared()
-        if hasattr(x, "columns") and self.read_frame:
-            x = self.read_frame(x)
+        if self.read_table:
+            x = self.read_table(x)
         elif self.front and not hasattr(x, "columns"):
             x = self._as_rows(x)
         elif hasattr(x, "columns"):

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import warnings
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from bayesian_layers.calibration import fit_conformal
 from bayesian_layers.data import Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.rows import Features, count_rows, take_rows
+from bayesian_layers.model.exporting import export_by_column
 from bayesian_layers.model.fronts import Front
 from bayesian_layers.model.named_outputs import flattened, own_level, with_prediction
 from bayesian_layers.predictive import Predictive, Stage
@@ -85,7 +87,8 @@ class TableEstimator(BaseEstimator):
 
     def _front(self) -> Front:
         check_is_fitted(self)
-        return Front(self.model_, is_estimator=True, classes=getattr(self, "classes_", None))
+        classes = self.classes_ if self._description.task == "classification" else None
+        return Front(self.model_, is_estimator=True, classes=classes)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Trains on a table, and returns the estimator.
@@ -183,6 +186,37 @@ class TableEstimator(BaseEstimator):
         """
         fit_conformal(self, X, y, level=level, **options)
         return self
+
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        *,
+        level: float | None = None,
+        overwrite: bool = False,
+        quantize: str | None = None,
+        validation_data: Any = None,
+    ) -> dict[str, float] | None:
+        """Writes a file that takes each column by name, and returns what `predict_outputs` does.
+
+        Each input is `[rows]`: float32 for numbers, with NaN for a gap; text for categories and ISO dates,
+        with `""` for a gap. In LiteRT and ONNX a date is the days since 1970. Numbers that float32 would
+        merge are float64.
+
+        Args:
+            filepath: a file; for a SavedModel a folder, which TF Serving expects as `BASE/VERSION`.
+            format: `"tf_saved_model"`; or `"litert"` or `"onnx"`, which need the extra of that name.
+            level: of a regressor's `lower` and `upper`, as in `predict_interval`.
+            overwrite: whether an earlier export at `filepath` may be replaced.
+            quantize: `"int8"` or `"float16"`, for smaller weights in LiteRT.
+            validation_data: `X` or `(X, y)`, on which to compare the file with the estimator.
+
+        Returns:
+            What `BayesianModel.export` does.
+        """
+        front = self._front()
+        export = export_by_column(front.model, format, quantize, front.rows(validation_data), level)
+        return export.write(filepath, None, overwrite)
 
     def attach(self, stage: Stage) -> None:
         """Adds a recalibration or a decision rule, as `BayesianModel.attach` does.

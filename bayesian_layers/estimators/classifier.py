@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from bayesian_layers import likelihoods
+from bayesian_layers.data.errors import listed
 from bayesian_layers.estimators.base import TableEstimator
 from bayesian_layers.model.named_outputs import chosen_classes, guarantee_of
 
 
 class BayesianClassifier(ClassifierMixin, TableEstimator):
     """Predicts a class from a raw table, with calibrated probabilities.
+
+    For several labels a row, `y` has a column of 0 and 1 for each label.
 
     ```python
     classifier = bl.estimators.BayesianClassifier(random_state=0).fit(frame, labels)
@@ -28,8 +32,8 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
             ones. By default it is looked for; False turns that off.
         time: the column of dates or numbers by which validation holds out the latest rows. By default a date
             is looked for; False turns that off.
-        likelihood: a likelihood for classes, by name or as an object. By default `"categorical"`.
-            `"bernoulli"` is refused, since even two classes get an output each.
+        likelihood: a likelihood for classes, by name or as an object. By default `"categorical"`, even for
+            two classes; for several labels a row, `"bernoulli"`.
         ensemble_size: the number of members, for `tabm`, `ensemble`, `batch-ensemble` and `rank1`.
         epochs: the number of passes over the rows. By default it is chosen from their number.
         batch_size: the rows in each training step. By default it is chosen from their number.
@@ -38,12 +42,19 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
 
     Attributes:
-        classes_: the sorted labels.
+        classes_: the sorted labels. For several labels a row, the names or numbers of the columns of `y`.
         model_: the `BayesianModel`, with the encoding inside. It takes what `model_inputs` returns.
         notes_: sentences on how the columns were read, and on each choice that was made for you.
     """
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
     def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:
+        if len(shape := getattr(y, "shape", None) or np.asarray(y).shape) == 2 and shape[1] > 1:
+            return self._encode_labels(y)
         if isinstance(likelihoods.get(self.likelihood or "categorical"), likelihoods.Bernoulli):
             raise ValueError(
                 "The classifier gives each class an output, even of two. Leave out `likelihood`."
@@ -58,6 +69,18 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
             raise ValueError(f"Expected at least two classes in y; got one class, {self.classes_[0]}.")
         return numbers, list(map(str, self.classes_))
 
+    def _encode_labels(self, y: Any) -> tuple[np.ndarray, list[str]]:
+        values = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
+        if pd.isna(values).any() or not np.isin(values, [0, 1]).all():
+            raise ValueError(
+                "Expected a y of several columns to hold only 0 and 1, with a column for each label; got "
+                f"{listed(pd.unique(values.ravel()))}. Use scikit-learn's MultiLabelBinarizer, or for "
+                "several targets with classes of their own, its MultiOutputClassifier."
+            )
+        self.classes_ = np.array(getattr(y, "columns", range(values.shape[1])))
+        self._label_dtype = np.dtype(bool) if values.dtype == object else values.dtype
+        return values.astype(np.float32), list(map(str, self.classes_))
+
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns each class's probability, `[rows, classes]`, in the order of `classes_`.
 
@@ -70,18 +93,22 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         """Returns each row's most probable class, or under `bl.decisions.LeastCost` its cheapest.
 
         The first columns of the costs stand for `classes_`. A row that gets a further action, such as asking
-        a person, gets None.
+        a person, gets None. With several labels a row, each gets 0 or 1, as in `y`.
 
         Args:
             X: new rows, with the columns of the training table.
         """
         summary = self._summary(self.model_inputs(X))
         chosen = chosen_classes(self.model_, summary).numpy()
+        if chosen.ndim > 1:
+            return chosen.astype(self._label_dtype)
         labels = self.classes_[chosen]
         return np.where(chosen < 0, None, labels) if (chosen < 0).any() else labels  # type: ignore[call-overload]
 
     def predict_set(self, X: Any) -> np.ndarray:
         """Returns whether each class is in the row's set, `[rows, classes]`. Call `calibrate` first.
+
+        With several labels a row it is `[rows, labels, 2]`: whether each label may be off, and may be on.
 
         Args:
             X: new rows, with the columns of the training table.

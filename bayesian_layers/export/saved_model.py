@@ -85,9 +85,16 @@ class DrawsAtLoad(_TensorSlot):
 
 
 def write(
-    model: keras.Model, folder: Path, servable: Servable, preprocessors: Mapping[str, Any]
+    model: keras.Model,
+    folder: Path,
+    servable: Servable,
+    endpoints: Mapping[str, Any],
+    preprocessors: Mapping[str, Any],
 ) -> dict[str, Specs]:
-    """Writes `servable` as `serving_default`, and behind each preprocessor under that one's name.
+    """Writes a signature for each endpoint, and for each preprocessor in front of `serving_default`.
+
+    Args:
+        endpoints: each has a `spec`, and functions to apply `before` and `after` the `servable`.
 
     Returns:
         The inputs of each signature.
@@ -97,7 +104,15 @@ def write(
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
         return servable.serve(inputs, drawn and drawn.read_all(), LOOP)
 
-    spec, names = _with_graph_names(servable.spec)
+    names: dict[str, str] = {}
+    shared = tf.function(serve, input_signature=[_with_graph_names(servable.spec, names)], autograph=False)
+
+    def function_of(endpoint: Any) -> Any:
+        spec = _with_graph_names(endpoint.spec, names)
+        return tf.function(
+            lambda inputs: endpoint.after(shared(endpoint.before(inputs))), [spec], autograph=False
+        )
+
     module = tf.Module()
     module.weights = [variable.value for variable in model.weights]
     module.drawn = drawn and [(store, store.variable) for store in (*drawn.stores, drawn)]
@@ -105,8 +120,9 @@ def write(
     module.tables = [
         item for item in tf.train.TrackableView(model).descendants() if isinstance(item, resources)
     ]
-    module.serve = tf.function(serve, input_signature=[spec], autograph=False)
-    signatures = {DEFAULT: module.serve.get_concrete_function()}
+    functions = {name: function_of(endpoint) for name, endpoint in endpoints.items()}
+    module.serve = functions[DEFAULT]
+    signatures = {name: function.get_concrete_function() for name, function in functions.items()}
 
     def after(first: Any) -> Any:
         function = tf.function(lambda *raw: module.serve(first(*raw)), first.input_signature, autograph=False)
@@ -118,19 +134,24 @@ def write(
     tf.saved_model.save(module, str(folder), signatures, options)
     _edit_graph(folder / "saved_model.pb", names)
     inputs = {name: signatures[name].structured_input_signature for name in preprocessors}
-    return {name: tf.nest.flatten(specs) for name, specs in ({DEFAULT: servable.spec} | inputs).items()}
+    inputs = {name: endpoint.spec for name, endpoint in endpoints.items()} | inputs
+    return {name: tf.nest.flatten(specs) for name, specs in inputs.items()}
 
 
-def _with_graph_names(spec: Any) -> tuple[Any, dict[str, str]]:
-    """The specs under names that a graph allows; and for each name that had to change, the user's own."""
-    specs, names = [], {}
-    for place, one in enumerate(tf.nest.flatten(spec)):
+def _with_graph_names(spec: Any, names: dict[str, str]) -> Any:
+    """The specs under names that a graph allows. For each that has to change, `names` gets the user's own."""
+    given, specs = tf.nest.flatten(spec), []
+    in_lower_case = [one.name.lower() for one in given]  # A graph's names ignore case.
+    for place, one in enumerate(given):
         name = one.name
-        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        if (
+            not re.fullmatch(r"(?!input_\d+_)[A-Za-z]\w*", name, re.ASCII)
+            or in_lower_case.count(name.lower()) > 1
+        ):
             name = f"input_{place}_{re.sub('[^A-Za-z0-9]', '_', name)}"
             names[name] = one.name
         specs.append(tf.TensorSpec(one.shape, one.dtype, name))
-    return tf.nest.pack_sequence_as(spec, specs), names
+    return tf.nest.pack_sequence_as(spec, specs)
 
 
 def _read(path: Path) -> Any:
@@ -149,10 +170,10 @@ def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
 
 def _restore_names(graph: Any, names: Mapping[str, str]) -> None:
     """A request's keys may be any text, so they become the user's names, for TF Serving and for Python."""
-    inputs = graph.signature_def[DEFAULT].inputs
-    for old, new in names.items():
-        inputs[new].CopyFrom(inputs[old])
-        del inputs[old]
+    for signature in graph.signature_def.values():
+        for old in names.keys() & signature.inputs.keys():
+            signature.inputs[names[old]].CopyFrom(signature.inputs[old])
+            del signature.inputs[old]
     for node in graph.object_graph_def.nodes:
         if keywords := node.bare_concrete_function.argument_keywords:
             keywords[:] = [names.get(keyword, keyword) for keyword in keywords]

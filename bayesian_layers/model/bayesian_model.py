@@ -12,7 +12,7 @@ from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.keras_calls import WhenLoaded
 from bayesian_layers._config import register
 from bayesian_layers._files import atomic_path, exists
-from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.columns.new_rows import read_table
 from bayesian_layers.data.schema import Schema
 from bayesian_layers.model import updating
 from bayesian_layers.model.exporting import Export
@@ -80,9 +80,9 @@ class BayesianModel(TrainableModel):
 
     @schema.setter
     def schema(self, schema: Schema | None) -> None:
-        self._schema, self._reader.signature.read_frame = schema, None
+        self._schema, self._reader.signature.read_table = schema, None
         if schema and schema.columns:
-            self._reader.signature.read_frame = functools.partial(frame_inputs, description=schema)
+            self._reader.signature.read_table = functools.partial(read_table, description=schema)
 
     def update(
         self,

@@ -28,8 +28,10 @@ from bayesian_layers.export.cpu_operations import without_cudnn
 from bayesian_layers.export.frozen_graph import FrozenGraph, freeze, warn_if_large
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model import preconditions
+from bayesian_layers.model.endpoints import COLUMNS, ColumnsEndpoint, Endpoint
 from bayesian_layers.model.example_inputs import plain_inputs
 from bayesian_layers.model.export_check import ExportCheck, Run, numbered
+from bayesian_layers.model.named_outputs import own_level, with_interval
 from bayesian_layers.model.predictor import Predictor
 
 SAVED_MODEL = "tf_saved_model"
@@ -50,7 +52,7 @@ def converter_for(format: str) -> ModuleType:
 
 @dataclasses.dataclass
 class Export:
-    """One call of `BayesianModel.export`, whose arguments these are."""
+    """One call of `BayesianModel.export`, whose arguments these are; or of an estimator's, `by_column`."""
 
     model: Any
     reader: Reader
@@ -59,6 +61,8 @@ class Export:
     quantize: str | None
     validation_data: Any
     preprocessors: Mapping[str, Any] | None
+    by_column: bool = False
+    level: float | None = None
 
     def __post_init__(self) -> None:
         if self.format not in QUANTIZATIONS:
@@ -79,9 +83,12 @@ class Export:
             raise FileExistsError(f"'{path}' exists. Choose another path; `overwrite=True` replaces a file.")
         data = self._rows()
         spec = self._checked_spec(input_signature)
-        write = self._write_saved_model if self.format == SAVED_MODEL else self._write_converted
         try:
-            report = write(path, spec, data)
+            if self.format == SAVED_MODEL:
+                report = self._write_saved_model(path, spec, data)
+            else:
+                with with_interval(self.model, self._own_level()):
+                    report = self._write_converted(path, spec, data)
         except NotPortable as reason:
             other = "" if self.format == SAVED_MODEL else " A SavedModel holds any model."
             raise NotPortable(
@@ -121,6 +128,26 @@ class Export:
         fixed = tf.TensorSpec([None, *front.fixed_shape], spec.dtype, spec.name)
         return fixed, lambda parts: {name: front.at_own_size(part).numpy() for name, part in parts.items()}
 
+    def _has_columns(self) -> bool:
+        """A table's SavedModel takes its columns by name in any case, if only as a second signature."""
+        schema = self.model.schema
+        is_offered = self.format == SAVED_MODEL and not {COLUMNS, saved_model.DEFAULT} & {
+            *(self.preprocessors or ())
+        }
+        return self.by_column or bool(is_offered and schema and schema.columns and not schema.target_origin)
+
+    def _own_level(self) -> float | None:
+        return own_level(self.model, self.level) if self._has_columns() else None
+
+    def _endpoints(self, spec: Any) -> dict[str, Endpoint]:
+        options = (self.model, spec, self.format == SAVED_MODEL, self.format != "litert")
+        if self.by_column:
+            return {saved_model.DEFAULT: ColumnsEndpoint(*options)}
+        own = Endpoint(*options, omits=("lower", "upper") if self._own_level() else ())
+        return {saved_model.DEFAULT: own} | (
+            {COLUMNS: ColumnsEndpoint(*options)} if self._has_columns() else {}
+        )
+
     def _checked_spec(self, input_signature: Any) -> Any:
         spec = self.reader.signature.serving_specs(input_signature)
         row = tf.nest.map_structure(zero_row, spec)
@@ -144,16 +171,21 @@ class Export:
     def _write_saved_model(self, path: Any, spec: Any, data: Data | None) -> dict[str, float]:
         servable, check = self._servable(spec, "summary"), self._check(spec, data)
         preprocessors = self._signatures(spec)
+        endpoints = self._endpoints(spec)
         with atomic_path(path) as folder:
-            inputs = saved_model.write(self.model, folder, servable, preprocessors)
+            with with_interval(self.model, self._own_level()):
+                inputs = saved_model.write(self.model, folder, servable, endpoints, preprocessors)
             with saved_model.loaded(folder) as run:
-                check.compare(functools.partial(run, saved_model.DEFAULT))
+                for name, endpoint in endpoints.items():
+                    with with_interval(self.model, None if endpoint.omits else self._own_level()):
+                        check.compare(endpoint.as_model(functools.partial(run, name)))
                 if not check.rows:  # It is the model's own graph, so it may be written even so.
                     warnings.warn(
                         f"The export loads, but its answers are unchecked. {_NO_ROWS}", stacklevel=4
                     )
                 for name, preprocessor in preprocessors.items():
-                    check.compare_behind(functools.partial(run, name), inputs[name], preprocessor)
+                    behind = endpoints[saved_model.DEFAULT].as_model(functools.partial(run, name))
+                    check.compare_behind(behind, inputs[name], preprocessor)
                 report = check.verdict()
                 saved_model.write_warmup(folder, run, inputs, plain_inputs)
             return {"bytes": sum(f.stat().st_size for f in Path(folder).rglob("*") if f.is_file())} | report
@@ -168,7 +200,8 @@ class Export:
             run = _loaded(converter, frozen, content)
             return lambda parts: run(fitted(parts))
 
-        frozen = freeze(self._servable(spec, "summary"), converter.RUNTIME)
+        (endpoint,) = self._endpoints(spec).values()
+        frozen = freeze(endpoint.around(self._servable(spec, "summary")), converter.RUNTIME)
         if frozen.drops_float64 and data is None:
             raise NotPortable(
                 "It computes in float64, which this format lacks. Pass `validation_data`, to check that "
@@ -177,7 +210,7 @@ class Export:
         warn_if_large(frozen, sum(weight.numpy().nbytes for weight in self.model.weights))
         content, check = converter.convert(frozen, self.quantize), self._check(spec, data)
         with self._explained(frozen, data):
-            check.compare(loaded(frozen, content))
+            check.compare(endpoint.as_model(loaded(frozen, content)))
             report = {"bytes": len(content)} | check.verdict()
             if frozen.drops_float64 and not self.quantize and not report["largest_difference"] <= TOLERANCE:
                 raise NotPortable(f"The file's answers move by {report['largest_difference']:.1g}.")
@@ -215,7 +248,7 @@ class Export:
     def _require_no_origins(self) -> None:
         likelihoods = tf.nest.flatten(self.model.likelihood)
         for what, has_origin in (
-            ("inputs", self.reader.signature.origins),
+            ("inputs", self.reader.signature.origins or (self.by_column and self.model.schema.origins)),
             ("targets", any(likelihood.has_origin for likelihood in likelihoods)),
         ):
             if has_origin:
@@ -224,6 +257,11 @@ class Export:
                     "no float64. Use format='onnx', or subtract an offset, such as the earliest time, before "
                     "training."
                 )
+
+
+def export_by_column(model: Any, format: str, quantize: str | None, rows: Any, level: float | None) -> Export:
+    """An estimator's export, ready to `write`."""
+    return Export(model, model._reader, model._predictor, format, quantize, rows, None, True, level)
 
 
 def _can_try(network: keras.Layer, row: Any) -> bool:

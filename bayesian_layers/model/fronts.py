@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import tensorflow as tf
 
 from bayesian_layers._inputs.sources import is_stream
@@ -63,12 +64,14 @@ class Front:
         schema = self.model.schema
         if y is None or schema is None:
             return y
-        values = np.asarray(y)
+        if schema.task == "multilabel" and hasattr(y, "columns"):
+            y = _in_order(y, schema.class_names)
+        values = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
         if self.classes is None and values.dtype.kind in "OSU" and schema.class_names and values.ndim == 1:
             return _class_numbers(values.astype(str), np.array(schema.class_names, object))
         if self.classes is not None and values.ndim and values.size == len(values):
             return _class_numbers(values.reshape(-1), self.classes)
-        if self.is_estimator or schema.target_origin:
+        if self.is_estimator or schema.target_origin or schema.task == "multilabel":
             return values.astype(np.float64) - schema.target_origin
         return y
 
@@ -106,6 +109,16 @@ class Front:
         if isinstance(given, str):
             return frame_column(x, given, self._table.header if self._table else None)
         return None if given is None else np.asarray(given)
+
+
+def _in_order(y: Any, labels: tuple[str, ...]) -> Any:
+    """A frame's columns of labels, by name if training had names."""
+    if labels == tuple(map(str, range(len(labels)))):
+        return y
+    names = list(map(str, y.columns))
+    if missing := [label for label in labels if label not in names]:
+        raise ValueError(f"Expected a column of y for each label. Missing: {listed(missing)}")
+    return np.asarray(y)[:, [names.index(label) for label in labels]]
 
 
 def _class_numbers(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -21,7 +21,10 @@ class _CentralInterval(Stage):
     depends_on = ()
 
     def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
-        return dict(zip(("lower", "upper"), predictive.interval(self.level), strict=True))
+        try:
+            return dict(zip(("lower", "upper"), predictive.interval(self.level), strict=True))
+        except NotImplementedError:  # A user's own distribution may have no CDF.
+            return {}
 
 
 def guarantee_of(model: Any) -> Any:
