@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -144,10 +145,8 @@ def _with_graph_names(spec: Any, names: dict[str, str]) -> Any:
     in_lower_case = [one.name.lower() for one in given]  # A graph's names ignore case.
     for place, one in enumerate(given):
         name = one.name
-        if (
-            not re.fullmatch(r"(?!input_\d+_)[A-Za-z]\w*", name, re.ASCII)
-            or in_lower_case.count(name.lower()) > 1
-        ):
+        is_plain = re.fullmatch(r"(?!input_\d+_|self$)[A-Za-z]\w*", name, re.ASCII) and not iskeyword(name)
+        if not is_plain or in_lower_case.count(name.lower()) > 1:
             name = f"input_{place}_{re.sub('[^A-Za-z0-9]', '_', name)}"
             names[name] = one.name
         specs.append(tf.TensorSpec(one.shape, one.dtype, name))
