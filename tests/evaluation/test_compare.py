@@ -133,7 +133,7 @@ def test_intervals_hold_the_true_difference_of_means_shares_and_calibration_erro
         y = np.argmax(x + random.gumbel(size=x.shape), -1)
         return compare(answers(x), answers(1.5 * x + [0.3, 0, 0]), y, resamples=resamples).drop("mce")
 
-    truth = table(100_000, 2)["difference"]
+    truth = table(50_000, 2)["difference"]
     held = sum(truth.between(one["lower"], one["upper"]) for one in (table(150, 60) for _ in range(30)))
     assert held.min() >= 25, held
 

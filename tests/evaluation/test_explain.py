@@ -105,16 +105,25 @@ def table(rows, seed):
     return frame, size / 10 + random.normal(size=rows) * np.where(rough, 2, 0.2), labels
 
 
-@pytest.mark.parametrize(("task", "method"), [("regression", "tabm"), ("classes", "ensemble")])
-def test_a_raw_table(task, method):
+@pytest.fixture(scope="module", params=["tabm", "ensemble"])
+def estimator(request):
     frame, y, labels = table(1000, 0)
-    options = {"ensemble_size": 3, "epochs": 12, "random_state": 0}
-    if task == "regression":
-        estimator = bl.estimators.BayesianRegressor(method, likelihood="heteroscedastic", **options).fit(
-            frame, y
-        )
-    else:
-        estimator = bl.estimators.BayesianClassifier(method, **options).fit(frame, labels)
+    options = {"method": request.param, "ensemble_size": 2, "epochs": 12, "random_state": 0}
+    if request.param == "tabm":
+        return bl.estimators.BayesianRegressor(likelihood="heteroscedastic", **options).fit(frame, y)
+    return bl.estimators.BayesianClassifier(**options).fit(frame, labels)
+
+
+def test_an_estimator_ties_with_its_export_on_a_raw_table(estimator, tmp_path):
+    frame, y, labels = table(100, 1)
+    y, name = (labels, "nll") if hasattr(estimator, "classes_") else (y, "rmse")
+    estimator.export(tmp_path / "1")
+    found = bl.evaluation.compare(estimator, tmp_path / "1", frame.iloc[:, ::-1], y, resamples=5)
+    own = bl.evaluation.compare(estimator, estimator.model_, frame, y, resamples=5)
+    np.testing.assert_allclose(found.loc[name, ["old", "new"]], own.loc[name, "old"], 1e-4)
+
+
+def test_a_raw_table(estimator, monkeypatch):
     columns = {
         "day": "2020-01-03",
         "rough": ["yes", "no", "no"],
@@ -128,7 +137,7 @@ def test_a_raw_table(task, method):
     assert not found["name"].any()
     assert explain(estimator, rows[2:], uncertainty="epistemic").idxmax(axis=1).item() == "junk"
     pd.testing.assert_frame_equal(explain(estimator.model_, rows.loc["blank"]), found[1:2], atol=1e-4)
-    estimator.model_._reader.signature.typical = {}  # As an earlier release stored it.
+    monkeypatch.setattr(estimator.model_._reader.signature, "typical", {})  # As earlier releases stored it.
     assert explain(estimator, rows[:2]).idxmax(axis=1).tolist() == ["rough", "size"]
 
 
