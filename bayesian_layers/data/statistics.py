@@ -11,7 +11,6 @@ from bayesian_layers.data.schema import Schema
 _PIXELS = 10_000_000  # Plenty for a mean and a standard deviation.
 _PERIODS = (365.2425, 7.0, 1.0)
 _NEARLY_ALL = 0.9  # Of a cycle. What dates leave of it is then close to where they start or end.
-IGNORED_SCALE = 1e30  # A column with this scale gives a feature of 0.
 _FEWEST_GAPS, _ENOUGH_GAPS, _SHARE_OF_GAPS = 5, 100, 0.05  # From which a network learns what a blank means.
 _MOST_GUESSED, _GUESSING_ROWS, _RIDGE, _WORTH_GUESSING = 64, 10_000, 0.01, 0.25
 _FEATURE_LENGTH = 5.0  # Of a typical row. Under a prior of N(0, 1), logits are then of about this size.
@@ -63,7 +62,8 @@ def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
     return {
         "vocabularies": list(schema.categories.values()),
         "mean": mean.tolist(),
-        "scale": np.where(is_feature, scale, IGNORED_SCALE).tolist(),
+        "scale": scale.tolist(),
+        "ignored": np.flatnonzero(~is_feature).tolist(),
         "flagged": np.flatnonzero(has_gaps).tolist(),
         "cycles": cycles,
         "latest": latest,

@@ -56,7 +56,8 @@ def _from_encoder(model: BayesianModel, part: np.ndarray) -> list[Any] | None:
             if isinstance(layer, TableEncoder | ColumnCodes):
                 return [list(values) or [""] for values in layer.vocabularies]
         elif isinstance(layer, TableEncoder):
-            return [mean + scale * _NORMAL for mean, scale in zip(layer.mean, layer.scale, strict=True)]
+            found = [mean + scale * _NORMAL for mean, scale in zip(layer.mean, layer.scale, strict=True)]
+            return [np.abs(one) if i in layer.ignored else one for i, one in enumerate(found)]  # An exposure.
         elif isinstance(layer, PiecewiseEncoder):
             return [
                 np.clip(one["median"] + one["scale"] * _NORMAL, one["edges"][0], one["edges"][-1])

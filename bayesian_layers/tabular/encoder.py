@@ -28,7 +28,7 @@ class TableEncoder(ColumnCodes):
     The input is `numbers` (float `[rows, n]`, NaN where missing), or a dict of `"categories"` (strings
     `[rows, m]`) and, if `n > 0`, `"numbers"`. The output joins, in this order:
 
-    - `(x - mean) / scale` for each number, 0 where it is missing;
+    - `(x - mean) / scale` for each number, 0 where it is missing or `ignored`;
     - for each `flagged` number, 1 where it is missing;
     - for each `(column, period)` of `cycles`, the sine and cosine of `2 pi x / period`, 0 where missing;
     - each category, one-hot over its vocabulary; a value outside it gives zeros.
@@ -42,11 +42,13 @@ class TableEncoder(ColumnCodes):
         mean: Sequence[float] = (),
         scale: Sequence[float] = (),
         flagged: Sequence[int] = (),
+        ignored: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         if len(mean) != len(scale) or any(value <= 0 for value in scale):
             raise ValueError(f"Expected one positive scale for each of {len(mean)} means, got {list(scale)}.")
         super().__init__(**kwargs)
+        self.set_options(ignored=list(ignored))
         self.set_options(
             mean=list(map(float, mean)), scale=list(map(float, scale)), flagged=list(map(int, flagged))
         )
@@ -60,6 +62,7 @@ class TableEncoder(ColumnCodes):
         width = count + 2 * len(self.cycles)
         if count:
             mean, scale = (np.array(list(values), np.float32) for values in (self.mean, self.scale))
+            scale[list(self.ignored)] = 1e30
             missing = tf.math.is_nan(codes)
             parts.append((tf.where(missing[:, :count], mean, codes[:, :count]) - mean) / scale)
             parts += [tf.cast(missing[:, column, None], tf.float32) for column in self.flagged]

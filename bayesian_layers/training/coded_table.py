@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from bayesian_layers.data import ArrayRows, Dataset, Rows
 from bayesian_layers.data.rows import take_rows
-from bayesian_layers.data.statistics import IGNORED_SCALE
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.positive import LogLinked
 from bayesian_layers.tabular.beyond_range import BeyondRange
@@ -22,6 +21,7 @@ _MOST_ONE_HOT = 48  # A column with more values gets embeddings.
 _MOST_RAMPS = 640  # Of all columns together. The first layer's cost grows with them.
 _DESCRIBED_ROWS = 100_000
 _CODED_AT_ONCE = 8192
+_VANISHING = 1e30  # A feature that is divided by it is 0.
 _CODING = ("cycles", "vocabularies", "latest", "time", "fills")
 _CYCLE_DECIMALS = 3  # Equal points of a cycle differ in their last bits, and so do runtimes' cosines.
 
@@ -62,7 +62,7 @@ class CodedTable:
         schema = dataset.schema
         if schema.exposure:  # It is an offset, and no feature.
             column = schema.named("number", "date").index(schema.exposure)
-            self._numbers[column] = describe_number(np.zeros(1), 1) | {"scale": IGNORED_SCALE}
+            self._numbers[column] = describe_number(sample[:, column], 1) | {"clipped_scale": _VANISHING}
             self._range[1][column] = self._range[0][column]
         categories = schema.named("category")
         self.group_column = count + categories.index(schema.groups) if schema.groups in categories else None

@@ -65,7 +65,7 @@ def train_ensemble(
             rows.y if job.dataset.task == "classification" else np.zeros(rows.rows, int), *layout
         )
     likelihood = job.likelihood()
-    if type(likelihood) is likelihoods.Heteroscedastic:
+    if type(likelihood) is likelihoods.Heteroscedastic and not job.plan.own.get("by_nll"):
         likelihood = _TrainedOnCRPS.from_config(likelihood.get_config())
     everyone = members_network(job, table, size, size.candidates)
     model, validator = (

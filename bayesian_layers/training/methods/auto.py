@@ -74,9 +74,9 @@ def auto(job: Job) -> BayesianModel:
     ensemble = train_ensemble(job, table, size, table.train, by_subject=by_subject)
     if family := _better_family(job, table, ensemble):
         job.tell(f"{family.reason} So the ensemble was trained again.")
-        job = dataclasses.replace(
-            job.member(1), plan=dataclasses.replace(job.plan, likelihood=family.likelihood)
-        )
+        own = {"by_nll": job.options.names_likelihood}
+        plan = dataclasses.replace(job.plan, likelihood=family.likelihood, own=own)
+        job = dataclasses.replace(job.member(1), plan=plan)
         ensemble = train_ensemble(job, table, size, table.train, by_subject=by_subject)
 
     likelihood, held_out = _shaped(job, ensemble)
@@ -96,11 +96,18 @@ def auto(job: Job) -> BayesianModel:
 
 
 def _better_family(job: Job, table: CodedTable, ensemble: Ensemble) -> Family | None:
-    if job.dataset.task != "regression" or job.options.names_likelihood or job.dataset.schema.exposure:
+    if job.dataset.task != "regression" or job.dataset.schema.exposure:
         return None
-    rows, likelihood = ensemble.held_out, job.likelihood()
+    rows, likelihood, is_named = ensemble.held_out, job.likelihood(), job.options.names_likelihood
+    if is_named and type(likelihood) is not likelihoods.Heteroscedastic:
+        return None
     errors = rows.y - np.asarray(rows.under(likelihood).predictive.mean)
-    return better_family(likelihood, table.train.y, errors, rows.weight)
+    family = better_family(likelihood, table.train.y, errors, rows.weight)
+    if family and is_named:
+        return Family(
+            job.plan.likelihood, "The errors are skewed, and only a Normal's NLL then finds the mean."
+        )
+    return family
 
 
 def _has_spread(likelihood: likelihoods.Likelihood) -> bool:
