@@ -127,8 +127,9 @@ class ConstantFolder:
             return inputs
         if op.type in _BRANCHES:
             return self._call(op, "then_branch" if _decided(op, inputs[0]) else "else_branch", inputs[1:])
-        is_product = op.type.startswith(_PRODUCTS) and op.outputs[0].dtype != tf.float64
-        has_kernel = is_product and (self._in_network or KERNEL_SCOPE in op.name)
+        has_kernel = op.type.startswith(_PRODUCTS) and (
+            _may_have_kernel(op) if self._in_network else KERNEL_SCOPE in op.name
+        )
         with tf.name_scope(KERNEL_SCOPE) if has_kernel else contextlib.nullcontext():
             return self._emit(op, inputs)
 
@@ -194,6 +195,12 @@ def _is_known(value: Any) -> bool:
 def _known(value: Any) -> Any:
     is_constant = tf.is_symbolic_tensor(value) and value.op.type == "Const"
     return _compute(value.op, [])[0] if is_constant else value
+
+
+def _may_have_kernel(op: tf.Operation) -> bool:
+    """A kernel comes from a variable, and is no literal. What needs float64 would not bear rounding."""
+    floats = [tensor for tensor in op.inputs if tensor.dtype.is_floating]
+    return not any(tensor.op.type == "Const" or tensor.dtype == tf.float64 for tensor in floats)
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:

@@ -98,11 +98,6 @@ def rows_at_once(model: BayesianModel, inputs: Any) -> int:
     return model._outputs.rows_at_once(inputs, model.samples)
 
 
-def prepare_steps(model: BayesianModel, x: Any, y: Any) -> None:
-    """Creates the variables of `train_step` and `test_step`, so that they can be lowered without a run."""
-    model._prepare_steps(model._reader.read(x, y).first)
-
-
 def output_name(model: BayesianModel, output: str | None) -> str:
     """The name of the output that a user has asked for. Only a model with one may leave it unsaid."""
     require_model(model)

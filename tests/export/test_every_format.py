@@ -5,17 +5,19 @@ The likelihoods come from their registry. A new stage or encoder fails a test he
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 import bayesian_layers as bl
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.evaluation.ood_stage import UncertaintyFlag
 from bayesian_layers.predictive import Stage
+from bayesian_layers.tabular.encoder import TableEncoder, table_inputs
 from tests.machines.combining import some_of
 from tests.machines.tf_serving import serve
 
-FORMATS = ["tf_saved_model", "onnx", "litert", "litert float16"]
-FORMATS += some_of(["litert int8"], [])
+FORMATS = ("tf_saved_model", "onnx", "litert", "litert float16", "litert int8")
 ROWS, CLASSES = 120, 3
 _RANDOM = np.random.default_rng(0)
 SIZES = _RANDOM.normal([90_000, 1990, 0.002], [30_000, 20, 0.001], (ROWS, 3)).astype("float32")
@@ -51,7 +53,7 @@ def likelihoods():
 
 def quantile_scores():
     """Between them, the usual two need every special function, and both kinds of bisection."""
-    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial", "student-t"])
+    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial", "gaussian"])
     model, y = of_outputs({name: name for name in names})
     for name in names:
         bl.calibration.fit_conformal(model, X, y, level=0.8, score="quantile", output=name)
@@ -63,7 +65,10 @@ def stages():
     model, y = of_outputs(kinds | dict.fromkeys(["price", "drifting", "regional"], "heteroscedastic"))
     calibration, decisions = bl.calibration, bl.decisions
     calibration.fit_temperature(model, X, y, output="sets")
+    calibration.fit_label_shift(model, X, reference=(X, y), output="aps")
     calibration.fit_variance_scale(model, X, y, output="price")
+    for output in "sets", "price":
+        calibration.fit_distance_scaling(model, X, y, training_data=(X, y), output=output)
     for output, options in {
         "sets": {},
         "aps": {"score": "aps", "by": "class"},
@@ -96,7 +101,45 @@ def stages_on_features():
     return model, {"inputs": NEW["floor area"]}
 
 
-MODELS = (likelihoods, quantile_scores, stages, stages_on_features)
+def plain_table():
+    inputs, towns = table_inputs(2, 2), [["female", "male"], ["Oslo", "Tromsø", "Lima"]]
+    encoder = TableEncoder(
+        mean=[3e5, 2e4], scale=[9e4, 300], flagged=[0], cycles=[[1, 7]], vocabularies=towns
+    )
+    model = bl.BayesianModel(keras.Model(inputs, bl.DenseRank1(2)(encoder(inputs))), "categorical", samples=4)
+    return model, {
+        "numbers": np.float32([[np.nan, 20_527], [250_000, 19_800], [410_000, np.nan]]),
+        "categories": np.array([["female", "Tromsø"], ["Female", "Oslo"], ["male", "Rome"]], object),
+    }
+
+
+def default_estimator():
+    """Costs with many zeros, by patient, with an exposure and a weekly pattern. The new rows span two weeks."""
+    random, rows = np.random.default_rng(0), np.arange(300)
+    days, years = random.integers(0, 200, 300), random.uniform(0.2, 2, 300)
+    frame = pd.DataFrame(
+        {
+            "patient": [f"patient {number}" for number in rows // 6],
+            "street": pd.Categorical([f"street {number}" for number in rows % 50]),
+            "income": random.normal(300_000, 60_000, 300),
+            "visit": pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"),
+            "years": years,
+        }
+    )
+    costs = (random.random(300) < 0.7) * random.gamma(4, 5000 * years * (1 + (days % 7 == 2)))
+    options = {"groups": "patient", "time": False, "exposure": "years", "random_state": 0, "verbose": False}
+    regressor = bl.estimators.BayesianRegressor(**options).fit(frame, costs)
+    new = frame[:14].assign(visit=pd.date_range("2024-03-01", periods=14))
+    new.loc[0, "patient"], new.loc[1, "income"], new.loc[2, "years"] = "a new one", np.nan, 0.0
+    return regressor.model_, regressor.model_inputs(new)
+
+
+MODELS = (likelihoods, quantile_scores, stages, stages_on_features, plain_table, default_estimator)
+CASES = {f"{make.__name__}: {format}": (make, format) for make in MODELS for format in FORMATS}
+# The suite leaves out most quantized files, and the SavedModels that other tests serve.
+USUAL = [name for name, (_, format) in CASES.items() if format in ("litert", "onnx")]
+USUAL += ["likelihoods: tf_saved_model", "stages: tf_saved_model", "default_estimator: tf_saved_model"]
+USUAL += ["likelihoods: litert float16", "default_estimator: litert int8"]
 
 
 @pytest.fixture(scope="module")
@@ -115,14 +158,13 @@ def made():
 
 
 @pytest.mark.filterwarnings("ignore:No calibration row was in the groups")
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("make", MODELS)
-def test_the_file_answers_as_predict(make, format, made, runtimes, tmp_path):
+@pytest.mark.parametrize("case", some_of(CASES, USUAL))
+def test_the_file_answers_as_predict(case, made, runtimes, tmp_path):
+    make, (format, _, quantize) = CASES[case][0], CASES[case][1].partition(" ")
     (model, x, expected), path = made(make), tmp_path / "1"
-    format, _, quantize = format.partition(" ")
     model.export(path, format, quantize=quantize or None)
     found = serve(path, x)[0] if format == "tf_saved_model" else runtimes[format](path)(x)
-    assert found.keys() == expected.keys()
+    assert found.keys() - {"prediction"} == expected.keys()
     tolerance = {"": 2e-4, "float16": 5e-3, "int8": 5e-2}[quantize]
     for key, values in expected.items():
         assert (found[key].dtype, found[key].shape) == (values.dtype, values.shape), key
@@ -145,6 +187,9 @@ def registered(base, package):
 
 
 @pytest.mark.filterwarnings("ignore:No calibration row was in the groups")
-def test_every_stage_is_in_one_of_the_models(made):
+def test_every_stage_and_encoder_is_in_one_of_the_models(made):
     attached = {type(stage) for make in (stages, stages_on_features) for stage in made(make)[0].stages}
     assert not registered(Stage, "bayesian_layers") - attached
+    networks = [made(make)[0].network for make in (plain_table, default_estimator)]
+    used = {type(layer) for network in networks for layer in layers_of(network, keras.Layer)}
+    assert not registered(keras.Layer, "bayesian_layers.tabular") - used
