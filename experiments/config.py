@@ -47,6 +47,7 @@ class Settings(TrainingOptions):
     method: Sequence[str] = ("deterministic", "mc-dropout", "rank1", "sngp")
     conformal: float | None = None
     conformal_by: str | None = None
+    false_alarm_rate: float | None = None  # 0, which no flag can give, leaves `is_ood` out.
 
     replicas: int | None = None
     tpu: str | None = None
@@ -146,5 +147,6 @@ class Settings(TrainingOptions):
         # Run folders of the first release have no entry for these.
         later = ("likelihood", "conformal", "conformal_by", "groups", "time", "exposure")
         free |= {name for name in later if getattr(self, name) is None}
+        free |= {"false_alarm_rate"} if not self.false_alarm_rate else set()
         values = dataclasses.asdict(self) | {"pretrained": self.pretrained or DEFAULT_BERT}
         return {name: value for name, value in values.items() if name not in free}

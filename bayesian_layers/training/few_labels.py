@@ -42,6 +42,15 @@ def learned_splits(dataset: Dataset) -> list[str]:
     return ["train", "validation"] if keeps_test else ["train", "validation", "test"]
 
 
+def note_on_few_labels(dataset: Dataset) -> str:
+    names = learned_splits(dataset)
+    rows, gives = sum(dataset.splits[name].rows for name in names), "its scores, " * ("test" in names)
+    return (
+        f"Labels are few, so each head trains on all {rows:,} rows ({', '.join(names)}). "
+        f"Cross-validation gives {gives}its temperature and the threshold of its flag."
+    )
+
+
 def pooled(dataset: Dataset) -> ArrayRows:
     """The rows of the `learned_splits`, one after another. Copies keep their groups."""
     parts = [dataset.splits[name].in_memory() for name in learned_splits(dataset)]

@@ -44,10 +44,15 @@ def for_methods(settings: Settings, dataset: Dataset, replicas: int = 1) -> Data
     """The dataset that the run's methods are given. Raises if a flag does not suit it, or one of them."""
     from bayesian_layers.experiments.running.conformal import set_aside  # These load TensorFlow.
     from bayesian_layers.experiments.scoring import check_scoring
+    from bayesian_layers.training.few_labels import has_few_labels, note_on_few_labels
+    from bayesian_layers.training.flag import require_rows
     from bayesian_layers.training.pretrained import with_pretrained
     from bayesian_layers.training.suitability import check_method
+    from bayesian_layers.training.trainer import dataset_for
 
     raw = set_aside(dataset, settings)
+    if settings.false_alarm_rate and raw.can_train_on_validation:  # They are to set the threshold.
+        raw = dataclasses.replace(raw, validation_is_given=True)
     dataset = with_pretrained(raw, settings)
     is_earlier_text = raw.kind == "text" and folder.predates_splitters(settings.folder)
     if is_earlier_text and dataset.fingerprint != folder.stored_fingerprint(settings.folder):
@@ -56,4 +61,12 @@ def for_methods(settings: Settings, dataset: Dataset, replicas: int = 1) -> Data
     check_scoring(dataset, shift=settings.shift, label_counts=settings.label_counts)
     for method in settings.method:
         check_method(method, dataset, settings, replicas)
+        if settings.false_alarm_rate:
+            require_rows(
+                dataset_for(method, dataset),
+                settings.false_alarm_rate,
+                has_few_labels(method, dataset, settings),
+            )
+    if any(has_few_labels(method, dataset, settings) for method in settings.method):
+        dataset = dataset.with_notes(note_on_few_labels(dataset))
     return dataset

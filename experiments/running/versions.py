@@ -9,7 +9,8 @@ import numpy as np
 from bayesian_layers.data import ArrayRows, Dataset
 from bayesian_layers.evaluation.paired import paired_interval
 from bayesian_layers.experiments.running import folder
-from bayesian_layers.predictive import Predictive
+from bayesian_layers.model import BayesianModel
+from bayesian_layers.training.few_labels import CrossValidation, learned_splits
 from bayesian_layers.training.methods import METHODS
 
 _ROWS, _HELD_OUT = "rows.json", "held_out.json"
@@ -59,13 +60,20 @@ def record_rows(out: Path, keys: list[str]) -> None:
     folder.write_json(out / _ROWS, {"rows": sorted(set(keys))})
 
 
-def compare_with_last(place: Path, keys: list[str], predictive: Predictive, y: np.ndarray) -> dict[str, Any]:
+def compare_with_last(
+    place: Path, model: BayesianModel, dataset: Dataset, validated: CrossValidation | None
+) -> dict[str, Any]:
     """Stores how a method did on each held-out row, and compares that with the version before.
 
     Returns:
         For `scores.json`: on the rows that both held out, each figure's `old`, `new`, and the 95% `interval`
         of new less old. It is empty if there are no such rows.
     """
+    if validated:
+        keys, predictive, y = row_keys(dataset, learned_splits(dataset)), validated.predictive, validated.y
+    else:
+        keys, (x, y) = row_keys(dataset, ["test"]), dataset.test.arrays()
+        predictive = dataset.for_scoring(model).predictive(x)
     losses = -np.asarray(predictive.log_prob(y), np.float64)
     figures = np.stack([losses.round(6), np.argmax(predictive.mean, 1) == y], 1)
     now = dict(zip(keys, figures.tolist(), strict=True))
