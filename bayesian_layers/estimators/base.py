@@ -15,6 +15,7 @@ from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers.calibration import fit_conformal
 from bayesian_layers.data import Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.notes import without_cells
 from bayesian_layers.data.rows import Features, count_rows, take_rows
 from bayesian_layers.model.exporting import export_by_column
 from bayesian_layers.model.fronts import Front
@@ -121,7 +122,10 @@ class TableEstimator(BaseEstimator):
         trained = train(self.method, dataset, options, workspace=Workspace(quiet_seconds=quiet))
         trained.model.schema = trained.dataset.schema
         self.model_ = trained.model
-        self.notes_ = [*dataset.notes, *trained.notes]
+        self.notes_ = [
+            *(without_cells(note, trained.dataset.schema) for note in dataset.notes),
+            *trained.notes,
+        ]
         return self
 
     def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:

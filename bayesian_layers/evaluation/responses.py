@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gzip
 import io
 import json
 import os
@@ -15,6 +14,8 @@ import pandas as pd
 import tensorflow as tf
 
 from bayesian_layers._inputs.signature import to_array
+from bayesian_layers.data.files import limits
+from bayesian_layers.data.files.archives import gunzipped, open_npz
 
 Arrays = dict[str, np.ndarray]
 
@@ -206,7 +207,10 @@ def _batches(source: Any) -> Iterator[Arrays]:
     if isinstance(source, Mapping):
         yield from _of_reply(source)
     elif isinstance(source, str | bytes) and source.lstrip()[:1] in ("{", "[", b"{", b"["):
-        yield from _batches(_documents(source if isinstance(source, str) else source.decode()))
+        try:
+            yield from _batches(_documents(source if isinstance(source, str) else source.decode()))
+        except RecursionError:
+            raise ValueError("Expected responses; got JSON that is nested too deeply.") from None
     elif isinstance(source, str | os.PathLike):
         yield from _of_file(os.fspath(source))
     elif isinstance(source, io.IOBase):
@@ -222,12 +226,20 @@ def _batches(source: Any) -> Iterator[Arrays]:
 def _of_file(path: str) -> Iterator[Arrays]:
     if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
         raise ValueError(f"{_FORMS} Received: {path[:200]!r}, which is neither JSON nor a file.")
+    fix = "Pass an iterator over its lines, or several smaller files."
     with tf.io.gfile.GFile(path, "rb") as file:
+        is_npz = file.read(2) == b"PK"
+        limits.check_size(
+            limits.ARRAY_BYTES if is_npz else limits.TEXT_BYTES, file.size(), "bytes", path, fix
+        )
+        file.seek(0)
         content = file.read()
-    if content.startswith(b"PK"):
-        yield dict(np.load(io.BytesIO(content)))
+    if is_npz:
+        with open_npz(path, content) as archive:
+            arrays = archive.read(archive.names)
+        yield {name: arrays[name] for name in archive.names}
         return
-    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    content = gunzipped(path, content, fix) if content.startswith(b"\x1f\x8b") else content
     text = content.decode(json.detect_encoding(content), "replace")
     if text.lstrip()[:1] not in ("{", "["):
         raise ValueError(f"{_FORMS} Received: the file '{path}', which holds no JSON.")

@@ -4,6 +4,7 @@ import itertools
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from bayesian_layers.data.files.archives import UNREADABLE
 from bayesian_layers.data.schema import FILE_NAME, Schema
@@ -16,6 +17,7 @@ from bayesian_layers.experiments.running.folder import (
     SCORES,
     TRAINING,
     serving,
+    was_written,
     whole_json,
     write_json,
 )
@@ -46,13 +48,19 @@ def _is_damaged_json(path: Path) -> bool:
     return whole_json(path) is None and (path.exists() or checksums.differs(path.parent, path.name))
 
 
+def _copy_of_training(folder: Path) -> Any:
+    """The content of `training.json`, if the scores hold all of it."""
+    copy = (whole_json(folder / SCORES) or {}).get("training")
+    return copy if was_written(folder / TRAINING, copy) else None
+
+
 def _why_to_train(folder: Path) -> str | None:
-    """What only training can replace. The scores hold a copy of `training.json`."""
+    """What only training can replace."""
     if not (folder / MODEL).exists():
         return f"{folder / MODEL} is missing"
     if damage := model_damage(folder / MODEL):
         return f"{folder / MODEL} is damaged: {damage}"
-    if _is_damaged_json(folder / TRAINING) and "training" not in (whole_json(folder / SCORES) or {}):
+    if _is_damaged_json(folder / TRAINING) and _copy_of_training(folder) is None:
         return f"{folder / TRAINING} is damaged"
     return None
 
@@ -115,7 +123,7 @@ def repair(folder: Path, schema: Schema, formats: Collection[str] = ()) -> None:
         schema.save(folder)
         print(f"{folder / FILE_NAME} was damaged or missing, and is written again.", flush=True)
     if _is_damaged_json(folder / TRAINING):
-        write_json(folder / TRAINING, (whole_json(folder / SCORES) or {})["training"])
+        write_json(folder / TRAINING, _copy_of_training(folder))
         print(f"{folder / TRAINING} was damaged or missing, and is written again.", flush=True)
     replaced = f"{folder / MODEL} has been replaced" if checksums.differs(folder, MODEL) else None
     if lacks_answers := _is_damaged_json(folder / ANSWERS):

@@ -41,6 +41,12 @@ def write_json(path: Path, content: Any, *, reused: bool = True) -> None:
         checksums.record(path.parent, path.name)
 
 
+def was_written(path: Path, content: Any) -> bool:
+    """Whether the checksum shows that the file had this content."""
+    checksum = checksums.recorded(path.parent, path.name).get(path.name)
+    return checksum == hashlib.sha256(_encoded(content)).hexdigest()
+
+
 def whole_json(path: Path) -> dict[str, Any] | None:
     """The file's content. None if it is missing or damaged."""
     try:
@@ -101,7 +107,7 @@ def _by_name(identity: dict[str, Any]) -> dict[str, Any]:
 def _write_identity(settings: Settings, identity: dict[str, Any]) -> None:
     """Begins a run, or restores its `run.json` if the checksum shows that these were its settings."""
     out, path, content = settings.folder, settings.folder / _IDENTITY, _encoded(identity)
-    if checksums.recorded(out, _IDENTITY).get(_IDENTITY) == hashlib.sha256(content).hexdigest():
+    if was_written(path, identity):
         print(f"{path} was damaged or missing, and is written again.", flush=True)
     elif not path.exists():
         if taken := [n for n in ("results.json", "report.html", *settings.method) if (out / n).exists()]:

@@ -8,10 +8,11 @@ from typing import Any
 import keras
 
 from bayesian_layers.data import Dataset
+from bayesian_layers.data.notes import without_cells
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.running import folder
 from bayesian_layers.experiments.running.loading import for_methods, read_dataset
-from bayesian_layers.experiments.running.sharing import without_cells, without_paths
+from bayesian_layers.experiments.running.sharing import without_paths
 from bayesian_layers.experiments.scoring import describe_dataset, latencies
 from bayesian_layers.training.methods import METHODS
 

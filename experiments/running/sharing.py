@@ -1,16 +1,11 @@
-"""People share a run's folder, so what it says of the data names no path and quotes no cell."""
+"""People share a run's folder, so what it says of the data names no path."""
 
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from bayesian_layers.data.errors import listed
-from bayesian_layers.data.schema import Schema
 from bayesian_layers.experiments.config import Settings
-
-_QUOTED = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_OWN_WORDS = ("point", "comma", "dmy", "mdy", "id")  # What notes quote, beside the data.
 
 
 def file_name(source: str) -> str:
@@ -49,11 +44,3 @@ def without_paths(content: Any, settings: Settings) -> Any:
         return part
 
     return cut(content)
-
-
-def without_cells(note: str, schema: Schema) -> str:
-    """A note on the data, with `…` for all that it quotes but the model does not hold."""
-    categories = [value for values in schema.categories.values() for value in values]
-    held = [*schema.header, *schema.columns, schema.target, *schema.class_names, *categories, *_OWN_WORDS]
-    kept = {*map(repr, map(str, held)), *(listed([value]) for value in held)}
-    return re.sub(_QUOTED, lambda found: found[0] if found[0] in kept else "…", note)

@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+from bayesian_layers.data.files import limits
 from bayesian_layers.evaluation.responses import is_responses, read_responses
+from tests.data import oversized
 
 MEAN = np.array([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8], [np.nan] * 3, [0.25, 0.5, 0.25]])
 CLASSES = {"mean": MEAN, "confidence": MEAN.max(1), "prediction_set": MEAN > 0.15}
@@ -91,3 +93,17 @@ def test_one_of_several_outputs():
 def test_what_cannot_be_read_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
         read_responses(source)
+
+
+def test_a_log_past_a_limit_is_refused_before_it_expands(tmp_path, monkeypatch):
+    oversized.npz(tmp_path / "log.npz", "<f4", (10**5, 10**6), name="mean")
+    (tmp_path / "log.gz").write_bytes(gzip.compress(b" " * 10**6))
+    (tmp_path / "log.json").write_text("[" * 200_000)
+    monkeypatch.setattr(limits, "TEXT_BYTES", 500_000)
+    for suffix, words in {
+        "npz": "the limit is 2,",
+        "gz": "the limit is 500,000",
+        "json": "too deeply",
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            read_responses(tmp_path / f"log.{suffix}")

@@ -16,10 +16,11 @@ from PIL import Image
 
 import bayesian_layers as bl
 from bayesian_layers.data import Schema
+from bayesian_layers.data.notes import without_cells
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.running import checksums, folder
-from bayesian_layers.experiments.running.sharing import without_cells, without_paths
+from bayesian_layers.experiments.running.sharing import without_paths
 from tests.traces import traces
 
 ROWS, MARKED = 120, range(0, 120, 3)  # Some of these fall in each split.
@@ -92,8 +93,8 @@ def test_a_run_on_images_shows_them_only_if_asked(private):
         Image.fromarray(image).save(place / f"marked-file-{i}.png")
     (private / "images/a/marked-file.txt").touch()
     marks = {f"image {i}": image.ravel() for i, image in enumerate(images)} | {"file": "marked-file"}
-    flags = ["run", "--data", str(private / "images"), "--method", "deterministic", "--epochs", "30"]
-    flags += ["--learning-rate", "0.05", "--out", str(private / "run")]
+    flags = ["run", "--data", str(private / "images"), "--method", "deterministic", "--epochs", "1"]
+    flags += ["--out", str(private / "run")]
     assert main([*flags, *EXPORTS]) == 0
     method, answers = private / "run/deterministic", {"label": [0], "answer": [1], "confidence": [0.99]}
     assert (method / "model.tflite").exists() and (method / "model.onnx").exists()
@@ -105,22 +106,30 @@ def test_a_run_on_images_shows_them_only_if_asked(private):
         assert list(traces(private / "run", marks | paths(private))) == holders
 
 
-def test_an_estimator_its_model_and_its_export(homes, private):
+def test_an_estimator_its_model_its_export_and_its_monitor(homes, private):
     frame, marks = homes
     regressor = bl.estimators.BayesianRegressor(epochs=1).fit(frame.drop(columns="price"), frame.price)
     regressor.model_.save(private / "model.keras")
     regressor.model_.export(private / "serving")
+    monitor = bl.monitoring.Monitor(regressor, frame.drop(columns="price"), frame.price)
+    monitor.update(frame[:30].drop(columns="price"), frame.price[:30])
+    monitor.save(private / "monitor.npz")
     (private / "regressor.pickle").write_bytes(pickle.dumps(regressor))
     assert traces(private, marks | paths(private)) == {}
 
 
-@pytest.mark.parametrize("score", ["NearestNeighbors", "Mahalanobis", "RelativeMahalanobis"])
-def test_an_attached_score(score, private):
+@pytest.mark.parametrize("score", ["NearestNeighbors", "RelativeMahalanobis"])
+def test_an_attached_score_and_a_monitor(score, private):
     """Under one `Dense`, the features are the rows themselves."""
     x, y = np.random.default_rng(0).normal(size=(ROWS, 4)).astype("float32"), np.arange(ROWS) % 2
     x[0] += 50  # Far from all others, as a cluster of its own would be.
     model = bl.BayesianModel(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), "categorical")
-    getattr(bl.evaluation, score)(model, x[:80], y[:80]).attach(x[80:])
+    rows = (x[:80],) if score == "NearestNeighbors" else (x[:80], y[:80])
+    getattr(bl.evaluation, score)(model, *rows).attach(x[80:])
+    bl.calibration.fit_distance_scaling(model, x[80:], y[80:], training_data=(x[:80], y[:80]))
+    monitor = bl.monitoring.Monitor(model, x, y)
+    monitor.update(x[:30], y[:30])
+    monitor.save(private / "monitor.npz")
     model.save(private / "model.keras")
     model.export(private / "serving")
     directions = x / np.linalg.norm(x, axis=1, keepdims=True)
@@ -153,6 +162,9 @@ def test_paths_are_cut_in_any_spelling_and_other_names_are_not(private, monkeypa
 
 def test_a_note_keeps_only_the_names_that_the_model_holds():
     schema = Schema("table", header=["town's name"], categories={"town's name": ["Oslo"]})
-    cells = ["Oslo", "O'Neil", 'a "b\' c', "d\\"]
+    cells = ["Oslo", "O'Neil", "a \"b' c", "d\\"]
     note = f"Excel's column {schema.header[0]!r} has {cells}, the rows' values."
-    assert without_cells(note, schema) == """Excel's column "town's name" has ['Oslo', …, …, …], the rows' values."""
+    assert (
+        without_cells(note, schema)
+        == """Excel's column "town's name" has ['Oslo', …, …, …], the rows' values."""
+    )

@@ -84,8 +84,8 @@ class Pooling(Configurable):
     def warn_of_unseen(self, inputs: Any) -> None:
         if self.by == "group" and (unseen := [n for n in self._group_names(inputs) if n not in self.names]):
             warnings.warn(
-                f"No calibration row was in the groups {unseen[:10]}, so their rows get every class, or an "
-                "unbounded interval.",
+                f"No calibration row was in the groups {unseen[:10]}, or too few were, so their rows get "
+                "every class, or an unbounded interval.",
                 stacklevel=2,
             )
 

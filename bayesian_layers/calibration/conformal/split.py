@@ -20,6 +20,7 @@ from bayesian_layers.calibration.conformal.regions import (
     ConformalSets,
     stored,
 )
+from bayesian_layers.data.columns.description import FEWEST_ROWS
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import likelihoods_of, reader_of
 from bayesian_layers.model.fronts import takes_estimator
@@ -96,6 +97,8 @@ def fit_conformal(
         weights, members = weights / weights.max(initial=0), [pools == p for p in range(len(pooling.names))]
         stage.bounds = tuple(stored(conformal_quantile(scores[m], level, weights[m])) for m in members)
         _require_rows(stage, [weights[rows].sum() for rows in members], model)
+        if pooling.by == "group":
+            members = _without_rare_groups(stage, members)
         if adapt is None:
             return _simplest(stage)
         if (weights < 1).any():
@@ -130,6 +133,18 @@ def _require_rows(stage: ConformalRegions, counts: list[float], model: BayesianM
             f"{dict(list(short.items())[:10])}",
             stacklevel=6,
         )
+
+
+def _without_rare_groups(stage: ConformalRegions, members: list[np.ndarray]) -> list[np.ndarray]:
+    """Their names would give their rows away. They count as unseen, so nothing is ruled out for them."""
+    kept = [place for place, rows in enumerate(members) if rows.sum() >= FEWEST_ROWS]
+    if not kept:
+        raise ValueError(
+            f"Expected `by` to give groups of {FEWEST_ROWS} rows or more; got only smaller ones."
+        )
+    stage.pooling.names = tuple(stage.pooling.names[place] for place in kept)
+    stage.bounds = tuple(stage.bounds[place] for place in kept)
+    return [members[place] for place in kept]
 
 
 def _simplest(stage: ConformalRegions) -> Conformal:

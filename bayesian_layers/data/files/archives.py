@@ -1,8 +1,10 @@
-"""Zip archives, which workbooks and `.npz` files are. Their sizes are checked before anything is unpacked."""
+"""Packed files: workbooks, `.npz` and gzip. Their sizes are checked before anything is unpacked."""
 
 import contextlib
+import gzip
 import io
 import math
+import os
 import sys
 import tokenize
 import warnings
@@ -10,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -23,13 +26,24 @@ _HEADER_BYTES = 2**14
 
 
 @contextlib.contextmanager
-def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_archive(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
     """An archive whose members unpack to no more than their `file_size`."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is packed by an unusual method")  # Python unpacks those without a bound.
         yield archive
+
+
+def gunzipped(name: str, content: bytes, fix: str) -> bytes:
+    """Packed text. It is measured first, by a pass that keeps nothing."""
+    try:
+        with gzip.open(io.BytesIO(content)) as file:
+            while file.read(limits.CHUNK_BYTES):
+                limits.check_size(limits.TEXT_BYTES, file.tell(), "bytes or more when unpacked", name, fix)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{name} is not a whole gzip file: {error}") from error
+    return gzip.decompress(content)
 
 
 def _is_unicode(texts: np.ndarray) -> bool:
@@ -40,8 +54,8 @@ def _is_unicode(texts: np.ndarray) -> bool:
 class Arrays:
     """The arrays of an open `.npz` file."""
 
-    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
-        self._path, self._archive = path, archive
+    def __init__(self, name: str, archive: zipfile.ZipFile, size: int) -> None:
+        self._name, self._archive, self._size = name, archive, size
         self._members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         self.names = list(self._members)
 
@@ -50,10 +64,10 @@ class Arrays:
         members = {name: member for name, member in self._members.items() if name in names}
         sizes = [self._sizes(member) for member in members.values()]
         size = sum(in_memory for _, in_memory in sizes)
-        limits.check_size(limits.ARRAY_BYTES, size, "bytes of arrays when decoded", str(self._path))
+        limits.check_size(limits.ARRAY_BYTES, size, "bytes of arrays when decoded", self._name)
         arrays: dict[str | None, np.ndarray] = {}
         for (name, member), (stored, _) in zip(members.items(), sizes, strict=True):
-            if not stored == member.file_size <= MOST_DEFLATION * self._path.stat().st_size:
+            if not stored == member.file_size <= MOST_DEFLATION * self._size:
                 raise ValueError(f"{name!r} is not of the size that its header states")
             with self._archive.open(member) as file:
                 arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
@@ -77,10 +91,14 @@ class Arrays:
 
 
 @contextlib.contextmanager
-def open_npz(path: Path) -> Iterator[Arrays]:
+def open_npz(path: Path | str, content: bytes | None = None) -> Iterator[Arrays]:
+    """`content` is that of a file that has been fetched already."""
     try:
-        with warnings.catch_warnings(action="ignore"), open_archive(path) as archive:
-            yield Arrays(path, archive)
+        file, size = (
+            (Path(path), os.path.getsize(path)) if content is None else (io.BytesIO(content), len(content))
+        )
+        with warnings.catch_warnings(action="ignore"), open_archive(file) as archive:
+            yield Arrays(str(path), archive, size)
     except DataError:
         raise
     except (*UNREADABLE, SyntaxError, TypeError, LookupError, tokenize.TokenError) as error:
