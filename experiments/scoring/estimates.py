@@ -8,7 +8,11 @@ from bayesian_layers.evaluation import Estimate
 
 
 def as_json(figures: dict[str, Estimate]) -> dict[str, Any]:
-    """Each figure's value under its name, and every `[low, high]` under `intervals`."""
+    """Each figure's value under its name, and every `[low, high]` under `intervals`.
+
+    JSON has no infinity, so a figure such as the mean size of unbounded intervals is left out.
+    """
+    figures = {name: e for name, e in figures.items() if np.isfinite([e.value, e.low, e.high]).all()}
     intervals = {name: [estimate.low, estimate.high] for name, estimate in figures.items()}
     return {**{name: estimate.value for name, estimate in figures.items()}, "intervals": intervals}
 
