@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from bayesian_layers.data.columns.spelling import words
 from bayesian_layers.data.errors import listed
 from bayesian_layers.data.schema import Schema
 from bayesian_layers.model.access import reader_of
@@ -16,8 +17,11 @@ from bayesian_layers.monitoring.signals import Blanks, Categories, Dates, Number
 
 Columns = dict[Any, np.ndarray]
 
-_CLOCK = r"(.*[\W_])?(year|yr|quarter|month|mnth|week|day|date|time|timestamp|datetime|period)"
-_CYCLES = {"month": 12, "dayofweek": 7, "day": 31, "dayofyear": 366, "hour": 24}
+_CLOCK = r"(.* )?(year|yr|quarter|month|mnth|week|day|date|time|timestamp|ts|datetime|period|at)"
+_YEARS = (1900, 2100)
+_STAMPS = ((9e8, 4e9), (9e11, 4e12), (19_000_101, 21_000_101))  # Unix seconds and milliseconds; YYYYMMDD.
+_PARTS = ("year", "quarter", "month", "day_of_week", "day", "day_of_year", "hour")
+_MOST_VALUES = 366  # Of such a part.
 
 
 def columns_in(front: Front, inputs: Any) -> Columns:
@@ -50,18 +54,20 @@ def columns_in(front: Front, inputs: Any) -> Columns:
 
 def column_signals(columns: Columns, schema: Schema | None, ignore: Collection[Any]) -> dict[Any, Signal]:
     """From the reference's columns."""
-    if unknown := [name for name in ignore if name not in columns and name not in (schema.header if schema else ())]:
+    if unknown := [
+        name for name in ignore if name not in columns and name not in (schema.header if schema else ())
+    ]:
         raise ValueError(
             f"Expected `ignore` to name columns among {listed(map(str, columns), 30)}. Received: {unknown}"
         )
     kinds: Mapping[str, str] = schema.columns if schema else {}
     dates = [_calendar(values) for name, values in columns.items() if kinds.get(name) == "date"]
-    named = {getattr(schema, role, None) for role in ("time", "groups")}
+    time = schema.time if schema else None
 
     def signal(name: Any, values: np.ndarray) -> Signal:
         if kinds.get(name) == "date":
             return Dates.of(values)
-        if name in named or _is_clock(name, values) or any(_repeats(values, parts) for parts in dates):
+        if name == time or _is_clock(name, values) or any(_repeats(values, parts) for parts in dates):
             return Blanks()
         if values.dtype == object:
             return Categories(schema.categories.get(name) if schema else None)
@@ -71,22 +77,28 @@ def column_signals(columns: Columns, schema: Schema | None, ignore: Collection[A
 
 
 def _is_clock(name: Any, values: np.ndarray) -> bool:
-    """Whether it is named for a time, and stands still or advances from each row to the next."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower()
-    return bool(re.fullmatch(_CLOCK, words)) and pd.Series(values).dropna().is_monotonic_increasing
+    """Whether it is named for a time, and either never goes back from row to row, or holds years or stamps."""
+    if not re.fullmatch(_CLOCK, spelled := words(str(name))):
+        return False
+    known = pd.Series(values).dropna()
+    ranges = [_YEARS] if spelled in ("year", "yr") else _STAMPS
+    is_stamp = values.dtype != object and any(known.between(*ends).all() for ends in ranges)
+    return is_stamp or known.is_monotonic_increasing
 
 
 def _calendar(days: np.ndarray) -> pd.DataFrame:
     """The parts of each date, less those that are the same in every row."""
-    times = pd.to_datetime(pd.Series(np.round(days.astype(np.float64) * 144) * 600), unit="s", errors="coerce")
-    parts = pd.DataFrame({name: getattr(times.dt, name) for name in ("year", "quarter", *_CYCLES)})
+    times = pd.to_datetime(
+        pd.Series(np.round(days.astype(np.float64) * 144) * 600), unit="s", errors="coerce"
+    )
+    parts = pd.DataFrame({name: getattr(times.dt, name) for name in _PARTS})
     return parts.loc[:, parts.nunique() > 1]
 
 
 def _repeats(values: np.ndarray, calendar: pd.DataFrame) -> bool:
     """Whether a column only spells out one part of a date, such as its month, in any coding."""
     codes, distinct = pd.factorize(values)
-    if not 1 < len(distinct) <= min(max(_CYCLES.values()), len(values) / 3):
+    if not 1 < len(distinct) <= min(_MOST_VALUES, len(values) / 3):
         return False
     for _, part in calendar.items():
         pairs = pd.DataFrame({"code": codes, "part": part})[codes >= 0].dropna().drop_duplicates()

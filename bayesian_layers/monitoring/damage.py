@@ -11,8 +11,9 @@ import tensorflow as tf
 from bayesian_layers.monitoring.pieces import Piece
 
 Random = np.random.Generator
+Kind = Callable[[np.ndarray, float, Random], np.ndarray]
 
-_LEVELS = 5
+STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_IMAGES, _MOST_PIXELS = 2000, 2**25
 _SHORTEST_SIDE = 8
 
@@ -43,15 +44,11 @@ def _bend(image: np.ndarray, strength: float, random: Random) -> np.ndarray:
     return np.stack([scipy.ndimage.map_coordinates(c, places, order=1, mode="nearest") for c in channels], -1)
 
 
-_KINDS: tuple[Callable[[np.ndarray, float, Random], np.ndarray], ...] = (_noise, _blur, _fade, _move, _bend)
+KINDS: tuple[Kind, ...] = (_noise, _blur, _fade, _move, _bend)
 
 
-GROUPS = len(_KINDS) * _LEVELS
-
-
-def damaged(images: np.ndarray, group: int, random: Random) -> np.ndarray:
-    """`[rows, height, width, channels]`, with the kind and the strength of damage that is that group's."""
-    kind, strength = _KINDS[group // _LEVELS], (group % _LEVELS + 1) / _LEVELS
+def damaged(images: np.ndarray, kind: Kind, strength: float, random: Random) -> np.ndarray:
+    """`[rows, height, width, channels]`, within their own range of values."""
     changed = [kind(image.astype(np.float32), strength, random) for image in images]
     return np.clip(changed, images.min(), images.max()).astype(images.dtype)
 

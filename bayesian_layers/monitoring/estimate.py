@@ -29,6 +29,10 @@ class Rows(NamedTuple):
     answers: np.ndarray
     errors: np.ndarray
 
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
     def take(self, rows: np.ndarray) -> "Rows":
         return Rows(*(part[rows] for part in self))
 
@@ -130,7 +134,7 @@ class ShiftModel:
     Attributes:
         shares: of the classes among the reference's labels.
         gain: takes the place of `gains` for a batch too small to show a skew.
-        misfit: the error of the estimated rise over the damaged sets, as a share of that rise.
+        misfit: the error under a kind of damage that the fit has not seen, as a share of the rise.
         noise: the variance of a reference row's mistake less its risk.
     """
 
@@ -148,14 +152,27 @@ class ShiftModel:
     noise: float = 0.0
 
     @classmethod
-    def fit(cls, clean: Rows, damaged: Sequence[Rows], counts: np.ndarray) -> "ShiftModel":
+    def fit(cls, clean: Rows, kinds: Sequence[Sequence[Rows]], counts: np.ndarray) -> "ShiftModel":
+        """`kinds` has the damaged sets by their kind of damage, and `counts` the labels of each class."""
+        model, gaps = cls._fitted(clean, [rows for kind in kinds for rows in kind], counts), []
+        for kind in kinds:
+            blind = cls._fitted(
+                clean, [rows for other in kinds if other is not kind for rows in other], counts
+            )
+            gaps += [blind.estimate(blind.sums(rows))[0] - rows.errors.mean() for rows in kind]
+        rises = [rows.errors.mean() - model.error for kind in kinds for rows in kind]
+        model.misfit = float(np.linalg.norm(gaps) / np.linalg.norm([*rises, 0.1]))
+        return model
+
+    @classmethod
+    def _fitted(cls, clean: Rows, damaged: Sequence[Rows], counts: np.ndarray) -> "ShiftModel":
         centre, scale = clean.distances.mean(0), clean.distances.std(0) + 0.01
         prior = np.append([0.0, 1.0], np.zeros(len(centre)))
         model = cls(
             centre, scale, prior, counts / counts.sum(), len(clean.errors), float(clean.errors.mean())
         )
         some = clean.take(np.random.default_rng(0).permutation(model.rows)[:_MOST_CLEAN_ROWS])
-        joined = Rows(*map(np.concatenate, zip(some, *damaged, strict=True)))
+        joined = Rows.joined([some, *damaged])
         model.weights = regression(model._terms(joined), joined.errors, prior, True)[0]
         model.risk = float(model._risks(clean).mean())
 
@@ -165,7 +182,6 @@ class ShiftModel:
         signs, rises = np.append(signs, [[0.1, 0]], 0), np.append(rises, 0.1)
         model.gains = scipy.optimize.nnls(signs, rises)[0]
         model.gain = float(scipy.optimize.nnls(signs[:, :1], rises)[0][0])
-        model.misfit = float(np.linalg.norm(rises - signs @ model.gains) / np.linalg.norm(rises))
         model.noise = float(np.var(clean.errors - model.gain * model._risks(clean)) + 1 / model.rows)
         return model
 

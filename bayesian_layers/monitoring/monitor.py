@@ -24,7 +24,7 @@ from bayesian_layers.monitoring.plot import plot_history
 from bayesian_layers.monitoring.reference import (
     FEWEST_ROWS,
     Reference,
-    estimate_rows,
+    answered_rows,
     form_of,
     input_values,
     read_reference,
@@ -154,7 +154,7 @@ class Monitor:
                 )
             values = input_values(piece, reference.columns, reference.features)
             rows, hits = rows + len(piece.answers), hits + inputs.count(values)
-            known = estimate_rows(piece, values, reference.features)
+            known = answered_rows(piece, values, reference.features)
             answered, sums = answered + len(known.claims), sums + reference.error_model.sums(known)
             if not piece.has_label.any():
                 continue

@@ -36,12 +36,22 @@ def _is_wrong(piece: Piece) -> np.ndarray:
     return piece.answers.class_probabilities.argmax(-1) != np.argmax(piece.targets, -1)
 
 
+def first_class(piece: Piece, targets: np.ndarray | None = None) -> np.ndarray:
+    """Each row's answer, or with `targets` its label. It serves where a row has just one."""
+    if not piece.answers.is_classification:
+        return np.zeros(len(piece.present), int)
+    values = piece.answers.class_probabilities if targets is None else targets
+    return values.reshape(len(values), -1, values.shape[-1])[:, 0].argmax(1)
+
+
 def answer_values(piece: Piece) -> Values:
     """What shows a change in the inputs through the answers."""
     answers, found = piece.answers, {CLAIM: claimed_error(piece)}
     mean = answers.arrays["mean"]
     if answers.kind == "categorical":
-        return found | ({PREDICTION: np.where(answers.answered, mean.argmax(1), -1)} if mean.ndim == 2 else {})
+        return found | (
+            {PREDICTION: np.where(answers.answered, mean.argmax(1), -1)} if mean.ndim == 2 else {}
+        )
     if mean.ndim > 2 or not 1 < mean.shape[1] <= _MOST_TARGETS:
         return found | {PREDICTION: row_means(mean, piece.present)}
     return found | {f"{PREDICTION} {place}": values for place, values in enumerate(mean.T)}
@@ -75,7 +85,9 @@ def _failures(piece: Piece) -> Values:
 
 def failure_signals(values: Values, is_classification: bool) -> dict[str, Signal]:
     """From the reference's values. A large loss is one that is a nat above their upper quartile."""
-    words = {f"below {level}": f"have a label that the model gave less than {level:.0%}" for level in _UNLIKELY}
+    words = {
+        f"below {level}": f"have a label that the model gave less than {level:.0%}" for level in _UNLIKELY
+    }
     words |= {
         "accuracy": "are answered wrongly",
         "coverage": f"fall outside their {'sets' if is_classification else 'intervals'}",
@@ -85,7 +97,9 @@ def failure_signals(values: Values, is_classification: bool) -> dict[str, Signal
         if name in words:
             return Failures(words[name])
         edge = round(float(np.quantile(np.minimum(values[name], 1e30), 0.75)) + 1, 1)
-        return Failures(f"have an NLL above {edge}" if name == "nll" else f"are off by over {np.exp(edge):.3g}", edge)
+        return Failures(
+            f"have an NLL above {edge}" if name == "nll" else f"are off by over {np.exp(edge):.3g}", edge
+        )
 
     return {name: signal(name) for name in values}
 

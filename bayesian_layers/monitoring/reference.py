@@ -1,7 +1,8 @@
 """Reads the reference rows once, and keeps only summaries of them."""
 
+import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from bayesian_layers.data.schema import Schema
 from bayesian_layers.monitoring import outcomes
 from bayesian_layers.monitoring.alarm import Alarm
 from bayesian_layers.monitoring.columns import column_signals
-from bayesian_layers.monitoring.damage import GROUPS, Sample, damaged
+from bayesian_layers.monitoring.damage import KINDS, STRENGTHS, Kind, Sample, damaged
 from bayesian_layers.monitoring.estimate import ErrorModel, Rows, ShiftModel
 from bayesian_layers.monitoring.features import FeatureSummary
-from bayesian_layers.monitoring.outcomes import Figures, Values
+from bayesian_layers.monitoring.outcomes import CLAIM, Figures, Values
 from bayesian_layers.monitoring.pieces import Logged, Piece, Predicted
 from bayesian_layers.monitoring.signals import Blanks, Dates, Numbers, Signal
 
@@ -55,144 +56,41 @@ def input_values(piece: Piece, columns: dict[str, Any], features: FeatureSummary
     return found | (features.values(piece.hidden) if features else {})
 
 
-def read_reference(
-    source: Logged | Predicted, x: Any, y: Any, *, rate: float, tolerance: float, ignore: Collection[Any]
-) -> Reference:
-    """Each of the two alarms gets half of `rate`."""
-    schema = source.model.schema if isinstance(source, Predicted) else None
-    random, figures = np.random.default_rng(0), Figures()
-    rows, sample = _Rows(), Sample(random)
-    wants_hidden = isinstance(source, Predicted) and not (schema and schema.kind == "table")
-    for piece in source.read(x, y, hidden=wants_hidden):
-        rows.add(piece)
-        if piece.has_label.any():
-            figures.add(piece)
-        if wants_hidden:
-            sample.add(piece)
-    answers, columns, hidden, failures = map(
-        _joined, (rows.answers, rows.columns, rows.hidden, rows.failures)
-    )
-    claims, errors = answers[outcomes.CLAIM], np.concatenate(rows.errors)
-    _require_enough(len(claims), "rows")
-    if y is not None:
-        _require_enough(figures.rows, "labels")
-    error_model: ErrorModel | ShiftModel = ErrorModel.fit(claims, errors, piece.answers.is_classification)
-
-    of_columns = column_signals(columns, schema, ignore)
-    names = {f"column {place}": name for place, name in enumerate(of_columns)}
-    signals: dict[str, Signal] = dict(zip(names, of_columns.values(), strict=True))
-    values = {key: columns[name] for key, name in names.items()}
-    # What may change freely, such as a date, changes the answers too.
-    is_steady = len(of_columns) == len(columns) and not any(
-        isinstance(s, Blanks | Dates) for s in signals.values()
-    )
-    if is_steady or not signals:
-        classes = _class_names(source, schema, piece)
-        signals |= {name: outcomes.answer_signal(one, classes) for name, one in answers.items()}
-        values |= answers
-
-    features, shape = None, sample.image_shape()
-    are_features_needed = shape or not columns or len(tf.nest.flatten(piece.inputs)) > 1
-    if hidden and is_steady and are_features_needed and len(claims) >= _FEWEST_FOR_FEATURES:
-        # Rows are nearer to a summary of themselves than new ones are, so new ones are compared with the rest.
-        is_summarised = random.permutation(len(claims)) < min(len(claims) // 2, FeatureSummary.MOST_ROWS)
-        features = FeatureSummary.of({place: one[is_summarised] for place, one in hidden.items()})
-        found = features.values(hidden)
-        signals |= {name: Numbers.of(one[~is_summarised], resolution=1e-4) for name, one in found.items()}
-        values = {name: one[~is_summarised] for name, one in (values | found).items()}
-        is_usable = ~is_summarised & ~np.isnan(errors)
-        has_one_class = piece.answers.is_classification and piece.present[0].size == 1
-        if (
-            shape
-            and has_one_class
-            and isinstance(source, Predicted)
-            and is_usable[sample.rows].sum() >= FEWEST_ROWS
-        ):
-            labels, classes = np.concatenate(rows.labels), piece.answers.class_probabilities.shape[-1]
-            clean = Rows(claims, features.distances(found), np.concatenate(rows.chosen), errors).take(
-                is_usable
-            )
-            kept = is_usable[sample.rows]
-            sets = _damaged_sets(
-                source, features, sample.inputs[kept], labels[sample.rows[kept]], shape, random
-            )
-            error_model = ShiftModel.fit(
-                clean, list(sets), np.bincount(labels[labels >= 0], minlength=classes)
-            )
-
-    options = {"rate": rate / 2, "tolerance": tolerance}
-    errors_alarm = None
-    if figures.rows >= FEWEST_ROWS:
-        of_failures = outcomes.failure_signals(failures, piece.answers.is_classification)
-        errors_alarm = Alarm.of(of_failures, failures, **options)
-    inputs = Alarm.of(signals, values, num_tracks=2, **options)
-    return Reference(form_of(piece), names, features, error_model, inputs, errors_alarm, figures.result())
+def answered_rows(piece: Piece, values: Values, features: FeatureSummary | None) -> Rows:
+    """What the estimate reads, given the piece's `input_values`."""
+    count = len(piece.present)
+    distances = features.distances(values) if features else np.zeros((count, 0))
+    rows = Rows(values[CLAIM], distances, outcomes.first_class(piece), np.full(count, np.nan))
+    return rows.take(piece.answers.answered)
 
 
-def _damaged_sets(
-    source: Predicted,
-    features: FeatureSummary,
-    inputs: np.ndarray,
-    labels: np.ndarray,
-    shape: tuple[int, ...],
-    random: np.random.Generator,
-) -> Iterator[Rows]:
-    """What the model makes of some of these images under each kind and strength of damage."""
-    for group in range(GROUPS):
-        chosen = random.permutation(len(inputs))[:_DAMAGED_ROWS]
-        images = damaged(inputs[chosen].reshape(-1, *shape), group, random).reshape(-1, *inputs.shape[1:])
-        found = [
-            estimate_rows(piece, features.values(piece.hidden), features)
-            for piece in source.read_checked(images)
-        ]
-        claims, distances, answers = (np.concatenate(part) for part in list(zip(*found, strict=True))[:3])
-        yield Rows(claims, distances, answers, (answers != labels[chosen]).astype(float))
+class _Gathered:
+    """The values of all the reference's rows, while its summaries are made."""
 
-
-def estimate_rows(piece: Piece, values: Values, features: FeatureSummary | None) -> Rows:
-    """What the estimate reads of the rows that were answered."""
-    claims = values[outcomes.CLAIM] if outcomes.CLAIM in values else outcomes.claimed_error(piece)
-    distances = features.distances(values) if features else np.zeros((len(claims), 0))
-    return Rows(claims, distances, _first_class(piece), np.full(len(claims), np.nan)).take(
-        piece.answers.answered
-    )
-
-
-def _first_class(piece: Piece, targets: np.ndarray | None = None) -> np.ndarray:
-    """Each row's answer or label, where it has just one."""
-    if not piece.answers.is_classification:
-        return np.zeros(len(piece.present), int)
-    values = piece.answers.class_probabilities if targets is None else targets
-    return values.reshape(len(values), -1, values.shape[-1])[:, 0].argmax(1)
-
-
-@dataclasses.dataclass
-class _Rows:
-    """The values of the reference's rows, a piece at a time."""
-
-    answers: list[Values] = dataclasses.field(default_factory=list)
-    columns: list[Values] = dataclasses.field(default_factory=list)
-    hidden: list[dict[int, np.ndarray]] = dataclasses.field(default_factory=list)
-    failures: list[Values] = dataclasses.field(default_factory=list)
-    errors: list[np.ndarray] = dataclasses.field(default_factory=list)
-    chosen: list[np.ndarray] = dataclasses.field(default_factory=list)
-    labels: list[np.ndarray] = dataclasses.field(default_factory=list)
-
-    def add(self, piece: Piece) -> None:
-        self.answers.append(outcomes.answer_values(piece))
-        self.columns.append(piece.columns)
-        self.hidden.append({place: piece.hidden[place] for place in FeatureSummary.places(piece.hidden)})
-        if (has_label := piece.has_label).any():
-            self.failures.append(outcomes.failure_values(piece))
-        self.chosen.append(_first_class(piece))
-        self.labels.append(np.where(has_label, _first_class(piece, piece.targets), -1))
-        self.errors.append(
-            np.where(has_label, outcomes.actual_error(piece) if has_label.any() else 0, np.nan)
+    def __init__(self, pieces: Iterable[Piece], random: np.random.Generator) -> None:
+        self.figures, self.sample = Figures(), Sample(random)
+        parts: dict[str, list[dict[Any, np.ndarray]]] = collections.defaultdict(list)
+        for piece in pieces:
+            parts["answers"].append(outcomes.answer_values(piece))
+            parts["columns"].append(piece.columns)
+            parts["hidden"].append({at: piece.hidden[at] for at in FeatureSummary.places(piece.hidden)})
+            errors, labels = np.nan, -1
+            if (has_label := piece.has_label).any():
+                self.figures.add(piece)
+                parts["failures"].append(outcomes.failure_values(piece))
+                errors, labels = outcomes.actual_error(piece), outcomes.first_class(piece, piece.targets)
+            known = {"errors": np.where(has_label, errors, np.nan), "labels": np.where(has_label, labels, -1)}
+            parts["outcomes"].append(known | {"classes": outcomes.first_class(piece)})
+            if piece.hidden:
+                self.sample.add(piece)
+            self.last = piece
+        self.answers, self.columns, self.hidden, self.failures, joined = (
+            {key: np.concatenate([one[key] for one in parts[name]]) for key in next(iter(parts[name]), ())}
+            for name in ("answers", "columns", "hidden", "failures", "outcomes")
         )
-
-
-def _joined(parts: Sequence[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
-    return {key: np.concatenate([part[key] for part in parts]) for key in (parts[0] if parts else ())}
+        self.count = len(joined.get("errors", ()))
+        _require_enough(self.count, "rows")
+        self.errors, self.labels, self.classes = joined.values()
 
 
 def _require_enough(count: int, what: str) -> None:
@@ -200,6 +98,77 @@ def _require_enough(count: int, what: str) -> None:
         raise ValueError(
             f"Expected a reference of at least {FEWEST_ROWS} {what}, and better a thousand; got {count}."
         )
+
+
+def read_reference(
+    source: Logged | Predicted, x: Any, y: Any, *, rate: float, tolerance: float, ignore: Collection[Any]
+) -> Reference:
+    """Each of the two alarms gets half of `rate`."""
+    schema, random = source.model.schema if isinstance(source, Predicted) else None, np.random.default_rng(0)
+    rows = _Gathered(source.read(x, y, hidden=not (schema and schema.kind == "table")), random)
+    if y is not None:
+        _require_enough(rows.figures.rows, "labels")
+    is_classification = rows.last.answers.is_classification
+    error_model: Any = ErrorModel.fit(rows.answers[CLAIM], rows.errors, is_classification)
+
+    of_columns = column_signals(rows.columns, schema, ignore)
+    names = {f"column {place}": name for place, name in enumerate(of_columns)}
+    signals: dict[str, Signal] = dict(zip(names, of_columns.values(), strict=True))
+    values = {key: rows.columns[name] for key, name in names.items()}
+    # What may change freely, such as a date, moves the answers and the hidden layers too.
+    is_steady = sum(not isinstance(one, Blanks | Dates) for one in signals.values()) == len(rows.columns)
+    if is_steady or not signals:
+        classes = _class_names(source, schema, rows.last)
+        signals |= {name: outcomes.answer_signal(one, classes) for name, one in rows.answers.items()}
+        values |= rows.answers
+
+    features, shape = None, rows.sample.image_shape()
+    has_more_than_columns = shape or not rows.columns or len(tf.nest.flatten(rows.last.inputs)) > 1
+    if rows.hidden and is_steady and has_more_than_columns and rows.count >= _FEWEST_FOR_FEATURES:
+        # Rows are nearer to a summary of themselves than new ones are, so only the others are counted.
+        is_counted = random.permutation(rows.count) >= min(rows.count // 2, FeatureSummary.MOST_ROWS)
+        features = FeatureSummary.of({place: one[~is_counted] for place, one in rows.hidden.items()})
+        found = features.values(rows.hidden)
+        signals |= {name: Numbers.of(one[is_counted], resolution=1e-4) for name, one in found.items()}
+        values = {name: one[is_counted] for name, one in (values | found).items()}
+        if shape and is_classification and rows.last.present[0].size == 1 and isinstance(source, Predicted):
+            clean = Rows(rows.answers[CLAIM], features.distances(found), rows.classes, rows.errors)
+            error_model = _shift_model(source, rows, features, clean, is_counted, shape) or error_model
+
+    options, errors = {"rate": rate / 2, "tolerance": tolerance}, None
+    if rows.figures.rows >= FEWEST_ROWS:
+        errors = Alarm.of(
+            outcomes.failure_signals(rows.failures, is_classification), rows.failures, **options
+        )
+    inputs = Alarm.of(signals, values, num_tracks=2, **options)
+    return Reference(form_of(rows.last), names, features, error_model, inputs, errors, rows.figures.result())
+
+
+def _shift_model(
+    source: Predicted,
+    rows: _Gathered,
+    features: FeatureSummary,
+    clean: Rows,
+    is_counted: np.ndarray,
+    shape: tuple[int, ...],
+) -> ShiftModel | None:
+    """From what the model makes of the images under each kind and strength of damage. It needs labels."""
+    is_usable, sample, random = is_counted & (rows.labels >= 0), rows.sample, np.random.default_rng(0)
+    if len(usable := np.flatnonzero(is_usable[sample.rows])) < FEWEST_ROWS:
+        return None
+
+    def under(kind: Kind, strength: float) -> Rows:
+        chosen = random.permutation(usable)[:_DAMAGED_ROWS]
+        images = damaged(sample.inputs[chosen].reshape(-1, *shape), kind, strength, random)
+        pieces = source.read_checked(images.reshape(-1, *sample.inputs.shape[1:]))
+        found = Rows.joined([answered_rows(one, input_values(one, {}, features), features) for one in pieces])
+        return found._replace(errors=(found.answers != rows.labels[sample.rows[chosen]]).astype(float))
+
+    classes = rows.last.answers.class_probabilities.shape[-1]
+    kinds = [[under(kind, strength) for strength in STRENGTHS] for kind in KINDS]
+    return ShiftModel.fit(
+        clean.take(is_usable), kinds, np.bincount(rows.labels[rows.labels >= 0], None, classes)
+    )
 
 
 def _class_names(source: Logged | Predicted, schema: Schema | None, piece: Piece) -> list[str]:

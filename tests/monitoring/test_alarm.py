@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesian_layers.monitoring.alarm import Alarm
+from bayesian_layers.monitoring.columns import column_signals
 from bayesian_layers.monitoring.evidence import ShareTest, _log_stake
-from bayesian_layers.monitoring.signals import Categories, Failures, Numbers
+from bayesian_layers.monitoring.signals import Blanks, Categories, Failures, Numbers
 
 
 def alarm_of(reference, *, rate=0.01, tolerance=0.05, known=None):
@@ -156,3 +157,17 @@ def test_errors_are_judged_against_their_own_share_and_one_bad_day_is_no_decay()
     assert not feed(alarm, mistakes(24, 1.0))
     assert not feed(alarm, mistakes(100_000, 0.0))
     assert feed(alarm, mistakes(3000, 0.04))
+
+
+def test_a_number_is_a_clock_only_by_its_name_and_its_values():
+    random = np.random.default_rng(0)
+    years, seconds = random.integers(2015, 2019, 99) * 1.0, random.uniform(1.6e9, 1.7e9, 99)
+    clocks = {"Year": years, "createdAt": seconds, "week": np.arange(99.0) // 9, "yr": np.zeros(99)}
+    others = {
+        "year_built": years,
+        "revenue": seconds,
+        "lap time": random.uniform(60, 90, 99),
+        "age": years * 0,
+    }
+    signals = column_signals(clocks | others, None, ())
+    assert [name for name, signal in signals.items() if isinstance(signal, Blanks)] == list(clocks)

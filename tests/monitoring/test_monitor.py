@@ -278,8 +278,11 @@ def test_images_are_watched_by_their_features(digits, tmp_path):
     check = monitor.update(x, y)
     assert check.alarms == ()
     assert check.intervals["accuracy"][0] < check.measured["accuracy"] < check.intervals["accuracy"][1]
-    turned = np.rot90(x[:200], 1, (1, 2))
-    check, confidence = monitor.update(turned, y[:200]), model.predict(turned, verbose=0)["confidence"].mean()
+    speckled = np.where(np.random.default_rng(0).random(x[:200].shape) < 0.3, 1 - x[:200], x[:200])
+    check, confidence = (
+        monitor.update(speckled, y[:200]),
+        model.predict(speckled, verbose=0)["confidence"].mean(),
+    )
     assert (check.alarms, check.columns) == (("inputs", "errors"), [])
     assert any("distance from the reference" in reason for reason in check.reasons)
     accuracy = check.measured["accuracy"]
