@@ -142,18 +142,19 @@ def employment(data: Path, models: Path) -> Iterator[Line]:
         monitor.update(x.iloc[rows], y[rows])
     history = monitor.history
     off = abs(history["estimated_accuracy"] - history["accuracy"]).mean()
+    constant = abs(monitor.reference["accuracy"] - history["accuracy"]).mean()
     inside = history["accuracy"].between(history["lower"], history["upper"]).sum()
     yield (
         f"Employment from 2016, in {len(history)} batches of 5,000",
         f"accuracy off by {100 * off:.2f} points; inside the interval in {inside}",
-        f"the reference's accuracy: {100 * abs(monitor.reference['accuracy'] - history['accuracy']).mean():.2f}",
+        f"the reference's accuracy: {100 * constant:.2f}",
     )
     yield quiet_streams(classifier, x.iloc[held], y[held])
     yield million_rows(classifier, monitor, x.iloc[held])
 
 
 def image_lines(name: str, data: Path, models: Path) -> Iterator[Line]:
-    """The monitor's design was chosen on the first 7,000 rows of this order, so the shifted ones are the rest."""
+    """The estimate's design was chosen on the first 7,000 rows of this order, so the rest are shifted."""
     if not (path := models / name / "deterministic/model.keras").exists():
         flags = [word.format(data) for word in IMAGE_RUNS[name].split()]
         command = [
@@ -182,10 +183,10 @@ def image_lines(name: str, data: Path, models: Path) -> Iterator[Line]:
             truth, (lower, upper) = check.measured["accuracy"], check.intervals["accuracy"]
             gaps = np.array([check.estimated["accuracy"], (sure > threshold).mean(), sure.mean()]) - truth
             found.append([*100 * abs(gaps), lower <= truth <= upper])
-        ours, atc, mean, inside = np.mean(found, 0)
+        (ours, atc, mean, _), inside = np.mean(found, 0), sum(one[-1] for one in found)
         return (
             title,
-            f"accuracy off by {ours:.1f} points; inside the interval in {inside * len(found):.0f} of {len(found)}",
+            f"accuracy off by {ours:.1f} points; inside the interval in {inside} of {len(found)}",
             f"ATC: {atc:.1f}; mean confidence: {mean:.1f}",
         )
 

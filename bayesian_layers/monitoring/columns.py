@@ -77,7 +77,7 @@ def column_signals(columns: Columns, schema: Schema | None, ignore: Collection[A
 
 
 def _is_clock(name: Any, values: np.ndarray) -> bool:
-    """Whether it is named for a time, and either never goes back from row to row, or holds years or stamps."""
+    """Whether it is named for a time, and never goes back from row to row, or holds years or stamps."""
     if not re.fullmatch(_CLOCK, spelled := words(str(name))):
         return False
     known = pd.Series(values).dropna()

@@ -22,7 +22,7 @@ from bayesian_layers.experiments.cli import prediction
 from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.report.monitor_page import is_monitor_page, verdict, write_monitor_page
 from bayesian_layers.experiments.running import checksums
-from bayesian_layers.experiments.running.damage import REFERENCE
+from bayesian_layers.experiments.running.folder import REFERENCE
 from bayesian_layers.models.backbones.heads import Precomputed, backbone_of, mount
 from bayesian_layers.monitoring import Check, Monitor
 from bayesian_layers.monitoring.reference import FEWEST_ROWS

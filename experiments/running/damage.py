@@ -14,6 +14,7 @@ from bayesian_layers.experiments.running.folder import (
     ANSWERS,
     DEVICE_FILES,
     MODEL,
+    REFERENCE,
     SCORES,
     TRAINING,
     serving,
@@ -21,8 +22,6 @@ from bayesian_layers.experiments.running.folder import (
     whole_json,
     write_json,
 )
-
-REFERENCE = "reference.npz"  # For `bayesian-layers monitor`.
 
 
 def archive_damage(path: Path, parts: Collection[str]) -> str | None:

@@ -16,6 +16,7 @@ from bayesian_layers.experiments.running.sharing import file_name
 
 MODEL, SERVING, SCORES, VERSIONS = "model.keras", "serving/1", "scores.json", "versions"
 ANSWERS, TRAINING = "answers.json", "training.json"
+REFERENCE = "reference.npz"  # For `bayesian-layers monitor`.
 DEVICE_FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 _IDENTITY = "run.json"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from bayesian_layers.data import Dataset, Schema
 from bayesian_layers.experiments.running import checksums
-from bayesian_layers.experiments.running.damage import REFERENCE
+from bayesian_layers.experiments.running.folder import REFERENCE
 from bayesian_layers.monitoring import Monitor
 from bayesian_layers.monitoring.reference import FEWEST_ROWS
 

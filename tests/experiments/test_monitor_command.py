@@ -34,7 +34,8 @@ def run(tmp_path_factory):
         "--epochs",
         "3",
     ]
-    assert main(flags := [*flags, "--out", str(folder / "run")]) == 0
+    flags += ["--out", str(folder / "run")]
+    assert main(flags) == 0
     return folder / "run" / "deterministic", flags
 
 

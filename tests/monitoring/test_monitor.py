@@ -97,7 +97,7 @@ def test_rows_whose_labels_come_later_do_not_count_twice(overconfident):
         x[:, 1] += 1
         found.append((once.update(x).alarms, twice.update(x).alarms, twice.update(x, y).alarms))
     assert all(a == b == c for a, b, c in found)
-    assert found[2][0] == () and found[-1][0] == ("inputs",)
+    assert found[0][0] == () and found[-1][0] == ("inputs",)
 
 
 def test_the_estimate_follows_harder_rows_though_the_model_is_overconfident(overconfident):
