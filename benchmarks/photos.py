@@ -129,7 +129,7 @@ def main(data: Path, kind: str, out: Path) -> None:
         scratch = Path(folder)
         if kind == "photos":
             photos = write_photos(data, scratch)
-            few, more = photo_draws(photos, scratch, 5, 15, 10), photo_draws(photos, scratch, KNOWN, 30, 3)
+            few, more = photo_draws(photos, scratch, 5, 15, 10), photo_draws(photos, scratch, KNOWN, 30, 2)
             rows = measure("ResNet-18, 5 classes of 15", few, pretrained="timm/resnet18.a1_in1k")
             rows |= measure("DINOv2-small, 20 classes of 30", more, pretrained="facebook/dinov2-small")
         else:
