@@ -85,7 +85,8 @@ def _require_reference(place: Path) -> None:
     if not (place / REFERENCE).exists():
         raise RunError(
             f"{place} has no reference to compare with ({REFERENCE}); an earlier release kept none. {fix}. "
-            f"It needs at least {FEWEST_ROWS} test rows."
+            f"It needs at least {FEWEST_ROWS} test rows. A head on few labels trains on all but those "
+            "of --test, so train again with that."
         )
     if checksums.differs(place, REFERENCE):
         raise RunError(f"{place / REFERENCE} is damaged. {fix}.")

@@ -13,7 +13,7 @@ from bayesian_layers.data import Dataset
 from bayesian_layers.data.schema import FILE_NAME
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement, training_scope
-from bayesian_layers.experiments.running import checksums, folder
+from bayesian_layers.experiments.running import checksums, folder, versions
 from bayesian_layers.experiments.running.conformal import attach_bound
 from bayesian_layers.experiments.running.device_files import export_for_devices
 from bayesian_layers.experiments.running.sharing import without_paths
@@ -22,24 +22,43 @@ from bayesian_layers.experiments.scoring import score
 from bayesian_layers.experiments.scoring.coverage import coverage_figures
 from bayesian_layers.experiments.scoring.figures import held_out_figures
 from bayesian_layers.models.backbones.heads import backbone_of, head_of
+from bayesian_layers.training.few_labels import (
+    CrossValidation,
+    cross_validate,
+    has_few_labels,
+    learned_splits,
+    train_on_all,
+)
+from bayesian_layers.training.flag import attach_flag
 from bayesian_layers.training.methods import METHODS
-from bayesian_layers.training.pretrained.bert import Bert
 from bayesian_layers.training.trainer import train
 from bayesian_layers.training.workspace import Workspace
 
 _FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # The first release did not store these flags.
 
 
-def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
-    """Trains the method, and saves its model as `model.keras`."""
+def train_and_save(place: MethodFolder, dataset: Dataset) -> CrossValidation | None:
+    """Trains the method, and saves its model as `model.keras`. With few labels it is cross-validated too."""
     keras.backend.clear_session()
+    validated = None
     with training_scope(place.strategy, place.settings.strategy):
-        trained = train(place.method, dataset.with_latest_rows(), place.settings, workspace=place)
+        if has_few_labels(place.method, rows := dataset.with_latest_rows(), place.settings):
+            trained, validated = train_on_all(place.method, rows, place.settings, place)
+        else:
+            trained = train(place.method, rows, place.settings, workspace=place)
         training = trained.as_json()
     if dataset.shifted_is_latest:
         training["shift"] = _on_latest_rows(place, dataset)
-    attach_bound(trained.model, trained.dataset, place.settings)
-    model = trained.dataset.for_saving(trained.model)
+    if validated:
+        training["learned_from"] = learned_splits(trained.dataset)
+    model = trained.dataset.for_scoring(trained.model)
+    model.schema = trained.dataset.schema
+    attach_bound(model, trained.dataset, place.settings)
+    if (rate := place.settings.false_alarm_rate) or (rate is None and dataset.pretrained):
+        own = METHODS.get(place.method).ood_score if dataset.class_names else "epistemic_variance"
+        flag = attach_flag(model, trained.dataset, rate, own_score=own, few_labels=validated is not None)
+        training["flag"] = dataclasses.asdict(flag)
+    model = trained.dataset.for_saving(model)
     model.schema = trained.dataset.schema
     if is_chief(place.strategy):
         trained.dataset.schema.save(place.path)
@@ -50,6 +69,7 @@ def train_and_save(place: MethodFolder, dataset: Dataset) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             model.save(Path(scratch, "model.keras"))
     require_agreement(place.strategy, 0, "the end of training")
+    return validated
 
 
 def _on_latest_rows(place: MethodFolder, dataset: Dataset) -> dict[str, Any]:
@@ -60,12 +80,18 @@ def _on_latest_rows(place: MethodFolder, dataset: Dataset) -> dict[str, Any]:
     return held_out_figures(model, dataset, place.settings.seed)
 
 
-def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) -> None:
+def export_and_score(
+    place: MethodFolder, dataset: Dataset, validated: CrossValidation | None = None, *, exports: bool
+) -> None:
     """Exports and scores the saved file itself, on one device, so that each row counts exactly once.
 
     `dataset` has the rows as this method had them.
     """
-    settings, serving, scores = place.settings, place.path / folder.SERVING, place.path / folder.SCORES
+    settings, serving, scores = (
+        place.settings,
+        place.path / folder.serving(place.path),
+        place.path / folder.SCORES,
+    )
     shutil.rmtree(place.path / CHECKPOINTS, ignore_errors=True)
     stored = folder.read_json(scores) if scores.exists() else {}
     before = stored.get("scored_with", _FIRST_SCORING) if stored else {}
@@ -77,27 +103,42 @@ def export_and_score(place: MethodFolder, dataset: Dataset, *, exports: bool) ->
         return
     model = keras.models.load_model(place.path / "model.keras")
     if exports and not exported:
-        bert = dataset.pretrained if isinstance(dataset.pretrained, Bert) else None
-        model.export(serving, preprocessors={"text": bert.tokenizer.for_export()} if bert else None)
-        checksums.record(place.path, folder.SERVING)
+        model.export(serving)
+        checksums.record(place.path, folder.serving(place.path))
     if not scored:
-        entry = _figures(place, dataset, model, _still_wanted(before, settings))
+        entry = _figures(place, dataset, model, _still_wanted(before, settings), validated)
         if answers := entry.pop("answers"):
             folder.write_json(place.path / folder.ANSWERS, answers)
         folder.write_json(scores, without_paths(entry, settings))
 
 
-def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[str, Any]) -> dict[str, Any]:
+def _figures(
+    place: MethodFolder,
+    dataset: Dataset,
+    model: Any,
+    scoring: dict[str, Any],
+    validated: CrossValidation | None,
+) -> dict[str, Any]:
     settings, training = place.settings, place.path / folder.TRAINING
     if dataset.shifted_is_latest:  # This model has learned them.
         dataset = dataclasses.replace(dataset, shifted=None)
-    entry = score(
-        model, dataset, ood_score=METHODS.get(place.method).ood_score, seed=settings.seed, **scoring
-    )
+    record = folder.read_json(training) if training.exists() else {}
+    if "test" not in record.get("learned_from", ()):
+        validated = None
+    elif validated is None:
+        validated = cross_validate(place.method, dataset, settings)
+    own = METHODS.get(place.method).ood_score
+    entry = score(model, dataset, ood_score=own, seed=settings.seed, validated=validated, **scoring)
+    if flag := record.get("flag"):
+        entry["flagged"] |= _false_alarms(flag, dataset)
+    if versions.has_versions(dataset) and (
+        last := versions.compare_with_last(place.path, model, dataset, validated)
+    ):
+        entry["last_version"] = last
     if settings.conformal:
         entry["conformal"] = coverage_figures(dataset.for_scoring(model), dataset, settings.conformal_by)
-    if training.exists():  # Version 0.2 wrote none.
-        entry["training"] = folder.read_json(training)
+    if record:  # Version 0.2 wrote none.
+        entry["training"] = record
         if "shift" in entry["training"]:
             entry["shift"] = entry["training"].pop("shift")
         if (
@@ -108,6 +149,13 @@ def _figures(place: MethodFolder, dataset: Dataset, model: Any, scoring: dict[st
     if diagnostics := getattr(network, "diagnostics", None):  # JSON has no infinity.
         entry["diagnostics"] = {name: v if math.isfinite(v) else None for name, v in diagnostics.items()}
     return entry | {"scored_with": _as_stored(scoring)}
+
+
+def _false_alarms(flag: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """The stated rate, and what it was measured on. Test rows that have set the threshold cannot test it."""
+    if flag["measured"] is None:
+        return {"rate": flag["rate"], "rows": int(dataset.test.rows), "cross_validated": False}
+    return {"rate": flag["rate"], "rows": flag["rows"], "cross_validated": True, "test": flag["measured"]}
 
 
 def _as_stored(scoring: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,15 @@ from typing import Any
 
 from bayesian_layers.data import Dataset, Schema
 from bayesian_layers.experiments.running import checksums
-from bayesian_layers.experiments.running.folder import REFERENCE
+from bayesian_layers.experiments.running.folder import REFERENCE, TRAINING, whole_json
 from bayesian_layers.monitoring import Monitor
 from bayesian_layers.monitoring.reference import FEWEST_ROWS
 
 
 def lacks_reference(folder: Path, dataset: Dataset) -> bool:
-    return dataset.test.rows >= FEWEST_ROWS and not (folder / REFERENCE).exists()
+    """A head that has trained on the test rows gets none, since it does better on those than on new ones."""
+    are_unseen = "test" not in (whole_json(folder / TRAINING) or {}).get("learned_from", ())
+    return are_unseen and dataset.test.rows >= FEWEST_ROWS and not (folder / REFERENCE).exists()
 
 
 def write_reference(folder: Path, model: Any, dataset: Dataset) -> None:

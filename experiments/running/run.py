@@ -23,9 +23,10 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
     # A bad file is reported without the wait for TensorFlow. TFDS needs it, and must follow the strategy.
     loaded = read_dataset(settings) if all(map(os.path.isfile, sources)) else None
     if settings.architecture in ("lenet", "wrn") or settings.names_backbone:
-        speed_up_convolutions()
+        speed_up_convolutions(only_on_intel=settings.names_backbone)  # On an AMD EPYC, a backbone is slower.
     import_tensorflow_quietly()
     from bayesian_layers.experiments.devices.strategies import is_chief, make_strategy, require_agreement
+    from bayesian_layers.experiments.running import versions
     from bayesian_layers.experiments.running.demo import with_demo_inputs
     from bayesian_layers.experiments.running.method import export_and_score, train_and_save
     from bayesian_layers.experiments.running.results import report, write_results
@@ -39,7 +40,11 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
         settings, loaded = with_demo_inputs(settings, loaded)
     dataset, chief = for_methods(settings, loaded, strategy.num_replicas_in_sync), is_chief(strategy)
     places = [MethodFolder(settings, method, strategy) for method in settings.method]
-    with folder.claimed(settings, dataset.fingerprint) if chief else contextlib.nullcontext():
+    keys = versions.row_keys(dataset) if versions.has_versions(dataset) else []
+    claim = folder.claimed(settings, dataset.fingerprint, lambda: versions.make_way(settings.folder, keys))
+    with claim if chief else contextlib.nullcontext():
+        if chief and keys:
+            versions.record_rows(settings.folder, keys)
         damage.refuse_damaged(settings.folder, [n for n in METHODS.names() if n not in settings.method])
         pending = [place.method for place in places if not damage.is_trained(place.path)]
         view = repr((dataset.fingerprint, settings.identity, pending))
@@ -56,13 +61,14 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
             for rows in dataset.splits.values():
                 rows.arrays(1)
         for place in places:
-            if place.method in pending:
-                train_and_save(place, dataset)
-            elif chief:
+            validated = train_and_save(place, dataset) if place.method in pending else None
+            if chief and place.method not in pending:
                 print(f"{place.method}  is already trained", flush=True)
             if chief:
                 with status(f"{place.method}  is being scored"):
-                    export_and_score(place, dataset_for(place.method, dataset), exports=not scores_only)
+                    export_and_score(
+                        place, dataset_for(place.method, dataset), validated, exports=not scores_only
+                    )
                 results = write_results(settings, dataset)
         if chief and not scores_only:
             report(settings, loaded, results)
