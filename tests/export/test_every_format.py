@@ -28,7 +28,7 @@ PRICES, LABELS = np.round(_RANDOM.gamma(9, 35_000, (ROWS, 1))), np.arange(ROWS) 
 
 
 def of_outputs(likelihoods):
-    """A model with raw inputs, and an output for each likelihood; and its targets, of which it knows little."""
+    """An untrained model with raw inputs and an output for each likelihood, and its targets."""
     sizes, region = keras.Input((3,), name="floor area"), keras.Input((1,), name="région")
     scaled = keras.layers.Normalization(mean=SIZES.mean(0), variance=SIZES.var(0))(sizes)
     hidden = keras.layers.Dense(32, "gelu")(keras.layers.Concatenate()([scaled, region]))
@@ -114,7 +114,7 @@ def plain_table():
 
 
 def default_estimator():
-    """Costs with many zeros, by patient, with an exposure and a weekly pattern. The new rows span two weeks."""
+    """Costs with many zeros, by patient, with an exposure and a weekly pattern."""
     random, rows = np.random.default_rng(0), np.arange(300)
     days, years = random.integers(0, 200, 300), random.uniform(0.2, 2, 300)
     frame = pd.DataFrame(
@@ -129,7 +129,7 @@ def default_estimator():
     costs = (random.random(300) < 0.7) * random.gamma(4, 5000 * years * (1 + (days % 7 == 2)))
     options = {"groups": "patient", "time": False, "exposure": "years", "random_state": 0, "verbose": False}
     regressor = bl.estimators.BayesianRegressor(**options).fit(frame, costs)
-    new = frame[:14].assign(visit=pd.date_range("2024-03-01", periods=14))
+    new = frame[:14].assign(visit=pd.date_range("2024-03-01", periods=14))  # Each weekday twice.
     new.loc[0, "patient"], new.loc[1, "income"], new.loc[2, "years"] = "a new one", np.nan, 0.0
     return regressor.model_, regressor.model_inputs(new)
 
