@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import pickle
 import subprocess
 import sys
@@ -19,8 +20,9 @@ import scipy.ndimage
 from _results import DOCS, markdown, write_result
 
 import bayesian_layers as bl
+from bayesian_layers.model.fronts import front_of
 from bayesian_layers.monitoring import Monitor
-from bayesian_layers.monitoring.pieces import Logged, Piece
+from bayesian_layers.monitoring.pieces import Logged, Piece, Predicted
 
 Line = tuple[str, str, str]
 
@@ -39,6 +41,18 @@ def kept(path: Path, fit: Callable[[], Any]) -> Any:
     return pickle.loads(path.read_bytes())
 
 
+class Days(Predicted):
+    """Takes the bikes' labelled rows by their dates, and runs the model once for each day."""
+
+    def __init__(self, regressor: Any, x: pd.DataFrame, y: pd.Series) -> None:
+        super().__init__(front_of(regressor), None)
+        read = super().read
+        self._of = functools.cache(lambda day: list(read(x[rows := x["dteday"] == day], y[rows])))
+
+    def read(self, x: Any, y: Any, *, hidden: bool = False) -> Iterator[Piece]:
+        return (piece for day in x for piece in self._of(day))
+
+
 def bikes(data: Path, models: Path) -> Iterator[Line]:
     x = pd.read_csv(data / "tables/bike_hour.csv")
     y, random = x.pop("cnt"), np.random.default_rng(0)
@@ -47,11 +61,13 @@ def bikes(data: Path, models: Path) -> Iterator[Line]:
     regressor = bl.estimators.BayesianRegressor(random_state=0, verbose=False)
     regressor = kept(models / "bikes.pkl", lambda: regressor.fit(x[train], y[train]))
 
+    source = Days(regressor, x, y)
+
     def watch(reference: np.ndarray, later: Any) -> pd.DataFrame:
-        rows = x["dteday"].isin(reference)
-        monitor = Monitor(regressor, x[rows], y[rows])
-        for day in sorted(later):
-            monitor.update(x[rows := x["dteday"] == day], y[rows])
+        with mock.patch("bayesian_layers.monitoring.monitor._source", return_value=source):
+            monitor = Monitor(regressor, reference)
+            for day in sorted(later):
+                monitor.update([day])
         return monitor.history
 
     history = watch(held[:55], x["dteday"][x["yr"] == 1].unique()[:60])
@@ -124,8 +140,8 @@ def million_rows(classifier: Any, monitor: Monitor, x: pd.DataFrame) -> Line:
     ours, theirs = seconds(monitor.update), seconds(classifier.predict)
     return (
         "A million rows in one batch",
-        f"{ours:.0f} CPU-seconds; a peak of {megabytes(many):.0f} MB in arrays, "
-        f"and {megabytes(many[:100_000]):.0f} MB for a tenth",
+        f"{ours:.0f} CPU-seconds; a peak of {megabytes(many[:70_000]):.0f} MB in arrays for 70,000 rows, "
+        f"and {megabytes(many[:210_000]):.0f} MB for 210,000",
         f"`predict`: {theirs:.0f} CPU-seconds",
     )
 
@@ -172,7 +188,7 @@ def image_lines(name: str, data: Path, models: Path) -> Iterator[Line]:
     with np.load(data / ("mnist_test.npz" if name == "mnist" else "cifar10_test.npz")) as arrays:
         order = np.random.default_rng(0).permutation(10_000)
         x, y = arrays["image"][order].astype(np.float32), arrays["label"][order]
-    monitor, confidence = Monitor(model, x[:3000], y[:3000]), model.predict(x[:3000], verbose=0)["confidence"]
+    monitor, confidence = Monitor(model, x[:2000], y[:2000]), model.predict(x[:2000], verbose=0)["confidence"]
     threshold = np.quantile(confidence, 1 - monitor.reference["accuracy"])
     x, y = x[7000:], y[7000:]
 
@@ -191,9 +207,9 @@ def image_lines(name: str, data: Path, models: Path) -> Iterator[Line]:
         )
 
     def rows_until_alarm(images: np.ndarray) -> float:
-        """After a thousand clean rows."""
+        """After ten clean batches."""
         monitor.reset()
-        if any(monitor.update(rows).alarms for rows in np.split(x[2000:], 10)):
+        if any(monitor.update(rows).alarms for rows in np.split(x[2700:], 10)):
             raise RuntimeError("Clean images raised an alarm.")
         batches = enumerate(np.split(images, len(images) // 20), 1)
         return next((20 * n for n, rows in batches if "inputs" in monitor.update(rows).alarms), np.inf)
@@ -201,26 +217,26 @@ def image_lines(name: str, data: Path, models: Path) -> Iterator[Line]:
     if name == "mnist":
 
         def turned(degrees: int) -> np.ndarray:
-            return scipy.ndimage.rotate(x[:1000], degrees, (1, 2), reshape=False, order=1)
+            return scipy.ndimage.rotate(x[:500], degrees, (1, 2), reshape=False, order=1)
 
         yield "MNIST turned by 30°", f"`inputs` after {rows_until_alarm(turned(30))} rows", ""
         for first, last in (15, 90), (105, 180):
-            sets = ((turned(degrees), y[:1000]) for degrees in range(first, last + 1, 15))
+            sets = ((turned(degrees), y[:500]) for degrees in range(first, last + 1, 15))
             yield errors(f"MNIST turned by {first}° to {last}°", sets)
         return
     kinds = bl.shift.CORRUPTIONS
-    delays = {kind: rows_until_alarm(bl.shift.corrupt(x[:600], kind, 3)) for kind in kinds}
-    slow = [f"{kind} {rows if rows < np.inf else 'over 600'}" for kind, rows in delays.items() if rows > 200]
+    delays = {kind: rows_until_alarm(bl.shift.corrupt(x[:400], kind, 3)) for kind in kinds}
+    slow = [f"{kind} {rows if rows < np.inf else 'over 400'}" for kind, rows in delays.items() if rows > 200]
     yield (
         f"CIFAR-10 under {len(kinds)} corruptions at severity 3",
         f"`inputs` after a median of {np.median(list(delays.values())):.0f} rows; "
         f"within 200 for {len(kinds) - len(slow)}" + (f" ({', '.join(slow)})" if slow else ""),
         "",
     )
-    parts = [slice(500 * (n % 6), 500 * (n % 6 + 1)) for n in range(len(kinds))]
+    parts = [slice(400 * (n % 7), 400 * (n % 7 + 1)) for n in range(len(kinds))]
     pairs = zip(kinds, parts, strict=True)
-    sets = ((bl.shift.corrupt(x[rows], kind, s), y[rows]) for kind, rows in pairs for s in range(1, 6))
-    yield errors("The same at severities 1 to 5, 500 rows each", sets)
+    sets = ((bl.shift.corrupt(x[rows], kind, s), y[rows]) for kind, rows in pairs for s in (1, 3, 5))
+    yield errors("The same at severities 1, 3 and 5", sets)
 
 
 def main() -> None:

@@ -107,7 +107,7 @@ def _verdict(methods: dict[str, Results], leader: str, rows: int) -> str:
 def _classes(entry: Results) -> str:
     bins = entry["curves"]["reliability"]
     stated = sum(c * n for c, n in zip(bins["confidence"], bins["rows"], strict=True)) / sum(bins["rows"])
-    low, high = _share(entry, "accuracy", sum(bins["rows"]))
+    low, high = _share(entry, "accuracy", round(sum(bins["rows"])))
     reading = "overconfident" if stated > high else "underconfident" if stated < low else None
     reading = reading or ("too few rows to tell if those match" if high - low > _WIDEST else "a close match")
     return f"It is right {ACCURACY.text(entry)} of the time and on average {stated:.2%} sure: {reading}."

@@ -16,6 +16,7 @@ from bayesian_layers.experiments.devices.strategies import is_chief, require_agr
 from bayesian_layers.experiments.running import checksums, folder, versions
 from bayesian_layers.experiments.running.conformal import attach_bound
 from bayesian_layers.experiments.running.device_files import export_for_devices
+from bayesian_layers.experiments.running.reference import lacks_reference, write_reference
 from bayesian_layers.experiments.running.sharing import without_paths
 from bayesian_layers.experiments.running.workspace import CHECKPOINTS, MethodFolder
 from bayesian_layers.experiments.scoring import score
@@ -99,7 +100,8 @@ def export_and_score(
     scored, exported = bool(stored) and not lacks_ood and _covers(before, settings), serving.exists()
     if exports:
         export_for_devices(place, dataset)
-    if scored and (exported or not exports):
+    wants_reference = exports and lacks_reference(place.path, dataset)
+    if scored and (exported or not exports) and not wants_reference:
         return
     model = keras.models.load_model(place.path / "model.keras")
     if exports and not exported:
@@ -110,6 +112,8 @@ def export_and_score(
         if answers := entry.pop("answers"):
             folder.write_json(place.path / folder.ANSWERS, answers)
         folder.write_json(scores, without_paths(entry, settings))
+    if wants_reference:
+        write_reference(place.path, model, dataset)
 
 
 def _figures(
