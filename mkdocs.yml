@@ -13,6 +13,7 @@ nav:
       - trained.md
       - guarantees.md
       - serving.md
+      - monitoring.md
       - devices.md
       - distributed.md
       - device-check.md

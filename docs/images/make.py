@@ -39,6 +39,10 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
+def monitoring(_: Path) -> Figure:
+    return run_guide("monitoring").monitor.plot(new_figure(7, 5.6))
+
+
 def table(_: Path) -> Figure:
     guide, figure = run_guide("tables"), new_figure(8, 3.8)
     ax, area, prices = figure.add_subplot(), guide.new["area"], guide.prices[400:]
@@ -196,7 +200,10 @@ def migrating(_: Path) -> Figure:
     return diagram.figure
 
 
-PICTURES = {f.__name__: f for f in (table, trained, sets, text, photos, deploying, many_machines, migrating)}
+PICTURES = {
+    f.__name__: f
+    for f in (table, monitoring, trained, sets, text, photos, deploying, many_machines, migrating)
+}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(PICTURES):

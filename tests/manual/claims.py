@@ -61,6 +61,9 @@ def is_saved_and_best(factor, n):
 
 
 CLAIMS = {
+    "`inputs`, because of `area`": lambda _, n: (n.check.alarms, n.check.columns) == (("inputs",), ["area"]),
+    "`errors` alone": lambda _, n: n.check.alarms == ("errors",),
+    "the whole interval is below zero": lambda _, n: n.table.loc["nll", "upper"] < 0,
     "whole numbers, none below zero": has_whole_bounds,
     "one value for each of the next 24 hours": is_a_band_of_hours,
     "what it chose and why, and any column that it left out": lambda printed, n: (

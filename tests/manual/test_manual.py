@@ -26,6 +26,7 @@ GUIDES = (
     "trained",
     "guarantees",
     "serving",
+    "monitoring",
     "distributed",
     "migrating",
 )
