@@ -12,7 +12,8 @@ from bayesian_layers import likelihoods
 from bayesian_layers.likelihoods.positive import LogLinked
 
 _MANY_ZEROS = 0.02
-_SKEWED, _FAR_FROM_ZERO = 1.0, 0.25  # A target's standard deviation over its mean.
+# A target's standard deviation over its mean. Below the first, the inputs may well explain the skew.
+_SKEWED, _FAR_FROM_ZERO = 2.0, 0.25
 _STEADIER_THAN_COUNTS = 0.6  # A variance over the mean. No family of counts goes below 1.
 _BIASED, _SIGNIFICANT = 0.12, 2.5  # The mean error: over the mean size of the errors; in standard errors.
 _FEWEST_ROWS = 20

@@ -14,7 +14,7 @@ from bayesian_layers.calibration.scaling import VarianceScale
 from bayesian_layers.data import ArrayRows, Dataset
 from bayesian_layers.data.roles import numbers_in
 from bayesian_layers.data.rows import Features, count_rows, join_rows, take_rows
-from bayesian_layers.likelihoods.positive import LogLinked
+from bayesian_layers.likelihoods.positive import LogLinked, LogNormal, LogNormalByMean
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.trial import Held
@@ -24,6 +24,7 @@ _Z = float(special.ndtri((1 + _LEVEL) / 2))
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _BATCH_SIZE = 32, 512, 16_384, 2048
 _UNKNOWN = "\x01"  # No table that has been read holds it.
 _DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
+_GAMMA_MARGIN = 1.2
 _HALVINGS = 24
 _SOFTEST = 10.0  # The logarithm of the largest divisor of logits.
 
@@ -119,6 +120,9 @@ class _Meter:
     def __init__(self, model: BayesianModel) -> None:
         self._model, self._likelihood = model, model.likelihood
         self._is_logarithmic = isinstance(model.likelihood, LogLinked)
+        is_log_normal = isinstance(model.likelihood, LogNormal | LogNormalByMean)
+        is_log_normal |= getattr(model.likelihood, "amounts", None) == "log-normal"
+        self._is_like_gamma = self._is_logarithmic and not is_log_normal
         df = getattr(model.likelihood, "df", None) or 0
         # For its variance, a Student-t's interval is narrower than a Normal's.
         self._z = stats.t.ppf((1 + _LEVEL) / 2, df) * np.sqrt(1 - 2 / df) if df >= 4 else _Z
@@ -156,6 +160,7 @@ class _Meter:
 
     def _variance_for(self, moves: np.ndarray, noise: np.ndarray, given: np.ndarray) -> np.ndarray:
         """What must be added to the `given` variance, for a target that has moved and has its own noise."""
+        moment = np.mean(moves**2 + noise - given, -2)
         deviation, largest = np.sqrt(noise) + 1e-30, np.max(moves**2 + noise, -2)
 
         def is_short(added: np.ndarray) -> np.ndarray:
@@ -164,7 +169,12 @@ class _Meter:
             return inside.mean(-2) < _LEVEL - 1e-6
 
         covering = _bisect(is_short, 2 * np.sqrt(largest)) ** 2 * (_Z / self._z) ** 2
-        return np.maximum(covering, np.mean(moves**2 + noise - given, -2))
+        if not self._is_like_gamma:
+            return np.maximum(covering, moment)
+        # Given a log-normal's great variance, a gamma would pile up at zero. So the factors' own is a bound.
+        ratio = np.mean(np.exp(2 * moves), -2) / np.mean(np.exp(moves), -2) ** 2
+        bound = _GAMMA_MARGIN * np.log(ratio) + np.maximum(np.mean(noise - given, -2), 0)
+        return np.clip(np.maximum(covering, moment), 0, np.maximum(bound, 0))
 
     def cost_of_trial(self, held: Held, x: Features) -> tuple[np.ndarray, float]:
         """The variance to add to the answers for `x`, and its size beside the variance of familiar rows."""

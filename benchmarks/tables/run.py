@@ -1,7 +1,7 @@
 """The estimators' defaults beside their peers: `run.py PEERS_PYTHON DATA [--cached]`.
 
 Each fit runs on one thread, and its scores are cached under `runs/bench-tables`, so a stopped run resumes.
-Delete a file there to measure it again. `--cached` fits nothing, and leaves out the rows that are not there.
+Delete a file there to measure it again. `--cached` fits nothing, and writes what the cache holds.
 It writes the manual's tables, and the figures in full to `docs/results/tables/`.
 """
 
@@ -52,6 +52,11 @@ def mean_over_splits(library: str, table: str) -> dict[str, float]:
     return {name: float(f"{np.mean([row[name] for row in rows]):.6g}") for name in rows[0]}
 
 
+def measured(table: str) -> dict[str, dict[str, float]]:
+    done = [library for library in LIBRARIES if cached(CACHE, library, table, SPLITS[table] - 1).exists()]
+    return {library: mean_over_splits(library, table) for library in done}
+
+
 def cell(row: dict[str, float], name: str) -> str:
     name = "accuracy" if name == "rmse" and "accuracy" in row else name
     if (value := row.get(name)) is None:
@@ -65,7 +70,10 @@ def cell(row: dict[str, float], name: str) -> str:
 
 def tables(results: Results) -> dict[str, str]:
     found = {}
-    for file, (own, names) in FILES.items():
+    for file, (own, wanted) in FILES.items():
+        if not own.keys() <= results.keys():
+            continue
+        names = [name for name in wanted if any(name in results[table]["ours"] for table in own)]
         lines = [
             [
                 f"{table}, {row['rows']:,.0f} rows" if library == "ours" else "",
@@ -87,17 +95,14 @@ def main(peers_python: str, data: str, *flags: str) -> None:
         python = sys.executable if library == "ours" else peers_python
         command = [python, str(Path(__file__).with_name("worker.py")), library, data, str(CACHE)]
         subprocess.run(command, check=True)
-    results = {
-        table: {
-            library: mean_over_splits(library, table)
-            for library in LIBRARIES
-            if cached(CACHE, library, table, splits - 1).exists()
-        }
-        for table, splits in SPLITS.items()
-    }
-    write_figures(RESULT, results)
-    for name, text in tables(results).items():
-        write_result(name, text, "PEERS_PYTHON", Path(data), *flags)
+    results = json.loads(RESULT.read_text(encoding="utf-8"))
+    for file, (own, _) in FILES.items():
+        libraries = {table: measured(table) for table in own}
+        if not all("ours" in found for found in libraries.values()):
+            continue
+        results |= libraries
+        write_figures(RESULT, results)
+        write_result(file, tables(results)[file], "PEERS_PYTHON", Path(data), *flags)
 
 
 if __name__ == "__main__":
