@@ -35,7 +35,11 @@ def test_a_member_is_the_stock_cell_with_its_factors_multiplied_in(name, options
     ours = unrolled(
         getattr(bl, name + "BatchEnsemble")(3, ensemble_size=2, bias_initializer="random_normal", **options)
     )
-    stock, cell, found = unrolled(getattr(keras.layers, name)(3, **options)), ours.cell, ours(X)
+    stock, cell, found = (
+        unrolled(getattr(keras.layers, name)(3, **options)),
+        ours.cell,
+        ours(X, training=True),
+    )
     for member in range(2):
         for kernel, factors in ("kernel", cell.factors), ("recurrent_kernel", cell.recurrent_factors):
             shared = getattr(cell, kernel).numpy()

@@ -52,7 +52,7 @@ def test_without_noise_a_layer_is_the_stock_one(family, name, arguments, options
 def test_an_einsum_member_is_its_kernel_times_its_factors_in_any_order_of_axes(kernel, outputs):
     sizes, equation = {"b": 2, "c": 3, "d": 4, "e": 5}, f"abc,{''.join(kernel)}->a{''.join(outputs)}"
     layer = bl.EinsumDenseBatchEnsemble(equation, [sizes[axis] for axis in outputs], ensemble_size=2)
-    found = layer(x := normal(2, 2, 3))
+    found = layer(x := normal(2, 2, 3), training=True)  # In inference the members move round.
     before, after = np.split(layer.factors.numpy(), [6], 1)
     expected = np.einsum(equation, x * before.reshape(x.shape), layer.kernel.numpy())
     np.testing.assert_allclose(found, expected * after.reshape(expected.shape), atol=1e-5)
