@@ -134,7 +134,7 @@ def main(data: Path, kind: str, out: Path) -> None:
             rows |= measure("DINOv2-small, 20 classes of 30", more, pretrained="facebook/dinov2-small")
         else:
             flags = {"pretrained": MINILM, "text_column": "text"}
-            rows = measure("MiniLM, frozen", text_draws(data, scratch, 2), **flags)
+            rows = measure("MiniLM, frozen", text_draws(data, scratch, 1), **flags)
             rows |= measure("MiniLM, fine-tuned", text_draws(data, scratch, 1), model="bert", **flags)
     write_result(kind, formatted("Labels", rows, FORMATS), data, kind, out=out)
 

@@ -4,6 +4,7 @@ The classes that are scores for out-of-distribution (OOD) detection are callable
 number for each row, which is higher the less the row resembles the training data.
 """
 
+from bayesian_layers.evaluation import centre_distance  # noqa: F401  (A saved model may name its class.)
 from bayesian_layers.evaluation.assessment import Evaluation, evaluate
 from bayesian_layers.evaluation.bootstrap import Estimate
 from bayesian_layers.evaluation.comparison import compare

@@ -8,12 +8,12 @@ import numpy as np
 from bayesian_layers.calibration.conformal.quantile import rows_needed
 from bayesian_layers.calibration.distances import (
     FEWEST_ROWS,
-    ClassDistance,
     Distance,
     NeighborDistance,
     unit_length,
 )
 from bayesian_layers.data import Dataset, Rows
+from bayesian_layers.evaluation.centre_distance import CentreDistance
 from bayesian_layers.evaluation.ood import ood_scores
 from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyFlag, mean_distance
 from bayesian_layers.model import BayesianModel
@@ -135,7 +135,7 @@ def _features(
 
 def _distance(features: np.ndarray, y: np.ndarray, dataset: Dataset) -> Distance:
     if dataset.task == "classification" and np.bincount(y).max() >= FEWEST_ROWS:
-        return ClassDistance.of(features, y)
+        return CentreDistance.of(features, y)
     return NeighborDistance(features.astype(np.float16), FEWEST_ROWS).without_rows()
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import linalg, spatial
 
-from bayesian_layers.calibration.distances import ClassDistance
 from bayesian_layers.data import ArrayRows, Dataset, Schema
+from bayesian_layers.evaluation.centre_distance import CentreDistance
 from bayesian_layers.models.backbones.heads import Precomputed
 from bayesian_layers.training import TrainingOptions, flag
 from bayesian_layers.training.few_labels import cut_folds, pooled, train_on_all
@@ -64,7 +64,7 @@ def test_the_class_distance_is_a_cosine_under_the_shrunk_covariance():
     whitening = linalg.inv(linalg.sqrtm(covariance / 4 + 0.75 * np.trace(covariance) / WIDTH * np.eye(WIDTH)))
     moved = ((part - x.mean(0) / 2) @ whitening for part in (new, centres))
     logs = np.sort(np.log(spatial.distance.cdist(*moved, "cosine") + 1e-3))
-    with_a_single = ClassDistance.of(np.concatenate([x, new[:1]]), np.append(y, 3))  # It must not be stored.
+    with_a_single = CentreDistance.of(np.concatenate([x, new[:1]]), np.append(y, 3))  # It must not be stored.
     np.testing.assert_allclose(with_a_single(new), logs[:, 0] - logs[:, 1:].mean(1) / 2, atol=1e-4)
 
 
@@ -73,7 +73,7 @@ def test_a_threshold_from_out_of_fold_scores_keeps_its_rate():
     for seed in range(1, 21):
         dataset = dataset_of(*clusters(75, seed))
         threshold, rows = flag._threshold(flag.out_of_fold_scores(dataset, True), 0.1), pooled(dataset)
-        rates.append(np.mean(ClassDistance.of(unit(rows.x), rows.y)(new) > threshold))
+        rates.append(np.mean(CentreDistance.of(unit(rows.x), rows.y)(new) > threshold))
     assert np.mean(rates) == pytest.approx(0.1, abs=0.025)
 
 
