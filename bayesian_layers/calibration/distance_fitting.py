@@ -16,7 +16,7 @@ from bayesian_layers._inputs.sources import BATCH_SIZE, Data
 from bayesian_layers.calibration._attaching import attach_fitted, replacing
 from bayesian_layers.calibration._logits import as_logits, pooled
 from bayesian_layers.calibration.distance_scaling import DistanceScaling, doubted, log_distance
-from bayesian_layers.calibration.distances import ClassDistance
+from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.perturbations import KINDS, perturbed
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import fix_seed, reader_of, require_fitted, rows_at_once, served_predictive
@@ -143,7 +143,7 @@ class _Reading:
             for batch in pieces(whole, min(self.batch_size or math.inf, rows_at_once(self.model, whole.x))):
                 yield batch, *served_predictive(self.model, batch.x, self.name, with_hidden=True)
 
-    def summary(self, data: Data, earlier: DistanceScaling | None) -> tuple[list[int], ClassDistance]:
+    def summary(self, data: Data, earlier: DistanceScaling | None) -> tuple[list[int], LayerDistance]:
         """Chooses the layers, and summarises the rows by their predicted classes."""
         layers, parts, labels = list(earlier.layers) if earlier else [], [], []
         for batch, predictive, hidden in self._run(self.sample(data)):
@@ -154,14 +154,14 @@ class _Reading:
             labels.append(np.argmax(classes, -1).ravel() if has_one else np.zeros(len(predictive), int))
         each, classes = [np.concatenate(one) for one in zip(*parts, strict=True)], np.concatenate(labels)
         if earlier is not None:
-            return layers, ClassDistance.of(
+            return layers, LayerDistance.of(
                 np.hstack(each), classes, earlier.distance.units, earlier.distance
             )
         if len(classes) < _FEWEST_ROWS:
             raise ValueError(f"Expected at least {_FEWEST_ROWS} rows in `training_data`; got {len(classes)}.")
         sizes = [np.sqrt(np.mean(np.square(one, dtype=np.float64))) or 1.0 for one in each]
         units = np.repeat(1 / np.array(sizes), [one.shape[1] for one in each]).astype(np.float32)
-        return layers, ClassDistance.of(np.hstack(each), classes, units)
+        return layers, LayerDistance.of(np.hstack(each), classes, units)
 
     def copies(self, batches: list[Batch]) -> Iterator[Batch]:
         """Perturbed copies, with every kind of perturbation about as often as any other."""
@@ -173,7 +173,7 @@ class _Reading:
             batch = batches[next(turns)]
             yield batch._replace(x=perturbed(batch.x, turn, random, in_place=in_place))
 
-    def measured(self, batches: Iterable[Batch], layers: list[int], distance: ClassDistance) -> _Measured:
+    def measured(self, batches: Iterable[Batch], layers: list[int], distance: LayerDistance) -> _Measured:
         distances = []
 
         def pairs() -> Iterator[tuple[Batch, Predictive]]:

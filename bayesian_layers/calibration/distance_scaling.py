@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesian_layers._config import register
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration._logits import as_logits, by_class, with_average
-from bayesian_layers.calibration.distances import ClassDistance
+from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.scaling import widened
 from bayesian_layers.predictive import Predictive, Stage
 
@@ -36,7 +36,7 @@ class DistanceScaling(Stage):
         output: for a model with several outputs, the name of the one that this is for.
     """
 
-    distance: ClassDistance = dataclasses.field(repr=False)
+    distance: LayerDistance = dataclasses.field(repr=False)
     layers: Sequence[int]
     start: float
     steepness: float
@@ -58,7 +58,7 @@ class DistanceScaling(Stage):
         return doubted(predictive, self.steepness * (measured - self.start), self.level)
 
 
-def log_distance(distance: ClassDistance, hidden: list[tf.Tensor]) -> tf.Tensor:
+def log_distance(distance: LayerDistance, hidden: list[tf.Tensor]) -> tf.Tensor:
     """`[rows]`. Hidden layers that overflow are as far as can be."""
     found = tf.math.log(1 + distance(tf.concat(hidden, 1)))
     return tf.where(found < _FARTHEST, found, _FARTHEST)

@@ -9,12 +9,13 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from bayesian_layers._compat.private import layers_of, variable_key
-from bayesian_layers.layers.random_weights import RandomWeightLayer
+from bayesian_layers.layers.random_weights import RandomWeightLayer, random_weights_of
 from bayesian_layers.posteriors.base import read
 
-_SPREAD = 0.3  # Of a weight about its present value, as a share of its tensor's size.
+_SPREAD = 1.0  # Of a weight about its present value, as a share of its tensor's size.
 _LEAST_BIAS = 0.3  # A bias may be near zero, and still have to move.
 _RATE = 0.01  # The largest step, as a share of the tensor's size.
+_LOG_SCALE = 5.0  # The size that the logarithm of a posterior's deviation counts as having.
 _WARM_UP = 0.3  # So the earliest epochs have small steps, which is all that a pretrained network bears.
 
 Term = tuple[Callable[[], tf.Tensor], list[keras.Variable]]  # A cost, and the variables that it holds.
@@ -67,13 +68,18 @@ def cost_of_moving(network: keras.Layer) -> Callable[[], tf.Tensor]:
 class RelativeAdam(keras.optimizers.Adam):
     """Adam, with each tensor's steps in proportion to its size. They rise, and then fall to nothing."""
 
-    def __init__(self, variables: list[keras.Variable], steps: int) -> None:
+    def __init__(self, model: keras.Model, steps: int) -> None:
         rising = max(round(_WARM_UP * steps), 1)
         schedule = keras.optimizers.schedules.CosineDecay(
             0.0, max(steps - rising, 1), warmup_target=_RATE, warmup_steps=rising
         )
         super().__init__(schedule, beta_2=0.99)
-        self._size_of = {variable_key(self, variable): _size(variable) for variable in variables}.get
+        owners = [*random_weights_of(model), *layers_of(model, keras.Layer)]
+        scales = {id(getattr(owner, "raw_scale", None)) for owner in owners}
+        self._size_of = {
+            variable_key(self, v): _LOG_SCALE if id(v) in scales else _size(v)
+            for v in model.trainable_weights
+        }.get
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         super().update_step(gradient, variable, learning_rate * self._size_of(variable_key(self, variable)))

@@ -231,7 +231,7 @@ def _twin(model: TrainableModel, rows: int, steps: int) -> TrainableModel:
     penalties = {name: list(pick(own, name) or ()) for name in outputs.likelihoods}
     next(iter(penalties.values())).append(prior)
     twin.compile(
-        RelativeAdam(twin.trainable_weights, steps),
+        RelativeAdam(twin, steps),
         objective.options.loss,
         penalties=penalties.get(SINGLE, penalties),
         train_samples=objective.options.train_samples,

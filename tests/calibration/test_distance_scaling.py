@@ -8,8 +8,8 @@ from scipy import special
 from scipy.spatial.distance import cdist
 
 import bayesian_layers as bl
-from bayesian_layers.calibration import distances
 from bayesian_layers.calibration.distance_scaling import doubted
+from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.perturbations import KINDS, perturbed
 from bayesian_layers.predictive import Parameters, Predictive
 
@@ -134,17 +134,17 @@ def test_the_distance_is_mahalanobiss_and_summaries_add_up(seed, width):
     precision = np.linalg.inv(np.cov((directions - centres[labels]).T, bias=True))
     expected = cdist(directions, centres, "mahalanobis", VI=precision).min(1) ** 2
     expected += (sizes - sizes.mean()) ** 2 / sizes.var()
-    first = distances.ClassDistance.of(rows[:100], labels[:100], units)
+    first = LayerDistance.of(rows[:100], labels[:100], units)
     for found in (
-        distances.ClassDistance.of(rows, labels, units),
-        distances.ClassDistance.of(rows[100:], labels[100:], units, first),
+        LayerDistance.of(rows, labels, units),
+        LayerDistance.of(rows[100:], labels[100:], units, first),
     ):
         np.testing.assert_allclose(found(tf.constant(rows)), expected, rtol=0.02, atol=0.02)
 
 
 def test_a_class_of_one_row_has_no_centre():
     rows = np.random.default_rng(0).normal(size=(40, 5)).astype("float32")
-    found = distances.ClassDistance.of(rows, np.arange(40) // 39, np.ones(5, "float32"))
+    found = LayerDistance.of(rows, np.arange(40) // 39, np.ones(5, "float32"))
     assert found.counts.tolist() == [40]
 
 

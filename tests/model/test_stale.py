@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesian_layers as bl
+from bayesian_layers.evaluation.ood_stage import UncertaintyFlag
 from bayesian_layers.predictive import Stage
 
 RANDOM = np.random.default_rng(0)
@@ -52,6 +53,11 @@ STAGES = {
         "categorical",
         lambda model, y: bl.evaluation.NearestNeighbors(model, X).attach(X),
         ALL - {"recalibration"},
+    ),
+    "UncertaintyFlag": (
+        "categorical",
+        attaching(lambda p, y: UncertaintyFlag(score="entropy", threshold=0.5)),
+        ALL,
     ),
     "LeastCost": ("categorical", lambda model, y: model.attach(decisions.LeastCost(1 - np.eye(2))), set()),
 }

@@ -43,7 +43,7 @@ def test_a_plain_network_learns_a_new_style_and_keeps_the_old(digits):
     (old, new), steps = accuracies(), model.optimizer.iterations.numpy()
     model.update(np.roll(x[900:], 1, 1), y[900:])
     old_after, new_after = accuracies()
-    assert new < 0.6 and new_after > 0.85 and old_after > old - 0.15
+    assert 1 - new_after < (1 - new) / 2 and old_after > old - 0.1
     assert model.optimizer.iterations.numpy() == steps
 
 
