@@ -36,7 +36,7 @@ def test_a_classifiers_responses(linear_model, classes):
 
 def test_a_regressions_responses_assume_no_family(linear_model, line):
     x, y = (part[:400] for part in line)
-    model = linear_model([[[2.0, 0, 0]], [[1.5, 0.1, 0]]], "student-t")
+    model = linear_model([[[2.0]], [[1.5]]], bl.likelihoods.Gaussian(1.0))
     bl.calibration.fit_conformal(model, x[200:], y[200:])
     answers = model.predict(x)
     found, own = evaluate(answers, y, resamples=20), evaluate(model, x, y, resamples=20)
