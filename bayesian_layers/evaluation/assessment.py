@@ -48,6 +48,8 @@ class Evaluation:
         test_scores: each out-of-distribution score of each test row, by the score's name.
         ood_scores: the same for the out-of-distribution rows.
         notes: sentences on what was left out, and why.
+        resampled: each metric's value, followed by its value in each resample.
+        units: how many independent rows these count as, given their weights and groups.
     """
 
     test: dict[str, Estimate]
@@ -56,7 +58,6 @@ class Evaluation:
     test_scores: Columns = dataclasses.field(repr=False)
     ood_scores: Columns = dataclasses.field(repr=False)
     notes: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
-    # For `paired_interval`: each metric's value and resamples, and the number of independent rows.
     resampled: Columns = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
     units: float = dataclasses.field(default=0.0, repr=False, kw_only=True)
 

@@ -95,6 +95,8 @@ def _numbered(values: Any) -> np.ndarray:
 def _copies(inputs: Any, y: Any) -> np.ndarray | None:
     if inputs is None or y is None or is_stream(inputs) or isinstance(inputs, list | tuple):
         return None
+    if isinstance(y, list | tuple) and any(hasattr(one, "__array__") and np.ndim(one) for one in y[:1]):
+        return None  # An array for each output.
     parts = dict(inputs) if isinstance(inputs, dict | pd.DataFrame) else {"x": inputs}
     arrays = {name: np.asarray(part) for name, part in parts.items()}
     targets = np.asarray(y)
