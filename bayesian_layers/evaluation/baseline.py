@@ -32,8 +32,9 @@ def made_up_rows(model: BayesianModel, parts: list[np.ndarray], seed: int) -> li
     found = []
     for place, part in enumerate(parts):
         columns = typical.get(place) or _from_encoder(model, part)
-        if columns is not None and part.shape[1:] == (len(columns),):
-            found.append(np.stack([random.permutation(np.resize(c, _CANDIDATES)) for c in columns], 1))
+        if columns is not None and (part.shape[1:] or (1,)) == (len(columns),):
+            table = np.stack([random.permutation(np.resize(c, _CANDIDATES)) for c in columns], 1)
+            found.append(table.reshape(-1, *part.shape[1:]))
         elif part.dtype.kind in "OSU":
             found.append(np.full((1, *part.shape[1:]), "", object))
         else:
