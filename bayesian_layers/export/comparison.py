@@ -94,10 +94,10 @@ class Comparison:
             name = key.removeprefix(start) if key.startswith(start) else None
             if name in ("mean", "variance", "epistemic_variance", *_BOUNDS):
                 size, deviation = np.abs(own[start + "mean"] - origin), np.sqrt(own[start + "variance"])
-                slope = 2 * deviation if name.endswith("variance") else 1
-                slack = _ROUNDING * (size + np.median(np.nan_to_num(size), 0))
+                slack = _ROUNDING * (size + np.median(size, 0))
+                slope = 2 * deviation + slack if name.endswith("variance") else 1
                 errors = np.where(np.isfinite(errors), np.fmax(errors / slope - slack, 0), np.inf)
-                span, jumps = _DEVIATIONS * deviation, name in _BOUNDS
+                span, jumps = _DEVIATIONS * deviation + slack, name in _BOUNDS
         return np.where(np.isinf(errors), np.inf, np.where(errors > 0, errors / span, 0)), jumps
 
     def require_agreement(self) -> None:

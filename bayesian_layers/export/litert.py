@@ -22,6 +22,7 @@ def convert(frozen: FrozenGraph, quantize: str | None) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [frozen.function.get_concrete_function()], tf.Module()
     )
+    converter.canonicalizing_inf_as_min_max_float = False  # An unbounded interval ends at infinity.
     try:
         content = converter.convert()
     except Exception as error:  # `ConverterError` is not public.

@@ -26,6 +26,7 @@ _KERNELS = {
     _OPERATORS.GATHER: (0, 0),
 }
 _FEWEST = {"float16": 256, "int8": 1024}  # A smaller kernel would save next to nothing.
+_WEAKEST_INPUT = 1 / 30  # Weights that much smaller than the others are rounded by a tenth.
 _PER_CHANNEL_VERSION = 5  # Of the operator DEQUANTIZE.
 
 
@@ -33,12 +34,12 @@ def quantize_kernels(model: schema.ModelT, kind: str) -> None:
     """Puts an operator that restores each kernel in front of the graph. A runtime runs those only once."""
     graph = model.subgraphs[model.signatureDefs[0].subgraphIndex]
     shared: dict[tuple[int, int], int] = {}  # Tensors that are views of one buffer keep sharing it.
-    restorers = []
+    restorers, first = [], _first_kernels(model, graph)
     for place, axis in _kernels_in(model, graph).items():
         kernel = graph.tensors[place]
         values = np.frombuffer(bytes(model.buffers[kernel.buffer].data), np.float32).reshape(kernel.shape)
         stored = copy.copy(kernel)
-        if kind == "int8" and values.size >= max(_FEWEST["int8"], 16 * values.shape[axis]):
+        if kind == "int8" and _fits_int8(values, axis, is_first=place in first):
             small, stored.type = _as_int8(values, axis % values.ndim, stored), _TYPES.INT8
         elif values.size >= _FEWEST["float16"] and _fits_float16(values):
             small, stored.type = values.astype(np.float16), _TYPES.FLOAT16
@@ -66,11 +67,10 @@ def _kernels_in(model: schema.ModelT, graph: schema.SubGraphT) -> dict[int, int]
     axes: dict[int, list[int | None]] = collections.defaultdict(list)
     for operator in graph.operators:
         place, axis = _KERNELS.get(model.operatorCodes[operator.opcodeIndex].builtinCode, (None, 0))
-        is_networks = KERNEL_SCOPE.encode() in graph.tensors[operator.outputs[0]].name
         if getattr(operator.builtinOptions, "adjY", False):
             axis = -2
         for position, tensor in enumerate(operator.inputs):
-            axes[tensor].append(axis if is_networks and position == place else None)
+            axes[tensor].append(axis if position == place and _has_kernel(graph, operator) else None)
     return {
         place: axis
         for place, (axis, *others) in axes.items()
@@ -78,9 +78,41 @@ def _kernels_in(model: schema.ModelT, graph: schema.SubGraphT) -> dict[int, int]
     }
 
 
+def _first_kernels(model: schema.ModelT, graph: schema.SubGraphT) -> set[int]:
+    """Those of the dense layers that come after no other kernel, and so may read columns in any units."""
+    first, later = set(), set[int]()
+    for operator in graph.operators:
+        code, is_later = (
+            model.operatorCodes[operator.opcodeIndex].builtinCode,
+            bool(later & {*operator.inputs}),
+        )
+        if code == _OPERATORS.FULLY_CONNECTED and not is_later:
+            first.add(operator.inputs[1])
+        if is_later or _has_kernel(graph, operator):
+            later.update(operator.outputs)
+    return first
+
+
+def _has_kernel(graph: schema.SubGraphT, operator: schema.OperatorT) -> bool:
+    return KERNEL_SCOPE.encode() in graph.tensors[operator.outputs[0]].name
+
+
 def _is_constant(model: schema.ModelT, tensor: Any) -> bool:
     is_matrix = tensor.type == _TYPES.FLOAT32 and tensor.shape is not None and len(tensor.shape) > 1
     return is_matrix and model.buffers[tensor.buffer].data is not None
+
+
+def _fits_int8(values: np.ndarray, axis: int, *, is_first: bool) -> bool:
+    width = values.shape[-1]
+    if values.size < max(_FEWEST["int8"], 16 * values.shape[axis]):
+        return False
+    if values.size % width**2 == 0:  # The triangular root of a covariance: its products nearly cancel.
+        squares = values.reshape(-1, width, width)
+        if not (np.tril(squares, -1).any() and np.triu(squares, 1).any()):
+            return False
+    # A column of large numbers has small weights, which would round to nothing.
+    sizes = np.linalg.norm(values, axis=0)
+    return not is_first or sizes.min() >= _WEAKEST_INPUT * sizes.max()
 
 
 def _fits_float16(values: np.ndarray) -> bool:

@@ -57,13 +57,24 @@ def test_a_saved_model_is_judged_by_its_files_and_holds_none_of_the_rows(monkeyp
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
-def test_kernels_that_int8_cannot_hold_are_refused_and_float16_keeps_the_guarantee(runtimes, tmp_path):
-    x = RANDOM.normal(size=(300, 64)).astype("float32") * np.float32([3000] + [1] * 63)
-    network = keras.Sequential([keras.Input((64,)), Dense(16), keras.layers.Activation("tanh"), Dense(1)])
-    kernel = network.layers[0].kernel
-    kernel.assign(kernel / x.std(0)[:, None])  # As training on raw columns leaves it.
-    model = bl.BayesianModel(network, bl.likelihoods.Gaussian(5000, target_mean=3e5, target_scale=9e4))
-    y = model.predict(x, verbose=0)["mean"] + RANDOM.normal(0, 5000, (300, 1))
+def test_int8_spares_what_it_would_ruin(runtimes, tmp_path):
+    """The kernel of raw columns, of which one is in thousands; and the root of a GP head's covariance."""
+    x = RANDOM.normal(size=(500, 64)).astype("float32") * np.float32([3000] + [1] * 63)
+    layers = [Dense(16, "tanh"), Dense(2), bl.RandomFeatureGaussianProcess(1, num_features=128)]
+    model = bl.BayesianModel(keras.Sequential([keras.Input((64,)), *layers]), bl.likelihoods.Gaussian(0.1))
+    layers[0].kernel.assign(layers[0].kernel / x.std(0)[:, None])  # As training on raw columns leaves it.
+    model.fit_posterior(x)
+    model.export(tmp_path / "small", "litert", quantize="int8")
+    found, own = runtimes["litert"](tmp_path / "small")({"inputs": x}), model.predict(x, verbose=0)
+    np.testing.assert_allclose(found["mean"], own["mean"], atol=0.01 * own["mean"].std())
+    np.testing.assert_allclose(found["epistemic_variance"], own["epistemic_variance"], rtol=0.02)
+
+
+def test_int8_is_refused_where_it_exceeds_the_noise_and_float16_keeps_the_guarantee(runtimes, tmp_path):
+    x = RANDOM.normal(size=(300, 64)).astype("float32")
+    network = keras.Sequential([keras.Input((64,)), Dense(16, "tanh"), Dense(1)])
+    model = bl.BayesianModel(network, bl.likelihoods.Gaussian(400, target_mean=3e5, target_scale=9e4))
+    y = model.predict(x, verbose=0)["mean"] + RANDOM.normal(0, 400, (300, 1))
     bl.calibration.fit_conformal(model, x[:100], y[:100])
     rows = x[100:], y[100:]
     with pytest.raises(NotPortable, match="use quantize='float16'"):

@@ -95,7 +95,12 @@ def stages():
 
 def stages_on_features():
     scaling = keras.layers.Normalization(mean=SIZES.mean(0), variance=SIZES.var(0))
-    layers = [keras.Input((3,)), scaling, keras.layers.Dense(96, "tanh"), bl.DenseFlipout(CLASSES)]
+    layers = [
+        keras.Input((3,), name="inputs"),
+        scaling,
+        keras.layers.Dense(96, "tanh"),
+        bl.DenseFlipout(CLASSES),
+    ]
     model = bl.BayesianModel(keras.Sequential(layers), "categorical", samples=4)
     bl.evaluation.NearestNeighbors(model, SIZES[:60]).attach(SIZES[60:])
     return model, {"inputs": NEW["floor area"]}
