@@ -40,7 +40,8 @@ def read_frame(
     """Reads a table, and holds out its validation rows.
 
     Args:
-        y: each row's place in `class_names`; without any, the targets as `[rows, targets]`.
+        y: each row's place in `class_names`; without any, the targets as `[rows, targets]`. For
+            several labels a row, 0 or 1 for each name.
         weight: of each row. Rows of weight 0 are left out.
         groups, time, exposure: as in `Roles`. `groups` may also hold each row's ID.
         warnings: receives the notes that the user should not miss, such as why a column is left out.
@@ -63,11 +64,11 @@ def read_frame(
         "table",
         (len(description.named("number", "date")),),
         target="y",
-        task="classification" if class_names else "regression",
+        task=("multilabel" if y.ndim > 1 else "classification") if class_names else "regression",
         class_names=tuple(class_names),
         **vars(description),
     )
-    rows = ArrayRows(x, y.astype(np.int32) if class_names else numeric_targets(y), weight)
+    rows = ArrayRows(x, y.astype(np.int32) if y.ndim == 1 else numeric_targets(y), weight)
     if ids is not None:
         rows.subjects = subjects_of(ids)
         require_groups(len(np.unique(rows.subjects)), "groups=")

@@ -14,7 +14,7 @@ from bayesian_layers.data.errors import DataError
 FILE_NAME = "schema.json"
 
 Kind = Literal["numeric", "table", "image", "text"]
-Task = Literal["classification", "regression"]
+Task = Literal["classification", "multilabel", "regression"]
 
 # A run folder is known by these fields and the rows. Later fields stay out, so that older runs resume.
 _IDENTITY = ("kind", "shape", "pixel_max", "columns", "categories", "target", "task", "class_names")

@@ -1,5 +1,6 @@
 """What the regressor and the classifier share: they read a frame with `read_frame`, and call `train`."""
 
+import inspect
 import math
 import numbers
 import os
@@ -13,16 +14,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers.calibration import fit_conformal
-from bayesian_layers.data import Schema, read_frame
+from bayesian_layers.data import ArrayRows, Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.notes import without_cells
+from bayesian_layers.data.roles import subjects_of
 from bayesian_layers.data.rows import Features, count_rows, take_rows
+from bayesian_layers.data.targets import numeric_targets
 from bayesian_layers.model.exporting import export_by_column
 from bayesian_layers.model.fronts import Front
 from bayesian_layers.model.named_outputs import flattened, own_level, with_prediction
 from bayesian_layers.predictive import Predictive, Stage
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.trainer import train
+from bayesian_layers.training.update import update_table
 from bayesian_layers.training.workspace import Workspace
 
 BATCH_SIZE = 2048
@@ -72,7 +76,9 @@ class TableEstimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier versions kept the columns' description beside the model. It now belongs inside."""
         description = state.pop("_description", None)
-        super().__setstate__(dict.fromkeys(set(_ROLES) & set(self._get_param_names())) | state)
+        super().__setstate__(
+            dict.fromkeys(set(_ROLES) & set(inspect.signature(type(self)).parameters)) | state
+        )
         if description is not None and "model_" in state:
             names = tuple(map(str, state.get("classes_", ())))
             self.model_.schema = Schema(
@@ -101,12 +107,15 @@ class TableEstimator(BaseEstimator):
             sample_weight: multiplies each row's loss. Only the ratios between the weights matter.
             groups: each row's person or thing, if no column of `X` holds it.
         """
+        return self._fit(X, y, sample_weight, groups)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, **options_of_y: Any) -> Self:
         self.__dict__.pop("model_", None)
         require_count(ensemble_size=self.ensemble_size, epochs=self.epochs, batch_size=self.batch_size)
         require_positive(learning_rate=self.learning_rate)
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        targets, class_names = self._encode_targets(y)
+        targets, class_names = self._encode_targets(y, **options_of_y)
         weight = None if sample_weight is None else _checked_weights(sample_weight, len(targets))
         options = TrainingOptions(seed=self._seed(), **{name: getattr(self, name) for name in _OPTIONS})
         cautions: list[str] = []
@@ -117,7 +126,7 @@ class TableEstimator(BaseEstimator):
         )
         validate_data(self, X, skip_check_array=True)
         for sentence in cautions:
-            warnings.warn(sentence, stacklevel=2)
+            warnings.warn(sentence, stacklevel=3)
         quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
         trained = train(self.method, dataset, options, workspace=Workspace(quiet_seconds=quiet))
         trained.model.schema = trained.dataset.schema
@@ -125,6 +134,39 @@ class TableEstimator(BaseEstimator):
         self.notes_ = [
             *(without_cells(note, trained.dataset.schema) for note in dataset.notes),
             *trained.notes,
+        ]
+        return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Learns from new rows without the old ones, and returns the estimator. If unfitted, it calls `fit`.
+
+        Some of the rows are held out, to calibrate again and to renew any guarantee. The columns and their
+        categories stay those of the first fit. If it fails, the estimator is as it was.
+
+        Args:
+            X: at least 20 new rows, with the columns of the training table.
+            y: their targets.
+            sample_weight: as in `fit`.
+            groups: as in `fit`.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self._fit(X, y, sample_weight, groups)
+        x, front, schema = self.model_inputs(X), self._front(), self._description
+        if y is None or len(targets := front.targets(y)) != count_rows(x):
+            raise ValueError(f"Expected a target for each of {count_rows(x)} rows; got {np.shape(y)}.")
+        if schema.task != "classification":
+            targets = check_array(targets.reshape(len(targets), -1), input_name="y")
+            targets = numeric_targets(targets)
+        weight = (
+            np.ones(len(targets)) if sample_weight is None else _checked_weights(sample_weight, len(targets))
+        )
+        ids = front.column(X, schema.groups if groups is None else groups)
+        if ids is not None and ids.shape != weight.shape:
+            raise ValueError(f"Expected `groups` for each of {len(weight)} rows; got the shape {ids.shape}.")
+        rows = ArrayRows(x, targets, weight, subjects=None if ids is None else subjects_of(ids))
+        self.notes_ = [
+            *self.notes_,
+            *update_table(self.model_, rows.take(np.flatnonzero(weight)), seed=self._seed()),
         ]
         return self
 

@@ -1,6 +1,6 @@
 """The estimator for classes."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -52,7 +52,31 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _encode_targets(self, y: Any) -> tuple[np.ndarray, list[str]]:
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None, groups: Any = None
+    ) -> Self:
+        """Learns from new rows without the old ones, and returns the estimator. If unfitted, it calls `fit`.
+
+        Some of the rows are held out, to calibrate again and to renew any guarantee. The columns, their
+        categories and the classes stay those of the first fit. If it fails, the estimator is as it was.
+
+        Args:
+            X: at least 20 new rows, with the columns of the training table.
+            y: their labels.
+            sample_weight: as in `fit`.
+            classes: all the labels, if the first call's rows lack some.
+            groups: as in `fit`.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self._fit(X, y, sample_weight, groups, classes=classes)
+        if classes is not None and self._front().classes is not None and set(classes) != set(self.classes_):
+            raise ValueError(
+                f"Expected the classes of the first fit, {listed(self.classes_)}; got {listed(classes)}. For "
+                "other classes, call `fit` on all the rows."
+            )
+        return super().partial_fit(X, y, sample_weight, groups=groups)
+
+    def _encode_targets(self, y: Any, classes: Any = None) -> tuple[np.ndarray, list[str]]:
         if len(shape := getattr(y, "shape", None) or np.asarray(y).shape) == 2 and shape[1] > 1:
             return self._encode_labels(y)
         if isinstance(likelihoods.get(self.likelihood or "categorical"), likelihoods.Bernoulli):
@@ -64,10 +88,13 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
             raise ValueError(f"Input y contains NaN or a gap, in {missing.sum()} rows. Drop those rows.")
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
-        self.classes_, numbers = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y if classes is None else classes)
+        if not np.isin(y, self.classes_).all():
+            raise ValueError(f"Expected `classes` to hold every label; got {listed(self.classes_)}.")
         if len(self.classes_) < 2:
-            raise ValueError(f"Expected at least two classes in y; got one class, {self.classes_[0]}.")
-        return numbers, list(map(str, self.classes_))
+            found = f"one class, {self.classes_[0]}" if len(self.classes_) else "no rows"
+            raise ValueError(f"Expected at least two classes in y; got {found}.")
+        return np.searchsorted(self.classes_, y), list(map(str, self.classes_))
 
     def _encode_labels(self, y: Any) -> tuple[np.ndarray, list[str]]:
         values = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)

@@ -23,6 +23,8 @@ from bayesian_layers.model.bayesian_model import BayesianModel
 
 R = TypeVar("R")
 
+_KEPT = "_front"  # The attribute in which an object keeps the front of its `__init__`.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Front:
@@ -200,9 +202,9 @@ def takes_estimator(function: Callable[..., R]) -> Callable[..., R]:
             front = front_of(given["model"])
             bound.arguments["model"] = front.model
             if "self" in given:
-                given["self"]._model_front = front
+                vars(given["self"])[_KEPT] = front
         else:
-            front = given["self"]._model_front
+            front = vars(given["self"])[_KEPT]
         for name, value in given.items():
             if reader := _READERS.get(name[0] if name[:2] in ("x_", "y_") else name):
                 bound.arguments[name] = reader(front, value)

@@ -179,6 +179,7 @@ def choose_plan(
 def _likelihood(planner: Planner) -> None:
     usual, by_row = {
         "classification": ("categorical", "heteroscedastic-categorical"),
+        "multilabel": ("bernoulli", "bernoulli"),
         "regression": ("gaussian", "heteroscedastic"),
     }[planner.dataset.task]
     if planner.dataset.schema.exposure:

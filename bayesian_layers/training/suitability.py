@@ -15,7 +15,9 @@ from bayesian_layers.training.pretrained.backbone import for_fine_tuning
 def check_method(method: str, dataset: Dataset, options: TrainingOptions, replicas: int = 1) -> None:
     """Raises a `ValueError` that names the cause. It reads no inputs, which may be slow to make."""
     entry = METHODS.get(method)
-    if dataset.task not in entry.tasks:
+    if dataset.task == "multilabel":
+        _check_several_labels(method, options)
+    elif dataset.task not in entry.tasks:
         raise ValueError(f"{method} is for {' and '.join(entry.tasks)}; the task is {dataset.task}.")
     if entry.models and options.architecture not in entry.models:
         raise ValueError(f"{method} needs --model {' or '.join(entry.models)}; got {options.model}.")
@@ -40,6 +42,13 @@ def check_method(method: str, dataset: Dataset, options: TrainingOptions, replic
 
 def _with_any_likelihood() -> str:
     return ", ".join(name for name in METHODS.names() if METHODS.get(name).any_likelihood)
+
+
+def _check_several_labels(method: str, options: TrainingOptions) -> None:
+    if not METHODS.get(method).any_likelihood:
+        raise ValueError(f"{method} cannot take several labels a row. These can: {_with_any_likelihood()}.")
+    if not isinstance(likelihoods.get(options.likelihood or "bernoulli"), likelihoods.Bernoulli):
+        raise ValueError("Several labels a row need the bernoulli likelihood. Leave out `likelihood`.")
 
 
 def _check_rows(dataset: Dataset, options: TrainingOptions) -> None:
@@ -85,7 +94,7 @@ def _check_exposure(method: str, dataset: Dataset, options: TrainingOptions) -> 
 def _check_likelihood(method: str, dataset: Dataset, options: TrainingOptions) -> None:
     likelihood = likelihoods.get(options.likelihood)
     name = options.likelihood if isinstance(options.likelihood, str) else type(likelihood).__name__
-    if likelihood.is_classification != (dataset.task == "classification"):
+    if likelihood.is_classification != (dataset.task != "regression"):
         fix = "Leave it out." if likelihood.is_classification else "Leave it out, or pass --task regression."
         kind = "classes" if likelihood.is_classification else "numbers"
         raise ValueError(f"The {name} likelihood is for {kind}; the task is {dataset.task}. {fix}")

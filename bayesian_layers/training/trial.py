@@ -38,7 +38,7 @@ def trial_split(
     if not schema.time and not (reads_ids and of_groups):
         return None
     rows = dataset.for_cross_validation().train.in_memory()
-    later = _latest(numbers_in(rows, schema, schema.time)) if schema.time else np.zeros(rows.rows, bool)
+    later = latest_rows(numbers_in(rows, schema, schema.time)) if schema.time else np.zeros(rows.rows, bool)
     new = is_seen = np.zeros(rows.rows, bool)
     if rows.subjects is not None:
         if of_groups or not reads_ids:
@@ -70,10 +70,10 @@ def trial_split(
     return trial, held
 
 
-def _latest(times: np.ndarray) -> np.ndarray:
-    """About a fifth of the rows. Those of one time stay together."""
+def latest_rows(times: np.ndarray, share: float = _LATEST) -> np.ndarray:
+    """About that share of the rows. Those of one time stay together."""
     values, counts = np.unique(times[~np.isnan(times)], return_counts=True)
     if len(values) < 2:
         return np.zeros(len(times), bool)
     after = counts.sum() - np.cumsum(counts)[:-1]
-    return times > values[np.abs(after - _LATEST * counts.sum()).argmin()]
+    return times > values[np.abs(after - share * counts.sum()).argmin()]

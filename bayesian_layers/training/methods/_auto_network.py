@@ -111,4 +111,7 @@ def members_network(
         kernel, bias = head.get_weights()
         bias[:, : len(counts)] += (np.log(counts) - np.log(counts).mean()) / head.bias_gain
         head.set_weights([kernel, bias])
+    elif job.dataset.task == "multilabel":
+        shares, rows = np.average(table.train.y, 0, table.train.weight), table.train.rows
+        head.bias.assign(head.bias + np.log((1 + rows * shares) / (1 + rows * (1 - shares))) / head.bias_gain)
     return network
