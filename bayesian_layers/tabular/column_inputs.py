@@ -49,6 +49,8 @@ class ColumnInputs:
 
     def _numbers(self, values: tf.Tensor, name: str) -> tf.Tensor:
         values = days_since_1970(values, name) if values.dtype == tf.string else values
+        if name == self.description.exposure:  # Python refuses a negative one. Infinity gets no answer.
+            values = tf.where(values < 0, np.inf, values)
         origin = self.description.origins.get(name)
         return tf.cast(values - origin if origin else values, tf.float32)
 

@@ -1,4 +1,4 @@
-"""Updates a table's model from new rows: which of them are held out, and what the model now counts as seen."""
+"""Updates a table's model: which new rows are held out, and what the model now counts as seen."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> lis
     rows = merge_copies(group_copies(in_order_of_values(rows), is_table=True))
     if rows.rows < _FEWEST_ROWS:
         raise DataError(
-            f"Expected at least {_FEWEST_ROWS} different rows, to hold some out; got {rows.rows}. Collect more."
+            f"Expected at least {_FEWEST_ROWS} different rows, to hold some out; got {rows.rows}."
         )
     has_threshold = any(isinstance(stage, Threshold) for stage in model.stages)
     train, held, how = _split(rows, schema, seed, has_threshold)
