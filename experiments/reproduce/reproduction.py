@@ -10,8 +10,8 @@ from bayesian_layers._files import local_path
 from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.devices.startup import import_tensorflow_quietly
 from bayesian_layers.experiments.reproduce.protocol import Experiment, read_protocol
-from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, summarise, tables
-from bayesian_layers.experiments.running.folder import read_json, write_json
+from bayesian_layers.experiments.reproduce.summary import SECONDS, chosen_row, cpu_seconds, summarise, tables
+from bayesian_layers.experiments.running.folder import write_json
 from bayesian_layers.experiments.running.run import run
 
 
@@ -83,5 +83,4 @@ def _run_once(experiment: Experiment, data_set: str, row: str, split: int) -> No
         work(settings)
     finally:
         if is_new and folder.exists():
-            before = read_json(folder / SECONDS) if (folder / SECONDS).exists() else 0
-            write_json(folder / SECONDS, before + time.process_time() - start)
+            write_json(folder / SECONDS, cpu_seconds(folder) + time.process_time() - start)

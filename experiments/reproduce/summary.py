@@ -1,6 +1,8 @@
 """An experiment's figures, gathered from its runs' folders, beside the published ones."""
 
+import json
 import statistics
+from pathlib import Path
 from typing import Any
 
 from bayesian_layers.experiments.provenance import describe_machine
@@ -11,6 +13,11 @@ SECONDS = "cpu_seconds.json"
 _SECONDS_A_RUN = "CPU s"  # A table with this column leaves out the total of minutes.
 
 
+def cpu_seconds(folder: Path) -> float:
+    """What a method's training has taken so far. The file holds one number."""
+    return json.loads((folder / SECONDS).read_bytes()) if (folder / SECONDS).exists() else 0
+
+
 def _scores(experiment: Experiment, data_set: str, row: str) -> list[dict[str, Any]]:
     """A row's scores on each split, up to the first split that has not been scored."""
     found = []
@@ -18,8 +25,7 @@ def _scores(experiment: Experiment, data_set: str, row: str) -> list[dict[str, A
         folder = experiment.folder(data_set, row, split)
         if not (folder / "scores.json").exists():
             break
-        seconds = read_json(folder / SECONDS) if (folder / SECONDS).exists() else 0
-        found.append(read_json(folder / "scores.json") | {"cpu_seconds": seconds})
+        found.append(read_json(folder / "scores.json") | {"cpu_seconds": cpu_seconds(folder)})
     return found
 
 
