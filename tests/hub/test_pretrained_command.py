@@ -15,6 +15,7 @@ from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.reproduce import figures_only, reproduction
 from bayesian_layers.experiments.reproduce.protocol import read_protocol
 from bayesian_layers.models.backbones.backbone import ImageBackbone
+from tests.traces import traces
 
 
 def write_photos(folder, x, y):
@@ -88,6 +89,8 @@ def test_a_column_of_text_takes_a_text_backbone(tiny_distilbert, tiny_vit, tmp_p
     printed = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
     assert [row["prediction"] for row in printed[:40]] == ["k0", "k1"] * 20
     assert [row["is_ood"] for row in printed[40:]] == ["True", "True"]
+    marks = {"text": "zz zzz z bbb", "encoder": tiny_distilbert, "table": tmp_path, "Python": sys.prefix}
+    assert traces(tmp_path / "run", marks) == {}
 
 
 def test_another_class_makes_a_new_version_from_the_new_photos_alone(tiny_vit, pictures, tmp_path, capsys):
