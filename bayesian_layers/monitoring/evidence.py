@@ -3,8 +3,8 @@
 For a share with the upper limit u, and each step λ, a batch of n rows with h hits multiplies a bettor's wealth
 by exp(λ h) / (1 - u + u exp(λ))^n. While the true share is at most u, that factor's mean is at most 1. Batch k
 first adds a stake w_k, and the stakes sum to 1, so by Ville's inequality the wealth ever reaches 1 / α with a
-chance of at most α. The new stakes let a late change be found almost as fast as an early one (Shin et al.,
-2023), and only a batch's counts are read, so the order of its rows does not matter.
+chance of at most α. The new stakes let a late change be found almost as fast as an early one, and
+only a batch's counts are read, so the order of its rows does not matter.
 """
 
 import math

@@ -102,8 +102,8 @@ class Monitor:
         classes: Sequence[Any] | None = None,
     ) -> None:
         require_level(false_alarm_rate=false_alarm_rate, tolerance=tolerance)
-        if is_responses(model) and y_reference is None:  # They stand in the model's place, as in `evaluate`.
-            model, x_reference, y_reference = None, model, x_reference
+        if is_responses(model) and (x_reference is None or y_reference is None):  # As in `evaluate`.
+            model, x_reference, y_reference = None, model, y_reference if x_reference is None else x_reference
         if x_reference is None:
             raise ValueError("Expected `x_reference`: rows like those that the model should meet.")
         if model is not None and classes is not None:
