@@ -1,10 +1,10 @@
 """A sequential test of whether shares of rows have left their limits, which may be asked after every batch.
 
-For a share with the upper limit u, and each step λ, a batch of n rows with h hits multiplies a bettor's wealth
-by exp(λ h) / (1 - u + u exp(λ))^n. While the true share is at most u, that factor's mean is at most 1. Batch k
-first adds a stake w_k, and the stakes sum to 1, so by Ville's inequality the wealth ever reaches 1 / α with a
-chance of at most α. The new stakes let a late change be found almost as fast as an early one, and
-only a batch's counts are read, so the order of its rows does not matter.
+For a share with the upper limit u, and each step s, a batch of n rows with h hits multiplies a bettor's
+wealth by exp(s h) / (1 - u + u exp(s))^n. While the true share is at most u, that factor's mean is at most 1.
+Each batch first adds a stake, and the stakes sum to 1, so by Ville's inequality the wealth ever reaches 1 / r
+with a chance of at most r. The new stakes let a late change be found almost as fast as an early one. Only a
+batch's counts are read, so the order of its rows does not matter.
 """
 
 import math

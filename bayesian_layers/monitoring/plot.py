@@ -36,7 +36,14 @@ def plot_history(history: pd.DataFrame, reference: dict[str, float], figure: Fig
         prepared(ax, "Batch" if name == names[-1] else "", title[0].upper() + title[1:])
         if name == main:
             ax.plot(history[f"estimated_{main}"], color=MODEL, label="estimated", **style)
-            ax.fill_between(history.index, history["lower"], history["upper"], color=MODEL, alpha=0.2, lw=0)
+            ends = [np.repeat(history[end].to_numpy(), 2) for end in ("lower", "upper")]
+            ax.fill_between(
+                np.add.outer(history.index.to_numpy(), [-0.5, 0.5]).ravel(),
+                *ends,
+                color=MODEL,
+                alpha=0.2,
+                lw=0,
+            )
         if name in history and (values := history[name].dropna()).size:
             ax.plot(values, color="#111827", label=None if name == "change" else "measured", **style)
         if name in reference:

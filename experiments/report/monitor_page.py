@@ -7,6 +7,7 @@ import matplotlib
 import tensorflow as tf
 from matplotlib.figure import Figure
 
+from bayesian_layers.data.errors import listed
 from bayesian_layers.experiments.report.page import write_page
 from bayesian_layers.experiments.report.pictures import STYLE, data_uri
 from bayesian_layers.monitoring import Check, Monitor
@@ -39,6 +40,9 @@ def verdict(checks: Checks) -> tuple[str, str]:
             "If the inputs or the labels are faulty, mend them. If not, update the model on recent rows.",
         )
     if "inputs" in last.alarms:
+        moved = (
+            f"{listed(last.columns, 3)} {'are' if last.columns[1:] else 'is'}" if last.columns else "they are"
+        )
         advice = (
             "The labels show no clear rise in errors so far."
             if last.measured
@@ -46,7 +50,7 @@ def verdict(checks: Checks) -> tuple[str, str]:
         )
         return (
             f"Act: the inputs have moved, since {since('inputs')}.",
-            f"Check that what has moved is still read and measured as it was. {advice}",
+            f"Check how {moved} recorded and read. {advice}",
         )
     if raised:
         return (
