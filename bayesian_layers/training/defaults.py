@@ -248,9 +248,13 @@ def _weight_decay(planner: Planner) -> None:
 def _late_epochs(planner: Planner) -> None:
     """Under that decay the last epoch is seldom worse than another, and few validation rows cannot tell."""
     dataset, steps = planner.dataset, planner.plan.steps
+    evidence = float(dataset.validation.rows)
+    if dataset.task == "classification":  # The NLL comes mostly from the mistakes, which may be a handful.
+        share_of_mistakes = (planner.strength or 0.0) ** 2 * (len(dataset.schema.class_names) - 1)
+        evidence = max(evidence * min(share_of_mistakes, 1), 1)
     planner.choose(
         "The validation rows are few, so a later epoch is kept unless it is worse by this share.",
-        tolerance=dataset.validation.rows**-0.5,
+        tolerance=round(evidence**-0.5, 3),
     )
     if dataset.task == "regression" and (planner.strength or 0.0) > 0.5:
         planner.train_for("A nearly linear regression needs half the steps.", steps // 2, _SMALL_TABLE_EPOCHS)

@@ -90,6 +90,15 @@ def test_every_method_gets_the_same_help_keeps_the_users_choices_and_gives_reaso
             assert value is job.plan.own.get(name, getattr(job.plan, name, None))
 
 
+def test_an_epoch_is_judged_more_loosely_where_the_validation_rows_hold_few_mistakes(clusters):
+    noise = table(np.random.default_rng(0).normal(size=(100, 3)), np.arange(100) % 2)
+    clear, noisy = (
+        plan_job("deterministic", t, TrainingOptions(), Workspace())[0] for t in (clusters, noise)
+    )
+    assert clear.plan.tolerance == 1
+    assert noisy.plan.tolerance == pytest.approx(noise.validation.rows**-0.5, rel=0.2)
+
+
 def test_a_table_needs_regularising_unless_its_signal_is_clear_and_curved():
     x, noise = np.split(np.random.default_rng(0).normal(size=(120, 3)), [2], 1)
     line, noise = x[:, 0], noise[:, 0]
