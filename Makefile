@@ -57,9 +57,10 @@ bench-tables: install .venv-tables/installed
 check-estimators: install
 	$(BIN)/python -m tests.estimators.all_checks
 
-# Every layer, likelihood and method on the stand-ins for a TPU, a GPU and TF Serving. The suite runs a few.
+# Every layer, likelihood and method on the stand-ins for a TPU, a GPU and TF Serving, and in every format.
+# The suite runs a few.
 check-machines: install
-	BAYESIAN_LAYERS_EVERY_CASE=1 $(call pytest,.venv) tests/machines
+	BAYESIAN_LAYERS_EVERY_CASE=1 $(call pytest,.venv) tests/machines tests/export/test_every_format.py
 
 install: .venv/installed
 

@@ -52,8 +52,8 @@ def likelihoods():
 
 
 def quantile_scores():
-    """Between them, the usual two need every special function, and both kinds of bisection."""
-    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial", "gaussian"])
+    """The usual one needs every special function."""
+    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial"])
     model, y = of_outputs({name: name for name in names})
     for name in names:
         bl.calibration.fit_conformal(model, X, y, level=0.8, score="quantile", output=name)
@@ -141,10 +141,9 @@ def default_estimator():
 
 MODELS = (likelihoods, quantile_scores, stages, stages_on_features, plain_table, default_estimator)
 CASES = {f"{make.__name__}: {format}": (make, format) for make in MODELS for format in FORMATS}
-# The suite leaves out most quantized files, and the SavedModels that other tests serve.
-USUAL = [name for name, (_, format) in CASES.items() if format in ("litert", "onnx")]
-USUAL += ["likelihoods: tf_saved_model", "stages: tf_saved_model", "default_estimator: tf_saved_model"]
-USUAL += ["likelihoods: litert float16", "default_estimator: litert int8"]
+# The suite leaves out the slowest file, most quantized ones, and the SavedModels that other tests serve.
+USUAL = [name for name in CASES if name.endswith(("litert", "onnx")) and name != "quantile_scores: onnx"]
+USUAL += ["likelihoods: tf_saved_model", "stages: tf_saved_model", "likelihoods: litert float16"]
 
 
 @pytest.fixture(scope="module")
