@@ -15,7 +15,9 @@ _MANY_ZEROS = 0.02
 # A target's standard deviation over its mean. Below the first, the inputs may well explain the skew.
 _SKEWED, _FAR_FROM_ZERO = 2.0, 0.25
 _STEADIER_THAN_COUNTS = 0.6  # A variance over the mean. No family of counts goes below 1.
-_BIASED, _SIGNIFICANT = 0.12, 2.5  # The mean error: over the mean size of the errors; in standard errors.
+_LARGE_COUNT = 30.0  # From this mean, counts are much like real numbers.
+_SLIGHTLY_BIASED, _BIASED = 0.05, 0.2  # The mean error over the errors' mean size. An exponential's is 0.3.
+_SIGNIFICANT, _NEGLIGIBLE = 2.5, 0.01  # The mean error: in standard errors; over the targets' deviation.
 _FEWEST_ROWS = 20
 
 
@@ -39,36 +41,48 @@ def family_for(y: np.ndarray, *, has_exposure: bool = False) -> Family:
 
 
 def _family_of_one(y: np.ndarray, has_exposure: bool) -> Family:
-    if not has_exposure and (y.min() < 0 or len(y) < _FEWEST_ROWS or not np.ptp(y)):
+    if has_exposure:
+        return _never_negative(y)
+    if y.min() < 0 or len(y) < _FEWEST_ROWS or not np.ptp(y):
         return _REAL
-    zeros, ones, is_skewed = np.sum(y == 0), np.sum(y == 1), y.std() > _SKEWED * y.mean()
-    # Amounts may be whole numbers too. But then zeros are far commoner than ones, and ones are rare.
+    family, has_zeros = _never_negative(y), np.sum(y == 0) >= max(_MANY_ZEROS * len(y), 3)
+    if family == _COUNTS and y.var() < _STEADIER_THAN_COUNTS * y.mean():
+        return _REAL
+    are_small_counts = family == _COUNTS and y.mean() < _LARGE_COUNT
+    return family if has_zeros or are_small_counts or y.std() > _SKEWED * y.mean() else _REAL
+
+
+def _never_negative(y: np.ndarray) -> Family:
+    """Amounts may be whole numbers too. But then zeros are far commoner than ones, and ones are rare."""
+    zeros, ones = np.sum(y == 0), np.sum(y == 1)
     if ones and not (y % 1).any() and (zeros <= 3 * ones or ones >= 0.1 * (len(y) - zeros)):
-        return _COUNTS if has_exposure or y.var() > _STEADIER_THAN_COUNTS * y.mean() else _REAL
-    if zeros and (has_exposure or is_skewed or zeros >= max(_MANY_ZEROS * len(y), 3)):
-        return _ZEROS
-    return _AMOUNTS if has_exposure or is_skewed else _REAL
+        return _COUNTS
+    return _ZEROS if zeros else _AMOUNTS
+
+
+def bias_of(errors: np.ndarray, weight: np.ndarray, least: float = _SLIGHTLY_BIASED) -> np.ndarray:
+    """Each target's mean error; 0 if chance explains it, or it is under `least` of the errors' mean size.
+
+    The CRPS of a Normal has such a bias: it puts the centre between the median and the mean.
+    """
+    errors = np.asarray(errors, np.float64)
+    bias, size, square = (np.average(values, 0, weight) for values in (errors, np.abs(errors), errors**2))
+    return bias * (np.abs(bias) > np.maximum(least * size, _SIGNIFICANT * np.sqrt(square / len(errors))))
 
 
 def better_family(
     likelihood: likelihoods.Likelihood, y: np.ndarray, errors: np.ndarray, weight: np.ndarray
 ) -> Family | None:
     """Another one to train, given all the targets and some held-out errors. Usually there is none."""
-    errors = np.asarray(errors, np.float64)
-    bias, square = (np.average(values, 0, weight) for values in (errors, errors**2))
     if isinstance(likelihood, LogLinked):
+        square = np.average(np.square(errors), 0, weight)
         is_steady = likelihood.support.discrete and (square < _STEADIER_THAN_COUNTS * y.mean(0)).any()
         return _REAL._replace(reason="The whole numbers vary less than counts do.") if is_steady else None
-    # The CRPS of a Normal puts its centre between the median and the mean.
-    least = np.maximum(
-        _BIASED * np.average(np.abs(errors), 0, weight), _SIGNIFICANT * np.sqrt(square / len(errors))
-    )
-    is_biased = (np.abs(bias) > least) & (np.abs(bias) > 0.02 * y.std(0))
-    if not is_biased.any():
+    bias = bias_of(errors, weight, _BIASED)
+    if not (np.abs(bias) > _NEGLIGIBLE * y.std(0)).any():
         return None
-    are_amounts = (y.std(0) > _FAR_FROM_ZERO * y.mean(0)).all() and (bias[is_biased] > 0).all()
-    if are_amounts and y.min() >= 0:
-        return _AMOUNTS if y.min() > 0 else _ZEROS
+    if y.min() >= 0 and (bias >= 0).all() and (y.std(0) > _FAR_FROM_ZERO * y.mean(0)).all():
+        return family_for(y, has_exposure=True)
     return Family(likelihoods.MixtureNormal(3), "The errors are skewed, so a Normal would miss the mean.")
 
 

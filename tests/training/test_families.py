@@ -18,7 +18,8 @@ NORMAL, EXPONENTIAL, RARE = RANDOM.normal(size=ROWS), RANDOM.exponential(size=RO
         (NORMAL, "heteroscedastic"),
         (100 + 10 * NORMAL, "heteroscedastic"),
         (RANDOM.binomial(4, 0.7, ROWS) + 1, "heteroscedastic"),
-        (np.exp(1.5 * NORMAL), "gamma"),
+        (np.exp(2 * NORMAL), "gamma"),
+        (RANDOM.geometric(0.01, ROWS), "heteroscedastic"),
         (RANDOM.poisson(0.02, ROWS), "negative-binomial"),
         (RANDOM.poisson(4, ROWS), "negative-binomial"),
         (RARE * EXPONENTIAL, "hurdle"),
@@ -36,8 +37,8 @@ def test_held_out_errors_show_when_the_first_family_is_wrong():
         return found and type(bl.likelihoods.get(found.likelihood)).__name__
 
     assert second("heteroscedastic", NORMAL, 0) is None
-    assert second("heteroscedastic", 0.5 + EXPONENTIAL, 1.3) == "Gamma"
-    assert second("heteroscedastic", -EXPONENTIAL, -0.8) == "MixtureNormal"
+    assert second("heteroscedastic", 0.5 + EXPONENTIAL, 1.25) == "Gamma"
+    assert second("heteroscedastic", -EXPONENTIAL, -0.75) == "MixtureNormal"
     assert second("negative-binomial", np.round(9 * EXPONENTIAL), 9 * EXPONENTIAL) == "Heteroscedastic"
 
 
@@ -64,6 +65,13 @@ def test_amounts_that_are_mostly_zero_get_their_mean_in_proportion_to_the_exposu
     np.testing.assert_allclose(mean, mean[1] * new["years"], rtol=1e-4)
     assert (lower[:3] == 0).all() and upper[0] == 0 < upper[2]
     regressor.export(tmp_path / "1")  # It is checked against `predict` as it is written.
+
+
+@pytest.mark.parametrize("noise", [-EXPONENTIAL, 3 + np.exp(0.5 * NORMAL)], ids=["retrained", "centred"])
+def test_the_prediction_is_the_mean_whatever_the_skew(noise):
+    x = np.random.default_rng(1).random((ROWS, 1))
+    regressor = bl.estimators.BayesianRegressor(epochs=10, random_state=0).fit(x, x[:, 0] + noise)
+    assert np.mean(regressor.predict(x) - x[:, 0]) == pytest.approx(noise.mean(), abs=0.07 * noise.std())
 
 
 @pytest.mark.parametrize(

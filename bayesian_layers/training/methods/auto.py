@@ -12,7 +12,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.tabular.switch import ByGroup
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
-from bayesian_layers.training.families import Family, better_family, family_for
+from bayesian_layers.training.families import Family, better_family, bias_of, family_for
 from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import register
 from bayesian_layers.training.methods._auto_ensemble import Ensemble, train_ensemble
@@ -79,7 +79,7 @@ def auto(job: Job) -> BayesianModel:
         job = dataclasses.replace(job.member(1), plan=plan)
         ensemble = train_ensemble(job, table, size, table.train, by_subject=by_subject)
 
-    likelihood, held_out = _shaped(job, ensemble)
+    likelihood, held_out = _shaped(job, _centred(job, ensemble))
     body = ensemble.body if table.group_column is None else _with_new_groups(job, table, size, ensemble)
     members = len(ensemble.candidates) * size.members
     model = job.wrap(table.finish(body, members, likelihood), likelihood)
@@ -108,6 +108,22 @@ def _better_family(job: Job, table: CodedTable, ensemble: Ensemble) -> Family | 
             job.plan.likelihood, "The errors are skewed, and only a Normal's NLL then finds the mean."
         )
     return family
+
+
+def _centred(job: Job, ensemble: Ensemble) -> Ensemble:
+    """Removes what is left of a Normal's bias: by a factor if the targets are never negative, else a shift."""
+    likelihood, rows, count = job.likelihood(), ensemble.held_out, job.dataset.num_outputs
+    if type(likelihood) is not likelihoods.Heteroscedastic:
+        return ensemble
+    centres = rows.outputs[..., :count].mean(1)
+    bias = bias_of(likelihood.standardised(rows.y) - centres, rows.weight)
+    zero = likelihood.standardised(np.zeros(count))
+    level = np.average(centres, 0, rows.weight) - zero
+    is_factor = (rows.y.min(0) >= 0) & (level > 2 * np.abs(bias)) & (not likelihood.has_origin)
+    growth = np.divide(bias, level, out=np.zeros(count), where=is_factor)
+    slopes, shifts = np.ones(job.width, np.float32), np.zeros(job.width, np.float32)
+    slopes[:count], shifts[:count] = 1 + growth, np.where(is_factor, -growth * zero, bias)
+    return ensemble.with_outputs_moved(slopes, shifts)
 
 
 def _has_spread(likelihood: likelihoods.Likelihood) -> bool:
@@ -149,6 +165,7 @@ def _with_new_groups(job: Job, table: CodedTable, size: Size, known: Ensemble) -
     """
     count, likelihood = len(known.candidates), job.likelihood()
     new = train_ensemble(job.member(2), table, size, table.without_ids(), by_subject=True, count=count)
+    new = _centred(job, new)
     rows = job.dataset.train.in_memory().take(new.places[:CALIBRATION_ROWS])
     mean = new.held_out.under(likelihood).predictive.with_origin(likelihood.origin).mean
     job.trials["new"] = Held(rows, np.asarray(mean, np.float64)[:CALIBRATION_ROWS])
