@@ -41,6 +41,7 @@ class Dataset:
         shifted: labelled rows that were held out by a column, such as the latest ones.
         shifted_is_latest: whether they are the latest ones, from which the saved model must learn too.
         calibration: rows that choose nothing but a conformal bound.
+        trial_of: for a trial's dataset, the one that it stands in for, whose size chooses the network.
         num_targets: of a regression.
         name: the sources, for titles.
         notes: sentences for the user on how the data was read.
@@ -61,6 +62,7 @@ class Dataset:
     shifted: Rows | None = None
     shifted_is_latest: bool = False
     calibration: Rows | None = None
+    trial_of: "Dataset | None" = None
     num_targets: int = 1
     name: str = ""
     notes: tuple[str, ...] = ()

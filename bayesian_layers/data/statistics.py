@@ -68,14 +68,18 @@ def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
         "cycles": cycles,
         "latest": latest,
         "time": names.index(schema.time) if schema.time else None,
-        "fills": learn_fills(numbers, cycles, is_feature) | {"is_filled": (~has_gaps).tolist()},
+        "fills": learn_fills(numbers, cycles, is_feature, [i for i, _ in latest])
+        | {"is_filled": (~has_gaps).tolist()},
     }
 
 
-def learn_fills(numbers: np.ndarray, cycles: list[list[Any]], is_feature: np.ndarray) -> dict[str, Any]:
+def learn_fills(
+    numbers: np.ndarray, cycles: list[list[Any]], is_feature: np.ndarray, dates: list[int]
+) -> dict[str, Any]:
     """What stands in for a blank number: its `median`, plus a linear guess from the rest of the row.
 
     The guess is `[numbers less their medians, cycles, 1] @ weights`, with all numbers from `low` to `high`.
+    It reads the cycles of the `dates` and not their trend, which would mislead it at a later date.
     """
     sample = np.float64(numbers[:_GUESSING_ROWS])
     sample[:, np.isnan(sample).all(0)] = 0
@@ -90,8 +94,9 @@ def learn_fills(numbers: np.ndarray, cycles: list[list[Any]], is_feature: np.nda
     standard = (given - centre) / scale
     correlation = standard.T @ standard / len(given)
     weights = np.zeros((len(source) + 1, len(median)))
+    is_read = is_feature[source] & ~np.isin(np.arange(len(source)), dates)
     for column in np.flatnonzero(is_feature):
-        others = np.flatnonzero((source != column) & is_feature[source])
+        others = np.flatnonzero((source != column) & is_read)
         ridge = (_RIDGE + len(others) / len(given)) * np.eye(len(others))
         slopes = np.linalg.solve(correlation[np.ix_(others, others)] + ridge, correlation[others, column])
         if slopes @ correlation[others, column] > _WORTH_GUESSING + len(others) / len(given):

@@ -12,7 +12,7 @@ from bayesian_layers._config import register
 from bayesian_layers._draws.noise import blur_rows, flag_rows
 from bayesian_layers.layers.base import Layer
 
-_MOST_GROWTH = 20.0
+_MOST_GROWTH, _JUST_LATER = 20.0, 1e-6
 
 
 def _known(values: tf.Tensor, otherwise: Any = 0.0) -> tf.Tensor:
@@ -123,7 +123,7 @@ class ColumnCodes(Layer):
         return dict(map(tuple, self.latest))[self.time] if self.present is None else self.present
 
     def _lateness(self, numbers: tf.Tensor) -> tf.Tensor:
-        """How many times the cost of a later time each row bears."""
-        ahead = _known(numbers[:, self.time, None] - self.last_learned)
+        """How many times the cost of a later time each row bears. A blank time may well be a later one."""
+        ahead = _known(numbers[:, self.time, None] - self.last_learned, _JUST_LATER)
         growth = tf.clip_by_value(ahead / self.horizon, 1.0, _MOST_GROWTH) if self.horizon else 1.0
         return tf.where(ahead > 0, growth, 0.0)

@@ -37,7 +37,8 @@ def trial_split(
     reads_ids = schema.groups in schema.columns
     if not schema.time and not (reads_ids and of_groups):
         return None
-    rows = dataset.for_cross_validation().train.in_memory()
+    whole = dataset.for_cross_validation()
+    rows = whole.train.in_memory()
     later = latest_rows(numbers_in(rows, schema, schema.time)) if schema.time else np.zeros(rows.rows, bool)
     new = is_seen = np.zeros(rows.rows, bool)
     if rows.subjects is not None:
@@ -66,6 +67,7 @@ def trial_split(
         train=parts["train"],
         validation=parts["validation"],
         validation_is_given=False,
+        trial_of=whole,
     )
     return trial, held
 

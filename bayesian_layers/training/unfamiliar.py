@@ -25,6 +25,7 @@ _FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _BATCH_SIZE = 32, 512, 16_384, 2048
 _UNKNOWN = "\x01"  # No table that has been read holds it.
 _DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
 _GAMMA_MARGIN = 1.2
+_PERIODS, _ROWS_OF_A_PERIOD = 6, 60
 _HALVINGS = 24
 _SOFTEST = 10.0  # The logarithm of the largest divisor of logits.
 
@@ -99,10 +100,14 @@ def _costs_of_blanks(meter: "_Meter", dataset: Dataset, layer: ColumnCodes) -> n
     changes += [("categories", column, _UNKNOWN) for column in range(len(sizes))]
     rows = np.clip(_ROWS_IN_ALL // (len(changes) + 1), _FEWEST_ROWS, _MOST_ROWS)
     train: ArrayRows = dataset.train.in_memory()
-    x = take_rows(train.x, np.random.default_rng(0).permutation(train.rows)[:rows])
+    some, periods = np.random.default_rng(0).permutation(train.rows)[:rows], 1
+    if time := dataset.schema.time:  # New rows come a period at a time, so the cost is that of the worst.
+        some = some[np.argsort(numbers_in(train, dataset.schema, time)[some])]
+        periods = int(np.clip(len(some) // _ROWS_OF_A_PERIOD, 1, _PERIODS))
+    x = take_rows(train.x, some)
     found = meter.answers(join_rows([x, *(_with_value(x, *change) for change in changes)]))
     found = _Answers(*(part.reshape(-1, count_rows(x), *part.shape[1:]) for part in found))
-    measured = meter.cost_of_hiding(found.take(0), found.take(slice(1, None)))
+    measured = meter.cost_of_hiding(found.take(0), found.take(slice(1, None)), periods)
 
     alone, among_others = np.zeros((2, count, *measured.shape[1:]))
     alone[filled], among_others[filled] = measured[: len(filled)], measured[: len(filled)]
@@ -142,8 +147,8 @@ class _Meter:
         found = np.asarray(self._likelihood.class_probabilities(np.float32(mean)), np.float64)
         return found.reshape(len(found), -1, found.shape[-1])
 
-    def cost_of_hiding(self, whole: _Answers, hidden: _Answers) -> np.ndarray:
-        """`[cases, 2, targets]`, from `hidden` answers for each case."""
+    def cost_of_hiding(self, whole: _Answers, hidden: _Answers, periods: int) -> np.ndarray:
+        """`[cases, 2, targets]`, from `hidden` answers for each case. The rows are in order of time."""
         if self._likelihood.is_classification:
             variance = _softening(hidden.location, whole.location)
             return np.stack([np.zeros_like(variance), variance], 1)
@@ -156,7 +161,8 @@ class _Meter:
             moves -= shift[:, None]
         # Where chance makes the zeros, the variance of a logarithm says little of the network's doubt.
         given = whole.variance if self._likelihood.support.closed else hidden.variance
-        return np.stack([shift, self._variance_for(moves, whole.variance, given)], 1)
+        parts = (np.array_split(values, periods, -2) for values in (moves, whole.variance, given))
+        return np.stack([shift, np.max(list(map(self._variance_for, *parts)), 0)], 1)
 
     def _variance_for(self, moves: np.ndarray, noise: np.ndarray, given: np.ndarray) -> np.ndarray:
         """What must be added to the `given` variance, for a target that has moved and has its own noise."""
@@ -173,7 +179,9 @@ class _Meter:
             return np.maximum(covering, moment)
         # Given a log-normal's great variance, a gamma would pile up at zero. So the factors' own is a bound.
         ratio = np.mean(np.exp(2 * moves), -2) / np.mean(np.exp(moves), -2) ** 2
-        bound = _GAMMA_MARGIN * np.log(ratio) + np.maximum(np.mean(noise - given, -2), 0)
+        bound = (
+            _GAMMA_MARGIN * np.log(ratio) + moves.mean(-2) ** 2 + np.maximum(np.mean(noise - given, -2), 0)
+        )
         return np.clip(np.maximum(covering, moment), 0, np.maximum(bound, 0))
 
     def cost_of_trial(self, held: Held, x: Features) -> tuple[np.ndarray, float]:

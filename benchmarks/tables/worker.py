@@ -146,6 +146,8 @@ def ours() -> Fit:
             if fold.name in AMOUNTS:
                 bounds = [np.ravel(found.quantile(level)) for level in ENDS]
                 scores = mean_scores(fold, mean, model.predict(fold.x)) | interval_scores(fold, bounds)
+            elif fold.name in NEW_ROWS:
+                scores = mean_scores(fold, mean) | interval_scores(fold, quantiles_of(found, ENDS[:, None]))
             else:
                 scores = number_scores(
                     fold, mean, found.log_prob(fold.y_test), lambda p: quantiles_of(found, p)

@@ -57,6 +57,7 @@ CALIBRATION_ROWS = 10_000
 
 def size_for(dataset: Dataset) -> Size:
     """A small table affords many members and needs them; a large one needs wider members and more steps."""
+    own_rows, dataset = dataset.train.rows, dataset.trial_of or dataset
     rows = dataset.train.rows
     events = dataset.train.targets().any(-1).sum() if dataset.task == "regression" else rows
     if rows >= _CROSS_VALIDATED_ROWS and events < min(
@@ -67,7 +68,7 @@ def size_for(dataset: Dataset) -> Size:
         is_small = rows < _FEW_ROWS
         return Size(
             candidates=(_DETAILED, _SPARSE, _SMOOTH, _CAUTIOUS) + (_SIMPLE,) * is_small,
-            members=min(rows, 5),
+            members=min(own_rows, 5),
             hidden_units=(64, 64),
             bins=16 if is_small else 24,
             batch_size=64 if is_small else 128,
@@ -81,7 +82,7 @@ def size_for(dataset: Dataset) -> Size:
         bins=48,
         batch_size=256,
         steps=round(1200 * growth**0.5),
-        shared_rows=min(rows // 10, CALIBRATION_ROWS),
+        shared_rows=min(own_rows // 10, CALIBRATION_ROWS),
     )
 
 
