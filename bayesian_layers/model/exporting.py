@@ -134,7 +134,8 @@ class Export:
         is_offered = self.format == SAVED_MODEL and not {COLUMNS, saved_model.DEFAULT} & {
             *(self.preprocessors or ())
         }
-        return self.by_column or bool(is_offered and schema and schema.columns and not schema.target_origin)
+        is_table = schema and schema.kind == "table" and not schema.target_origin  # A text has a column too.
+        return self.by_column or bool(is_offered and is_table)
 
     def _own_level(self) -> float | None:
         return own_level(self.model, self.level) if self._has_columns() else None

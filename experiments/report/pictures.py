@@ -3,7 +3,7 @@
 import base64
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -37,6 +37,12 @@ class Picture(NamedTuple):
 def pictures(results: Results, targets: Any) -> dict[str, list[Picture]]:
     """Each section's pictures; a section with nothing to show has none."""
     methods = results["methods"]
+    draws: dict[str, Callable[[str, Results, Results], Picture]] = {
+        "reliability": _reliability,
+        "coverage": _coverage,
+        "band": functools.partial(_band, targets=targets),
+        "ood": _ood,
+    }
     with matplotlib.rc_context(STYLE):
         found = {
             plot: [
@@ -44,12 +50,7 @@ def pictures(results: Results, targets: Any) -> dict[str, list[Picture]]:
                 for name, entry in methods.items()
                 if plot in entry["curves"]
             ]
-            for plot, draw in {
-                "reliability": _reliability,
-                "coverage": _coverage,
-                "band": functools.partial(_band, targets=targets),
-                "ood": _ood,
-            }.items()
+            for plot, draw in draws.items()
         }
         return found | {"risk": [_risk(results)], "severity": list(_severity(methods))}
 
