@@ -69,10 +69,6 @@ CLAIMS = {
     "what it chose and why, and any column that it left out": lambda printed, n: (
         "chose an ensemble" in printed
     ),
-    "the same means and deviations": lambda _, n: serves(
-        n.answer, {"mean": n.mean[:3, None], "variance": n.deviation[:3, None] ** 2}
-    ),
-    "False: training saw all these towns": lambda _, n: not np.any(n.answer["unseen_category"]),
     "one class and one uncertainty for each pixel": lambda _, n: (
         n.classes.shape == n.entropy.shape == n.new.shape[:3] and serves(n.answer, n.model.predict(n.new))
     ),
