@@ -93,6 +93,11 @@ def served_predictive(
     return model._predictor.predictives(drawn)[name], hidden
 
 
+def served_summary(model: BayesianModel, inputs: Any) -> dict[str, tf.Tensor]:
+    """What `predict` returns for one checked batch, on the terms of `served_predictive`."""
+    return model._answer(model._request("summary"), inputs, model.seed or 0)
+
+
 def rows_at_once(model: BayesianModel, inputs: Any) -> int:
     """How many rows like these fit in memory with all their draws."""
     return model._outputs.rows_at_once(inputs, model.samples)
@@ -105,6 +110,11 @@ def output_name(model: BayesianModel, output: str | None) -> str:
         names = [name or None for name in model._outputs.likelihoods]
         raise ValueError(f"Expected `output` to be one of {names}. Received: {output!r}")
     return output or SINGLE
+
+
+def output_shape(model: BayesianModel, name: str = SINGLE) -> tf.TensorShape:
+    """Of one of a built network's outputs, with the rows first."""
+    return model._outputs.shapes[name]
 
 
 def likelihoods_of(model: BayesianModel) -> dict[str, Likelihood]:

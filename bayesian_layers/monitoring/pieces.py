@@ -16,6 +16,7 @@ from bayesian_layers._inputs.sources import is_stream
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.conformal.regions import Conformal
 from bayesian_layers.evaluation.responses import Responses, read_responses
+from bayesian_layers.likelihoods import Bernoulli, Likelihood
 from bayesian_layers.model import access
 from bayesian_layers.model.fronts import Front
 from bayesian_layers.model.held_out import require_end
@@ -24,7 +25,7 @@ from bayesian_layers.predictive import Predictive
 
 LEVEL = 0.9  # Of a regression's intervals, where none are served.
 _NORMAL_DEVIATIONS = 1.6449
-_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**19
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 2**14, 2**19
 _ROWS_PARSED_AT_ONCE = 2**15
 _LEAST_PROBABILITY = 1e-12
 
@@ -179,7 +180,19 @@ class Predicted:
                 None if y is None else y[rows],
             )
 
+    def _from_summary(self, inputs: Any) -> Piece | None:
+        """The quick way, by one compiled call. None for outputs that may have padding or an origin."""
+        likelihood = access.likelihoods_of(self.model)[self._name]
+        if self._name or likelihood.has_origin or len(access.output_shape(self.model)) > 2:
+            return None
+        summary = access.served_summary(self.model, inputs)
+        arrays = {key: summary[key].numpy() for key in ("mean", "variance")}
+        answers = Responses(arrays, _kind(likelihood))
+        return Piece(answers, np.ones(_entries(answers), bool), inputs, columns_in(self.front, inputs))
+
     def _piece(self, batch: Batch, with_hidden: bool) -> Piece:
+        if batch.y is None and not with_hidden and (quick := self._from_summary(batch.x)):
+            return quick
         predictive, hidden = access.served_predictive(
             self.model, batch.x, self._name, with_hidden=with_hidden
         )
@@ -189,11 +202,7 @@ class Predicted:
             arrays["variance"] = predictive.variance
         if batch.y is not None and (stage := self._guarantee):
             arrays |= stage.outputs_for(predictive, batch.x)
-        is_yes_or_no = likelihood.is_classification and len(predictive.class_probabilities.shape) > len(shape)
-        answers = Responses(
-            {key: np.asarray(values) for key, values in arrays.items()},
-            "bernoulli" if is_yes_or_no else "categorical" if likelihood.is_classification else "regression",
-        )
+        answers = Responses({key: np.asarray(values) for key, values in arrays.items()}, _kind(likelihood))
         entries = _entries(answers)
 
         def positions(weight: Any) -> np.ndarray:
@@ -216,6 +225,12 @@ class Predicted:
         if "lower" not in arrays:
             piece.covered = _in_central_interval(predictive, targets)
         return piece
+
+
+def _kind(likelihood: Likelihood) -> Any:
+    if not likelihood.is_classification:
+        return "regression"
+    return "bernoulli" if isinstance(likelihood, Bernoulli) else "categorical"
 
 
 def _in_central_interval(predictive: Predictive, targets: tf.Tensor) -> np.ndarray:
