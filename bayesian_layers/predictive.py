@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -318,7 +318,7 @@ class Stage(Configurable):
     depends_on: ClassVar[tuple[str, ...]] = ("weights",)  # Fields of `model.stamps.Stamp`.
     if_unreadable: ClassVar[dict[str, Any]] = {}  # What its outputs are for a text that could not be read.
     fitted_by: ClassVar[str] = "the function that made it"
-    stamp = None  # The state of the model that it was fitted to; None if it was made by hand.
+    stamp = cast(Any, None)  # The state of the model that it was fitted to; None if it was made by hand.
 
     @property
     def adjusts(self) -> bool:

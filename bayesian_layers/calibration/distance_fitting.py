@@ -140,7 +140,9 @@ class _Reading:
 
     def _run(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Predictive, dict[int, tf.Tensor]]]:
         for whole in batches:
-            for batch in pieces(whole, min(self.batch_size or math.inf, rows_at_once(self.model, whole.x))):
+            for batch in pieces(
+                whole, int(min(self.batch_size or math.inf, rows_at_once(self.model, whole.x)))
+            ):
                 yield batch, *served_predictive(self.model, batch.x, self.name, with_hidden=True)
 
     def summary(self, data: Data, earlier: DistanceScaling | None) -> tuple[list[int], LayerDistance]:

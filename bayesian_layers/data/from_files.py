@@ -257,7 +257,7 @@ def read_files(
 
     flags: dict[Role, Names] = {"validation": validation, "test": test, "ood": ood}
     given = {
-        role: _open(names, options, role) or [own for source in sources if (own := source.own_split(role))]
+        role: _open(names, options, role) or [part for source in sources if (part := source.own_split(role))]
         for role, names in flags.items()
     }
     own = _split(pool, schema, [role for role in flags if not given[role]], seed, as_before, options)

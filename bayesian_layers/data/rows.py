@@ -140,7 +140,7 @@ class ArrayRows(StoredRows):
     def hashes(self) -> np.ndarray:
         """One number for each row, from its inputs and its target."""
         # Parsers of a file differ in the last bit of a float64.
-        y = columns_of(np.float32(self.y - self.y.min(0)) if self.y.dtype == np.float64 else self.y)
+        y = columns_of((self.y - self.y.min(0)).astype(np.float32) if self.y.dtype == np.float64 else self.y)
         if isinstance(self.x, np.ndarray) and self.x.ndim > 2:  # An image has too many columns.
             digests = [hashlib.sha256(row.tobytes()).hexdigest() for row in self.x]
             return hash_columns([np.array(digests, object), *y])

@@ -107,7 +107,7 @@ def compare(
             versions, joined(list(batches)), output, classes if is_pair else [classes] * 2, batch_size
         )
         scored = _of_responses(answered, options, notes, cautions)
-    rows = {}
+    rows: dict[Any, Any] = {}
     for one in scored:
         units = independent_units(one.weight, together.numbers)
         if not units:

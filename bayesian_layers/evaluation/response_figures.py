@@ -59,6 +59,7 @@ def target_weights(versions: Sequence[Responses], y: Any, sample_weight: Any, no
 
 def response_bootstraps(responses: Responses, y: Any, weight: np.ndarray, **options: Any) -> list[Bootstrap]:
     """All the figures. `weight` is from `target_weights`, and the options are those of `Bootstrap`."""
+    found: list[Any]
     targets, found = responses.targets(y), []
     size = int(np.clip(_ENTRIES_AT_ONCE // targets[0].size, 1, _ROWS_AT_ONCE))
     for start in range(0, len(responses), size):

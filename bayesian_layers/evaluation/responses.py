@@ -55,7 +55,7 @@ class Responses:
     @functools.cached_property
     def answered(self) -> np.ndarray:
         """`[rows]`, False where the export refused a row's inputs, and returned NaN."""
-        return ~np.isnan(self.arrays["mean"]).any(tuple(range(1, self.arrays["mean"].ndim)))
+        return ~np.asarray(np.isnan(self.arrays["mean"]).any(tuple(range(1, self.arrays["mean"].ndim))))
 
     @property
     def class_probabilities(self) -> np.ndarray:

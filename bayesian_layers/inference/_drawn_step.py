@@ -33,9 +33,8 @@ class DrawingOptimizer(keras.optimizers.Optimizer):
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         super().build(variables)
-        self._built_for = functools.partial(
-            list, variables
-        )  # Keras would save a list as the optimizer's own.
+        # Keras would save a list as the optimizer's own.
+        self._built_for: Any = functools.partial(list, variables)
         self._wrap_running_model((*_TRAINING, *_PREPARING))
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:

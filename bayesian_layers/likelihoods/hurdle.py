@@ -14,7 +14,7 @@ from bayesian_layers.likelihoods.numeric import positive
 from bayesian_layers.likelihoods.positive import MIN_SPREAD, LogLinked, exponential
 from bayesian_layers.likelihoods.support import AMOUNTS
 
-_FAMILIES = {"gamma": distributions.Gamma, "log-normal": distributions.log_normal_by_mean}
+_FAMILIES: dict[str, Any] = {"gamma": distributions.Gamma, "log-normal": distributions.log_normal_by_mean}
 _LEAST_SQUARED_SPREAD = 1e-8
 
 

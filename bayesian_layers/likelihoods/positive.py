@@ -96,6 +96,7 @@ class LogLinked(Numeric):
         return 1 / tf.reduce_mean(self.variance(parameters) / tf.square(units), -1)
 
     def scaling(self, y: np.ndarray) -> dict[str, Any]:
+        origin: Any
         mean, deviation, origin = np.nanmean(y, 0), np.nanstd(y, 0), 0.0
         if self.support.discrete:
             deviation = np.maximum(deviation, np.sqrt(np.abs(mean)))  # No count is predicted more finely.

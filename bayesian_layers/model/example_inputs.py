@@ -124,7 +124,7 @@ def _scaling(layer: Any) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries:
         return np.mean(layer.bin_boundaries), np.std(layer.bin_boundaries)
     if (own := getattr(layer, "input_scaling", None)) is not None and own.built:  # A Gaussian process.
-        return np.sum(own.origin_parts.numpy(), 0, np.float64), np.exp(own.log_scale.numpy())
+        return own.origin_parts.numpy().sum(0, np.float64), np.exp(own.log_scale.numpy())
     return None
 
 

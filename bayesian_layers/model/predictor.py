@@ -192,6 +192,7 @@ class Predictor:
             return drawn, tf.add_n([tf.reduce_mean(one["added"], 1) for one in found]) / len(found)
         if request.result == "draws":
             return drawn
+        summary: dict[str, Any]
         flagged, summary = {}, {}
         for key in sorted({key for one in found for key in one if key.startswith(_FLAG)}):
             flags = tf.concat([one[key] for one in found if key in one], 1)

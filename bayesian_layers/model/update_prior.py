@@ -55,6 +55,7 @@ def _anchor(variable: keras.Variable) -> Term:
 
 def cost_of_moving(network: keras.Layer) -> Callable[[], tf.Tensor]:
     """Minus the log prior that the present weights make. Members' costs are averaged, as their NLLs are."""
+    members: dict[Any, Any]
     layers, members = layers_of(network, keras.Layer), {}
     for layer in layers:
         size = getattr(layer, "ensemble_size", 1)

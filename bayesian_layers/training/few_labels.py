@@ -109,6 +109,7 @@ def cross_validate(method: str, dataset: Dataset, options: TrainingOptions) -> C
         folds = [test, *cut_folds(rows.take(others), FOLDS - 1, options.seed)]
     else:
         folds = cut_folds(rows, FOLDS, options.seed)
+    answers: list[Any]
     heads, answers, is_learnable = [], [], np.zeros(rows.rows, np.float32)
     for fold in folds:
         rest, held = rows.take(np.delete(np.arange(rows.rows), fold)), rows.take(fold)

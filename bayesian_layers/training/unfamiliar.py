@@ -95,7 +95,7 @@ def _costs_of_blanks(meter: "_Meter", dataset: Dataset, layer: ColumnCodes) -> n
     count, weights = len(fills["median"]), np.array(fills["weights"])
     filled = np.flatnonzero(fills["is_filled"])
     guessed = np.flatnonzero(weights.any(0)) if weights.size else filled[:0]
-    changes: list[tuple[str, int, Any]] = [("numbers", column, np.nan) for column in filled]
+    changes: list[tuple[str, int, Any]] = [("numbers", int(column), np.nan) for column in filled]
     changes += [("numbers", column, fills["median"][column]) for column in guessed]
     changes += [("categories", column, _UNKNOWN) for column in range(len(sizes))]
     rows = np.clip(_ROWS_IN_ALL // (len(changes) + 1), _FEWEST_ROWS, _MOST_ROWS)

@@ -237,7 +237,10 @@ def training_cases() -> dict[str, Case]:
             members, options=lambda: {"split_batch": True, "penalties": [variational.FunctionDiversity()]}
         ),
         "noise-contrastive": changed(
-            numbers, options=lambda: {"penalties": [variational.NoiseContrastivePrior(0.5, 1.0)]}
+            numbers,
+            options=lambda: {
+                "penalties": [variational.NoiseContrastivePrior(input_scale=0.5, output_scale=1.0)]
+            },
         ),
         "augmix-and-outliers": changed(
             images,
@@ -267,7 +270,9 @@ def builder_cases() -> dict[str, Case]:
     for method in FACTORIES.names():
         if method == "ensemble":  # It is for the MLP. `DeepEnsemble` holds any other network.
             continue
-        options = {"head_options": {"num_features": 16}} if method in ("sngp", "mcd-gp") else {}
+        options: dict[str, Any] = (
+            {"head_options": {"num_features": 16}} if method in ("sngp", "mcd-gp") else {}
+        )
         likelihood = {"duq": "duq", "ova-dm": "one-vs-all-distance"}.get(method, "categorical")
         network = functools.partial(wide_resnet, image, CLASSES, depth=10, width=1, method=method, **options)
         cases[f"wide_resnet:{method}"] = Case(network, image, likelihood=likelihood)

@@ -14,7 +14,9 @@ from bayesian_layers.data.columns.table import tidy
 
 def is_packed(x: Any) -> bool:
     """Whether `x` is the dict of `"numbers"` and `"categories"`, and not one of columns."""
-    return isinstance(x, Mapping) and any(np.ndim(x.get(key)) == 2 for key in ("categories", "numbers", "x"))
+    return isinstance(x, Mapping) and any(
+        np.ndim(x.get(key, 0)) == 2 for key in ("categories", "numbers", "x")
+    )
 
 
 def read_table(x: Any, description: Description) -> Any:

@@ -39,7 +39,7 @@ def check_cells(path: Path, ends: bytes, *, has_escapes: bool = False) -> None:
             quotes = np.frombuffer(chunk.translate(None, others), np.uint8) == ord('"')
             if quotes.any():
                 inside = np.logical_xor.accumulate(quotes) ^ is_quoted
-                cells, is_quoted = cells + np.count_nonzero(~(inside | quotes)), bool(inside[-1])
+                cells, is_quoted = cells + int(np.count_nonzero(~(inside | quotes))), bool(inside[-1])
             elif not is_quoted:
                 cells += len(quotes)
             check_size(CELLS, cells, "cells or more", str(path))

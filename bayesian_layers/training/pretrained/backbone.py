@@ -85,6 +85,7 @@ def as_features(dataset: Dataset, options: TrainingOptions) -> Dataset:
     if dataset.kind == "image":
         if schema.pixel_max is None or schema.shape[-1] not in (1, 3):
             raise ValueError("--pretrained needs grey or RGB pixels, from 0 to 1 or from 0 to 255.")
+        notes: list[str]
         backbone, notes = backbone.with_options(pixel_max=schema.pixel_max, channels=schema.shape[-1]), []
         dataset = dataclasses.replace(
             dataset, schema=dataclasses.replace(schema, backbone_size=[*backbone.size])
