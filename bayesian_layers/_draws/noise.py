@@ -170,8 +170,8 @@ def dropped(
     if rate == 0 or isinstance(noise, NoNoise):
         return inputs
     sizes = list(keras.ops.shape(inputs))
-    given = (
-        [None] * len(sizes) if mask_shape is None else [1] * (len(sizes) - len(mask_shape)) + [*mask_shape]
+    given: list[Any] = (
+        [None] * len(sizes) if mask_shape is None else [*[1] * (len(sizes) - len(mask_shape)), *mask_shape]
     )
     shape = [size if wanted is None else wanted for size, wanted in zip(sizes, given, strict=True)]
     kept = noise.uniform_by_position(shape[1:] if noise.shared_by_rows else shape) >= rate

@@ -151,7 +151,7 @@ class _Reading:
         for batch, predictive, hidden in self._run(self.sample(data)):
             layers = layers or _chosen_layers(hidden, int(batch.rows))
             parts.append([hidden[place].numpy() for place in layers])
-            classes = predictive.class_probabilities
+            classes: Any = predictive.class_probabilities
             has_one = classes is not None and math.prod(classes.shape[1:-1]) == 1
             labels.append(np.argmax(classes, -1).ravel() if has_one else np.zeros(len(predictive), int))
         each, classes = [np.concatenate(one) for one in zip(*parts, strict=True)], np.concatenate(labels)
@@ -217,7 +217,7 @@ def _chosen_layers(hidden: dict[int, tf.Tensor], rows: int) -> list[int]:
     return chosen
 
 
-def _best_settings(near: _Measured, far: _Measured) -> dict[str, float]:
+def _best_settings(near: _Measured, far: _Measured) -> dict[str, Any]:
     """Those of the lowest NLL on both kinds of row, within the limits on what ordinary rows lose."""
     if (count := len(near.distances)) < _FEWEST_ROWS:
         raise ValueError(f"Expected at least {_FEWEST_ROWS} validation rows; got {count}.")

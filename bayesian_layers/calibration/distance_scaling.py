@@ -54,7 +54,7 @@ class DistanceScaling(Stage):
     def adjust(self, predictive: Predictive) -> Predictive:
         raise ValueError("Distance scaling needs the rows' hidden layers. Use `model.predictive(x)`.")
 
-    def adjust_by(self, predictive: Predictive, measured: tf.Tensor | None) -> Predictive:
+    def adjust_by(self, predictive: Predictive, measured: Any) -> Predictive:
         return doubted(predictive, self.steepness * (measured - self.start), self.level)
 
 

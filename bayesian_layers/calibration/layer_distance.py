@@ -52,7 +52,9 @@ class LayerDistance(Distance):
         earlier: "LayerDistance | None" = None,
     ) -> Self:
         """Summarises some rows, together with those that an `earlier` distance stands for."""
-        directions, sizes = (np.float64(part) for part in _direction_and_size(tf.constant(features * units)))
+        directions, sizes = (
+            np.asarray(part, np.float64) for part in _direction_and_size(tf.constant(features * units))
+        )
         _, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
         labels = np.where(counts[places] < FEWEST_ROWS, labels[counts[places].argmax()], labels)
         of_directions, of_sizes = ClassMoments(), ClassMoments()
@@ -68,8 +70,13 @@ class LayerDistance(Distance):
         rest = (np.trace(covariance) - variances.sum()) / max(width - kept, 1)
         least = max(rest, _LEAST_VARIANCE * np.trace(covariance) / width, 1e-6 / width)
         *_, size, size_variance = of_sizes.summary()
-        variances, size = np.maximum([*variances, 0], least), [size.item(), size_variance.item() + 1e-6]
-        return cls(units, labels, counts, *(np.float32(part) for part in (centres, basis, variances, size)))
+        variances, size = (
+            np.maximum([*variances, 0], least),
+            np.array([size.item(), size_variance.item() + 1e-6]),
+        )
+        return cls(
+            units, labels, counts, *(part.astype(np.float32) for part in (centres, basis, variances, size))
+        )
 
     def _covariance(self) -> np.ndarray:
         rest = self.variances[-1]

@@ -82,8 +82,8 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
         ys = [y[:, None].astype(np.float32) for y in ys]
     if any(isinstance(x, Photos) for x in xs) and len({x.shape[1:] for x in xs}) > 1:
         raise DataError(
-            f"Expected only arrays or only image files under --pretrained, since each keeps its own size; got "
-            f"{listed(source.name for source in sources)}. Give them all in one form."
+            "Expected only arrays or only image files under --pretrained, since each keeps its own size; "
+            f"got {listed(source.name for source in sources)}. Give them all in one form."
         )
     kind = PhotoRows if all(isinstance(x, Photos) for x in xs) else ArrayRows
     split = kind.joined([kind(x, y) for x, y in zip(xs, ys, strict=True)])

@@ -68,7 +68,7 @@ def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
         "cycles": cycles,
         "latest": latest,
         "time": names.index(schema.time) if schema.time else None,
-        "fills": learn_fills(numbers, cycles, is_feature, [i for i, _ in latest])
+        "fills": learn_fills(numbers, cycles, is_feature, [int(i) for i, _ in latest])
         | {"is_filled": (~has_gaps).tolist()},
     }
 
@@ -81,7 +81,7 @@ def learn_fills(
     The guess is `[numbers less their medians, cycles, 1] @ weights`, with all numbers from `low` to `high`.
     It reads the cycles of the `dates` and not their trend, which would mislead it at a later date.
     """
-    sample = np.float64(numbers[:_GUESSING_ROWS])
+    sample = np.array(numbers[:_GUESSING_ROWS], np.float64)
     sample[:, np.isnan(sample).all(0)] = 0
     median, (low, high) = np.nanmedian(sample, 0), (np.nanmin(sample, 0), np.nanmax(sample, 0))
     found = {"median": median.tolist(), "low": low.tolist(), "high": high.tolist(), "weights": []}

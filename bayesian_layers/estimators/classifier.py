@@ -130,7 +130,7 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         if chosen.ndim > 1:
             return chosen.astype(self._label_dtype)
         labels = self.classes_[chosen]
-        return np.where(chosen < 0, None, labels) if (chosen < 0).any() else labels  # type: ignore[call-overload]
+        return np.where(chosen < 0, np.array(None), labels) if (chosen < 0).any() else labels
 
     def predict_set(self, X: Any) -> np.ndarray:
         """Returns whether each class is in the row's set, `[rows, classes]`. Call `calibrate` first.

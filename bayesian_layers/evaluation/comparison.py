@@ -222,7 +222,7 @@ def _of_responses(
 ) -> list[_Scored]:
     found = []
     for name, versions, y, sample_weight in answered:
-        versions = _aligned(*versions, cautions)
+        versions = _aligned(versions[0], versions[1], cautions)
         weight = target_weights(versions, y, sample_weight, cautions)
         bootstraps = [response_bootstraps(one, y, weight, **options) for one in versions]
         found.append(_Scored(name, bootstraps, np.asarray(row_weight(weight))))

@@ -83,6 +83,7 @@ class _FeatureScore:
 
 class _AttachableScore(_FeatureScore):
     _distances: list[Distance]
+    _model_front: Any
 
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
         return mean_distance(self._distances, features).numpy()

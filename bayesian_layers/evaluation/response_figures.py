@@ -86,7 +86,7 @@ def _values(responses: Responses, targets: np.ndarray, weight: np.ndarray) -> di
     arrays, is_alone = responses.arrays, weight[0].size == 1
     if responses.is_classification:
         floor = np.finfo(np.float32).tiny
-        least = [_ROUNDED_AWAY, floor] if responses.kind == "bernoulli" else floor
+        least: Any = [_ROUNDED_AWAY, floor] if responses.kind == "bernoulli" else floor
         nll = -(targets * np.log(np.maximum(responses.class_probabilities, least))).sum(-1)
         found = {"nll" if is_alone else "marginal_nll": nll}
     else:

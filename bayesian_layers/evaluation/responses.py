@@ -294,8 +294,8 @@ def _array(key: str, values: Any) -> np.ndarray:
 
 def _joined(batches: list[Arrays]) -> Arrays:
     lengths = [{len(value) for value in batch.values()} for batch in batches]
-    if any(len(one) > 1 for one in lengths):
-        raise ValueError(f"Expected outputs with one number of rows; got {sorted(max(lengths, key=len))}.")
+    if uneven := [one for one in lengths if len(one) > 1]:
+        raise ValueError(f"Expected outputs with one number of rows; got {sorted(uneven[0])}.")
     batches = [batch for batch, one in zip(batches, lengths, strict=True) if one != {0}]
     if not batches:
         raise ValueError("Expected some rows in the responses; got none.")

@@ -35,7 +35,11 @@ class MeanFieldNetwork(WeightSamples):
         for place, scale in zip(self._places, self.scales, strict=True):
             stack = self.stacks[place]
             before, spread = read(stack), tf.maximum(read(scale), 1e-8)
-            yield lambda now=stack, m=before, s=spread: tf.nn.l2_loss((read(now) - m) / s), [stack]
+
+            def distance(now: Any = stack, mean: Any = before, spread: Any = spread) -> tf.Tensor:
+                return tf.nn.l2_loss((read(now) - mean) / spread)
+
+            yield distance, [stack]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "places": list(self._places)}

@@ -65,6 +65,7 @@ class ColumnCodes(Layer):
     def call(self, inputs: Any) -> tf.Tensor:
         numbers = inputs.get("numbers") if isinstance(inputs, Mapping) else inputs
         parts: list[Any]
+        cases: list[Any]
         parts, cases = [], []
         if numbers is not None:
             parts, cases = self._numbers(numbers)

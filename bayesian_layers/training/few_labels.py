@@ -58,7 +58,7 @@ def pooled(dataset: Dataset) -> ArrayRows:
         ArrayRows.joined(parts),
         [getattr(dataset.splits[n], "groups", None) for n in learned_splits(dataset)],
     )
-    rows.groups = None if groups[0] is None else np.concatenate(groups)
+    rows.groups = None if groups[0] is None else np.concatenate([np.asarray(one) for one in groups])
     return rows
 
 

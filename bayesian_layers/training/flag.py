@@ -115,6 +115,7 @@ def _batches(rows: Rows) -> Any:
 
 def _uncertainties(model: BayesianModel, splits: list[Rows], name: str) -> np.ndarray | None:
     """None if the model has no such measure, or if it is the same for every row."""
+    found: list[Any]
     found = [ood_scores(one).get(name) for rows in splits for one in model.iter_predictive(_batches(rows))]
     scores = None if found[0] is None else np.concatenate(found)
     return scores if scores is not None and np.ptp(scores) else None

@@ -6,7 +6,7 @@ Each subcommand is imported only when it runs, so that `--help` does not wait fo
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bayesian_layers._files import lack_of_space
@@ -108,7 +108,7 @@ def _check_device(strategy: str = "default", **flags: Any) -> int:
     return check.main(strategy, **flags)
 
 
-_COMMANDS: dict[str, Callable[..., int | None]] = {
+_COMMANDS: dict[str, Any] = {
     "run": _run,
     "predict": _predict,
     "monitor": _monitor,

@@ -105,6 +105,7 @@ def members_network(
     dropout = [member.dropout for member in members]
     for units in size.hidden_units[1:]:
         x = DenseMembers(units, "silu", dropout=dropout, **options((2 / x.shape[1]) ** 0.5, 1.0, 1.5))(x)
+    head: Any
     head = DenseMembers(job.width, dropout=dropout, name="head", **options((2 / x.shape[1]) ** 0.5, 0.1, 0.0))
     network = keras.Model(start.codes, head(x), name=name)
     if job.dataset.task == "classification":  # Or the first steps would go on learning how rare a class is.
