@@ -32,14 +32,14 @@ class Numeric(Likelihood):
     target_scale: np.ndarray
     noise_factor: np.ndarray  # What validation rows made of the noise that the network predicts.
 
-    def __init__(self, *, target_scale: Any = None, limits: Any = None, **kwargs: Any) -> None:
-        kwargs["target_scale"] = target_scale
+    def __init__(self, *, target_scale: Any = None, **kwargs: Any) -> None:
+        kwargs["target_scale"], limits = target_scale, kwargs.pop("limits", (None, None))
         given = {name: value for name in self.no_scaling if (value := kwargs.pop(name, None)) is not None}
         super().__init__(**kwargs)
         self.set_scaling(self.no_scaling | given)
         self.is_scaled = bool(given)
         require_positive(target_scale=self.target_scale.min())
-        self.set_limits(*limits or (None, None))
+        self.set_limits(*limits)
 
     def set_limits(self, least: float | None, most: float | None) -> None:
         """Keeps the mean and the quantiles between values that the target is known not to pass."""
