@@ -20,6 +20,7 @@ from table_data import AMOUNTS, NEW_ROWS, SPLITS, TIDY, Fold, load
 PATIENCE = 50
 TWEEDIE_POWER = 1.5
 BLANKED_ROWS = 1000
+HELD_OUT_BY = ["person", "arrival_date"]  # Test rows have new values there, which only mislead trees.
 ENDS = np.array([0.005, 0.05, 0.95, 0.995])
 LEVELS = (np.arange(50) + 0.5) / 50
 Scores = dict[str, float]
@@ -163,7 +164,7 @@ def catboost() -> Fit:
     from catboost import CatBoostClassifier, CatBoostRegressor, Pool
 
     def pool(fold: Fold, x: pd.DataFrame, y: np.ndarray | None = None) -> Any:
-        x, offset = plain_columns(x.drop(columns="person", errors="ignore")), None
+        x, offset = plain_columns(x.drop(columns=HELD_OUT_BY, errors="ignore")), None
         if fold.name in AMOUNTS:  # These losses start from a mean of 1 otherwise.
             exposure = (
                 x.pop(fold.exposure) / fold.x[fold.exposure].mean() if fold.exposure else np.ones(len(x))
@@ -232,7 +233,7 @@ def boosting() -> Fit:
 
     def fit(fold: Fold) -> Callable[[], Scores]:
         train, test = (
-            plain_columns(x.drop(columns="person", errors="ignore")) for x in (fold.x, fold.x_test)
+            plain_columns(x.drop(columns=HELD_OUT_BY, errors="ignore")) for x in (fold.x, fold.x_test)
         )
         types = {name: pd.CategoricalDtype(train[name].unique()) for name in text_columns(train)}
         x, x_held, y, y_held = for_early_stopping(train.astype(types), fold.y, fold)
