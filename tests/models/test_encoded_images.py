@@ -1,11 +1,15 @@
 """An export decodes a file to the pixels that Pillow gives in training, or fails."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
 
-from bayesian_layers.data.files.images import read_rgb
+from bayesian_layers.data import Schema
+from bayesian_layers.data.files.images import ImageSource, read_rgb
+from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.models.backbones import encoded_images
 
 decode = tf.function(encoded_images.decode, [tf.TensorSpec([], tf.string)], autograph=False)
@@ -54,3 +58,14 @@ def test_a_file_that_would_be_misread_is_refused(name, tmp_path):
     REFUSED[name][0].save(path := tmp_path / name, **REFUSED[name][1])
     with pytest.raises(tf.errors.InvalidArgumentError):
         decode(path.read_bytes())
+
+
+def test_a_stored_run_keeps_its_resizer_and_a_new_one_has_the_exports(tmp_path):
+    RGB.save(tmp_path / "a.png")
+    source, schema = ImageSource(tmp_path, ReadOptions(), "test"), Schema("image", (8, 8, 3), 255.0)
+    stored = source.features(dataclasses.replace(schema, for_backbone=True))
+    np.testing.assert_array_equal(np.asarray(stored)[0], RGB.resize((8, 8), Image.Resampling.BICUBIC))
+    new = source.features(dataclasses.replace(schema, shape=(32, 32, 3), backbone_size=[8, 8]))
+    np.testing.assert_array_equal(
+        np.asarray(new)[0], tf.image.resize(np.array(RGB), (8, 8), "bicubic", antialias=True)
+    )
