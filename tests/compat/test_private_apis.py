@@ -97,11 +97,12 @@ def test_every_private_attribute_that_we_read_is_checked_here_and_listed_in_the_
     ours |= {node.attr for node in stored if ast.unparse(node.value) in ("self", "cls")}
     of_named_tuples = {"_asdict", "_fields", "_make", "_replace"}
     read = {node.attr for node in attributes if re.match("_[a-z]", node.attr)} - ours - of_named_tuples
-    assert read - set(holders) == set()
+    of_keras_hub = {"_maybe_initialized_tf"}  # It is not installed here; tests/hub runs its tokenizers.
+    assert read - set(holders) - of_keras_hub == set()
     page = (
         Path(__file__).absolute().parents[2].joinpath("docs", "architecture.md").read_text(encoding="utf-8")
     )
-    assert [name for name in holders if f"{name}`" not in page] == []
+    assert [name for name in (*holders, *of_keras_hub) if f"{name}`" not in page] == []
 
 
 def test_private_modules_are_imported_only_inside_functions():
