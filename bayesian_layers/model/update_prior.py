@@ -14,7 +14,7 @@ from bayesian_layers.posteriors.base import read
 
 _SPREAD = 1.0  # Of a weight about its present value, as a share of its tensor's size.
 _LEAST_BIAS = 0.3  # A bias may be near zero, and still have to move.
-_RATE = 0.01  # The largest step, as a share of the tensor's size.
+RATE = 0.01  # The largest step, as a share of the tensor's size.
 _LOG_SCALE = 5.0  # The size that the logarithm of a posterior's deviation counts as having.
 _WARM_UP = 0.3  # So the earliest epochs have small steps, which is all that a pretrained network bears.
 
@@ -69,10 +69,10 @@ def cost_of_moving(network: keras.Layer) -> Callable[[], tf.Tensor]:
 class RelativeAdam(keras.optimizers.Adam):
     """Adam, with each tensor's steps in proportion to its size. They rise, and then fall to nothing."""
 
-    def __init__(self, model: keras.Model, steps: int) -> None:
+    def __init__(self, model: keras.Model, steps: int, rate: float = RATE) -> None:
         rising = max(round(_WARM_UP * steps), 1)
         schedule = keras.optimizers.schedules.CosineDecay(
-            0.0, max(steps - rising, 1), warmup_target=_RATE, warmup_steps=rising
+            0.0, max(steps - rising, 1), warmup_target=rate, warmup_steps=rising
         )
         super().__init__(schedule, beta_2=0.99)
         owners = [*random_weights_of(model), *layers_of(model, keras.Layer)]

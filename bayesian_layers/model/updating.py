@@ -22,7 +22,7 @@ from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.posterior_pass import Rows
 from bayesian_layers.model.refitting import NewRows, refit, require_refittable
 from bayesian_layers.model.trainable import TrainableModel
-from bayesian_layers.model.update_prior import RelativeAdam, cost_of_moving
+from bayesian_layers.model.update_prior import RATE, RelativeAdam, cost_of_moving
 
 _HELD_OUT = 5  # Without validation data, one new row in so many is held out.
 _TUNING = 3  # Beside a threshold, one validation row in so many serves for all else.
@@ -91,6 +91,7 @@ def update(
     epochs: int | None,
     batch_size: int | None,
     verbose: Any,
+    rate: float = RATE,
 ) -> None:
     """The arguments are those of `BayesianModel.update`. `new` is `(x, y, sample_weight)`."""
     model._require_no_overrides(["train_step", "compute_loss"])
@@ -114,7 +115,7 @@ def update(
         if layers_of(model.network, PosteriorLayer):
             _update_posteriors(model, training, tuning)
         else:
-            _train(model, training, tuning, epochs, batch_size, verbose)
+            _train(model, training, tuning, epochs, batch_size, verbose, rate)
         for stage in stages:
             try:
                 refit(stage, model, NewRows(training.batches, (tuning if stage.adjusts else unused).batches))
@@ -167,6 +168,7 @@ def _train(
     epochs: int | None,
     batch_size: int | None,
     verbose: Any,
+    rate: float = RATE,
 ) -> None:
     """Fits a second model of the same weights, so that this one keeps its optimizer and its metrics."""
     data = model._reader.read(*training.arguments.values())
@@ -179,7 +181,7 @@ def _train(
     with scope_of(model), _opened(model.network):
         if not model.network.trainable_weights:
             raise ValueError("Expected a network with trainable weights to update. This one has none.")
-        twin = _twin(model, rows, steps * epochs)
+        twin = _twin(model, rows, steps * epochs, rate)
         best = _KeepBest(twin, validation.batches)
         twin.fit(
             **training.arguments,
@@ -216,7 +218,7 @@ def _opened(network: keras.Layer) -> Iterator[None]:
         yield
 
 
-def _twin(model: TrainableModel, rows: int, steps: int) -> TrainableModel:
+def _twin(model: TrainableModel, rows: int, steps: int, rate: float) -> TrainableModel:
     outputs, objective = model._outputs, model._objective
     likelihood = outputs.as_given(outputs.likelihoods)
     twin = TrainableModel(model.network, likelihood, model.samples, model.seed or 0, bool(model.mc_dropout))
@@ -231,7 +233,7 @@ def _twin(model: TrainableModel, rows: int, steps: int) -> TrainableModel:
     penalties = {name: list(pick(own, name) or ()) for name in outputs.likelihoods}
     next(iter(penalties.values())).append(prior)
     twin.compile(
-        RelativeAdam(twin, steps),
+        RelativeAdam(twin, steps, rate),
         objective.options.loss,
         penalties=penalties.get(SINGLE, penalties),
         train_samples=objective.options.train_samples,

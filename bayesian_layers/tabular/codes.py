@@ -29,7 +29,6 @@ class ColumnCodes(Layer):
     Args:
         latest: `(column, value)` for each column of dates. A later one reads as that; its cycles go on.
         time: the column of the rows' own time.
-        present: the last time that an update has learned from, if there has been one.
         fills: `statistics.learn_fills`, for the numbers that training hardly ever saw blank.
         costs: `[cases, 2, targets]`: the shift and the variance that each case adds to the prediction. The
             cases are: each number, as a row's only blank; each, as one of several; each category, blank;
@@ -46,7 +45,6 @@ class ColumnCodes(Layer):
         vocabularies: Sequence[Sequence[str]] = (),
         latest: Sequence[Sequence[float]] = (),
         time: int | None = None,
-        present: float | None = None,
         fills: Mapping[str, Any] | None = None,
         costs: Sequence[Any] = (),
         horizon: float | None = None,
@@ -54,7 +52,7 @@ class ColumnCodes(Layer):
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})  # Raw values need more than half precision.
         self.set_options(cycles=list(map(list, cycles)), vocabularies=list(map(list, vocabularies)))
-        self.set_options(latest=list(map(list, latest)), time=time, present=present, fills=fills)
+        self.set_options(latest=list(map(list, latest)), time=time, fills=fills)
         self.set_options(costs=list(costs), horizon=horizon)
         self.supports_jit = not vocabularies  # XLA has no strings.
 
@@ -119,13 +117,8 @@ class ColumnCodes(Layer):
             guess = tf.clip_by_value(guess, fills["low"], fills["high"])
         return [tf.where(blank, guess, numbers), *waves], [blank & is_alone, blank & ~is_alone]
 
-    @property
-    def last_learned(self) -> float:
-        """Any time after it is a later one."""
-        return dict(map(tuple, self.latest))[self.time] if self.present is None else self.present
-
     def _lateness(self, numbers: tf.Tensor) -> tf.Tensor:
         """How many times the cost of a later time each row bears. A blank time may well be a later one."""
-        ahead = _known(numbers[:, self.time, None] - self.last_learned, _JUST_LATER)
+        ahead = _known(numbers[:, self.time, None] - dict(map(tuple, self.latest))[self.time], _JUST_LATER)
         growth = tf.clip_by_value(ahead / self.horizon, 1.0, _MOST_GROWTH) if self.horizon else 1.0
         return tf.where(ahead > 0, growth, 0.0)

@@ -23,7 +23,7 @@ _LEVEL = 0.9
 _Z = float(special.ndtri((1 + _LEVEL) / 2))
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _BATCH_SIZE = 32, 512, 16_384, 2048
 _UNKNOWN = "\x01"  # No table that has been read holds it.
-_DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
+DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
 _GAMMA_MARGIN = 1.2
 _PERIODS, _ROWS_OF_A_PERIOD = 6, 60
 _HALVINGS = 24
@@ -59,7 +59,7 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
     """
     if not (layers := forget_costs(model)) or layers[0].fills is None:
         return []
-    schema, meter = dataset.schema, _Meter(model)
+    schema, meter = dataset.schema, Meter(model)
     costs, horizon, notes = _costs_of_blanks(meter, dataset, layers[0]), None, []
     categories = schema.named("category")
     for case, held in trials.items():
@@ -70,7 +70,7 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
             places = [column - 1 - len(categories) * times for times in (1, 2)]
         added, growth = meter.cost_of_trial(held, x)
         costs[places, 1] = added
-        if case == "later" and growth > _DRIFTS:  # As in a random walk, from the trial's mean horizon.
+        if case == "later" and growth > DRIFTS:  # As in a random walk, from the trial's mean horizon.
             horizon = float(np.ptp(numbers_in(held.rows, schema, str(schema.time)))) / 2 or None
         what = "a later date" if case == "later" else "a new group"
         notes.append(
@@ -89,7 +89,7 @@ def _with_value(x: Any, kind: str, column: int, value: Any) -> Features:
     return x | {kind: changed} if isinstance(x, dict) else changed
 
 
-def _costs_of_blanks(meter: "_Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
+def _costs_of_blanks(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
     """The `costs` of `ColumnCodes`, with none yet for a later time."""
     fills, sizes = layer.fills, np.array([len(known) for known in layer.vocabularies])
     count, weights = len(fills["median"]), np.array(fills["weights"])
@@ -119,7 +119,7 @@ def _costs_of_blanks(meter: "_Meter", dataset: Dataset, layer: ColumnCodes) -> n
     return np.concatenate([alone, among_others, blank, unknown, np.zeros((1, *measured.shape[1:]))])
 
 
-class _Meter:
+class Meter:
     """Reads a model's answers, and the shift and the variance that would make up for a loss of knowledge."""
 
     def __init__(self, model: BayesianModel) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers.calibration.scaling import VarianceScale
@@ -13,17 +14,21 @@ from bayesian_layers.data.copies import group_copies, in_order_of_values, merge_
 from bayesian_layers.data.roles import numbers_in, with_exposure
 from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.updating import update
 from bayesian_layers.predictive import Threshold
 from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.codes import ColumnCodes
-from bayesian_layers.training.trial import latest_rows
+from bayesian_layers.training.trial import Held, latest_rows
+from bayesian_layers.training.unfamiliar import DRIFTS, Meter, predicted_mean
 
-_FEWEST_ROWS, _MOST_HELD = 20, 10_000
+_FEWEST_ROWS, _FEWEST_LATER, _MOST_HELD = 20, 100, 10_000
+_RATE = 0.03  # A table's small network bears larger steps than a pretrained one.
+_RECENCY = 20.0  # The weight of the latest new row, over that of the earliest.
 _HELD, _HELD_FOR_A_THRESHOLD = 0.2, 0.3
 
 
 def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> list[str]:
-    """Calls `model.update`, and returns notes for the user. If it fails, the model is as it was."""
+    """Does what `model.update` does, and returns notes for the user. If it fails, the model is as it was."""
     schema, notes = model.schema, list[str]()
     assert schema is not None
     rows = with_exposure(rows, schema, notes.append)
@@ -34,16 +39,20 @@ def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> lis
         )
     has_threshold = any(isinstance(stage, Threshold) for stage in model.stages)
     train, held, how = _split(rows, schema, seed, has_threshold)
+    later = None if has_threshold else _later_rows(model, schema, rows)
+    scale = _variance_scale(model)
     with _familiar_with(model, schema, train):
         validation = (held.x, held.y) if held.weight is None else (held.x, held.y, held.weight)
-        model.update(train.x, train.y, sample_weight=train.weight, validation_data=validation)
+        update(model, (train.x, train.y, _weights(train, schema)), validation, None, None, 0, _RATE)
+    if not has_threshold:  # A threshold has just been fitted to the costs as they are.
+        _renew_costs(model, schema, later, scale)
     return [*notes, f"Updated from {train.rows:,} new rows. Another {held.rows:,}, {how}, calibrated it."]
 
 
 def _split(
     rows: ArrayRows, schema: Schema, seed: int, has_threshold: bool
 ) -> tuple[ArrayRows, ArrayRows, str]:
-    """What a later date adds to the spread carries over from the first fit, but a guarantee does not.
+    """What a later date adds to the spread carries over from an earlier model, but a guarantee does not.
 
     So only a guarantee or a threshold takes the latest rows, from which there is most to learn.
     """
@@ -66,27 +75,60 @@ def _split(
 @contextlib.contextmanager
 def _familiar_with(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Iterator[None]:
     """The rows' times are no longer later ones, nor their numbers out of range. A failure undoes that."""
-    codes = list(layers_of(model.network, ColumnCodes))
     with contextlib.ExitStack() as undo:
 
         def change(layer: Any, name: str, value: Any) -> None:
             undo.callback(setattr, layer, name, getattr(layer, name))
             setattr(layer, name, value)
 
-        for layer in (layer for layer in codes if layer.time is not None):
-            times = numbers_in(rows, schema, str(schema.time))
-            change(layer, "present", float(np.nanmax(times, initial=layer.last_learned)))
+        numbers = rows.x.get("numbers") if isinstance(rows.x, dict) else rows.x
+        for layer in layers_of(model.network, ColumnCodes):
+            ends = [[i, float(np.fmax.reduce(numbers[:, int(i)], initial=end))] for i, end in layer.latest]
+            change(layer, "latest", ends)
         for layer in layers_of(model.network, BeyondRange):
             low, high = np.array([list(layer.low), list(layer.high)])
-            numbers = rows.x["numbers"] if isinstance(rows.x, dict) else rows.x
-            numbers = np.where(high > low, numbers, np.nan)  # The other columns do not count.
-            change(layer, "low", np.fmin(low, np.fmin.reduce(numbers)).tolist())
-            change(layer, "high", np.fmax(high, np.fmax.reduce(numbers)).tolist())
-        before = _variance_scale(model)
+            counted = np.where(high > low, numbers, np.nan)
+            change(layer, "low", np.fmin(low, np.fmin.reduce(counted)).tolist())
+            change(layer, "high", np.fmax(high, np.fmax.reduce(counted)).tolist())
         yield
         undo.pop_all()
-    for layer in (layer for layer in codes if layer.costs):  # They were measured in the target's units.
-        layer.costs = (np.array(layer.costs) * [[1], [before / _variance_scale(model)]]).tolist()
+
+
+def _weights(rows: ArrayRows, schema: Schema) -> np.ndarray | None:
+    """The later a row, the more it counts. The network's bins end with its first dates, and barely tell."""
+    if not schema.time:
+        return rows.weight
+    rank = pd.Series(numbers_in(rows, schema, schema.time)).rank(pct=True).fillna(0.5).to_numpy()
+    weight = _RECENCY**rank * (1 if rows.weight is None else rows.weight)
+    return np.asarray(weight / weight.mean(), np.float32)
+
+
+def _later_rows(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Held | None:
+    """The model has yet to see them, so its errors there show what a later date now costs."""
+    layer = next((one for one in layers_of(model.network, ColumnCodes) if one.costs), None)
+    if layer is None or layer.time is None:
+        return None
+    is_later = numbers_in(rows, schema, str(schema.time)) > dict(map(tuple, layer.latest))[layer.time]
+    if schema.groups in schema.columns:  # A new group has a cost of its own.
+        groups = rows.x["categories"][:, schema.named("category").index(str(schema.groups))]
+        is_later &= np.isin(groups, schema.categories[str(schema.groups)])
+    later = rows.take(np.flatnonzero(is_later)[:_MOST_HELD])
+    return Held(later, predicted_mean(model, later.x)) if later.rows >= _FEWEST_LATER else None
+
+
+def _renew_costs(model: BayesianModel, schema: Schema, later: Held | None, scale: float) -> None:
+    """They are kept before the variance scale, which was `scale`."""
+    layers = [layer for layer in layers_of(model.network, ColumnCodes) if layer.costs]
+    if not layers:
+        return
+    costs, horizon = np.array(layers[0].costs) * [[1], [scale]], layers[0].horizon
+    if later:
+        costs[-1, 1], growth = Meter(model).cost_of_trial(later, later.rows.x)
+        span = float(np.ptp(numbers_in(later.rows, schema, str(schema.time))))
+        horizon = span / 2 if span and growth > DRIFTS else None
+    costs[:, 1] /= _variance_scale(model)
+    for layer in layers:
+        layer.costs, layer.horizon = np.nan_to_num(costs).tolist(), horizon
 
 
 def _variance_scale(model: BayesianModel) -> float:
