@@ -10,6 +10,7 @@ from scipy import special
 
 _Z = 1.96
 _SMALLEST_CLAIM = 1e-7
+_POWER_DOUBT = 0.25  # The prior deviation of the power of the claim with which an absolute error grows.
 _FEWEST_FOR_SHARES = 50
 _MOST_CLEAN_ROWS = 1000
 
@@ -67,12 +68,12 @@ class ErrorModel:
         known = ~np.isnan(errors)
         model = cls(is_classification, centre, np.array([0.0, 1.0]), np.zeros((2, 2)))
         if not is_classification:
-            model.weights[0] = centre + np.log(2 / np.pi) / 2  # As for a Normal.
+            model.weights[:] = centre + np.log(2 / np.pi) / 2, 1 / _POWER_DOUBT  # As for a Normal.
         if not known.any():
             return model
         terms, errors = model.terms(claims[known]), errors[known]
         if not is_classification:
-            model.weights[0] = np.log(max(errors.mean(), 1e-30) / np.exp(terms[:, 1]).mean())
+            model.weights[0] += np.log(max(errors.mean(), 1e-30) / np.exp(terms @ model.weights).mean())
         model.weights, model.covariance = regression(terms, errors, model.weights, is_classification)
         if not is_classification:
             expected = np.exp(terms @ model.weights)
@@ -84,7 +85,7 @@ class ErrorModel:
             scores = _log_odds(claims)
         else:
             scores = np.log(np.maximum(claims, 1e-300)) - self.centre
-            scores = np.clip(np.where(np.isfinite(scores), scores, 0.0), -20, 20)
+            scores = _POWER_DOUBT * np.clip(np.where(np.isfinite(scores), scores, 0.0), -20, 20)
         return np.stack([np.ones(len(claims)), scores], 1)
 
     def sums(self, rows: Rows) -> np.ndarray:

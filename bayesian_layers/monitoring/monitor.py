@@ -174,6 +174,7 @@ class Monitor:
         if errors and figures.rows:
             errors.update(failures, figures.rows)
         changes = {"inputs": inputs.changes(track), "errors": errors.changes() if errors else []}
+        changes["inputs"].sort(key=lambda one: one.signal not in reference.columns)  # Causes before effects.
         check = Check(
             rows,
             tuple(name for name, found in changes.items() if found),
