@@ -81,7 +81,7 @@ class BayesianModel(TrainableModel):
     @schema.setter
     def schema(self, schema: Schema | None) -> None:
         self._schema, self._reader.signature.read_table = schema, None
-        if schema and schema.columns:
+        if schema and schema.kind == "table":
             self._reader.signature.read_table = functools.partial(read_table, description=schema)
 
     def update(

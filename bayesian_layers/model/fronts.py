@@ -43,7 +43,7 @@ class Front:
     @property
     def _table(self) -> Schema | None:
         schema = self.model.schema
-        return schema if schema and schema.columns else None
+        return schema if schema and schema.kind == "table" else None
 
     @property
     def columns(self) -> dict[str, str]:
