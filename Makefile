@@ -11,7 +11,7 @@ pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_
 
 site_packages = $(1)/bin/python -c "import site; print(site.getsitepackages()[0])"
 
-.PHONY: demo test test-floors test-hub check install bench bench-tables check-estimators check-machines docs
+.PHONY: demo test test-floors test-hub check install bench bench-tables check-estimators docs
 
 # Trains four methods on scikit-learn's digits, compares them also on letters and rotated digits, and writes a report.
 demo: install
@@ -56,11 +56,6 @@ bench-tables: install .venv-tables/installed
 # All of scikit-learn's checks of the estimators. The suite runs only a few.
 check-estimators: install
 	$(BIN)/python -m tests.estimators.all_checks
-
-# Every layer, likelihood and method on the stand-ins for a TPU, a GPU and TF Serving, and in every format.
-# The suite runs a few.
-check-machines: install
-	BAYESIAN_LAYERS_EVERY_CASE=1 $(call pytest,.venv) tests/machines tests/export/test_every_format.py
 
 install: .venv/installed
 

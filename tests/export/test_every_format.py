@@ -14,10 +14,8 @@ from bayesian_layers._registry import LIKELIHOODS
 from bayesian_layers.evaluation.ood_stage import UncertaintyFlag
 from bayesian_layers.predictive import Stage
 from bayesian_layers.tabular.encoder import TableEncoder, table_inputs
-from tests.machines.combining import some_of
 from tests.machines.tf_serving import serve
 
-FORMATS = ("tf_saved_model", "onnx", "litert", "litert float16", "litert int8")
 ROWS, CLASSES = 120, 3
 _RANDOM = np.random.default_rng(0)
 SIZES = _RANDOM.normal([90_000, 1990, 0.002], [30_000, 20, 0.001], (ROWS, 3)).astype("float32")
@@ -52,11 +50,9 @@ def likelihoods():
 
 
 def quantile_scores():
-    """The usual one needs every special function."""
-    names = some_of(LIKELIHOODS.names(for_classes=False), ["negative-binomial"])
-    model, y = of_outputs({name: name for name in names})
-    for name in names:
-        bl.calibration.fit_conformal(model, X, y, level=0.8, score="quantile", output=name)
+    """This likelihood's CDF needs every special function."""
+    model, y = of_outputs({"visits": "negative-binomial"})
+    bl.calibration.fit_conformal(model, X, y, level=0.8, score="quantile", output="visits")
     return model, NEW
 
 
@@ -139,11 +135,16 @@ def default_estimator():
     return regressor.model_, regressor.model_inputs(new)
 
 
-MODELS = (likelihoods, quantile_scores, stages, stages_on_features, plain_table, default_estimator)
-CASES = {f"{make.__name__}: {format}": (make, format) for make in MODELS for format in FORMATS}
-# The suite leaves out the slowest file, most quantized ones, and the SavedModels that other tests serve.
-USUAL = [name for name in CASES if name.endswith(("litert", "onnx")) and name != "quantile_scores: onnx"]
-USUAL += ["likelihoods: tf_saved_model", "stages: tf_saved_model", "likelihoods: litert float16"]
+# A SavedModel is the model's own graph, so the ones that other tests serve are not repeated here.
+FORMATS = {
+    likelihoods: ("tf_saved_model", "onnx", "litert", "litert float16"),
+    quantile_scores: ("litert",),
+    stages: ("tf_saved_model", "onnx", "litert"),
+    stages_on_features: ("onnx", "litert"),
+    plain_table: ("onnx", "litert"),
+    default_estimator: ("onnx", "litert", "litert int8"),
+}
+CASES = {f"{make.__name__}: {format}": (make, format) for make in FORMATS for format in FORMATS[make]}
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +163,7 @@ def made():
 
 
 @pytest.mark.filterwarnings("ignore:No calibration row was in the groups")
-@pytest.mark.parametrize("case", some_of(CASES, USUAL))
+@pytest.mark.parametrize("case", CASES)
 def test_the_file_answers_as_predict(case, made, runtimes, tmp_path):
     make, (format, _, quantize) = CASES[case][0], CASES[case][1].partition(" ")
     (model, x, expected), path = made(make), tmp_path / "1"

@@ -13,8 +13,8 @@ X, Y = 1.7e9 + SECONDS, 1.8e9 + SECONDS / 2
 
 def trained(x, y):
     model = bl.BayesianModel(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), "gaussian")
-    model.compile(keras.optimizers.SGD(0.05))
-    model.fit(x, y, epochs=10, verbose=0)
+    model.compile(keras.optimizers.Adam(0.1))
+    model.fit(x, y, epochs=25, verbose=0)
     return model
 
 

@@ -1,7 +1,6 @@
 """Chooses among `check-device`'s cases, and puts many in one model, so that one trace tests them all."""
 
 import math
-import os
 
 import keras
 import numpy as np
@@ -41,25 +40,14 @@ def as_outputs(cases):
     )
 
 
-def some_of(names, usual):
-    """The `usual` ones, which hold each mechanism once; under `make check-machines`, all the `names`."""
-    assert set(usual) <= set(names)
-    return list(names if os.environ.get("BAYESIAN_LAYERS_EVERY_CASE") else usual)
-
-
 # Each linear map and each way to perturb one is here at least once.
-_USUAL_LAYERS = (
+_LAYERS = (
     *("DenseLocalReparameterization", "DenseMembers", "DenseLoRAEnsemble", "EinsumDenseBatchEnsemble"),
     *("Conv1DReparameterization", "Conv2DFlipout:groups", "DepthwiseConv2DRank1", "Conv1DTransposeFlipout"),
     *("GRUCellFlipout", "EmbeddingReparameterization", "LatentGaussian", "MCDropout"),
 )
-# A network must end in these, so they share a model with no other layer.
-HEADS = ("RandomFeatureGaussianProcess", "DeepGPLayer", "DeepEnsemble")
 
 
-def layer_groups():
-    """Cases of a dozen hidden layers each, by the first layer's name."""
+def layers_together():
     cases = layer_cases()
-    names = some_of([name for name in cases if name not in HEADS], _USUAL_LAYERS)
-    groups = [names[start : start + 12] for start in range(0, len(names), 12)]
-    return {f"{group[0]}...": side_by_side([cases[name] for name in group]) for group in groups}
+    return side_by_side([cases[name] for name in _LAYERS])

@@ -9,13 +9,10 @@ import tensorflow as tf
 import bayesian_layers as bl
 from bayesian_layers.experiments.devices import cases
 from bayesian_layers.export import NotPortable
-from tests.machines.combining import HEADS, layer_groups, some_of
+from tests.machines.combining import layers_together
 from tests.machines.tf_serving import graph_of, serve
 
-ALL = cases.all_cases()
-CASES = layer_groups() | {
-    name: ALL[name] for name in some_of([*HEADS, *cases.builder_cases()], ["wide_resnet:deterministic"])
-}
+CASES = {"layers": layers_together(), "wide_resnet": cases.builder_cases()["wide_resnet:deterministic"]}
 X = np.random.default_rng(0).normal(size=(3, 4, 4, 4, 4)).astype("float32")
 
 

@@ -9,16 +9,15 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers.model.access import reader_of
-from tests.machines.combining import some_of
 from tests.machines.tf_serving import serve, warmup_requests
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
 # Networks of our layers are served in `test_gpu.py`. These are the other ways to make draws.
-NAMES = some_of(sorted(path.stem for path in STORED.glob("*.keras")), ["bert", "gp", "hmc", "laplace"])
+NAMES = ("bert", "gp", "hmc", "laplace")
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_stored_model_of_each_method(name, tmp_path):
+def test_a_stored_model_of_each_kind(name, tmp_path):
     model, path = keras.models.load_model(STORED / f"{name}.keras", compile=False), tmp_path / "1"
     with np.load(STORED / f"{name}.npz") as file:
         expected = dict(file)

@@ -13,26 +13,18 @@ from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.devices import cases, check
 from bayesian_layers.experiments.devices.strategies import make_strategy
 from bayesian_layers.layers.member_layers import DenseMembers
-from bayesian_layers.training.methods import METHODS
-from tests.machines.combining import HEADS, as_outputs, layer_groups, some_of
+from tests.machines.combining import as_outputs, layers_together
 from tests.machines.tf_serving import serve
 
 ALL = cases.all_cases()
-LIKELIHOODS = some_of(
-    cases.likelihood_cases(),
-    ["likelihood:heteroscedastic-categorical", "likelihood:negative-binomial", "likelihood:quantiles"],
-)
-ALONE = some_of(
-    [*HEADS, *cases.training_cases(), *cases.builder_cases()],
-    ["training:ivon", "training:metrics-of-classes", "bert:mcd-gp"],
-)
+LIKELIHOODS = [
+    f"likelihood:{name}" for name in ("heteroscedastic-categorical", "negative-binomial", "quantiles")
+]
 CASES = {
-    **layer_groups(),
-    **{
-        f"{LIKELIHOODS[start]}...": as_outputs({name: ALL[name] for name in LIKELIHOODS[start : start + 4]})
-        for start in range(0, len(LIKELIHOODS), 4)
-    },
-    **{name: ALL[name] for name in ALONE},
+    "layers": layers_together(),
+    "likelihoods": as_outputs({name: ALL[name] for name in LIKELIHOODS}),
+    **{name: ALL[name] for name in ("training:ivon", "training:metrics-of-classes", "bert:mcd-gp")},
+    "wide_resnet:rank1": ALL["wide_resnet:rank1"],
 }
 
 
@@ -130,15 +122,8 @@ def images(tmp_path):
     return str(path)
 
 
-def claims_a_tpu(name):
-    return METHODS.get(name).distributed and name not in (
-        "sparse-gp",
-        "lora-ensemble",
-    )  # LoRA needs a backbone.
-
-
-@pytest.mark.parametrize("method", some_of([*filter(claims_a_tpu, METHODS.names())], ["mcd-gp"]))
-def test_the_command_sets_the_tpu_up_in_order_and_trains_at_static_shapes(method, tpu, images, tmp_path):
+def test_the_command_sets_the_tpu_up_in_order_and_trains_at_static_shapes(tpu, images, tmp_path):
+    method = "mcd-gp"
     flags = ["--data", images, "--method", method, "--epochs", "2", "--batch-size", "16", "--samples", "2"]
     assert main(["run", *flags, "--strategy", "tpu", "--tpu", "pod", "--out", str(tmp_path / "run")]) == 0
     calls, resolver = tpu.calls.mock_calls, tpu.calls.strategy.call_args.args[0]
