@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers.calibration.scaling import VarianceScale, best_temperature, lowest_nll_factor
-from bayesian_layers.likelihoods import Likelihood, MixtureNormal
+from bayesian_layers.likelihoods import Bernoulli, Likelihood, MixtureNormal
 from bayesian_layers.model.held_out import HeldOut
 from bayesian_layers.predictive import Parameters, Predictive, Stage
 
@@ -28,7 +28,10 @@ class OutOfFold(NamedTuple):
     def under(self, likelihood: Likelihood) -> HeldOut:
         predictive = Predictive(likelihood, Parameters(likelihood.parameters(tf.constant(self.outputs))))
         targets = likelihood.targets(tf.constant(self.y), predictive.mean.shape)
-        return HeldOut(predictive, targets, tf.constant(self.weight))
+        weight = tf.constant(self.weight)
+        if isinstance(likelihood, Bernoulli):  # Each label has a weight, as in `gathered`.
+            weight = tf.broadcast_to(weight[:, None], targets.shape)
+        return HeldOut(predictive, targets, weight)
 
 
 def fit_stage(rows: HeldOut, members: int) -> Stage | None:

@@ -93,7 +93,7 @@ def describe_columns(
             origins[name] = start
             reader.hints.note(
                 f"Column {name!r} varies too little for 32-bit floats, so {start:.15g} is subtracted from "
-                "it. Do the same for the saved or exported model."
+                "it. Columns that are given by name need no such step; the packed inputs do."
             )
     return Description(header=list(reader.columns), columns=types, origins=origins, **vars(notation))
 
