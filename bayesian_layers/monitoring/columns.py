@@ -30,7 +30,7 @@ def columns_in(front: Front, inputs: Any) -> Columns:
     if schema and not schema.is_table:
         return {}
     parts = tf.nest.flatten(inputs)
-    arrays = [part.numpy() if len(part.shape) <= 2 else None for part in parts]
+    arrays: list[Any] = [part.numpy() if len(part.shape) <= 2 else None for part in parts]
     for place, (origin, scale) in signature.origins.items():
         if arrays[place] is not None:
             arrays[place] = arrays[place] * np.float64(scale) + origin
@@ -41,7 +41,7 @@ def columns_in(front: Front, inputs: Any) -> Columns:
         if arrays[0] is None or not parts[0].dtype.is_floating:
             return {}
         values = arrays[0].reshape(len(arrays[0]), -1).T
-        names = signature.columns if len(signature.columns or ()) == len(values) else range(len(values))
+        names: Any = signature.columns if len(signature.columns or ()) == len(values) else range(len(values))
         return dict(zip(names, values, strict=True))
     found = {}
     for spec, array in zip(tf.nest.flatten(signature.serving_specs(signature.spec)), arrays, strict=True):

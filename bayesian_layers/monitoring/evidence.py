@@ -49,7 +49,7 @@ class ShareTest:
 
     def fired(self, wealth: np.ndarray) -> np.ndarray:
         """Whether each bet has reached its threshold."""
-        return (wealth >= self._threshold).any(1)
+        return (wealth - self._threshold).max(1) >= 0
 
     def beyond(self, shares: np.ndarray) -> np.ndarray:
         """Whether these shares of the events are beyond each bet's limit."""

@@ -58,7 +58,7 @@ class Piece:
     def has_label(self) -> np.ndarray:
         """`[rows]`."""
         counted = np.zeros(len(self.present), bool) if self.counted is None else self.counted
-        return counted.reshape(len(counted), -1).any(1)
+        return counted.reshape(len(counted), -1).sum(1) > 0
 
 
 def row_means(values: np.ndarray, where: np.ndarray) -> np.ndarray:

@@ -74,7 +74,7 @@ class _Gathered:
             parts["answers"].append(outcomes.answer_values(piece))
             parts["columns"].append(piece.columns)
             parts["hidden"].append({at: piece.hidden[at] for at in FeatureSummary.places(piece.hidden)})
-            errors, labels = np.nan, -1
+            errors, labels = np.zeros(1), np.zeros(1, int)
             if (has_label := piece.has_label).any():
                 self.figures.add(piece)
                 parts["failures"].append(outcomes.failure_values(piece))

@@ -99,7 +99,9 @@ class Blanks(Signal):
     """For a column whose values are meant to change."""
 
     def count(self, values: np.ndarray) -> np.ndarray:
-        return np.array([np.isin(values, ["", b""]).sum() if values.dtype == object else np.isnan(values).sum()])
+        return np.array(
+            [((values == "") | (values == b"")).sum() if values.dtype == object else np.isnan(values).sum()]
+        )
 
     def describe(self, event: int) -> str:
         return "are blank"
@@ -125,7 +127,9 @@ class Categories(Signal):
         codes, distinct = pd.factorize(values)
         if values.dtype.kind == "i":
             distinct = np.array([*(self.known or ()), ""], object)[distinct]
-        names = np.array([v.decode(errors="replace") if isinstance(v, bytes) else v for v in distinct], object)
+        names = np.array(
+            [v.decode(errors="replace") if isinstance(v, bytes) else v for v in distinct], object
+        )
         if self.known is None:
             buckets = (pd.util.hash_array(names) % _BUCKETS).astype(int)
         else:
