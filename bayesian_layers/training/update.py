@@ -81,7 +81,7 @@ def _familiar_with(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Ite
             undo.callback(setattr, layer, name, getattr(layer, name))
             setattr(layer, name, value)
 
-        numbers = rows.x.get("numbers") if isinstance(rows.x, dict) else rows.x
+        numbers: Any = rows.x.get("numbers") if isinstance(rows.x, dict) else rows.x
         for layer in layers_of(model.network, ColumnCodes):
             ends = [[i, float(np.fmax.reduce(numbers[:, int(i)], initial=end))] for i, end in layer.latest]
             change(layer, "latest", ends)
