@@ -36,4 +36,5 @@ def forget_words(tokenizer: Any) -> None:
     with tf.init_scope():
         if hasattr(tokenizer, "_maybe_initialized_tf"):
             tokenizer._maybe_initialized_tf()
+    del tokenizer.cache  # Merely replaced, the table would stay tracked, and so be exported.
     tokenizer.cache = _OneBatch(list(tokenizer.unsplittable_tokens or ()))
