@@ -81,11 +81,18 @@ class ColumnCodes(Layer):
                 "missing_input", tf.reduce_any(tf.concat(cases[: -1 if self.vocabularies else None], 1), 1)
             )
         if self.costs:
-            costs = np.array(self.costs, np.float32)
-            amounts = [tf.cast(case, tf.float32) for case in cases]
-            amounts.append(tf.zeros_like(amounts[0][:, :1]) if self.time is None else self._lateness(numbers))
-            blur_rows(tf.concat(amounts, 1) @ costs.reshape(len(costs), -1))
+            blur_rows(self._costs_of(numbers, tf.cast(tf.concat(cases, 1), tf.float32)))
         return tf.concat(parts, 1)
+
+    def _costs_of(self, numbers: tf.Tensor, cases: tf.Tensor) -> tf.Tensor:
+        """Each row's shifts, then its variances."""
+        costs = np.array(self.costs, np.float32)
+        shifts, variances = cases @ costs[:-1, 0], cases @ costs[:-1, 1]
+        if self.time is not None:
+            # Within one period, a blank number and the drift each move all rows alike, and may do so one way.
+            count, later = 2 * numbers.shape[1], self._lateness(numbers) * costs[-1, 1]
+            variances += later + 2 * tf.stop_gradient(tf.sqrt(later * (cases[:, :count] @ costs[:count, 1])))
+        return tf.concat([shifts, variances], 1)
 
     def _places(self, categories: tf.Tensor, column: int) -> tf.Tensor:
         vocabulary = list(self.vocabularies[column])
