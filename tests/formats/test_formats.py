@@ -1,6 +1,6 @@
 """Files that a release wrote must open for good. They also hold every method to the promises of inference.
 
-All are of format 1. `1/` has a model of every method, and `0.2/` the other kinds that version 0.2 added.
+All are of format 1. `1/` has a model of every method, and `0.2/` and `0.3/` what those versions added.
 """
 
 import io
@@ -22,6 +22,7 @@ from bayesian_layers.training.methods import METHODS
 
 STORED, ADDED = Path(__file__).with_name("1"), Path(__file__).with_name("0.2")
 NAMES = sorted(path.stem for path in STORED.glob("*.keras"))
+LATER = sorted(STORED.parent.glob("0.*/*.keras"))
 
 
 def run_flags(folder):
@@ -29,7 +30,7 @@ def run_flags(folder):
 
 
 def test_every_method_has_a_stored_model():
-    assert set(METHODS.names()) <= set(NAMES)
+    assert set(METHODS.names()) <= {*NAMES, *(path.stem for path in LATER)}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -37,7 +38,7 @@ def test_a_stored_model_answers_as_it_did_in_any_batch_and_writes_nothing(name):
     assert_answers_as_stored(STORED / f"{name}.keras", (None, 1))
 
 
-@pytest.mark.parametrize("path", sorted(ADDED.glob("*.keras")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", LATER, ids=lambda path: path.stem)
 def test_a_stored_model_of_a_later_kind_answers_as_it_did(path):
     assert_answers_as_stored(path)
 
