@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ _MOST_LAYERS, _MOST_FEATURES, _MOST_ENTRIES = 4, 1536, 2**19
 # on average so much confidence, or that share of their precision in deviations.
 _NLL_SHARE, _NATS, _CHANGE = 0.06, 0.01, 0.02
 # Of the start and the steepness, in deviations of the ordinary rows' log distances; and of log(level).
-_BOUNDS = ((2.0, 30.0), (0.75, 6.0), (-6.0, 6.0))
+_BOUNDS = ((1.5, 30.0), (0.75, 6.0), (-6.0, 6.0))
 
 
 @takes_estimator
@@ -221,26 +221,39 @@ def _best_settings(near: _Measured, far: _Measured) -> dict[str, Any]:
     """Those of the lowest NLL on both kinds of row, within the limits on what ordinary rows lose."""
     if (count := len(near.distances)) < _FEWEST_ROWS:
         raise ValueError(f"Expected at least {_FEWEST_ROWS} validation rows; got {count}.")
-    centre, unit = float(np.mean(near.distances)), float(np.std(near.distances)) + 1e-3
+    centre, upper = np.quantile(near.distances, [0.5, 0.95]).tolist()  # Only the far side matters.
+    unit = (upper - centre) / 1.645 + 1e-2
     on_near, on_far = (_scorer(one.rows, (one.distances - centre) / unit) for one in (near, far))
     before, is_classes = near.rows.nll(), near.rows.predictive.likelihood.is_classification
     allowed = max(_NLL_SHARE * before, 1e-4) if is_classes else _NATS * float(np.mean(near.rows.weight))
 
-    def room(settings: np.ndarray) -> list[float]:
+    lowest = 0.0 if is_classes else 2 * (before - 1)  # A logarithm evens out a regression's large NLLs.
+
+    def cost(settings: Sequence[float]) -> float:
+        return math.log(max(on_near(*settings)[0] + on_far(*settings)[0] - lowest, 1e-6))
+
+    def room(settings: Sequence[float]) -> list[float]:
         nll, change = on_near(*settings)
         return [1 - (nll - before) / allowed, 1 - change / _CHANGE]
 
-    lowest = 0.0 if is_classes else 2 * (before - 1)  # A logarithm evens out a regression's large NLLs.
-    start, steepness, log_level = scipy.optimize.minimize(
-        lambda settings: math.log(max(on_near(*settings)[0] + on_far(*settings)[0] - lowest, 1e-6)),
-        [4.0, 2.0, 0.0],
+    def allowed_from(start: float, *others: float) -> tuple[float, ...]:
+        while min(room((start, *others))) < -0.05 and start < _BOUNDS[0][1]:
+            start *= 1.15
+        return (start, *others)
+
+    # Where no row is beyond the start, the cost is flat. So the search begins at the best point of a grid.
+    first = min(
+        (allowed_from(*point) for point in itertools.product((1.5, 4.0), (1.5, 4.0), (-1, 1))), key=cost
+    )
+    found = scipy.optimize.minimize(
+        cost,
+        first,
         method="SLSQP",
         bounds=_BOUNDS,
         constraints={"type": "ineq", "fun": room},
-        options={"eps": 1e-2, "ftol": 1e-4, "maxiter": 40},
-    ).x
-    while min(room(np.array([start, steepness, log_level]))) < -0.05 and start < _BOUNDS[0][1]:
-        start *= 1.05
+        options={"eps": 1e-2, "ftol": 1e-4, "maxiter": 30},
+    )
+    start, steepness, log_level = min(first, allowed_from(*found.x), key=cost)
     return {
         "start": float(centre + start * unit),
         "steepness": float(steepness / unit),

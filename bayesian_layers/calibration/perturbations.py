@@ -110,14 +110,25 @@ def _deviations(x: np.ndarray) -> np.ndarray:
     return np.where(present, x - np.where(present, x, 0).sum(0) / np.maximum(present.sum(0), 1), 0)
 
 
-def _push(x: np.ndarray, strength: np.ndarray, random: Generator, share: float, reach: float) -> np.ndarray:
-    spread = np.sqrt(np.mean(_deviations(x) ** 2, 0))
-    return x + reach * strength * spread * random.normal(size=x.shape) * (random.random(x.shape) < share)
+def _like_rows(x: np.ndarray, random: Generator) -> np.ndarray:
+    """Noise with the rows' own covariance. Independent noise takes many features far, and does no harm."""
+    mixing = random.normal(size=(len(x), len(x))) / np.sqrt(len(x))
+    return np.tensordot(mixing, _deviations(x), 1)
+
+
+def _push(x: np.ndarray, strength: np.ndarray, random: Generator) -> np.ndarray:
+    return x + 2 * strength * _like_rows(x, random)
 
 
 def _fade(x: np.ndarray, strength: np.ndarray, random: Generator) -> np.ndarray:
-    """Puts noise of the same spread in place of a share of the row."""
-    return _push(x, np.sqrt(1 - (1 - strength) ** 2), random, 1.0, 1.0) - strength * _deviations(x)
+    """Puts noise in place of a share of the row."""
+    return x - strength * _deviations(x) + 1.5 * strength * _like_rows(x, random)
+
+
+def _push_columns(x: np.ndarray, strength: np.ndarray, random: Generator) -> np.ndarray:
+    """Moves one or two entries of each row far."""
+    chosen = random.random(x.shape) < 1.5 / max(x[0].size, 2)
+    return x + 5 * strength * chosen * np.sqrt(np.mean(_deviations(x) ** 2, 0)) * random.normal(size=x.shape)
 
 
 def _swap_words(x: np.ndarray, strength: np.ndarray, random: Generator) -> np.ndarray:
@@ -132,10 +143,5 @@ def _swap_words(x: np.ndarray, strength: np.ndarray, random: Generator) -> np.nd
 
 _IN_PLACE: list[Change] = [_erase, _stripes, _solarize]
 _MOVING: list[Change] = [_translate, _shear, _mirror]
-_NUMBERS: list[Change] = [
-    _swap,
-    _fade,
-    lambda x, strength, random: _push(x, strength, random, share=1.0, reach=2.0),
-    lambda x, strength, random: _push(x, strength, random, share=0.25, reach=5.0),
-]
+_NUMBERS: list[Change] = [_swap, _fade, _push, _push_columns]
 KINDS = 12  # Every kind has had as many turns as any other after this many.

@@ -1,5 +1,6 @@
 """An ONNX file of standard operators."""
 
+import collections
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,6 +41,7 @@ def convert(frozen: FrozenGraph, quantize: None) -> bytes:
     for value in (*model.graph.input, *model.graph.output):
         value.name = names.get(value.name, value.name)
         value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    _keep_shared_products(model.graph)
     content = model.SerializeToString()
     try:
         load(content)
@@ -56,6 +58,29 @@ def _converted(frozen: FrozenGraph) -> onnx.ModelProto:
 def _without_backups() -> Any:
     """tf2onnx would copy the whole graph before each step of each optimizer, which takes most of its time."""
     return mock.patch.dict(os.environ, {tf2onnx.constants.ENV_TF2ONNX_CATCH_ERRORS: "FALSE"})
+
+
+def _keep_shared_products(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime fuses a product with a scalar into the next MatMul, and may drop it for its other readers.
+
+    So such a scalar becomes a vector.
+    """
+    constants, readers = {one.name: one for one in graph.initializer}, collections.defaultdict(list)
+    for node in _nodes(graph):
+        for name in node.input:
+            readers[name].append(node)
+    for node in (node for node in graph.node if node.op_type in ("Mul", "Div")):
+        after = readers[node.output[0]]
+        kernels = [constants.get(one.input[1]) for one in after if one.op_type == "MatMul"]
+        width = next((kernel.dims[-2] for kernel in kernels if kernel and len(kernel.dims) > 1), None)
+        for place, name in enumerate(node.input if width and len(after) > 1 else ()):
+            if name in constants and not constants[name].dims:
+                node.input[place] = own = f"{node.output[0]}/factors"
+                factors = np.full(width, onnx.numpy_helper.to_array(constants[name]))
+                graph.initializer.append(onnx.numpy_helper.from_array(factors, own))
+                readers[name].remove(node)
+                if not readers[name]:
+                    graph.initializer.remove(constants[name])
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

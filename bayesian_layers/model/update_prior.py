@@ -12,10 +12,10 @@ from bayesian_layers._compat.private import layers_of, variable_key
 from bayesian_layers.layers.random_weights import RandomWeightLayer, random_weights_of
 from bayesian_layers.posteriors.base import read
 
-_SPREAD = 1.0  # Of a weight about its present value, as a share of its tensor's size.
+_SPREAD = 60  # Of a weight about its present value, in steps of the largest size.
 _LEAST_BIAS = 0.3  # A bias may be near zero, and still have to move.
 RATE = 0.01  # The largest step, as a share of the tensor's size.
-_LOG_SCALE = 5.0  # The size that the logarithm of a posterior's deviation counts as having.
+_LOG_SCALE = 3.0  # The size that the logarithm of a posterior's deviation counts as having.
 _WARM_UP = 0.3  # So the earliest epochs have small steps, which is all that a pretrained network bears.
 
 Term = tuple[Callable[[], tf.Tensor], list[keras.Variable]]  # A cost, and the variables that it holds.
@@ -47,13 +47,13 @@ def _posterior_terms(layer: keras.Layer) -> Iterator[Term]:
         yield from layer.posterior_as_prior()
 
 
-def _anchor(variable: keras.Variable) -> Term:
+def _anchor(variable: keras.Variable, rate: float) -> Term:
     """A Normal prior about the variable's present value (Li et al., 2018)."""
-    before, spread = read(variable), _SPREAD * _size(variable)
+    before, spread = read(variable), _SPREAD * rate * _size(variable)
     return lambda: tf.nn.l2_loss((read(variable) - before) / spread), [variable]
 
 
-def cost_of_moving(network: keras.Layer) -> Callable[[], tf.Tensor]:
+def cost_of_moving(network: keras.Layer, rate: float) -> Callable[[], tf.Tensor]:
     """Minus the log prior that the present weights make. Members' costs are averaged, as their NLLs are."""
     members: dict[Any, Any]
     layers, members = layers_of(network, keras.Layer), {}
@@ -62,7 +62,7 @@ def cost_of_moving(network: keras.Layer) -> Callable[[], tf.Tensor]:
         members |= {id(v): size for v in layer.weights if size > 1 and len(v.shape) and v.shape[0] == size}
     terms = [term for layer in layers if layer.trainable for term in _posterior_terms(layer)]
     held = {id(variable) for _, variables in terms for variable in variables}
-    terms += [_anchor(variable) for variable in network.trainable_weights if id(variable) not in held]
+    terms += [_anchor(variable, rate) for variable in network.trainable_weights if id(variable) not in held]
     return lambda: tf.add_n([tf.zeros([]), *(cost() / members.get(id(own[0]), 1) for cost, own in terms)])
 
 

@@ -178,6 +178,8 @@ def _train(
     epochs = epochs or max(math.ceil(_STEPS / steps), _EPOCHS)
     variational = layers_of(model.network, VariationalLayer)
     counts = [float(layer.known_examples.numpy()) for layer in variational]
+    # Under a posterior as the prior, the last epoch is Bayes's answer, and only the start is its rival.
+    checks = 1 if any(layer.has_kl for layer in variational) else _VALIDATIONS
     with scope_of(model), _opened(model.network):
         if not model.network.trainable_weights:
             raise ValueError("Expected a network with trainable weights to update. This one has none.")
@@ -190,7 +192,7 @@ def _train(
             verbose=verbose,
             callbacks=[best],
             validation_data=validation.batches,
-            validation_freq=sorted({math.ceil(epochs * (i + 1) / _VALIDATIONS) for i in range(_VALIDATIONS)}),
+            validation_freq=sorted({math.ceil(epochs * (i + 1) / checks) for i in range(checks)}),
         )
     preconditions.require_finite_weights(model)
     model._stamps.noises.clear()
@@ -224,7 +226,7 @@ def _twin(model: TrainableModel, rows: int, steps: int, rate: float) -> Trainabl
     twin = TrainableModel(model.network, likelihood, model.samples, model.seed or 0, bool(model.mc_dropout))
     twin._units.are_open, twin._outputs.returns = False, dict(outputs.returns)
     twin._reader.signature.set_state(model._reader.signature.get_state())
-    costs = {id(network): cost_of_moving(network) for network in networks_of(model.network)}
+    costs = {id(network): cost_of_moving(network, rate) for network in networks_of(model.network)}
 
     def prior(step: Step) -> tf.Tensor:
         return costs[id(step.network)]() / rows

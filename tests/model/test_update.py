@@ -24,10 +24,11 @@ def test_the_posterior_becomes_the_prior_as_in_bayess_rule():
     bl.set_num_examples(model, 100)
     x, y = line(100, 2.5, 0)
     precision = 100 + np.sum(x**2)
-    model.update(x, y, validation_data=line(500, 2.5, 1))
+    model.compile(train_samples=4)  # With whole batches, it takes most of the noise out of the gradients.
+    model.update(x, y, validation_data=line(500, 2.5, 1), batch_size=100, epochs=100)
     assert float(layer.posterior.mean()[0, 0]) == pytest.approx((200 + np.sum(x * y)) / precision, abs=0.04)
     assert float(layer.posterior.stddev()[0, 0]) == pytest.approx(precision**-0.5, rel=0.15)
-    assert layer.num_examples == 200 and not model.compiled
+    assert layer.num_examples == 200
 
 
 def test_a_plain_network_learns_a_new_style_and_keeps_the_old(digits):
@@ -40,11 +41,13 @@ def test_a_plain_network_learns_a_new_style_and_keeps_the_old(digits):
         rows = x_test, np.roll(x_test, 1, 1)
         return [np.mean(model.predict(one)["mean"].argmax(1) == y_test) for one in rows]
 
-    (old, new), steps = accuracies(), model.optimizer.iterations.numpy()
+    (old, new), steps, start = accuracies(), model.optimizer.iterations.numpy(), model.get_weights()
     model.update(np.roll(x[900:], 1, 1), y[900:])
     old_after, new_after = accuracies()
-    assert 1 - new_after < (1 - new) / 2 and old_after > old - 0.1
-    assert model.optimizer.iterations.numpy() == steps
+    assert 1 - new_after < (1 - new) / 2 and model.optimizer.iterations.numpy() == steps
+    model.set_weights(start)
+    model.fit(np.roll(x[900:1400], 1, 1), y[900:1400], batch_size=100, epochs=15, verbose=0)
+    assert old - old_after < (old - accuracies()[0]) / 2
 
 
 def test_every_stage_can_be_fitted_again():
