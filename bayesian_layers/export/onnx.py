@@ -72,7 +72,7 @@ def _keep_shared_products(graph: onnx.GraphProto) -> None:
     for node in (node for node in graph.node if node.op_type in ("Mul", "Div")):
         after = readers[node.output[0]]
         kernels = [constants.get(one.input[1]) for one in after if one.op_type == "MatMul"]
-        width = next((kernel.dims[-2] for kernel in kernels if kernel and len(kernel.dims) > 1), None)
+        width = next((kernel.dims[-2] for kernel in kernels if kernel and len(kernel.dims) > 1), 0)
         for place, name in enumerate(node.input if width and len(after) > 1 else ()):
             if name in constants and not constants[name].dims:
                 node.input[place] = own = f"{node.output[0]}/factors"

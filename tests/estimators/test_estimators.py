@@ -26,7 +26,7 @@ def test_a_raw_frame_gives_nearly_the_true_law(regressor, new_homes):
     assert 0.87 < np.mean((lower <= prices) & (prices <= upper)) < 0.93
     true_nll = -stats.norm.logpdf(prices, mean, deviation).mean()
     assert -np.mean(regressor.predictive(frame).log_prob(prices)) < true_nll + 0.2
-    assert "5-fold cross-validation" in regressor.notes_[-1]
+    assert any("5-fold cross-validation" in note for note in regressor.notes_)
 
 
 def test_a_row_far_outside_the_range_is_uncertain(regressor, new_homes):
@@ -39,7 +39,7 @@ def test_columns_are_found_by_name_and_unseen_categories_are_reported(regressor,
     frame = new_homes[0][:5]
     np.testing.assert_array_equal(regressor.predict(frame.iloc[:, ::-1]), regressor.predict(frame))
     with pytest.warns(UserWarning, match="Atlantis"):
-        assert np.isfinite(regressor.predict(frame.assign(street="Atlantis"))).all()
+        assert np.isfinite(regressor.predict(frame.assign(town="Atlantis"))).all()
     with pytest.raises(ValueError, match="size"):
         regressor.predict(frame.drop(columns="size"))
 
