@@ -96,7 +96,7 @@ def test_train_on_batch_is_refused_until_n_is_known():
         network.train_on_batch(X, Y)
     network.fit(X, Y, batch_size=ROWS, verbose=0)
     network.train_on_batch(X[:7], Y[:7])
-    assert [layer.known_examples.numpy() for layer in network.layers] == [ROWS, ROWS]
+    assert [layer.known_examples.numpy() for layer in network.layers] == [ROWS] * 3
 
 
 def test_members_kls_are_averaged():
