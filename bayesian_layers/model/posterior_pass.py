@@ -1,5 +1,6 @@
 """The pass over the data that follows training, for what no optimizer fits."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -148,12 +149,27 @@ class PosteriorPass:
         for name in stale:
             pairs = self._predicted(_first_rows(data.batches(batch_size), limit), draws, name)
             self._outputs.likelihoods[name].fit_noise(noise.mean_square_error(pairs))
-        made = self._fit_layers(data, batch_size, limit, earlier or {}) if self.layers else []
+        with self._kept_on_failure():
+            made = self._fit_layers(data, batch_size, limit, earlier or {}) if self.layers else []
         hashes = self._stamps.hashes()
         for place, layer in made:
             layer.fingerprint.assign(self._stamps.below_posterior(hashes, place))
         for name in stale:
             self._stamps.stamp_noise(name)
+
+    @contextlib.contextmanager
+    def _kept_on_failure(self) -> Iterator[None]:
+        """Rows that are refused leave each posterior as it was."""
+        variables = [v for _, layer in self.layers for v in (layer.fingerprint, *layer.posterior_weights())]
+        before, seen = [v.numpy() for v in variables], [layer.seen_data for _, layer in self.layers]
+        try:
+            yield
+        except BaseException:
+            for variable, value in zip(variables, before, strict=True):
+                variable.assign(value)
+            for (_, layer), data in zip(self.layers, seen, strict=True):
+                layer.seen_data = data
+            raise
 
     def after_fit(
         self,

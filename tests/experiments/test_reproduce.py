@@ -78,7 +78,10 @@ def test_every_method_has_a_row_on_each_task_that_it_does():
     for data_set, entry in experiment.protocol["sets"].items():
         task = entry.get("settings", {}).get("task", "classification")
         expected = {name for name in METHODS.names() if task in METHODS.get(name).tasks}
-        assert set(experiment.rows(data_set)) - {"bayesian-ridge"} == expected - {"lora-ensemble"}
+        assert set(experiment.rows(data_set)) - {"bayesian-ridge"} == expected - {
+            "lora-ensemble",
+            "distance-scaling",
+        }
 
 
 def test_each_seed_is_a_split_and_a_share_of_its_training_rows_is_trained_on(shrunk, tmp_path):

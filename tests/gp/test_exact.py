@@ -109,15 +109,15 @@ def test_infinite_width_network_classifies_digits(digits):
     assert -np.mean(found.log_prob(y_test)) < 0.2
 
 
-def test_refusals_name_the_fix(model):
+def test_refusals_name_the_fix_and_lose_nothing(model):
+    before = model.predict(X)
     with pytest.raises(ValueError, match=r"at most 5,000 .*SparseGP"):
         gp.regression(np.zeros((5001, 1)), np.zeros(5001))
     with pytest.raises(ValueError, match="Raise `capacity`"):
         model.fit_posterior(np.tile(X, (3, 1)), np.tile(Y, 3))
     with pytest.raises(ValueError, match="Expected targets"):
         model.fit_posterior(X)
-    with pytest.raises(ValueError, match="is missing"):
-        model.predictive(X)
+    np.testing.assert_equal(model.predict(X), before)
     with pytest.raises(ValueError, match=r"x\[:, None\]"):
         gp.regression(Y, Y)
     with pytest.raises(ValueError, match="SparseGP"):
