@@ -32,7 +32,8 @@ _MOST_LAYERS, _MOST_FEATURES, _MOST_ENTRIES = 4, 1536, 2**19
 # on average so much confidence, or that share of their precision in deviations.
 _NLL_SHARE, _NATS, _CHANGE = 0.06, 0.01, 0.02
 # Of the start and the steepness, in deviations of the ordinary rows' log distances; and of log(level).
-_BOUNDS = ((1.5, 30.0), (0.75, 6.0), (-6.0, 6.0))
+_STARTS, _BOUNDS = (1.5, 30.0), ((0.75, 6.0), (-6.0, 6.0))
+_MOST_TRIALS = 20
 
 
 @takes_estimator
@@ -227,33 +228,31 @@ def _best_settings(near: _Measured, far: _Measured) -> dict[str, Any]:
     before, is_classes = near.rows.nll(), near.rows.predictive.likelihood.is_classification
     allowed = max(_NLL_SHARE * before, 1e-4) if is_classes else _NATS * float(np.mean(near.rows.weight))
 
-    lowest = 0.0 if is_classes else 2 * (before - 1)  # A logarithm evens out a regression's large NLLs.
-
     def cost(settings: Sequence[float]) -> float:
-        return math.log(max(on_near(*settings)[0] + on_far(*settings)[0] - lowest, 1e-6))
+        return on_near(*settings)[0] + on_far(*settings)[0]
 
-    def room(settings: Sequence[float]) -> list[float]:
-        nll, change = on_near(*settings)
-        return [1 - (nll - before) / allowed, 1 - change / _CHANGE]
+    def room(start: float, *others: float) -> float:
+        nll, change = on_near(start, *others)
+        return min(1 - (nll - before) / allowed, 1 - change / _CHANGE)
 
-    def allowed_from(start: float, *others: float) -> tuple[float, ...]:
-        while min(room((start, *others))) < -0.05 and start < _BOUNDS[0][1]:
-            start *= 1.15
-        return (start, *others)
+    @functools.cache
+    def with_best_start(*others: float) -> tuple[float, ...]:
+        """It is usually the earliest that the limits allow."""
+        first, last = _STARTS
+        if room(first, *others) < 0 < room(last, *others):
+            first = scipy.optimize.brentq(room, first, last, others, rtol=0.01)
+        starts = [start for start in (first, 1.3 * first, 2 * first) if room(start, *others) > -0.1]
+        return min(((start, *others) for start in (*starts, last)), key=cost)
 
-    # Where no row is beyond the start, the cost is flat. So the search begins at the best point of a grid.
-    first = min(
-        (allowed_from(*point) for point in itertools.product((1.5, 4.0), (1.5, 4.0), (-1, 1))), key=cost
-    )
+    # Where no row is beyond the start the cost is flat, and it is never smooth enough for gradients.
     found = scipy.optimize.minimize(
-        cost,
-        first,
-        method="SLSQP",
+        lambda others: cost(with_best_start(*others)),
+        [2.0, 0.0],
+        method="Nelder-Mead",
         bounds=_BOUNDS,
-        constraints={"type": "ineq", "fun": room},
-        options={"eps": 1e-2, "ftol": 1e-4, "maxiter": 30},
+        options={"initial_simplex": [[1.5, -0.5], [3.5, 0.0], [1.5, 1.5]], "maxfev": _MOST_TRIALS},
     )
-    start, steepness, log_level = min(first, allowed_from(*found.x), key=cost)
+    start, steepness, log_level = with_best_start(*found.x)
     return {
         "start": float(centre + start * unit),
         "steepness": float(steepness / unit),
