@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from _results import DOCS, formatted, write_figures, write_result
+from _results import formatted, write_figures, write_result
 from scipy import special
 from sklearn.linear_model import LogisticRegressionCV
 
@@ -23,7 +23,7 @@ import bayesian_layers as bl
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.running.loading import read_dataset
 
-FIGURES = DOCS / "results" / "distance_scaling.json"
+FIGURES = Path(__file__).with_name("under_shift.json")
 FORMATS = {
     "NLL": ".4f",
     "ECE": ".3f",

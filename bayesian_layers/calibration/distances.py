@@ -67,40 +67,36 @@ class NeighborDistance(Distance):
     """The distance to the k-th nearest of `rows`, which are float16 to halve the file.
 
     Attributes:
-        spreads: where `rows` are the centres of groups, each group's mean squared distance from its centre.
-            Half of it is added, since a group's nearest row is nearer than its rows are on average.
+        of_groups: whether `rows` are the centres of groups. The next nearest then counts for a quarter, which
+            evens out where the groups happen to be cut.
     """
 
     name: ClassVar[str] = "knn"
     rows: np.ndarray
     k: Any
-    spreads: Any = 0.0
+    of_groups: Any = False
 
     def __call__(self, features: tf.Tensor) -> tf.Tensor:
-        squares = _squared_distances(features, tf.constant(self.rows, tf.float32))
-        squares += tf.constant(self.spreads / 2, tf.float32)
-        return tf.sqrt(-tf.math.top_k(-squares, int(self.k)).values[:, -1])
+        squares, k = _squared_distances(features, tf.constant(self.rows, tf.float32)), int(self.k)
+        nearest = -tf.math.top_k(-squares, min(k + int(self.of_groups), len(self.rows))).values
+        return tf.sqrt(0.75 * nearest[:, k - 1] + 0.25 * nearest[:, -1])
 
     def without_rows(self) -> Self:
         """It measures to the centres of groups of three to five near rows."""
-        if np.ndim(self.spreads):
+        if self.of_groups:
             return self
         if len(rows := np.unique(self.rows, axis=0).astype(np.float32)) < FEWEST_ROWS:
             raise ValueError(f"Expected at least {FEWEST_ROWS} different training rows; got {len(rows)}.")
         groups = [block[own] for block in _blocks(rows) for own in _groups(block)]
         centres = np.stack([group.mean(0) for group in groups]).astype(np.float16)
-        spreads = np.array([group.var(0).sum() for group in groups], np.float32)
-        return type(self)(centres, min(math.ceil(self.k / FEWEST_ROWS), len(groups)), spreads)
+        return type(self)(centres, min(math.ceil(self.k / FEWEST_ROWS), len(groups)), True)
 
     def including(self, rows: np.ndarray) -> Self:
         earlier = self.without_rows()
         if len(np.unique(rows := rows.astype(np.float16), axis=0)) < FEWEST_ROWS:
             return earlier
         new = type(self)(rows, 1).without_rows()
-        centres, spreads = (
-            np.concatenate([getattr(earlier, n), getattr(new, n)]) for n in ("rows", "spreads")
-        )
-        return type(self)(centres, earlier.k, spreads)
+        return type(self)(np.concatenate([earlier.rows, new.rows]), earlier.k, True)
 
 
 def _blocks(rows: np.ndarray) -> list[np.ndarray]:

@@ -90,8 +90,7 @@ def test_an_attached_score_keeps_only_means_of_three_or_more_rows(count):
     kept = NeighborDistance(np.concatenate([rows, rows, rows]), 3).without_rows()
     assert count // 4 <= len(kept.rows) <= count // 3
     assert np.linalg.norm(kept.rows[:, None] - rows, axis=-1).min() > 0.1
-    # A group's mean square distance to any point is that of its centre, plus its spread.
-    np.testing.assert_allclose(np.sum(np.float32(kept.rows) ** 2, 1) + kept.spreads, 1, atol=0.01)
+    np.testing.assert_allclose(np.float32(kept.rows).mean(0), np.float32(rows).mean(0), atol=0.02)
 
 
 def test_those_means_detect_as_well_as_the_rows(digits):
