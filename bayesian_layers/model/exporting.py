@@ -84,11 +84,12 @@ class Export:
         data = self._rows()
         spec = self._checked_spec(input_signature)
         try:
-            if self.format == SAVED_MODEL:
-                report = self._write_saved_model(path, spec, data)
-            else:
-                with with_interval(self.model, self._own_level()):
-                    report = self._write_converted(path, spec, data)
+            with without_cudnn(self.model.network):  # The model's own answers in the check too.
+                if self.format == SAVED_MODEL:
+                    report = self._write_saved_model(path, spec, data)
+                else:
+                    with with_interval(self.model, self._own_level()):
+                        report = self._write_converted(path, spec, data)
         except NotPortable as reason:
             other = "" if self.format == SAVED_MODEL else " A SavedModel holds any model."
             raise NotPortable(
@@ -160,8 +161,7 @@ class Export:
 
     def _servable(self, spec: Any, result: str) -> Servable:
         request = self.model._request(result)._replace(jit_compile=False)
-        with without_cudnn(self.model.network):
-            return self.predictor.servable(spec, request, self.model.seed or 0)
+        return self.predictor.servable(spec, request, self.model.seed or 0)
 
     def _check(self, spec: Any, data: Data | None) -> ExportCheck:
         layers = layers_of(self.model.network, keras.Layer)
