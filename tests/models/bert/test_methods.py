@@ -42,7 +42,7 @@ def test_padding_changes_no_draw(method, toy, request):
         model = bl.BayesianModel(bert(toy, 2, method=method, **METHODS[method]), "categorical", samples=8)
         model.fit_posterior(ids)
     expected = np.asarray(model.predictive(ids).draws)
-    assert (expected.std(1).min() > 1e-4) == (method != "deterministic")
+    assert expected.std(1).min() > 1e-4  # A plain network draws from its own dropout.
     np.testing.assert_allclose(model.predictive(np.pad(ids, [(0, 0), (0, 30)])).draws, expected, atol=1e-5)
     np.testing.assert_allclose(model.predictive(ids[:1, :3]).draws, expected[:1], atol=1e-5)
 
