@@ -82,12 +82,12 @@ def test_the_export_takes_ids_and_strings(tuned, tmp_path):
     tokenizer = tokenizer_of(model)
     model.export(tmp_path / "1", preprocessors={"text": tokenizer.for_export()})
     signatures = tf.saved_model.load(tmp_path / "1").signatures
-    expected = model.predictive(tokenizer(TEXTS).numpy())
+    expected = model.predict(tokenizer(TEXTS).numpy())
     from_ids = signatures["serving_default"](token_ids=tokenizer(TEXTS, multiple=12))
     for outputs in from_ids, signatures["text"](text=tf.constant(TEXTS)):
         assert {"mean", "variance", "confidence", "mutual_information"} <= outputs.keys()
         for key, value in outputs.items():
-            np.testing.assert_allclose(value, getattr(expected, key), atol=1e-5)
+            np.testing.assert_allclose(value, expected[key], atol=1e-5)
     assert signatures["text"](text=tf.constant([], tf.string))["mean"].shape == (0, 2)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import bayesian_layers as bl
+from bayesian_layers._draws.members import FixedBlocks
 from bayesian_layers.models import convert
 
 X = np.random.default_rng(0).normal(size=(12, 3, 4)).astype("float32")
@@ -92,7 +93,8 @@ def test_the_result_is_the_same_function_and_reloads(form, method, changed, requ
         weight.assign(weight + np.random.normal(0, 0.1, weight.shape))
     conversion.network.save(tmp_path / "network.keras")
     loaded = keras.models.load_model(tmp_path / "network.keras", OWN, safe_mode=True)
-    np.testing.assert_allclose(loaded(X), conversion.network(X), atol=1e-6)
+    with FixedBlocks().active():  # Bare calls would move an ensemble's members round.
+        np.testing.assert_allclose(loaded(X), conversion.network(X), atol=1e-6)
     assert [w.trainable for w in loaded.weights] == [w.trainable for w in conversion.network.weights]
     assert state(trained) == before
 
