@@ -32,8 +32,9 @@ CASES = {
 def test_trains_and_validates_on_a_dynamic_batch_in_bfloat16(name, tpu):
     model, faults = check.train(CASES[name], make_strategy("tpu"), "tpu")
     assert faults == [] and isinstance(model.distribute_strategy, tf.distribute.TPUStrategy)
-    steps = [step for step in tpu.steps if step.name in ("train_step", "test_step")]
-    assert {step.name for step in steps} == {"train_step", "test_step"}
+    names = {"wrapper" if name == "training:ivon" else "train_step", "test_step"}  # IVON wraps the step.
+    steps = [step for step in tpu.steps if step.name in names]
+    assert {step.name for step in steps} == names
     assert all(step.is_dynamic for step in steps)
     assert keras.config.dtype_policy().name == "float32"
 
