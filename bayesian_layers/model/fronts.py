@@ -175,6 +175,7 @@ _READERS: dict[str, Callable[[Front, Any], Any]] = {
     "y": Front.targets,
     "reference": Front.rows,
     "training_data": Front.rows,
+    "shifted_data": Front.rows,
     "validation_data": Front.rows,
     "by": _pooled_by,
     "sets": _shifted_sets,

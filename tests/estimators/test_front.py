@@ -131,3 +131,12 @@ def test_a_saved_model_reads_a_frame_and_any_spelling(classifier, new_grades, tm
     for x in frame.iloc[:, ::-1].assign(town=" oslo"), frame.to_dict("list"), packed:
         np.testing.assert_allclose(model.predict(x)["mean"], classifier.predict_proba(frame), atol=1e-6)
     assert model.schema.class_names == ("high", "low", "mid")
+
+
+def test_shifted_rows_are_read_as_a_frame_with_labels(classifier, new_grades):
+    frame, labels = (part[:100] for part in new_grades)
+    shifted = frame.assign(size=frame["size"] + 5), labels
+    stage = bl.calibration.fit_distance_scaling(
+        classifier, frame, labels, training_data=(frame, labels), shifted_data=shifted
+    )
+    assert stage in classifier.model_.stages
