@@ -19,7 +19,14 @@ from bayesian_layers.calibration.distance_scaling import DistanceScaling, doubte
 from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.perturbations import KINDS, perturbed
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import fix_seed, reader_of, require_fitted, rows_at_once, served_predictive
+from bayesian_layers.model.access import (
+    fix_seed,
+    output_shape,
+    reader_of,
+    require_fitted,
+    rows_at_once,
+    served_predictive,
+)
 from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.gathered import HeldOut, gathered_with_rows
 from bayesian_layers.model.held_out import labelled, require_end
@@ -169,7 +176,7 @@ class _Reading:
     def copies(self, batches: list[Batch]) -> Iterator[Batch]:
         """Perturbed copies, with every kind of perturbation about as often as any other."""
         random, rows = np.random.default_rng(0), sum(int(batch.rows) for batch in batches)
-        in_place = len(self.model._outputs.shapes[self.name]) > 2
+        in_place = len(output_shape(self.model, self.name)) > 2
         size = min(_COPIES // KINDS, rows)
         turns = itertools.cycle(random.permutation(len(batches)))
         for turn in range(KINDS * max(round(size * len(batches) / rows), 1)):

@@ -69,7 +69,7 @@ def cost_of_moving(network: keras.Layer, rate: float) -> Callable[[], tf.Tensor]
 class RelativeAdam(keras.optimizers.Adam):
     """Adam, with each tensor's steps in proportion to its size. They rise, and then fall to nothing."""
 
-    def __init__(self, model: keras.Model, steps: int, rate: float = RATE) -> None:
+    def __init__(self, model: keras.Model, steps: int, rate: float) -> None:
         rising = max(round(_WARM_UP * steps), 1)
         schedule = keras.optimizers.schedules.CosineDecay(
             0.0, max(steps - rising, 1), warmup_target=rate, warmup_steps=rising

@@ -41,8 +41,8 @@ class _Rows:
     @classmethod
     def read(cls, model: TrainableModel, x: Any, y: Any = None, weight: Any = None) -> "_Rows":
         if not is_stream(x):
-            model._reader.read(x, y, weight)
-            return cls(tuple(part for part in model._reader.arrays(x, y, weight) if part is not None))
+            model._reader.read(*(arrays := model._reader.arrays(x, y, weight)))
+            return cls(tuple(part for part in arrays if part is not None))
         if not isinstance(x, tf.data.Dataset):
             x = dataset_of(x).cache()
         if model._reader.read(x, y, weight).may_be_endless():
@@ -168,7 +168,7 @@ def _train(
     epochs: int | None,
     batch_size: int | None,
     verbose: Any,
-    rate: float = RATE,
+    rate: float,
 ) -> None:
     """Fits a second model of the same weights, so that this one keeps its optimizer and its metrics."""
     data = model._reader.read(*training.arguments.values())
