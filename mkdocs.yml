@@ -6,35 +6,25 @@ nav:
   - index.md
   - Guides:
       - tables.md
-      - forecasts.md
       - photos.md
-      - bert.md
+      - text.md
       - segmentation.md
       - trained.md
-      - guarantees.md
+      - calibration.md
       - serving.md
       - monitoring.md
-      - devices.md
       - distributed.md
-      - device-check.md
       - migrating.md
-  - Concepts and methods:
-      - concepts.md
+  - Models and methods:
       - methods.md
       - model.md
       - layers.md
-      - outputs.md
-      - variational.md
       - gaussian-processes.md
       - sampling.md
-      - convert.md
-      - calibration.md
       - evaluation.md
-      - metrics.md
-      - shift.md
       - decisions.md
-  - Reference: [command.md, data.md, reference.md, architecture.md]
-  - Results: [choosing.md, results.md, benchmarks.md, speed.md]
+  - Reference: [command.md, reference.md, architecture.md]
+  - Results: [results.md, speed.md]
 exclude_docs: "*.py"
 plugins:
   - search

@@ -45,7 +45,7 @@ def monitoring(_: Path) -> Figure:
 
 def table(_: Path) -> Figure:
     guide, figure = run_guide("tables"), new_figure(8, 3.8)
-    ax, area, prices = figure.add_subplot(), guide.new["area"], guide.prices[400:]
+    ax, area, prices = figure.add_subplot(), guide.new["area"], guide.prices[400:500]
     inside = prices.between(guide.lower, guide.upper)
     ax.vlines(area, guide.lower / 1000, guide.upper / 1000, BLUE, alpha=0.4, lw=3, label="90% interval")
     ax.plot(area[inside], prices[inside] / 1000, "k.", markersize=4, label="price inside it")
@@ -70,7 +70,7 @@ def trained(_: Path) -> Figure:
 
 
 def sets(_: Path) -> Figure:
-    guide, figure = run_guide("guarantees"), new_figure(8, 3.4)
+    guide, figure = run_guide("calibration"), new_figure(8, 3.4)
     order = np.argsort(guide.answer["confidence"])
     for ax, row in zip(figure.subplots(2, 6).flat, [*order[-6:], *order[:6]], strict=True):
         ax.imshow(guide.x_test[row].reshape(8, 8), cmap="Greys")

@@ -3,10 +3,7 @@
 Each check gets the value of the commented expression, and the example's names as attributes.
 """
 
-import keras
 import numpy as np
-
-import bayesian_layers as bl
 
 
 def is_class_or_minus_one(value, probabilities):
@@ -34,45 +31,23 @@ def averages_the_samples(_, n):
     return draws.shape[1] == 32 and serves(n.answer, expected)
 
 
-def has_whole_bounds(_, n):
-    bounds = n.model.predictive(n.clock[:4]).interval(0.9)
-    return np.array_equal(bounds, np.abs(np.round(bounds)))
-
-
-def is_the_matern_kernel(matrix, n):
-    r = 3**0.5 * np.abs(n.x - n.x.T) / 0.5
-    return matrix.dtype == "float64" and np.allclose(matrix, (1 + r) * np.exp(-r), atol=1e-5)
-
-
 def averages_the_severities(mean, n):
-    shifted = [figures for severity, figures in n.result.by_severity.items() if int(severity)]
+    shifted = [figures for severity, figures in n.shifted.by_severity.items() if int(severity)]
     return len(shifted) == 5 and all(
         np.isclose(float(mean[name]), np.mean([float(figures[name]) for figures in shifted]))
         for name in ("accuracy", "nll", "ece")
     )
 
 
-def is_saved_and_best(factor, n):
-    n.model.save("tuned.keras")
-    loaded = keras.models.load_model("tuned.keras")
-    tuned = np.mean(loaded.predictive(n.x_validation).log_prob(n.y_validation))
-    loaded.network.layers[-1].mean_field_factor *= 10
-    return factor > 0 and tuned > np.mean(loaded.predictive(n.x_validation).log_prob(n.y_validation))
-
-
 CLAIMS = {
     "`inputs`, because of `area`": lambda _, n: (n.check.alarms, n.check.columns) == (("inputs",), ["area"]),
     "`errors` alone": lambda _, n: n.check.alarms == ("errors",),
     "the whole interval is below zero": lambda _, n: n.table.loc["nll", "upper"] < 0,
-    "whole numbers, none below zero": has_whole_bounds,
     "one value for each of the next 24 hours": is_a_band_of_hours,
-    "what it chose and why, and any column that it left out": lambda printed, n: (
-        "chose an ensemble" in printed
-    ),
+    "what it chose and why": lambda printed, n: "chose an ensemble" in printed,
     "one class and one uncertainty for each pixel": lambda _, n: (
         n.classes.shape == n.entropy.shape == n.new.shape[:3] and serves(n.answer, n.model.predict(n.new))
     ),
-    "the same as `model.predict` gives": lambda _, n: serves(n.answer, n.model.predict(n.x[1500:1503])),
     "each row's class, and its probability": lambda _, n: serves(n.answer, n.model.predict(n.x[-3:])),
     "Laplace's answers": lambda _, n: serves(n.answer, n.laplace.predict(n.x_test[:3])),
     "in `predict`, this is size_variance": lambda value, n: np.allclose(
@@ -83,31 +58,18 @@ CLAIMS = {
         f"'{key}'" in printed for key in ("mean", "variance", "confidence", "entropy")
     ),
     "the class, or -1 for none of them": lambda _, n: is_class_or_minus_one(
-        n.answer["label"].numpy(), n.model.predict(n.tokenize(n.queries))["mean"]
+        n.answer["label"].numpy(), n.model.predict(n.queries)["mean"]
     ),
     "[rows, classes], True for the classes in the set": is_the_set_of_likeliest_classes,
-    "each layer changed, and each not changed with the reason": lambda printed, n: (
-        "Not changed" in printed and "Dropout -> MCDropout" in printed
-    ),
+    "each layer that was changed, and how": lambda printed, n: printed.count("-> DenseLoRAEnsemble") == 2,
     'the class, or -1 for "ask a person"': lambda value, n: is_class_or_minus_one(
         value, n.model.predict(n.x_test)["mean"]
     ),
-    "a BayesianModel, to save or export": lambda value, n: isinstance(value, bl.BayesianModel),
-    "exact, float64": is_the_matern_kernel,
-    "[rows, 5] functions from the prior": lambda value, n: value.shape == (len(n.x), 5),
-    "refits on up to `capacity` rows": lambda _, n: np.count_nonzero(n.model.network.layers[-1].alpha) == 40,
-    "lowest NLL; saved with the model": is_saved_and_best,
-    "no training, and no old rows": lambda _, n: (
-        int(n.model.optimizer.iterations) == n.model.history.params["steps"] * len(n.model.history.epoch)
-    ),
-    "A TFP distribution over the kernel.": lambda printed, n: (
-        f"shape={tuple(n.layer.kernel.shape)}" in printed
-    ),
+    "one for each weight of the kernel": lambda printed, n: f"shape={tuple(n.layer.kernel.shape)}" in printed,
     "no loss": lambda _, n: n.model.compiled and n.model.loss is None,
     "the mean and the variance over 32 samples, with no loop": averages_the_samples,
     "r_hat, effective_samples, acceptance, divergences, step_size": lambda value, n: (
         set(value) == {"r_hat", "effective_samples", "acceptance", "divergences", "step_size"}
     ),
-    "a constant rate": lambda _, n: np.isclose(n.model.optimizer.get_config()["learning_rate"], 0.01),
     "accuracy, nll and ece, averaged over the corruptions and severities": averages_the_severities,
 }

@@ -19,12 +19,11 @@ ROOT = Path(__file__).absolute().parents[2]
 # These stand by themselves, as the README does. The other pages go on from the example in index.md.
 GUIDES = (
     "tables",
-    "forecasts",
     "photos",
-    "bert",
+    "text",
     "segmentation",
     "trained",
-    "guarantees",
+    "calibration",
     "serving",
     "monitoring",
     "distributed",
@@ -93,7 +92,6 @@ def shortened():
         patch.setitem(bl.models.bert.__globals__, "read_config", first_block_only)
         for module, name, short in [
             (bl.inference, "hmc", {"warmup": 2, "draws": 4, "leapfrog_steps": 2}),
-            (bl.inference, "hyper_ensemble", {"trials": 2, "ensemble_size": 2, "restarts": 0}),
             (bl.estimators, "BayesianRegressor", {"epochs": 2}),
             (bl.shift, "corrupted_sets", {"corruptions": ["fog"]}),
         ]:
@@ -121,5 +119,5 @@ def test_the_examples_run(page, common_names, tmp_path, monkeypatch, capsys):
         names = common_names | {"model": bl.BayesianModel(network, "categorical")}
     for number, example in enumerate(examples_in(page), 1):
         run_and_check(example, f"{page.name}, example {number}", names, capsys)
-    exported = re.findall(r'\.export\("(.+?)"', "".join(examples_in(page)))
+    exported = re.findall(r'\.export\("(serving/.+?)"', "".join(examples_in(page)))
     assert sorted(exported) == sorted(str(path.parent) for path in Path().glob("**/saved_model.pb"))

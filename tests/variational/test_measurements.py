@@ -1,4 +1,4 @@
-"""The claims of docs/variational.md, from its own scripts at a small size."""
+"""What the scripts on variational layers show, at a small size."""
 
 import runpy
 from pathlib import Path
