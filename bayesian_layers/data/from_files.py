@@ -218,7 +218,7 @@ def read_files(
     without_roles: bool = False,
     **reading: Any,
 ) -> Dataset:
-    """Reads, checks and splits the data. Arguments are the flags of the same names (docs/data.md).
+    """Reads, checks and splits the data. Arguments are the flags of the same names (docs/command.md).
 
     Args:
         wants: "image" or "text" if the model needs that kind of input.

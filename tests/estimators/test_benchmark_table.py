@@ -1,4 +1,4 @@
-"""The manual shows the figures that the benchmarks wrote."""
+"""The result files show the figures that the benchmarks wrote."""
 
 import json
 import runpy
@@ -14,5 +14,6 @@ def test_the_tables_are_those_of_the_result_file(script, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks/tables")
     names = runpy.run_path(str(ROOT / "benchmarks/tables" / script))
     tables = names["tables"](json.loads(names["RESULT"].read_text(encoding="utf-8")))
-    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
-    assert tables and all(table in page for table in tables.values())
+    assert tables
+    for name, table in tables.items():
+        assert table in (ROOT / f"docs/results/{name}.txt").read_text(encoding="utf-8")
