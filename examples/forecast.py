@@ -8,6 +8,7 @@ import tensorflow as tf
 from _comparison import new_figure, save
 from _results import DOCS, formatted, run, write_result
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import stats
 
 import bayesian_layers as bl
 
@@ -53,6 +54,13 @@ def forecast(model: bl.BayesianModel, history: np.ndarray) -> np.ndarray:
     return origin + unit * tf.stack([predictive.quantile(level) for level in LEVELS]).numpy()
 
 
+def seasonal_naive(history: np.ndarray) -> np.ndarray:
+    """The last day repeated, with the Normal spread of a random walk from day to day. As `forecast`."""
+    change = np.sqrt(np.nanmean((history[:, 24:] - history[:, :-24]) ** 2, 1, keepdims=True))
+    spread = change * np.sqrt(1 + np.arange(HORIZON) // 24)
+    return np.tile(history[:, -24:], HORIZON // 24) + stats.norm.ppf(LEVELS)[:, None, None] * spread
+
+
 def score(quantiles: np.ndarray, future: np.ndarray) -> dict[str, float]:
     errors, levels = future - quantiles, LEVELS[:, None, None]
     pinball = np.maximum(levels * errors, (levels - 1) * errors).mean(0)
@@ -66,10 +74,9 @@ def main(data: Path, out: Path = DOCS, steps: int = 3000) -> dict[str, dict[str,
     with np.load(data) as file:
         history, future = file["history"], file["future"]
     quantiles = forecast(train(history, steps), history)
-    naive = score(describe(history[:, -CONTEXT:])[1][None], future)["Weighted quantile loss"]
     results = {
-        "The last day, repeated": {"Weighted quantile loss": naive},
-        "Quantiles": score(quantiles, future),
+        "Seasonal naive, with a spread": score(seasonal_naive(history), future),
+        "The network's quantiles": score(quantiles, future),
     }
     formats = {"Weighted quantile loss": ".4f", "80% coverage": ".1%"}
     write_result("forecast", formatted("Forecast", results, formats), data, out=out)
