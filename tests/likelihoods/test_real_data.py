@@ -29,3 +29,10 @@ def test_quantiles_forecast_better_than_the_last_day(example, shared_data):
     naive = np.abs(np.tile(history[::10, -24:], 2) - future).sum() / future.sum()
     assert found["Weighted quantile loss"] < 0.9 * naive
     assert 0.7 < found["80% coverage"] < 0.9
+
+
+def test_the_forecasts_baseline_scores_as_in_gift_eval(example, shared_data):
+    forecast = example("forecast")
+    with np.load(shared_data / "m4_hourly.npz") as file:
+        found = forecast.score(forecast.seasonal_naive(file["history"]), file["future"])
+    assert round(found["Weighted quantile loss"], 4) == 0.0376
