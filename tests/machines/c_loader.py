@@ -52,13 +52,22 @@ def to_tensor(dtype, shape, values):
 
 
 def from_tensor(tensor):
-    rank, dtype = api("NumDims", c_int, c_void_p)(tensor), NUMBERS[api("TensorType", c_int, c_void_p)(tensor)]
+    rank, dtype = api("NumDims", c_int, c_void_p)(tensor), api("TensorType", c_int, c_void_p)(tensor)
     start, size = (
         api("TensorData", c_void_p, c_void_p)(tensor),
         api("TensorByteSize", c_size_t, c_void_p)(tensor),
     )
     shape = [api("Dim", c_int64, c_void_p, c_int)(tensor, axis) for axis in range(rank)]
-    return np.dtype(dtype).name, shape, np.frombuffer(ctypes.string_at(start, size), dtype).tolist()
+    if dtype == STRING:
+        places = range(np.prod(shape, dtype=int))
+        return "object", shape, [string_at(start + STRING_BYTES * place).hex() for place in places]
+    values = np.frombuffer(ctypes.string_at(start, size), NUMBERS[dtype])
+    return values.dtype.name, shape, values.tolist()
+
+
+def string_at(address):
+    size = api("StringGetSize", c_size_t, c_void_p)(address)
+    return ctypes.string_at(api("StringGetDataPointer", c_void_p, c_void_p)(address), size)
 
 
 def serve(path, requests):

@@ -14,7 +14,7 @@ from bayesian_layers.experiments.devices import cases, check
 from bayesian_layers.experiments.devices.strategies import make_strategy
 from bayesian_layers.layers.member_layers import DenseMembers
 from tests.machines.combining import as_outputs, layers_together
-from tests.machines.tf_serving import serve
+from tests.machines.tf_serving import graph_of, serve
 
 ALL = cases.all_cases()
 LIKELIHOODS = [
@@ -133,7 +133,10 @@ def test_the_command_sets_the_tpu_up_in_order_and_trains_at_static_shapes(tpu, i
     training = [step for step in tpu.steps if step.name == "train_step"]
     assert training and not any(step.is_dynamic for step in training)
     assert all(tf.bfloat16 in step.dtypes for step in training)
-    assert serve(tmp_path / "run" / method / "serving" / "1") == []
+    path = tmp_path / "run" / method / "serving" / "1"
+    (name,) = graph_of(path).signature_def["serving_default"].inputs
+    (served,) = serve(path, {name: np.load(images)["image"][:5]})
+    assert served["prediction"].tolist() == [b"%d" % place for place in served["mean"].argmax(1)]
 
 
 def test_a_missing_tpu_is_explained(tpu):

@@ -41,9 +41,14 @@ def serve(path, *requests, signature="serving_default"):
     if "error" in reply:
         raise RuntimeError(reply["error"])
     return [
-        {name: np.array(values, dtype).reshape(shape) for name, (dtype, shape, values) in answer.items()}
+        {name: _array(*tensor) for name, tensor in answer.items()}
         for answer in reply["answers"][len(warmup) :]
     ]
+
+
+def _array(dtype, shape, values):
+    """Strings travel in hex, and come back as bytes, as TensorFlow's do."""
+    return np.array(list(map(bytes.fromhex, values)) if dtype == "object" else values, dtype).reshape(shape)
 
 
 def _job(signature, inputs):
