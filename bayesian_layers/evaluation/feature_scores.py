@@ -23,7 +23,7 @@ from bayesian_layers.evaluation.ood_stage import OutOfDistribution, mean_distanc
 from bayesian_layers.likelihoods import Gaussian
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, fix_seed, reader_of, require_one_output, stamp_of
-from bayesian_layers.model.fronts import front_of, takes_estimator
+from bayesian_layers.model.fronts import takes_estimator
 from bayesian_layers.model.held_out import input_batches, labelled
 from bayesian_layers.model.refitting import NewRows, refit
 
@@ -83,7 +83,6 @@ class _FeatureScore:
 
 class _AttachableScore(_FeatureScore):
     _distances: list[Distance]
-    _model_front: Any
 
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
         return mean_distance(self._distances, features).numpy()
@@ -110,12 +109,19 @@ class _AttachableScore(_FeatureScore):
         self._model.attach(stage)
 
 
+class _UpdatedScore(_AttachableScore):
+    """An attached score, once its model has also learned from the rows `x`."""
+
+    @takes_estimator
+    def __init__(self, model: BayesianModel, x: Any, earlier: OutOfDistribution) -> None:
+        super().__init__(model, None, None, None)
+        each, _ = _sample(self._unlabelled_features(x))
+        self._distances = [one.including(own) for one, own in zip(earlier.distances, each, strict=True)]
+
+
 @refit.register
 def _(stage: OutOfDistribution, model: BayesianModel, rows: NewRows) -> None:
-    score = _AttachableScore(model, None, None, None)
-    score._model_front = front_of(model)
-    each, _ = _sample(score._unlabelled_features(rows.training))
-    score._distances = [one.including(own) for one, own in zip(stage.distances, each, strict=True)]
+    score = _UpdatedScore(model, rows.training, stage)
     score.attach(rows.validation, false_alarm_rate=stage.fitted_for or 0.0)
 
 

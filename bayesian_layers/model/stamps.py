@@ -148,9 +148,9 @@ class Stamps:
         recalibration = self._compiled.get(
             ("recalibration", output),
             self._predictor.stage_settings.version(),
-            lambda: _digest([[type(stage).__name__, _no_modules(stage.get_config())] for stage in adjusting]),
+            lambda: digest([[type(stage).__name__, stage.get_config()] for stage in adjusting]),
         )
-        return Stamp(_digest([weights, scaling]), noise, recalibration, seed, draws.samples, draws.dropout)
+        return Stamp(digest([weights, scaling]), noise, recalibration, seed, draws.samples, draws.dropout)
 
     def of_stage(self, stage: Stage) -> Stamp | None:
         return stage.stamp or self._by_hand.get(id(stage))
@@ -207,8 +207,9 @@ class Stamps:
         self._passed = state
 
 
-def _digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def digest(values: Any) -> str:
+    text = json.dumps(_no_modules(values), sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _no_modules(config: Any) -> Any:
@@ -243,7 +244,7 @@ def _noise_settings(network: keras.Layer) -> str:
     settings = [
         (name, getattr(one, name)) for one in layers for name in _NOISE_SETTINGS if hasattr(one, name)
     ]
-    return _digest(sorted(f"{name}={value}" for name, value in settings if value is not True))
+    return digest(sorted(f"{name}={value}" for name, value in settings if value is not True))
 
 
 def _sample_of(variable: keras.Variable) -> tf.Tensor:

@@ -1,8 +1,6 @@
 """Brings a batch, through a model or as logged responses, to NumPy, a bounded number of rows at a time."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +18,7 @@ from bayesian_layers.likelihoods import Bernoulli, Likelihood
 from bayesian_layers.model import access
 from bayesian_layers.model.fronts import Front
 from bayesian_layers.model.held_out import require_end
+from bayesian_layers.model.stamps import digest
 from bayesian_layers.monitoring.columns import Columns, columns_in
 from bayesian_layers.predictive import Predictive
 
@@ -122,12 +121,11 @@ class Predicted:
     def fingerprint(self) -> dict[str, str]:
         """Of each part of the model that bears on what is watched."""
         stamp, stage = access.stamp_of(self.model, self._name), self._guarantee
-        served = json.dumps(stage and stage.get_config(), sort_keys=True, default=repr)
         return {
             "weights": stamp.weights,
             "recalibration": stamp.recalibration,
             "draws": repr((stamp.noise, stamp.seed or 0, stamp.samples, stamp.dropout)),
-            "guarantee": hashlib.sha256(served.encode()).hexdigest()[:16],
+            "guarantee": digest(stage and stage.get_config()),
         }
 
     def read(self, x: Any, y: Any, *, hidden: bool = False) -> Iterator[Piece]:
