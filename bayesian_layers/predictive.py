@@ -15,6 +15,7 @@ from bayesian_layers._config import Configurable
 from bayesian_layers._inputs.origins import less_origin
 from bayesian_layers._inputs.weights import as_weight, product
 from bayesian_layers.likelihoods.base import Likelihood, sum_over_outputs
+from bayesian_layers.likelihoods.inverse_cdf import quantiles
 
 
 class Parameters(NamedTuple):
@@ -250,8 +251,9 @@ class Predictive:
         """
         return self._cdf_function()(self.likelihood.targets(self.less_origin(y), self.mean.shape))
 
-    def _cdf_function(self) -> Callable[[tf.Tensor], tf.Tensor]:
-        marginals = self.likelihood.marginals(self.parameters.components)
+    def _cdf_function(self, copies: int = 1) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Of so many copies of the rows, end to end."""
+        marginals = self.likelihood.marginals(tf.concat([self.parameters.components] * copies, 0))
         return lambda y: tf.reduce_mean(self.likelihood.support.cdf(marginals, y[:, None]), 1)
 
     def quantile(self, probability: float) -> tf.Tensor:
@@ -260,19 +262,19 @@ class Predictive:
         Args:
             probability: between 0 and 1; 0.5 gives the median.
         """
-        if self.likelihood.is_classification:
-            raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
         if not 0 < probability < 1:
             raise ValueError(f"Expected a probability between 0 and 1. Received: {probability!r}")
-        if self.origin is not None:
-            return self.plus_origin(self.without_origin().quantile(probability))
+        return self._quantiles(probability)[0]
 
-        # Cantelli's inequality brackets the quantile of any distribution with this mean and variance.
-        odds, deviation = (probability / (1 - probability)) ** 0.5, tf.sqrt(self.variance)
-        bracket = (self.mean - deviation / odds, self.mean + deviation * odds)
-        return self.likelihood.support.quantile(
-            self._cdf_function(), probability, bracket, is_guess=not self.likelihood.has_variance
+    def _quantiles(self, *probabilities: float) -> list[tf.Tensor]:
+        if self.likelihood.is_classification:
+            raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
+        rows, likelihood = self.without_origin(), self.likelihood
+        cdf, moments = rows._cdf_function(len(probabilities)), (rows.mean, tf.sqrt(rows.variance))
+        found = quantiles(
+            cdf, probabilities, *moments, likelihood.support, is_guess=not likelihood.has_variance
         )
+        return list(map(self.plus_origin, found))
 
     def interval(self, level: float = 0.9) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the central prediction interval of a regression, as `(lower, upper)`.
@@ -284,7 +286,8 @@ class Predictive:
         """
         if not 0 < level < 1:
             raise ValueError(f"Expected `level` between 0 and 1, such as 0.9. Received: {level!r}")
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        lower, upper = self._quantiles((1 - level) / 2, (1 + level) / 2)
+        return lower, upper
 
     def summary(self) -> dict[str, tf.Tensor]:
         """Returns the dict of means and uncertainties that `predict` and the exports give, as tensors."""

@@ -20,6 +20,7 @@ from bayesian_layers.data.notes import without_cells
 from bayesian_layers.data.roles import subjects_of
 from bayesian_layers.data.rows import Features, count_rows, take_rows
 from bayesian_layers.data.targets import numeric_targets
+from bayesian_layers.model.access import central_interval
 from bayesian_layers.model.exporting import export_by_column
 from bayesian_layers.model.fronts import Front
 from bayesian_layers.model.named_outputs import flattened, own_level, with_prediction
@@ -283,9 +284,7 @@ class TableEstimator(BaseEstimator):
             model.detach(each)
 
     def _interval(self, x: Features, level: float) -> tuple[np.ndarray, np.ndarray]:
-        batches = [part.interval(level) for part in self.model_.iter_predictive(x, batch_size=BATCH_SIZE)]
-        lower, upper = map(np.concatenate, zip(*batches, strict=True))
-        return lower, upper
+        return central_interval(self.model_, x, level, BATCH_SIZE)
 
     def _summary(self, x: Features) -> dict[str, np.ndarray]:
         rows = count_rows(x)

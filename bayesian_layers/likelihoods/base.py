@@ -15,6 +15,7 @@ from bayesian_layers._config import resolve
 from bayesian_layers._inputs.origins import less_origin
 from bayesian_layers._inputs.weights import product, row_weight, spread
 from bayesian_layers._registry import LIKELIHOODS
+from bayesian_layers.likelihoods.inverse_cdf import quantiles
 from bayesian_layers.likelihoods.support import Support, support_of
 
 NORMAL_QUARTILES = 1.3489795  # The distance between those of N(0, 1).
@@ -181,9 +182,7 @@ class Likelihood(keras.layers.Layer):
             tf.fill(marginals.batch_shape_tensor(), self.support.inside), marginals.batch_shape
         )
         cdf = functools.partial(self.support.cdf, marginals)
-        return tf.stop_gradient(
-            self.support.quantile(cdf, probability, (inside - 1, inside + 1), is_guess=True)
-        )
+        return tf.stop_gradient(quantiles(cdf, [probability], inside, 1.0, self.support, is_guess=True)[0])
 
     def widened(self, factor: Any) -> tuple["Likelihood", Any] | None:
         """How this family multiplies a mixture's variance by `factor` about its mean; None if it cannot.

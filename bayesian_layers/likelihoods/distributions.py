@@ -7,12 +7,14 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
+from bayesian_layers._compat.private import is_recording
 from bayesian_layers.likelihoods.special import (
     HALF_LOG_TWO_PI,
     Ratio,
     incomplete_beta,
     incomplete_gamma,
     stirling_error,
+    student_t_cdf,
 )
 
 
@@ -47,6 +49,11 @@ class StudentT(tfd.StudentT):
         peak = stirling_error(half + 0.5) - stirling_error(half) + half * tf.math.log1p(1 / df) - 0.5
         fall = (half + 0.5) * tfp.math.log1psquare((y - self.loc) / self.scale * tf.math.rsqrt(df))
         return peak - fall - tf.math.log(self.scale) - HALF_LOG_TWO_PI
+
+    def _cdf(self, y: tf.Tensor) -> tf.Tensor:
+        if is_recording():  # TFP's is far slower, but has a gradient everywhere.
+            return super()._cdf(y)
+        return student_t_cdf((y - self.loc) / self.scale, self.df)
 
 
 class _BySizeAndSpread:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from bayesian_layers._compat.private import is_recording
+
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 _NEAR_ONE = 0.25  # A ratio this close to 1 goes by a series.
 _SERIES = [(-1) ** (power + 1) * 2 / (power + 3) for power in reversed(range(11))]
@@ -83,7 +85,7 @@ def incomplete_beta(a: tf.Tensor, b: tf.Tensor, odds: tf.Tensor, ratios: tuple[R
     # Float32 cannot hold an x near 1, so the function is read from the nearer end.
     first, second = (tf.where(both_large | one_huge, 1.0, shape) for shape in (a, b))
     is_low = odds < 1
-    from_end = tfp.math.betainc(
+    from_end = _betainc(
         tf.where(is_low, first, second), tf.where(is_low, second, first), tf.minimum(odds, 1) / (1 + odds)
     )
     direct = tf.where(is_low, from_end, 1 - from_end)
@@ -101,6 +103,29 @@ def incomplete_beta(a: tf.Tensor, b: tf.Tensor, odds: tf.Tensor, ratios: tuple[R
     deviance = a * ratios[0].deviance() + b * ratios[1].deviance()
     asymptotic = _nearly_normal(root * ratios[0].excess, deviance, cubic / root, upper=False)
     return tf.where(both_large, asymptotic, tf.where(one_huge, lopsided, direct))
+
+
+def student_t_cdf(score: tf.Tensor, df: tf.Tensor) -> tf.Tensor:
+    """By the incomplete beta function; for many degrees of freedom, by the series of Hill (1970)."""
+    ratio, is_large = tf.minimum(tf.square(score) / df, 1e37), df >= _LARGE
+    half, is_near = tf.minimum(df, _LARGE) / 2, ratio < 1  # As above, it is read from the nearer end.
+    from_end = _betainc(
+        tf.where(is_near, 0.5, half), tf.where(is_near, half, 0.5), tf.minimum(ratio, 1) / (1 + ratio)
+    )
+    y, b = tf.minimum((df - 0.5) * tf.math.log1p(ratio), 200.0), 48 * tf.square(tf.minimum(df, 1e9) - 0.5)
+    stretch = 1 + (y + 3 - tf.math.polyval([0.4, 3.3, 24.0, 85.5], y) / (b + 0.8 * y * y + 100)) / b
+    tails = tf.where(
+        is_large, tf.math.erfc(tf.sqrt(y / 2) * stretch), tf.where(is_near, 1 - from_end, from_end)
+    )
+    return tf.where(score < 0, tails / 2, 1 - tails / 2)
+
+
+def _betainc(a: tf.Tensor, b: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's own is one operation, where TFP's is hundreds. But only TFP's has gradients in a and b."""
+    if is_recording():
+        return tfp.math.betainc(a, b, x)
+    zeros = tf.zeros_like(a + b + x)
+    return tf.math.betainc(a + zeros, b + zeros, x + zeros)
 
 
 def _nearly_normal(score: tf.Tensor, deviance: tf.Tensor, cubic: tf.Tensor, upper: bool) -> tf.Tensor:

@@ -1,15 +1,14 @@
-"""The values that a numeric target can take, and quantiles within them."""
+"""The values that a numeric target can take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-_SMALLEST, _LARGEST = 1e-30, 1e30
-_HALVINGS = 32
+SMALLEST, LARGEST = 1e-30, 1e30
 
 
 class Support(NamedTuple):
@@ -61,60 +60,6 @@ class Support(NamedTuple):
         found = tf.ensure_shape(tf.cast(found, tf.float32), shape)
         return tf.where(below, 0.0, tf.where(above, 1.0, found))
 
-    def quantile(
-        self,
-        cdf: Callable[[tf.Tensor], tf.Tensor],
-        probability: float,
-        bracket: tuple[tf.Tensor, tf.Tensor],
-        *,
-        is_guess: bool = False,
-    ) -> tf.Tensor:
-        """The least y whose `cdf` reaches `probability`, by bisection.
-
-        Args:
-            bracket: values below and above the answer.
-            is_guess: whether they may not be, so that they are first moved apart until they are.
-        """
-
-        def is_short(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return cdf(low) >= probability, cdf(high) < probability
-
-        def widen(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            (down, up), step = is_short(low, high), 4 * (high - low) + 1e-6 * (abs(low) + _SMALLEST)
-            return tf.where(down, low - step, low), tf.where(up, high + step, high)
-
-        def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            middle = self._middle(low, high)
-            below = cdf(middle) < probability
-            return tf.where(below, middle, low), tf.where(below, high, middle)
-
-        def is_open(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_any(high - low > 1) if self.discrete else True
-
-        if is_guess:
-            bracket = tf.while_loop(
-                lambda *b: tf.reduce_any(is_short(*b)), widen, bracket, maximum_iterations=40
-            )
-        found = tf.while_loop(is_open, halve, self._narrowed(*bracket), maximum_iterations=_HALVINGS)[1]
-        if self.has_zero:
-            found = tf.where(cdf(tf.zeros_like(found)) >= probability, 0.0, found)
-        return self.limited(found)
-
-    def _narrowed(self, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        if self.is_real_line:
-            return low, high
-        least = self.low - 1 if self.discrete else self.low or _SMALLEST
-        low, high = (tf.floor(low) - 1, tf.math.ceil(high)) if self.discrete else (low, high)
-        # A NaN row stays NaN, and an infinite bound becomes a finite one.
-        return tf.where(low < least, least, low), tf.where(
-            high > (top := min(self.high, _LARGEST)), top, high
-        )
-
-    def _middle(self, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-        if self.discrete:
-            return tf.floor((low + high) / 2)
-        return tf.sqrt(low) * tf.sqrt(high) if self.low == 0 else (low + high) / 2  # Skew spans many decades.
-
 
 POSITIVE = Support(0.0)
 AMOUNTS = Support(0.0, closed=True, has_zero=True)
@@ -136,7 +81,7 @@ def support_of(examples: Sequence[tfd.Distribution]) -> Support:
         return float(ends[0]) if len(ends) == 1 and abs(ends[0]) < 1e10 else math.copysign(math.inf, far)
 
     try:
-        low, high = bound(-_LARGEST), bound(_LARGEST)
+        low, high = bound(-LARGEST), bound(LARGEST)
     except NotImplementedError:  # The distribution declares no such map.
         return Support(inside=inside)
     ends = [end for end in (low, high) if math.isfinite(end)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from bayesian_layers._inputs.batch import JoinedArrays
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers.likelihoods import Likelihood
@@ -41,6 +42,16 @@ def learn_units(model: BayesianModel, data: Data) -> None:
 def is_random(model: BayesianModel) -> bool:
     """Whether its answers depend on the seed."""
     return draws_made(model.network, 0, 1, model._request("draws").dropout) is not None
+
+
+def central_interval(model: BayesianModel, x: Any, level: float, batch_size: int) -> tuple[Any, Any]:
+    """`predictive(x).interval(level)` as arrays, computed within the compiled prediction."""
+    request, results = model._request("summary")._replace(level=level), JoinedArrays()
+    for outputs in model._answers(request, x, model._seed(), batch_size):
+        if "lower" not in outputs:
+            raise NotImplementedError("An interval needs a likelihood whose distribution has a CDF.")
+        results.add({end: outputs[end] for end in ("lower", "upper")})
+    return results.arrays()["lower"], results.arrays()["upper"]
 
 
 def stamp_of(model: BayesianModel, output: str = SINGLE) -> Stamp:

@@ -51,17 +51,21 @@ class ExportCheck:
         """How many have been compared."""
         return self._comparison.rows
 
-    def compare(self, run: Run) -> None:
-        """On the user's rows, or else on the first of the made-up ones that the model answers."""
+    def compare(self, run: Run, level: float | None = None) -> None:
+        """On the user's rows, or else on the first of the made-up ones that the model answers.
+
+        Args:
+            level: of the central interval that the file returns, if it does.
+        """
         specs = tf.nest.flatten(self._spec)
         if self._data is None:
             guesses = example_inputs(self._model, specs)
             self._compare_first(
-                run, specs, guesses, lambda parts: tf.nest.pack_sequence_as(self._spec, parts)
+                run, specs, guesses, lambda parts: tf.nest.pack_sequence_as(self._spec, parts), level
             )
             return
         for batch in self._batches():
-            own, found = self._summary(batch.x), _answer(run, specs, self._as_requested(batch.x))
+            own, found = self._summary(batch.x, level), _answer(run, specs, self._as_requested(batch.x))
             self._comparison.add(own, found)
             if batch.y is not None:
                 self._count_covered(batch, own, found)
@@ -75,13 +79,18 @@ class ExportCheck:
         self._compare_first(run, specs, plain_inputs(specs), preprocess)
 
     def _compare_first(
-        self, run: Run, specs: Sequence[tf.TensorSpec], guesses: Iterable[Any], to_inputs: Callable[..., Any]
+        self,
+        run: Run,
+        specs: Sequence[tf.TensorSpec],
+        guesses: Iterable[Any],
+        to_inputs: Callable[..., Any],
+        level: float | None = None,
     ) -> None:
         for parts in guesses:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # Those of unseen groups would not be of the user's rows.
-                    own = self._summary(self._model._reader.signature.checked(to_inputs(parts)))
+                    own = self._summary(self._model._reader.signature.checked(to_inputs(parts)), level)
             except (ValueError, tf.errors.OpError):
                 continue
             before = self.rows
@@ -127,12 +136,12 @@ class ExportCheck:
         for batch in self._data.batches(None):
             yield from pieces(batch, self._model._outputs.rows_at_once(batch.x, self._model.samples))
 
-    def _own(self, result: str, x: Any) -> Any:
-        request = self._model._request(result)._replace(jit_compile=False)
+    def _own(self, result: str, x: Any, level: float | None = None) -> Any:
+        request = self._model._request(result)._replace(jit_compile=False, level=level)
         return self._model._predictor.answer(request, x, tf.constant(self._model.seed or 0, tf.int64))
 
-    def _summary(self, x: Any) -> Answers:
-        return {key: values.numpy() for key, values in self._own("summary", x).items()}
+    def _summary(self, x: Any, level: float | None) -> Answers:
+        return {key: values.numpy() for key, values in self._own("summary", x, level).items()}
 
     def _as_requested(self, x: Any) -> list[Any]:
         """A checked batch's inputs in the user's own units, as a file takes them."""

@@ -31,7 +31,7 @@ from bayesian_layers.model import preconditions
 from bayesian_layers.model.endpoints import COLUMNS, ColumnsEndpoint, Endpoint
 from bayesian_layers.model.example_inputs import plain_inputs
 from bayesian_layers.model.export_check import ExportCheck, Run, numbered
-from bayesian_layers.model.named_outputs import own_level, with_interval
+from bayesian_layers.model.named_outputs import own_level
 from bayesian_layers.model.predictor import Predictor
 
 SAVED_MODEL = "tf_saved_model"
@@ -88,8 +88,7 @@ class Export:
                 if self.format == SAVED_MODEL:
                     report = self._write_saved_model(path, spec, data)
                 else:
-                    with with_interval(self.model, self._own_level()):
-                        report = self._write_converted(path, spec, data)
+                    report = self._write_converted(path, spec, data)
         except NotPortable as reason:
             other = "" if self.format == SAVED_MODEL else " A SavedModel holds any model."
             raise NotPortable(
@@ -160,7 +159,7 @@ class Export:
         return spec
 
     def _servable(self, spec: Any, result: str) -> Servable:
-        request = self.model._request(result)._replace(jit_compile=False)
+        request = self.model._request(result)._replace(jit_compile=False, level=self._own_level())
         return self.predictor.servable(spec, request, self.model.seed or 0)
 
     def _check(self, spec: Any, data: Data | None) -> ExportCheck:
@@ -174,12 +173,11 @@ class Export:
         preprocessors = self._signatures(spec)
         endpoints = self._endpoints(spec)
         with atomic_path(path) as folder:
-            with with_interval(self.model, self._own_level()):
-                inputs = saved_model.write(self.model, folder, servable, endpoints, preprocessors)
+            inputs = saved_model.write(self.model, folder, servable, endpoints, preprocessors)
             with saved_model.loaded(folder) as run:
                 for name, endpoint in endpoints.items():
-                    with with_interval(self.model, None if endpoint.omits else self._own_level()):
-                        check.compare(endpoint.as_model(functools.partial(run, name)))
+                    level = None if endpoint.omits else self._own_level()
+                    check.compare(endpoint.as_model(functools.partial(run, name)), level)
                 if not check.rows:  # It is the model's own graph, so it may be written even so.
                     warnings.warn(
                         f"The export loads, but its answers are unchecked. {_NO_ROWS}", stacklevel=4
@@ -211,7 +209,7 @@ class Export:
         warn_if_large(frozen, sum(weight.numpy().nbytes for weight in self.model.weights))
         content, check = converter.convert(frozen, self.quantize), self._check(spec, data)
         with self._explained(frozen, data):
-            check.compare(endpoint.as_model(loaded(frozen, content)))
+            check.compare(endpoint.as_model(loaded(frozen, content)), self._own_level())
             report = {"bytes": len(content)} | check.verdict()
             if frozen.drops_float64 and not self.quantize and not report["largest_difference"] <= TOLERANCE:
                 raise NotPortable(f"The file's answers move by {report['largest_difference']:.1g}.")

@@ -1,30 +1,15 @@
 """What a model that knows its columns and classes returns beside `predict`: an interval, and a label."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_level
-from bayesian_layers.predictive import Predictive, Stage
 
 LEVEL = 0.9
 PREDICTION = "prediction"
 _OF_EACH_TARGET = ("mean", "variance", "epistemic_variance", "lower", "upper")
-
-
-@dataclasses.dataclass(eq=False)
-class _CentralInterval(Stage):
-    level: float
-    depends_on = ()
-
-    def outputs(self, predictive: Predictive) -> dict[str, tf.Tensor]:
-        try:
-            return dict(zip(("lower", "upper"), predictive.interval(self.level), strict=True))
-        except NotImplementedError:  # A user's own distribution may have no CDF.
-            return {}
 
 
 def guarantee_of(model: Any) -> Any:
@@ -44,19 +29,6 @@ def own_level(model: Any, level: float | None) -> float | None:
             f"`calibrate(X, y, level={level:g})` first."
         )
     return None
-
-
-@contextlib.contextmanager
-def with_interval(model: Any, level: float | None) -> Iterator[None]:
-    """Meanwhile `predict` also returns `lower` and `upper` at this level, if there is one."""
-    if level is None:
-        yield
-        return
-    model.attach(_CentralInterval(level))
-    try:
-        yield
-    finally:
-        model.detach(_CentralInterval)
 
 
 def chosen_classes(model: Any, outputs: Mapping[str, Any]) -> tf.Tensor:

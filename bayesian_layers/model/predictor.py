@@ -38,12 +38,14 @@ class Request(NamedTuple):
             `"summary"`, what `predict` returns; `"features"`, each network's mean features; or `"hidden"`,
             each output's `Drawn` with no stage's part, and all the hidden layers by their places.
         dropout: whether Keras's own dropout stays on.
+        level: of a central interval, which a summary then has as `lower` and `upper`.
     """
 
     result: str
     samples: int
     jit_compile: bool = False
     dropout: bool = False
+    level: float | None = None
 
 
 class Predictor:
@@ -204,6 +206,9 @@ class Predictor:
                 own |= stage.outputs_for(predictive, features if stage.reads_features else x)
                 if UNREADABLE in flagged:
                     own |= _overruled(own, stage.if_unreadable, flagged[UNREADABLE])
+            if request.level:
+                with contextlib.suppress(NotImplementedError):  # A user's own distribution may have no CDF.
+                    own["lower"], own["upper"] = predictive.interval(request.level)
             summary |= {output_key(name, key): value for key, value in own.items()}
         floats = [value for value in tf.nest.flatten(x) if value.dtype.is_floating]
         return _mask_invalid_rows(summary | flagged, [self._signature.is_usable(value) for value in floats])
