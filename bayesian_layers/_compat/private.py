@@ -5,7 +5,7 @@ A private module is imported in the function that uses it, so that its loss cann
 
 import contextlib
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -101,6 +101,13 @@ def is_recording() -> bool:
     from tensorflow.python.eager import record
 
     return record.could_possibly_record()
+
+
+def direct_call(traced: Any) -> Callable[..., Any]:
+    """Calls a concrete function on tensors that are known to fit. Matching them takes as long as a row."""
+    return lambda *arguments: traced._call_flat(
+        [part for part in tf.nest.flatten(arguments) if part is not None], traced.captured_inputs
+    )
 
 
 def is_under_xla() -> bool:

@@ -4,6 +4,7 @@ The function is traced for one symbolic draw, and its graph is cut up. This work
 layers, so it serves Sequential, functional and subclassed networks alike, and layers never see a draws axis.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -15,12 +16,19 @@ _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")
 # What makes a result dearer to compute again than to keep: noise, power iterations and factorisations.
 _COSTLY = ("StatelessRandomUniformFullIntV2", "StatelessWhile", "While", "Cholesky")
+# What dense layers are made of. Each has a form that takes all the draws at once.
+_BATCHED = frozenset(
+    {"Placeholder", "Identity", "Reshape", "Cast", "FloorMod", "OneHot", "MatMul", "BiasAdd", "AddV2", "Sub"}
+    | {"Mul", "Neg", "RealDiv", "Relu", "Sigmoid", "Tanh", "Softplus", "Softmax"}
+)
+_FEWEST_DRAWS_TO_BATCH, _MOST_BATCHED_ENTRIES = 16, 2**22
 
 
 class Runner:
     """How the parts of a cut graph are run: as functions, and the draws one after another in a loop."""
 
     takes_no_rows = True  # Whether a batch may be empty.
+    batches_draws = False  # Whether dense layers run for all draws at once, which pays only for one row.
 
     def between(self, traced: Any, fed: list[tf.Tensor], values: list[Any], wanted: list[tf.Tensor]) -> Any:
         """The values of the `wanted` tensors of a traced function, where those `fed` have `values`."""
@@ -38,7 +46,11 @@ class Runner:
         return tf.map_fn(one_draw, tf.range(draws), fn_output_signature=specs, parallel_iterations=2)
 
 
-LOOP = Runner()
+class _ForOneRow(Runner):
+    takes_no_rows, batches_draws = False, True
+
+
+LOOP, ONE_ROW = Runner(), _ForOneRow()
 
 
 class DrawGraph:
@@ -102,6 +114,16 @@ class DrawGraph:
         }
         return list(self._evaluate(reads, {}, 0).values())
 
+    def can_batch(self, prepared: Collection[str], draws: int) -> bool:
+        """Whether all the draws of one row can run at once, given those `reusable` results."""
+        looped = _ancestors(self._outputs.values(), prepared) & self._varying
+        results = [t.shape for op in looped for t in op.outputs]
+        if not looped or draws < _FEWEST_DRAWS_TO_BATCH or any(op.type not in _BATCHED for op in looped):
+            return False
+        if any(shape.rank is None or None in shape[1:] for shape in results):
+            return False
+        return draws * sum(math.prod(n or 1 for n in shape) for shape in results) <= _MOST_BATCHED_ENTRIES
+
     def run(self, x: Any, seed: tf.Tensor, draws: int, prepared: Tensors, runner: Runner = LOOP) -> Tensors:
         """Each output as `[rows, draws, ...]`, or `[rows, 1, ...]` if the draw does not affect it."""
         given = {part.name: value for part, value in zip(self._x, tf.nest.flatten(x), strict=True)}
@@ -128,11 +150,15 @@ class DrawGraph:
         known = {name: value for name, value in given.items() if name not in stacked}
         found, shared_values = self._call((fixed, shared), known, runner)
 
-        def one_draw(index: tf.Tensor) -> Tensors:
-            own = {self._index.name: index} | {name: value[index] for name, value in stacked.items()}
+        def from_own(own: Tensors) -> Tensors:
             return self._call(varying, known | shared_values | own, runner)
 
-        if varying:
+        def one_draw(index: tf.Tensor) -> Tensors:
+            return from_own({self._index.name: index} | {name: part[index] for name, part in stacked.items()})
+
+        if varying and runner.batches_draws:
+            found |= tf.vectorized_map(from_own, stacked | {self._index.name: tf.range(draws)})
+        elif varying:
             specs = {name: tf.TensorSpec(t.shape, t.dtype) for name, t in varying.items()}
             found |= runner.over_draws(one_draw, draws, specs)
         return {

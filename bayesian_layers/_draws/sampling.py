@@ -120,6 +120,12 @@ class Draws:
                     left -= size
         return chosen
 
+    @functools.cached_property
+    def suit_one_row(self) -> bool:
+        """Whether `ONE_ROW` can run them, after `prepare`."""
+        pairs = zip(self._traced, self.reused, strict=True)
+        return all(graph.can_batch(names, count) for (graph, count), names in pairs)
+
     def drawn_bytes(self) -> int:
         """The size of all that `prepare` would make if it had no limit."""
         return sum(size for graph, count in self._traced for _, size in graph.reusable(count))

@@ -1,7 +1,7 @@
 """Replays a traced graph into the one being traced, computing now whatever the inputs do not affect.
 
 No variable, noise or call is left: only operations on the inputs, and constants. The network's loops are
-unrolled. Those that follow it, such as the bisection for a quantile, stay loops.
+unrolled. Those that follow it, such as the search for a quantile, stay loops.
 """
 
 import collections
@@ -24,6 +24,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf")
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv", "ResourceGather", "GatherV2")
+_BLOCKS, _FEWEST_FOR_BLOCKS = 8, 512
 
 # The converters keep an operation's name, by which the network's own kernels are found again in the file.
 KERNEL_SCOPE = "with_a_kernel"
@@ -169,6 +170,8 @@ class ConstantFolder:
             return [
                 tf.gather(self.tensor(table), self.tensor(inputs[1]), batch_dims=op.get_attr("batch_dims"))
             ]
+        if op.type == "MatMul" and self._in_network and (matrix := _triangular(op, inputs[1])) is not None:
+            return [self._by_blocks(self.tensor(inputs[0]), matrix)]
         if op.type == "Reshape" and (shape := op.outputs[0].shape):
             # The converters, and then the runtimes, plan better the more sizes are constants.
             sizes = [-1 if size is None else size for size in shape]
@@ -186,6 +189,21 @@ class ConstantFolder:
             if tf.is_symbolic_tensor(result):
                 result.set_shape(original.shape)
         return results
+
+    def _by_blocks(self, rows: tf.Tensor, matrix: np.ndarray) -> tf.Tensor:
+        """A product with an upper triangular matrix, most of whose zeros are neither stored nor read."""
+        edges = np.linspace(0, len(matrix), _BLOCKS + 1, dtype=int)
+        products = [rows[:, :end] @ matrix[:end, start:end] for start, end in itertools.pairwise(edges)]
+        return tf.concat(products, 1)
+
+
+def _triangular(op: tf.Operation, factor: Any) -> np.ndarray | None:
+    """The second factor, if it is a large constant like the root of a GP head's covariance."""
+    if not _is_known(factor) or isinstance(factor, PerDraw) or factor.dtype != tf.float32:
+        return None
+    matrix, is_plain = factor.numpy(), not (op.get_attr("transpose_a") or op.get_attr("transpose_b"))
+    is_large_square = matrix.shape[0] == matrix.shape[1] >= _FEWEST_FOR_BLOCKS
+    return matrix if is_plain and is_large_square and not np.tril(matrix, -1).any() else None
 
 
 def _is_known(value: Any) -> bool:

@@ -106,8 +106,10 @@ def _fits_int8(values: np.ndarray, axis: int, *, is_first: bool) -> bool:
     width = values.shape[-1]
     if values.size < max(_FEWEST["int8"], 16 * values.shape[axis]):
         return False
-    if values.size % width**2 == 0:  # The triangular root of a covariance: its products nearly cancel.
-        squares = values.reshape(-1, width, width)
+    # The triangular root of a covariance, or a block that ends at its diagonal: its products nearly cancel.
+    if values.size % width**2 == 0 or (values.ndim == 2 and 1 < len(values) < width):
+        side = width if values.size % width**2 == 0 else len(values)
+        squares = values[..., -side:].reshape(-1, side, side)
         if not (np.tril(squares, -1).any() and np.triu(squares, 1).any()):
             return False
     # A column of large numbers has small weights, which would round to nothing.

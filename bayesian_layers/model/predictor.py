@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesian_layers._compat.private import is_recording, layers_of
+from bayesian_layers._compat.private import direct_call, is_recording, layers_of
 from bayesian_layers._compat.replicas import is_distributed, on_replicas, only_cpus, spans_workers
-from bayesian_layers._draws.hoisting import Runner, Tensors
+from bayesian_layers._draws.hoisting import LOOP, ONE_ROW, Runner, Tensors
 from bayesian_layers._draws.noise import UNREADABLE, Draw
 from bayesian_layers._draws.sampling import Draws, Prepared, doubled, trial_draw
 from bayesian_layers._inputs.batch import rows_in, slice_rows
@@ -232,13 +232,16 @@ class Predictor:
 
         draws = self._compiled.get(("draws", key), versions[0], trace)
         # A tape must see the weights being drawn, or its gradients would miss them.
-        prepared = self._prepared(draws, key, seed) if only_cpus() and not is_recording() else None
+        keeps = only_cpus() and not is_recording()
+        prepared = self._prepared(draws, key, seed) if keeps else None
+        is_alone = keeps and not request.jit_compile and len(tf.nest.flatten(x)[0]) == 1
+        runner = ONE_ROW if is_alone and draws.suit_one_row else LOOP
 
         def function(x: Any, seed: tf.Tensor, prepared: Prepared | None) -> Any:
-            return self._finish(request, x, draws.run(x, seed, prepared))
+            return self._finish(request, x, draws.run(x, seed, prepared, runner))
 
         return self._compiled.get(
-            (request, key, prepared is None),
+            (request, key, prepared is None, runner),
             versions,
             lambda: _concrete(function, like, _SEED, prepared, jit_compile=request.jit_compile),
         )(x, seed, prepared)
@@ -256,7 +259,8 @@ class Predictor:
 
 
 def _concrete(function: Callable[..., Any], *arguments: Any, jit_compile: bool = False) -> Any:
-    return tf.function(function, autograph=False, jit_compile=jit_compile).get_concrete_function(*arguments)
+    traced = tf.function(function, autograph=False, jit_compile=jit_compile).get_concrete_function(*arguments)
+    return direct_call(traced)
 
 
 def _overruled(

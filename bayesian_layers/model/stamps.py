@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._compat.private import layers_of
+from bayesian_layers._compat.private import direct_call, layers_of
 from bayesian_layers._draws.stock_layers import own_layers
 from bayesian_layers.layers.base import FeatureLayer, Layer, PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
@@ -92,7 +92,7 @@ class Stamps:
             )
             return tf.concat([found, *(tf.reshape(one, [1]) for one in stored), tf.zeros([1], tf.int64)], 0)
 
-        return weights + stored, tf.function(read, autograph=False).get_concrete_function()
+        return weights + stored, direct_call(tf.function(read, autograph=False).get_concrete_function())
 
     def below_posterior(self, hashes: Hashes, place: int) -> int:
         """Of the weights that one network's GP posteriors come from."""
