@@ -104,20 +104,24 @@ class FoldValidator(Validator):
 
     def __init__(self, rows: ArrayRows, folds: Folds) -> None:
         self._held, self._shape = rows.take(folds.held.ravel()), folds.held.shape
+        self._compiled: Any = None
 
     def score(self, model: Any) -> tuple[np.ndarray, np.ndarray]:
         """The members' present outputs and weighted losses, laid out as the folds' `held`."""
         held, likelihood = self._held, model.likelihood
         y = less_origin(likelihood, held.y)
-        with FixedBlocks().active():  # Block k of the rows goes to member k.
-            outputs = model.network(held.x, training=False)
-        parameters = likelihood.parameters(outputs)[:, None]
-        if learned_noise(model) is None:
-            losses = -likelihood.log_prob(parameters, tf.constant(y)).numpy()[:, 0]
-        else:  # The members share that noise, and it is set afterwards.
-            losses = np.sum((outputs.numpy() - likelihood.standardised(y)) ** 2, -1)
+
+        def run(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            with FixedBlocks().active():  # Block k of the rows goes to member k.
+                outputs = model.network(x, training=False)
+            return outputs, -likelihood.log_prob(likelihood.parameters(outputs)[:, None], y)[:, 0]
+
+        self._compiled = self._compiled or tf.function(run, autograph=False)
+        outputs, losses = (part.numpy() for part in self._compiled(held.x, y))
+        if learned_noise(model) is not None:  # The members share that noise, and it is set afterwards.
+            losses = np.sum((outputs - likelihood.standardised(y)) ** 2, -1)
         losses = losses if held.weight is None else losses * held.weight
-        return outputs.numpy().reshape(*self._shape, -1), losses.reshape(self._shape)
+        return outputs.reshape(*self._shape, -1), losses.reshape(self._shape)
 
     def losses(self, model: Any, logs: dict[str, Any]) -> np.ndarray:
         return self.score(model)[1].mean((1, 2))
@@ -127,8 +131,9 @@ class FoldValidator(Validator):
 
     @contextlib.contextmanager
     def judged_weights(self, model: Any) -> Iterator[None]:
-        averages = keras.callbacks.SwapEMAWeights()
-        averages.set_model(model)
-        averages.on_test_begin()
+        weights = model.trainable_weights
+        present = [tf.identity(weight.value) for weight in weights]
+        model.optimizer.finalize_variable_values(weights)
         yield
-        averages.on_test_end()
+        for weight, values in zip(weights, present, strict=True):
+            weight.value.assign(values)
