@@ -31,19 +31,23 @@ class Registry(Generic[Entry]):
         package: the folder that holds the package's own, such as `"bayesian_layers.kernels"`.
         saved: whether a class is also registered with Keras, under `package`, so that `.keras` files can
             hold it. `package` is then part of the file format.
+        describe: makes the entry, from what is decorated and the keywords of `register`. By default the entry
+            is what is decorated.
     """
 
-    def __init__(self, kind: str, package: str, *, saved: bool = False) -> None:
-        self.kind, self.package, self.saved = kind, package, saved
+    def __init__(
+        self, kind: str, package: str, *, saved: bool = False, describe: Callable[..., Entry] | None = None
+    ) -> None:
+        self.kind, self.package, self.saved, self._describe = kind, package, saved, describe
         self._entries: dict[str, Entry] = {}
         self._flags: dict[str, frozenset[str]] = {}
 
-    def register(self, name: str, **flags: bool) -> Callable[[T], T]:
-        """Returns a decorator that adds a class or function under `name`. `names` can select by `flags`."""
+    def register(self, name: str, **fields: Any) -> Callable[[T], T]:
+        """A decorator that adds a class or function under `name`. `names` can select by `fields`."""
 
         def decorate(entry: Any) -> Any:
-            self.add(name, entry)
-            self._flags[name] = frozenset(flag for flag, value in flags.items() if value)
+            self.add(name, self._describe(entry, **fields) if self._describe else entry)
+            self._flags[name] = frozenset(flag for flag, value in fields.items() if value is True)
             if self.saved and isinstance(entry, type):
                 import keras
 
@@ -91,10 +95,7 @@ def _registrations(path: Path) -> Iterator[tuple[str, frozenset[str]]]:
     """The name in each call of `register` in a source file, with the keywords that the call sets to True."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         match node:
-            case ast.Call(
-                func=ast.Name(id="register") | ast.Attribute(attr="register"),
-                args=[ast.Constant(value=str(name))],
-            ):
+            case ast.Call(func=ast.Attribute(attr="register"), args=[ast.Constant(value=str(name))]):
                 flags = (word.arg for word in node.keywords if ast.unparse(word.value) == "True")
                 yield name, frozenset(filter(None, flags))
 

@@ -20,7 +20,7 @@ from bayesian_layers.data.files.read_options import ReadOptions
 from bayesian_layers.data.files.source import Labels, Role, Source
 from bayesian_layers.data.files.split_by import held_out_rows
 from bayesian_layers.data.files.tables import TableSource
-from bayesian_layers.data.roles import role_notes, subjects_of, with_exposure
+from bayesian_layers.data.roles import exposed_rows, role_notes, subjects_of
 from bayesian_layers.data.rows import (
     ArrayRows,
     Rows,
@@ -58,9 +58,7 @@ def _known_labels(source: Source, schema: Schema) -> tuple[Labels, np.ndarray]:
         source.options.note(
             f"Left out {len(missing):,} rows with no target; the first is {labels.where(missing[0])}."
         )
-    return dataclasses.replace(
-        labels, values=labels.values[rows], where=lambda i: labels.where(rows[i])
-    ), rows
+    return labels.without_missing(), rows
 
 
 def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True) -> StoredRows:
@@ -152,7 +150,7 @@ def _split(
 
 
 def _exposed(rows: Any, schema: Schema, options: ReadOptions) -> Any:
-    return with_exposure(rows, schema, options.note)
+    return exposed_rows(rows, schema, options.note)
 
 
 def _copies(validation: Any, train: Any, schema: Schema) -> np.ndarray:

@@ -13,10 +13,10 @@ from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.roles import (
     Roles,
     describe_with_roles,
+    exposed_rows,
     require_groups,
     role_notes,
     subjects_of,
-    with_exposure,
 )
 from bayesian_layers.data.rows import ArrayRows, count_rows
 from bayesian_layers.data.schema import Schema
@@ -75,7 +75,7 @@ def read_frame(
     if weight is not None:
         rows = rows.take(np.flatnonzero(weight))
     notes = list(warnings)
-    rows = with_exposure(rows, schema, notes.append)
+    rows = exposed_rows(rows, schema, notes.append)
     parts = split_table(rows, ["validation"], splitter_for(schema, seed), notes.append)
     notes += role_notes(schema, rows, roles)
     return Dataset(

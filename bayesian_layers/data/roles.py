@@ -170,7 +170,7 @@ def numbers_in(rows: ArrayRows, description: Description, name: str) -> np.ndarr
     return values[:, description.named("number", "date").index(name)]
 
 
-def with_exposure(rows: ArrayRows, description: Description, note: Any) -> ArrayRows:
+def exposed_rows(rows: ArrayRows, description: Description, note: Any) -> ArrayRows:
     """The rows from which a rate can be learned."""
     if not (name := description.exposure):
         return rows

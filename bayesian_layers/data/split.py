@@ -8,9 +8,8 @@ from bayesian_layers.data.rows import ArrayRows, StoredRows
 from bayesian_layers.data.splitters import Splitter
 
 _SHARES = {"validation": 0.1, "test": 0.2}
-_VALIDATION_OF_A_TABLE = _SHARES["validation"] / (
-    1 - _SHARES["test"]
-)  # Of the rows that are not for testing.
+# A share of the rows that are not for testing.
+_VALIDATION_OF_A_TABLE = _SHARES["validation"] / (1 - _SHARES["test"])
 _MOST_HELD_OUT = 10_000
 
 

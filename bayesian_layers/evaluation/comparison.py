@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesian_layers._arguments import require_count
+from bayesian_layers._arguments import require_count, require_level
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers._inputs.weights import as_weight, product, row_weight
@@ -88,8 +88,7 @@ def compare(
         `attrs["notes"]` says what was left out, and why.
     """
     require_count(batch_size=batch_size, resamples=resamples)
-    if not 0 < level < 1:
-        raise ValueError(f"Expected `level` between 0 and 1, such as 0.95. Received: {level!r}")
+    require_level(level=level)
     versions = [Version.of(old), Version.of(new)]
     if y is None and all(version.log is not None for version in versions) and not is_stream(x):
         x, y = None, x

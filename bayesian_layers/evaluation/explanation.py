@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from bayesian_layers._arguments import require_count
+from bayesian_layers._arguments import require_choice, require_count
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.sources import is_stream
 from bayesian_layers._inputs.typical import LEVELS, MOST_COLUMNS
@@ -66,8 +66,7 @@ def explain(
     """
     front = front_of(model)
     require_count(batch_size=batch_size)
-    if uncertainty not in _MEASURES:
-        raise ValueError(f"Expected `uncertainty` to be one of {list(_MEASURES)}. Received: {uncertainty!r}")
+    require_choice("uncertainty", uncertainty, tuple(_MEASURES))
     if isinstance(x, pd.Series) and set(match_spelling(list(map(str, x.index)), front.columns)):
         x = x.to_frame().T.infer_objects()  # One row of a frame.
     structure, rows = _read(front, x)

@@ -75,9 +75,8 @@ class StreamingMetric(keras.metrics.Metric):
         if (weight := masked_weight(y_true, y_pred, sample_weight)) is None:
             return tally
         weight = _entry_weights(tf.cast(weight, tally.value.dtype), tally.value)
-        return Tally(
-            tally.cell, *(tf.math.multiply_no_nan(part, weight) for part in tally[1:])
-        )  # Of padding.
+        # Padding may hold NaN.
+        return Tally(tally.cell, *(tf.math.multiply_no_nan(part, weight) for part in tally[1:]))
 
     @tf.autograph.experimental.do_not_convert
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

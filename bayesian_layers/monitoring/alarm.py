@@ -110,7 +110,6 @@ class Alarm:
                 gaps = abs(now - before)
                 event = int((gaps >= 0.9 * gaps.max()).argmax() if gaps[0] > 0.05 else gaps.argmax())
                 change = Change(name, signal.describe(event), float(before[event]), float(now[event]))
-                found.append(
-                    (gaps.max() + gaps.mean() / 10, change)
-                )  # The mean parts two that left the range.
+                # The mean ranks two signals that have both left their range.
+                found.append((gaps.max() + gaps.mean() / 10, change))
         return [change for _, change in sorted(found, key=lambda pair: -pair[0])]

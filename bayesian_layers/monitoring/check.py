@@ -45,10 +45,6 @@ TITLES = {"accuracy": "accuracy", "mae": "MAE", "nll": "NLL", "ece": "ECE", "cov
 def written(name: str, value: float) -> str:
     if name in ("accuracy", "coverage"):
         return f"{value:.1%}"
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:.3f}"
-        if name != "mae"
-        else f"{value:#.3g}".rstrip(".")
-    )
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}".rstrip(".") if name == "mae" else f"{value:.3f}"

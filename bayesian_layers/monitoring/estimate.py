@@ -15,7 +15,7 @@ _FEWEST_FOR_SHARES = 50
 _MOST_CLEAN_ROWS = 1000
 
 
-class Rows(NamedTuple):
+class AnsweredRows(NamedTuple):
     """What is known of each row.
 
     Attributes:
@@ -31,11 +31,11 @@ class Rows(NamedTuple):
     errors: np.ndarray
 
     @staticmethod
-    def joined(parts: Sequence["Rows"]) -> "Rows":
-        return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+    def joined(parts: Sequence["AnsweredRows"]) -> "AnsweredRows":
+        return AnsweredRows(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(*(part[rows] for part in self))
+    def take(self, rows: np.ndarray) -> "AnsweredRows":
+        return AnsweredRows(*(part[rows] for part in self))
 
 
 def _log_odds(claims: np.ndarray) -> np.ndarray:
@@ -74,7 +74,7 @@ class ErrorModel:
         terms, errors = model.terms(claims[known]), errors[known]
         if not is_classification:
             model.weights[0] += np.log(max(errors.mean(), 1e-30) / np.exp(terms @ model.weights).mean())
-        model.weights, model.covariance = regression(terms, errors, model.weights, is_classification)
+        model.weights, model.covariance = _fit_weights(terms, errors, model.weights, is_classification)
         if not is_classification:
             expected = np.exp(terms @ model.weights)
             model.dispersion = float(np.sum((errors - expected) ** 2) / np.sum(expected**2))
@@ -88,7 +88,7 @@ class ErrorModel:
             scores = _POWER_DOUBT * np.clip(np.where(np.isfinite(scores), scores, 0.0), -20, 20)
         return np.stack([np.ones(len(claims)), scores], 1)
 
-    def sums(self, rows: Rows) -> np.ndarray:
+    def sums(self, rows: AnsweredRows) -> np.ndarray:
         """All that `estimate` needs of these rows. The sums of a batch's pieces add up."""
         terms = self.terms(rows.claims)
         errors = (special.expit if self.is_classification else np.exp)(terms @ self.weights)
@@ -102,7 +102,7 @@ class ErrorModel:
         return total / rows, np.sqrt(variance + gradient @ self.covariance @ gradient) / rows
 
 
-def regression(
+def _fit_weights(
     terms: np.ndarray, errors: np.ndarray, prior: np.ndarray, is_logistic: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights, under a Normal prior of unit variance, and their covariance (for sizes, White's)."""
@@ -153,7 +153,9 @@ class ShiftModel:
     noise: float = 0.0
 
     @classmethod
-    def fit(cls, clean: Rows, kinds: Sequence[Sequence[Rows]], counts: np.ndarray) -> "ShiftModel":
+    def fit(
+        cls, clean: AnsweredRows, kinds: Sequence[Sequence[AnsweredRows]], counts: np.ndarray
+    ) -> "ShiftModel":
         """`kinds` has the damaged sets by their kind of damage, and `counts` the labels of each class."""
         model, gaps = cls._fitted(clean, [rows for kind in kinds for rows in kind], counts), []
         for kind in kinds:
@@ -166,15 +168,17 @@ class ShiftModel:
         return model
 
     @classmethod
-    def _fitted(cls, clean: Rows, damaged: Sequence[Rows], counts: np.ndarray) -> "ShiftModel":
+    def _fitted(
+        cls, clean: AnsweredRows, damaged: Sequence[AnsweredRows], counts: np.ndarray
+    ) -> "ShiftModel":
         centre, scale = clean.distances.mean(0), clean.distances.std(0) + 0.01
         prior = np.append([0.0, 1.0], np.zeros(len(centre)))
         model = cls(
             centre, scale, prior, counts / counts.sum(), len(clean.errors), float(clean.errors.mean())
         )
         some = clean.take(np.random.default_rng(0).permutation(model.rows)[:_MOST_CLEAN_ROWS])
-        joined = Rows.joined([some, *damaged])
-        model.weights = regression(model._terms(joined), joined.errors, prior, True)[0]
+        joined = AnsweredRows.joined([some, *damaged])
+        model.weights = _fit_weights(model._terms(joined), joined.errors, prior, True)[0]
         model.risk = float(model._risks(clean).mean())
 
         signs = np.array([model._signs(model.sums(rows)) for rows in damaged])
@@ -186,14 +190,14 @@ class ShiftModel:
         model.noise = float(np.var(clean.errors - model.gain * model._risks(clean)) + 1 / model.rows)
         return model
 
-    def _terms(self, rows: Rows) -> np.ndarray:
+    def _terms(self, rows: AnsweredRows) -> np.ndarray:
         distances = (rows.distances - self.centre) / self.scale
         return np.column_stack([np.ones(len(distances)), _log_odds(rows.claims), distances])
 
-    def _risks(self, rows: Rows) -> np.ndarray:
+    def _risks(self, rows: AnsweredRows) -> np.ndarray:
         return special.expit(self._terms(rows) @ self.weights)
 
-    def sums(self, rows: Rows) -> np.ndarray:
+    def sums(self, rows: AnsweredRows) -> np.ndarray:
         return np.append(self._risks(rows).sum(), np.bincount(rows.answers, minlength=len(self.shares)))
 
     def _signs(self, sums: np.ndarray) -> np.ndarray:

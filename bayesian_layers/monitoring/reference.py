@@ -12,9 +12,10 @@ from bayesian_layers.data.schema import Schema
 from bayesian_layers.monitoring import outcomes
 from bayesian_layers.monitoring.alarm import Alarm
 from bayesian_layers.monitoring.columns import column_signals
-from bayesian_layers.monitoring.damage import KINDS, STRENGTHS, Kind, Sample, damaged
-from bayesian_layers.monitoring.estimate import ErrorModel, Rows, ShiftModel
+from bayesian_layers.monitoring.damage import KINDS, STRENGTHS, Kind, damaged
+from bayesian_layers.monitoring.estimate import AnsweredRows, ErrorModel, ShiftModel
 from bayesian_layers.monitoring.features import FeatureSummary
+from bayesian_layers.monitoring.image_sample import ImageSample
 from bayesian_layers.monitoring.outcomes import CLAIM, Figures, Values
 from bayesian_layers.monitoring.pieces import Logged, Piece, Predicted
 from bayesian_layers.monitoring.signals import Blanks, Dates, Numbers, Signal
@@ -56,11 +57,11 @@ def input_values(piece: Piece, columns: dict[str, Any], features: FeatureSummary
     return found | (features.values(piece.hidden) if features else {})
 
 
-def answered_rows(piece: Piece, values: Values, features: FeatureSummary | None) -> Rows:
+def answered_rows(piece: Piece, values: Values, features: FeatureSummary | None) -> AnsweredRows:
     """What the estimate reads, given the piece's `input_values`."""
     count = len(piece.present)
     distances = features.distances(values) if features else np.zeros((count, 0))
-    rows = Rows(values[CLAIM], distances, outcomes.first_class(piece), np.full(count, np.nan))
+    rows = AnsweredRows(values[CLAIM], distances, outcomes.first_class(piece), np.full(count, np.nan))
     return rows.take(piece.answers.answered)
 
 
@@ -68,7 +69,7 @@ class _Gathered:
     """The values of all the reference's rows, while its summaries are made."""
 
     def __init__(self, pieces: Iterable[Piece], random: np.random.Generator) -> None:
-        self.figures, self.sample = Figures(), Sample(random)
+        self.figures, self.sample = Figures(), ImageSample(random)
         parts: dict[str, list[dict[Any, np.ndarray]]] = collections.defaultdict(list)
         for piece in pieces:
             parts["answers"].append(outcomes.answer_values(piece))
@@ -132,7 +133,7 @@ def read_reference(
         signals |= {name: Numbers.of(one[is_counted], resolution=1e-4) for name, one in found.items()}
         values = {name: one[is_counted] for name, one in (values | found).items()}
         if shape and is_classification and rows.last.present[0].size == 1 and isinstance(source, Predicted):
-            clean = Rows(rows.answers[CLAIM], features.distances(found), rows.classes, rows.errors)
+            clean = AnsweredRows(rows.answers[CLAIM], features.distances(found), rows.classes, rows.errors)
             error_model = _shift_model(source, rows, features, clean, is_counted, shape) or error_model
 
     options, errors = {"rate": rate / 2, "tolerance": tolerance}, None
@@ -148,7 +149,7 @@ def _shift_model(
     source: Predicted,
     rows: _Gathered,
     features: FeatureSummary,
-    clean: Rows,
+    clean: AnsweredRows,
     is_counted: np.ndarray,
     shape: tuple[int, ...],
 ) -> ShiftModel | None:
@@ -157,11 +158,13 @@ def _shift_model(
     if len(usable := np.flatnonzero(is_usable[sample.rows])) < FEWEST_ROWS:
         return None
 
-    def under(kind: Kind, strength: float) -> Rows:
+    def under(kind: Kind, strength: float) -> AnsweredRows:
         chosen = random.permutation(usable)[:_DAMAGED_ROWS]
         images = damaged(sample.inputs[chosen].reshape(-1, *shape), kind, strength, random)
         pieces = source.read_checked(images.reshape(-1, *sample.inputs.shape[1:]))
-        found = Rows.joined([answered_rows(one, input_values(one, {}, features), features) for one in pieces])
+        found = AnsweredRows.joined(
+            [answered_rows(one, input_values(one, {}, features), features) for one in pieces]
+        )
         return found._replace(errors=(found.answers != rows.labels[sample.rows[chosen]]).astype(float))
 
     classes = rows.last.answers.class_probabilities.shape[-1]

@@ -15,7 +15,7 @@ from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.binning import describe_categories, describe_number
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.tabular.embeddings import CategoryEmbeddings, PiecewiseEncoder
-from bayesian_layers.training.networks import new_inputs, with_exposure
+from bayesian_layers.training.networks import new_inputs, offset_by_exposure
 
 _MOST_ONE_HOT = 48  # A column with more values gets embeddings.
 _MOST_RAMPS = 640  # Of all columns together. The first layer's cost grows with them.
@@ -108,7 +108,7 @@ class CodedTable:
         """A network from codes, with the offset of any exposure."""
         if not self._dataset.schema.exposure:
             return body
-        return keras.Model(body.input, with_exposure(self._dataset, likelihood, body.output, body.input))
+        return keras.Model(body.input, offset_by_exposure(self._dataset, likelihood, body.output, body.input))
 
     def finish(self, body: keras.Model, members: int, likelihood: Likelihood) -> keras.Model:
         """The network from raw inputs, given one from codes."""
@@ -119,4 +119,6 @@ class CodedTable:
             guessed = self._dataset.num_outputs
             far = BeyondRange(low=low, high=high, guessed=guessed, most=most, ensemble_size=members)
             outputs = far([outputs, codes])
-        return keras.Model(inputs, with_exposure(self._dataset, likelihood, outputs, codes), name="table")
+        return keras.Model(
+            inputs, offset_by_exposure(self._dataset, likelihood, outputs, codes), name="table"
+        )

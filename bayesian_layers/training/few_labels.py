@@ -51,7 +51,7 @@ def note_on_few_labels(dataset: Dataset) -> str:
     )
 
 
-def pooled(dataset: Dataset) -> ArrayRows:
+def learned_rows(dataset: Dataset) -> ArrayRows:
     """The rows of the `learned_splits`, one after another. Copies keep their groups."""
     parts = [dataset.splits[name].in_memory() for name in learned_splits(dataset)]
     rows, groups = (
@@ -71,7 +71,7 @@ def cut_folds(rows: ArrayRows, count: int, seed: int, *, stratify: bool = True) 
 
 @dataclasses.dataclass(frozen=True)
 class CrossValidation:
-    """Each of the `pooled` rows' answer by a head that did not train on it, calibrated as the final head is.
+    """Each of the `learned_rows`, answered by a head that did not train on it, and then calibrated.
 
     Attributes:
         temperature: by which all the heads' logits are divided; None for the plain one.
@@ -91,8 +91,8 @@ class CrossValidation:
 def train_on_all(
     method: str, dataset: Dataset, options: TrainingOptions, workspace: Workspace | None = None
 ) -> tuple[Trained, CrossValidation]:
-    """The head of all the `pooled` rows, and what cross-validation says of it."""
-    rows = pooled(dataset)
+    """The head of all the `learned_rows`, and what cross-validation says of it."""
+    rows = learned_rows(dataset)
     trained = train(method, _learning_from(rows, method, dataset, options), options, workspace=workspace)
     with status(f"{method}  is being cross-validated"):
         validated = cross_validate(method, dataset, options)
@@ -103,7 +103,7 @@ def train_on_all(
 
 def cross_validate(method: str, dataset: Dataset, options: TrainingOptions) -> CrossValidation:
     """The same arguments give the same answers, so a run need not store them."""
-    rows = pooled(dataset)
+    rows = learned_rows(dataset)
     if "test" in learned_splits(dataset):
         others, test = np.split(np.arange(rows.rows), [rows.rows - dataset.test.rows])
         folds = [test, *cut_folds(rows.take(others), FOLDS - 1, options.seed)]

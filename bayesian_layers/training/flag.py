@@ -19,12 +19,10 @@ from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyF
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, stamp_of
 from bayesian_layers.model.held_out import input_batches
-from bayesian_layers.training.few_labels import FOLDS, cut_folds, learned_splits, pooled
+from bayesian_layers.training.few_labels import FOLDS, cut_folds, learned_rows, learned_splits
 
 DEFAULT_RATE = 0.05  # On a pretrained model. Others get a flag only if the user gives a rate.
-_ENOUGH_ALARMS = (
-    5  # Rows above the threshold. With fewer validation rows than that takes, more rows join them.
-)
+_ENOUGH_ALARMS = 5  # Above the threshold. Where the validation rows give fewer, more rows join them.
 _MOST_ROWS, _BATCH_SIZE = 4000, 100
 _DISTANCE_FOLDS = 20  # A fold's distances must be nearly those of the final summary, and cost little.
 _DRAWS = 4  # Enough for a class's centre.
@@ -62,7 +60,7 @@ def attach_flag(
     if scores is not None:
         stage = UncertaintyFlag(score=own_score, threshold=0.0)
     else:
-        features, y = _features(model, pooled(dataset) if few_labels else dataset.train, _DRAWS)
+        features, y = _features(model, learned_rows(dataset) if few_labels else dataset.train, _DRAWS)
         distances = [_distance(own, y, dataset) for own in features]
         parts = [mean_distance(distances, _features(model, rows)[0]).numpy() for rows in held_out]
         scores = np.concatenate(parts + ([out_of_fold_scores(dataset, few_labels)] if learned else []))
@@ -89,7 +87,7 @@ def require_rows(dataset: Dataset, rate: float, few_labels: bool) -> None:
 
 def out_of_fold_scores(dataset: Dataset, few_labels: bool) -> np.ndarray:
     """Each training row's distance from a summary of the other folds, by a frozen backbone's features."""
-    rows = pooled(dataset) if few_labels else dataset.train.in_memory()
+    rows = learned_rows(dataset) if few_labels else dataset.train.in_memory()
     rows = rows.take(np.arange(min(rows.rows, _MOST_ROWS)))
     features, scores = unit_length(rows.x).numpy(), np.empty(rows.rows)
     for fold in cut_folds(rows, _DISTANCE_FOLDS, 0, stratify=dataset.task == "classification"):

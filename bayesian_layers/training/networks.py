@@ -30,7 +30,7 @@ def preprocess(dataset: Dataset, inputs: Any) -> Any:
     return keras.layers.Rescaling(**dataset.statistics, dtype="float32")(inputs)
 
 
-def with_exposure(dataset: Dataset, likelihood: Any, outputs: Any, inputs: Any) -> Any:
+def offset_by_exposure(dataset: Dataset, likelihood: Any, outputs: Any, inputs: Any) -> Any:
     """A head's outputs, in proportion to the dataset's exposure if it has one. `inputs` may be the codes."""
     if not (name := dataset.schema.exposure):
         return outputs
@@ -57,4 +57,4 @@ def build_network(
     shape = dict(zip(("width", "depth"), map(int, reversed(sizes)), strict=False))
     inputs, outputs = new_inputs(dataset), likelihood.units(dataset.num_outputs)
     body = builder(preprocess(dataset, inputs), outputs, method=layers, **shape, **options)
-    return keras.Model(inputs, with_exposure(dataset, likelihood, body.output, inputs), name=body.name)
+    return keras.Model(inputs, offset_by_exposure(dataset, likelihood, body.output, inputs), name=body.name)

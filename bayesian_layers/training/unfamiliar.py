@@ -11,7 +11,7 @@ from scipy import special, stats
 
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers.calibration.scaling import VarianceScale
-from bayesian_layers.data import ArrayRows, Dataset
+from bayesian_layers.data import ArrayRows, Dataset, Schema
 from bayesian_layers.data.roles import numbers_in
 from bayesian_layers.data.rows import Features, count_rows, join_rows, take_rows
 from bayesian_layers.likelihoods.positive import LogLinked, LogNormal, LogNormalByMean
@@ -23,7 +23,7 @@ _LEVEL = 0.9
 _Z = float(special.ndtri((1 + _LEVEL) / 2))
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _BATCH_SIZE = 32, 512, 16_384, 2048
 _UNKNOWN = "\x01"  # No table that has been read holds it.
-DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
+_DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
 _GAMMA_MARGIN = 1.2
 _PERIODS, _ROWS_OF_A_PERIOD = 6, 60
 _HALVINGS = 24
@@ -70,17 +70,34 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
             places = [column - 1 - len(categories) * times for times in (1, 2)]
         added, growth = meter.cost_of_trial(held, x)
         costs[places, 1] = added
-        if case == "later" and growth > DRIFTS:  # As in a random walk, from the trial's mean horizon.
-            horizon = float(np.ptp(numbers_in(held.rows, schema, str(schema.time)))) / 2 or None
+        if case == "later":
+            horizon = horizon_of(held, schema, growth)
         what = "a later date" if case == "later" else "a new group"
         notes.append(
             f"By {held.rows.rows:,} held-out rows, {what} makes the spread {np.sqrt(1 + growth):.2f} times "
             "as large. That carries over to the final model."
         )
-    costs[:, 1] /= np.prod([stage.factor for stage in model.stages if isinstance(stage, VarianceScale)])
-    for layer in layers:
-        layer.costs, layer.horizon = np.nan_to_num(costs).tolist(), horizon
+    keep_costs(model, layers, costs, horizon)
     return notes
+
+
+def horizon_of(later: Held, schema: Schema, growth: float) -> float | None:
+    """A table that drifts goes on as in a random walk, from these rows' mean horizon."""
+    span = float(np.ptp(numbers_in(later.rows, schema, str(schema.time))))
+    return span / 2 if span and growth > _DRIFTS else None
+
+
+def variance_scale(model: BayesianModel) -> float:
+    return float(np.prod([stage.factor for stage in model.stages if isinstance(stage, VarianceScale)]))
+
+
+def keep_costs(
+    model: BayesianModel, layers: list[ColumnCodes], costs: np.ndarray, horizon: float | None
+) -> None:
+    """The costs are those of the model's answers. The layers add them before its variance scale."""
+    kept = costs / np.array([[1], [variance_scale(model)]])
+    for layer in layers:
+        layer.costs, layer.horizon = np.nan_to_num(kept).tolist(), horizon
 
 
 def _with_value(x: Any, kind: str, column: int, value: Any) -> Features:

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers.calibration.scaling import VarianceScale
 from bayesian_layers.data import ArrayRows, DataError, Schema
 from bayesian_layers.data.copies import group_copies, in_order_of_values, merge_copies
-from bayesian_layers.data.roles import numbers_in, with_exposure
+from bayesian_layers.data.roles import exposed_rows, numbers_in
 from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.updating import update
@@ -19,7 +18,7 @@ from bayesian_layers.predictive import Threshold
 from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.trial import Held, latest_rows
-from bayesian_layers.training.unfamiliar import DRIFTS, Meter, predicted_mean
+from bayesian_layers.training.unfamiliar import Meter, horizon_of, keep_costs, predicted_mean, variance_scale
 
 _FEWEST_ROWS, _FEWEST_LATER, _MOST_HELD = 20, 100, 10_000
 _RATE = 0.03  # A table's small network bears larger steps than a pretrained one.
@@ -31,7 +30,7 @@ def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> lis
     """Does what `model.update` does, and returns notes for the user. If it fails, the model is as it was."""
     schema, notes = model.schema, list[str]()
     assert schema is not None
-    rows = with_exposure(rows, schema, notes.append)
+    rows = exposed_rows(rows, schema, notes.append)
     rows = merge_copies(group_copies(in_order_of_values(rows), is_table=True))
     if rows.rows < _FEWEST_ROWS:
         raise DataError(
@@ -40,7 +39,7 @@ def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> lis
     has_threshold = any(isinstance(stage, Threshold) for stage in model.stages)
     train, held, how = _split(rows, schema, seed, has_threshold)
     later = None if has_threshold else _later_rows(model, schema, rows)
-    scale = _variance_scale(model)
+    scale = variance_scale(model)
     with _familiar_with(model, schema, train):
         validation = (held.x, held.y) if held.weight is None else (held.x, held.y, held.weight)
         update(model, (train.x, train.y, _weights(train, schema)), validation, None, None, 0, _RATE)
@@ -124,12 +123,5 @@ def _renew_costs(model: BayesianModel, schema: Schema, later: Held | None, scale
     costs, horizon = np.array(layers[0].costs) * [[1], [scale]], layers[0].horizon
     if later:
         costs[-1, 1], growth = Meter(model).cost_of_trial(later, later.rows.x)
-        span = float(np.ptp(numbers_in(later.rows, schema, str(schema.time))))
-        horizon = span / 2 if span and growth > DRIFTS else None
-    costs[:, 1] /= _variance_scale(model)
-    for layer in layers:
-        layer.costs, layer.horizon = np.nan_to_num(costs).tolist(), horizon
-
-
-def _variance_scale(model: BayesianModel) -> float:
-    return float(np.prod([stage.factor for stage in model.stages if isinstance(stage, VarianceScale)]))
+        horizon = horizon_of(later, schema, growth)
+    keep_costs(model, layers, costs, horizon)

@@ -1,6 +1,5 @@
 """`bayesian-layers monitor`: checks files of new rows, in order, against the run's test rows."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -108,10 +107,7 @@ def _targets(source: Source, schema: Schema) -> tuple[np.ndarray, np.ndarray] | 
         source.options.note(f"{source.name} has no {schema.target!r}, so only its inputs are checked.")
         return None
     labels = source.labels(schema)
-    if not len(rows := np.flatnonzero(labels.present)):
-        return None
-    given = dataclasses.replace(labels, values=labels.values[rows], where=lambda row: labels.where(rows[row]))
-    return labels.present, encode_target(given, schema)
+    return (labels.present, encode_target(labels.without_missing(), schema)) if labels.present.any() else None
 
 
 def _batches(model: Any, x: Any, targets: Any) -> Iterator[Any]:

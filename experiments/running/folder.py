@@ -14,7 +14,7 @@ from bayesian_layers.experiments.config import RunError, Settings
 from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.sharing import file_name
 
-MODEL, SERVING, SCORES, VERSIONS = "model.keras", "serving/1", "scores.json", "versions"
+MODEL, SCORES, VERSIONS = "model.keras", "scores.json", "versions"
 ANSWERS, TRAINING = "answers.json", "training.json"
 REFERENCE = "reference.npz"  # For `bayesian-layers monitor`.
 DEVICE_FILES = {"litert": "model.tflite", "onnx": "model.onnx"}

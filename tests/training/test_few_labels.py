@@ -8,7 +8,7 @@ from bayesian_layers.data import ArrayRows, Dataset, Schema
 from bayesian_layers.evaluation.centre_distance import CentreDistance
 from bayesian_layers.models.backbones.heads import Precomputed
 from bayesian_layers.training import TrainingOptions, flag
-from bayesian_layers.training.few_labels import cut_folds, pooled, train_on_all
+from bayesian_layers.training.few_labels import cut_folds, learned_rows, train_on_all
 from bayesian_layers.training.pretrained.backbone import Frozen
 
 WIDTH = 100
@@ -72,7 +72,7 @@ def test_a_threshold_from_out_of_fold_scores_keeps_its_rate():
     new, rates = unit(clusters(900, 100)[0]), []
     for seed in range(1, 21):
         dataset = dataset_of(*clusters(75, seed))
-        threshold, rows = flag._threshold(flag.out_of_fold_scores(dataset, True), 0.1), pooled(dataset)
+        threshold, rows = flag._threshold(flag.out_of_fold_scores(dataset, True), 0.1), learned_rows(dataset)
         rates.append(np.mean(CentreDistance.of(unit(rows.x), rows.y)(new) > threshold))
     assert np.mean(rates) == pytest.approx(0.1, abs=0.025)
 

@@ -14,7 +14,7 @@ def restored(monkeypatch):
 
 
 def test_a_users_method_is_listed_and_run_by_the_command(restored, images, tmp_path, capsys):
-    @methods.register("counting")
+    @methods.METHODS.register("counting")
     def counting(job):
         raise SystemExit(f"{job.method} got {job.dataset.train.rows} rows")
 

@@ -103,18 +103,17 @@ def learn_categories(
     x: Features,
     note: Callable[[str], None],
     *,
-    most: int = MOST_CATEGORIES,
     fewest_rows: int = FEWEST_ROWS,
 ) -> _Described:
-    """Adds the `most` commonest values of each column of categories in `x`, sorted, but for the rare ones."""
+    """Adds the commonest values of each column of categories in `x`, sorted, but for the rare ones."""
     categories = {}
     for i, name in enumerate(description.named("category")):
         codes, values = pd.factorize(x["categories"][:, i])
         counts = np.bincount(codes) * ((values != "") | (name != description.groups))
         common = np.argsort(-counts, kind="stable")[: np.sum(counts >= fewest_rows)]
-        categories[name] = sorted(values[common[:most]])
-        if len(common) > most:
-            note(f"Column {name!r}: only the {most:,} commonest values are learned.")
+        categories[name] = sorted(values[common[:MOST_CATEGORIES]])
+        if len(common) > MOST_CATEGORIES:
+            note(f"Column {name!r}: only the {MOST_CATEGORIES:,} commonest values are learned.")
         if alike := look_alikes(categories[name]):
             note(f"Column {name!r}: {listed(alike)} are read as different categories.")
     return dataclasses.replace(description, categories=categories)

@@ -38,25 +38,19 @@ _KEPT_TYPES = (
 def describe_frame(
     frame: Any,
     *,
-    categorical: Sequence[str] = (),
-    ignore: Sequence[str] = (),
     notes: list[str] | None = None,
     describe: Callable[..., Description] = describe_columns,
 ) -> tuple[Description, Features]:
     """Decides how to read each column of the training data, and reads it.
 
     Args:
-        categorical: Columns to read as categories, beside those whose dtype says so.
-        ignore: Columns to leave out.
         notes: Receives sentences for the user, such as why a column is left out.
     """
     arrow, named = _to_arrow(frame)
     table = from_arrow(_NAME, arrow)
     declared = [name for name, field in zip(table.cells, arrow.schema, strict=True) if _is_categorical(field)]
-    declared += [table.find(name, "named as categorical") for name in categorical]
     reader = TableReader(table, _hints(notes, declared))
-    aside = {table.find(name, "named as ignored") for name in ignore}
-    description = describe(reader, [name for name in table.cells if name not in aside], named=named)
+    description = describe(reader, list(table.cells), named=named)
     if not description.columns:
         raise DataError(f"{_NAME} has no usable column: {listed(table.cells)} hold free text or nothing.")
     x = read_features(reader, description)

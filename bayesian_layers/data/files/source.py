@@ -43,6 +43,10 @@ class Labels:
     def present(self) -> np.ndarray:
         return self.values != "" if self.are_text else ~np.isnan(self.values)
 
+    def without_missing(self) -> "Labels":
+        rows = np.flatnonzero(self.present)
+        return dataclasses.replace(self, values=self.values[rows], where=lambda row: self.where(rows[row]))
+
 
 class Source(abc.ABC):
     """One file, folder or named data set. The first `--data` source defines the schema for all others."""

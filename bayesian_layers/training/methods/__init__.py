@@ -2,7 +2,7 @@
 
 A method is a function from a `Job` to a trained `BayesianModel`:
 
-    @register("last-layer")
+    @METHODS.register("last-layer")
     def last_layer(job: Job) -> BayesianModel:
         return job.fit(job.wrap(job.network("last-layer")))
 
@@ -21,12 +21,10 @@ if TYPE_CHECKING:
     from bayesian_layers.training.defaults import Planner
     from bayesian_layers.training.job import Job
 
-Train = Callable[["Job"], Any]
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Method:
-    """How to get one method's model, and where the method applies.
+    """How to get one method's model, and where the method applies. `register` takes all but `train`.
 
     Attributes:
         train: makes the trained `BayesianModel`. After a kill it is called again from the top: each
@@ -45,7 +43,8 @@ class Method:
         check: given the method's name and the data, raises `ValueError` if it cannot do them.
     """
 
-    train: Train
+    train: Callable[["Job"], Any]
+    _: dataclasses.KW_ONLY
     defaults: Callable[["Planner"], None] | None = None
     ood_score: str = "confidence"
     tasks: tuple[str, ...] = ("classification", "regression")
@@ -60,14 +59,4 @@ class Method:
     check: Callable[[str, "Dataset"], None] | None = None
 
 
-METHODS: Registry[Method] = Registry("methods", __name__)
-
-
-def register(name: str, **fields: Any) -> Callable[[Train], Train]:
-    """A decorator that makes a function the method `name`. `fields` are those of `Method`."""
-
-    def add(train: Train) -> Train:
-        METHODS.add(name, Method(train=train, **fields))
-        return train
-
-    return add
+METHODS: Registry[Method] = Registry("methods", __name__, describe=Method)

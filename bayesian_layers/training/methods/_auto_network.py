@@ -60,9 +60,8 @@ def size_for(dataset: Dataset) -> Size:
     own_rows, dataset = dataset.train.rows, dataset.trial_of or dataset
     rows = dataset.train.rows
     events = dataset.train.targets().any(-1).sum() if dataset.task == "regression" else rows
-    if rows >= _CROSS_VALIDATED_ROWS and events < min(
-        _FEW_ROWS, rows / 5
-    ):  # It tells as little as a small one.
+    # A large table with few events tells as little as a small one.
+    if rows >= _CROSS_VALIDATED_ROWS and events < min(_FEW_ROWS, rows / 5):
         return Size((_SMOOTH._replace(decay=6.0), _CAUTIOUS, _SIMPLE), 4, (32, 32), 8, 512, steps=600)
     if rows < _CROSS_VALIDATED_ROWS:
         is_small = rows < _FEW_ROWS

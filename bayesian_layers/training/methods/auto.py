@@ -14,7 +14,7 @@ from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
 from bayesian_layers.training.families import Family, better_family, bias_of, family_for
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._auto_ensemble import Ensemble, train_ensemble
 from bayesian_layers.training.methods._auto_network import CALIBRATION_ROWS, Size, size_for
 from bayesian_layers.training.noise import fit_noise_out_of_fold, fit_noise_shape, fit_spread_shape
@@ -50,7 +50,7 @@ def _defaults(planner: Planner) -> None:
     planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # Its steps cost as much more.
 
 
-@register(
+@METHODS.register(
     "auto",
     models=("mlp",),
     tables_only=True,

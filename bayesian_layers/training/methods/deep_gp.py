@@ -6,7 +6,7 @@ from bayesian_layers import gp, kernels
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._gaussian_process import choose_faster_rate
 from bayesian_layers.training.networks import flat_features
 
@@ -38,7 +38,7 @@ def _for_few_rows(planner: Planner, strength: float) -> None:
     )
 
 
-@register("deep-gp", ood_score="gp_variance", models=("mlp", "lenet", "wrn"), defaults=_defaults)
+@METHODS.register("deep-gp", ood_score="gp_variance", models=("mlp", "lenet", "wrn"), defaults=_defaults)
 def deep_gp(job: Job) -> BayesianModel:
     """Two GP layers on the inputs, or in place of a convolutional network's head."""
     if job.options.architecture == "mlp":

@@ -2,10 +2,10 @@
 
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._layers import train_own_layers
 
 
-@register("deterministic", any_likelihood=True)
+@METHODS.register("deterministic", any_likelihood=True)
 def deterministic(job: Job) -> BayesianModel:
     return train_own_layers(job)

@@ -8,10 +8,10 @@ from bayesian_layers import distance
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.tabular.encoder import TableEncoder
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
-@register("duq", tasks=("classification",))
+@METHODS.register("duq", tasks=("classification",))
 def duq(job: Job) -> BayesianModel:
     """Its gradient penalty is taken on the preprocessed inputs. Token ids get no penalty."""
     network = job.network("duq")

@@ -4,10 +4,10 @@ import numpy as np
 
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
-@register("ensemble", any_likelihood=True)
+@METHODS.register("ensemble", any_likelihood=True)
 def ensemble(job: Job) -> BayesianModel:
     """Plain networks, each from its own start and in its own data order.
 

@@ -5,7 +5,7 @@ import math
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._sampling import (
     FIXED_SHAPES,
     check_full_batch,
@@ -16,7 +16,7 @@ from bayesian_layers.training.methods._sampling import (
 _CHAINS, _LEAPFROG_STEPS = 2, 32
 
 
-@register(
+@METHODS.register(
     "hmc",
     models=FIXED_SHAPES,
     distributed=False,

@@ -6,12 +6,12 @@ import itertools
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 _TRIALS = 4
 
 
-@register("hyper-ensemble", any_likelihood=True, fits_own_noise=True)
+@METHODS.register("hyper-ensemble", any_likelihood=True, fits_own_noise=True)
 def hyper_ensemble(job: Job) -> BayesianModel:
     """Random learning rates and regularisation around the plan's, with greedy selection and restarts."""
     plan, numbers = job.plan, itertools.count()

@@ -13,12 +13,10 @@ from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
 from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import Schedule
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
-_DECAY_PER_PRECISION, _WIDEST_PRIOR = (
-    520.0,
-    3.0,
-)  # AdamW's decay, times the rows, that a N(0, 1) prior matches.
+_DECAY_PER_PRECISION = 520.0  # AdamW's decay, times the rows, that a N(0, 1) prior matches.
+_WIDEST_PRIOR = 3.0
 
 
 def _defaults(planner: Planner) -> None:
@@ -30,7 +28,7 @@ def _defaults(planner: Planner) -> None:
     planner.choose(reason, learning_rate=0.2, weight_decay=0.0, l2=0.0)
 
 
-@register("ivon", models=("mlp", "lenet", "wrn"), any_likelihood=True, defaults=_defaults)
+@METHODS.register("ivon", models=("mlp", "lenet", "wrn"), any_likelihood=True, defaults=_defaults)
 def ivon(job: Job) -> BayesianModel:
     """The plain network under the IVON optimizer."""
     rows = job.dataset.train.rows

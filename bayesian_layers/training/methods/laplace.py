@@ -3,10 +3,10 @@
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
-@register("laplace", any_likelihood=True, fits_own_noise=True)
+@METHODS.register("laplace", any_likelihood=True, fits_own_noise=True)
 def laplace(job: Job) -> BayesianModel:
     held_out = None if job.dataset.validation is job.dataset.train else job.batches("validation")
     return inference.laplace(job.plain(), job.batches("train"), validation_data=held_out)

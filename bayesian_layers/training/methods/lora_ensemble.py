@@ -4,7 +4,7 @@ from bayesian_layers import models
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 _RANK, _RATE = 16, 3e-3
 _SPREAD = 1.5  # Members that start at a trained network have little left to learn, so they start far apart.
@@ -16,7 +16,7 @@ def _defaults(planner: Planner) -> None:
         planner.choose(reason, learning_rate=_RATE, head_rate=1.0)
 
 
-@register("lora-ensemble", any_likelihood=True, fine_tunes_backbone=True, defaults=_defaults)
+@METHODS.register("lora-ensemble", any_likelihood=True, fine_tunes_backbone=True, defaults=_defaults)
 def lora_ensemble(job: Job) -> BayesianModel:
     """Members that adapt a frozen network: the pretrained one, or else a plain one trained on this data."""
     if job.fine_tunes:

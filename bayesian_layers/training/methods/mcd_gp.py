@@ -3,7 +3,7 @@
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._gp_head import gp_head_defaults, with_mean_field_factor
 from bayesian_layers.training.methods._layers import train_with_dropout
 
@@ -17,6 +17,6 @@ def _defaults(planner: Planner) -> None:
         )
 
 
-@register("mcd-gp", ood_score="dempster_shafer", any_likelihood=True, defaults=_defaults)
+@METHODS.register("mcd-gp", ood_score="dempster_shafer", any_likelihood=True, defaults=_defaults)
 def mcd_gp(job: Job) -> BayesianModel:
     return with_mean_field_factor(job, train_with_dropout(job, without="sngp"))

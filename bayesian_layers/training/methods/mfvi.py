@@ -4,7 +4,7 @@ from bayesian_layers import priors
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._layers import anneal_kl, train_own_layers
 from bayesian_layers.training.probes import is_small_table
 
@@ -20,6 +20,6 @@ def _defaults(planner: Planner) -> None:
         )
 
 
-@register("mfvi", any_likelihood=True, defaults=_defaults)
+@METHODS.register("mfvi", any_likelihood=True, defaults=_defaults)
 def mfvi(job: Job) -> BayesianModel:
     return train_own_layers(job)

@@ -6,7 +6,7 @@ from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._sampling import check_full_batch, choose_prior, tell_diagnostics
 
 
@@ -15,7 +15,7 @@ def _defaults(planner: Planner) -> None:
     choose_prior(planner)
 
 
-@register(
+@METHODS.register(
     "mile",
     models=("mlp", "lenet"),
     distributed=False,

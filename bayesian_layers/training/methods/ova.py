@@ -2,9 +2,9 @@
 
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
-@register("ova", tasks=("classification",))
+@METHODS.register("ova", tasks=("classification",))
 def one_vs_all(job: Job) -> BayesianModel:
     return job.fit(job.wrap(job.network(), "one-vs-all"))

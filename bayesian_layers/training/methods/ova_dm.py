@@ -3,7 +3,7 @@
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
 def _defaults(planner: Planner) -> None:
@@ -15,6 +15,6 @@ def _defaults(planner: Planner) -> None:
         )
 
 
-@register("ova-dm", tasks=("classification",), defaults=_defaults)
+@METHODS.register("ova-dm", tasks=("classification",), defaults=_defaults)
 def one_vs_all_distance(job: Job) -> BayesianModel:
     return job.fit(job.wrap(job.network("ova-dm"), "one-vs-all-distance"))

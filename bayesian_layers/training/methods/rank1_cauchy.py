@@ -2,10 +2,10 @@
 
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._layers import anneal_kl, train_own_layers
 
 
-@register("rank1-cauchy", any_likelihood=True, defaults=anneal_kl)
+@METHODS.register("rank1-cauchy", any_likelihood=True, defaults=anneal_kl)
 def rank1_cauchy(job: Job) -> BayesianModel:
     return train_own_layers(job)

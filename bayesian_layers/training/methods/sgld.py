@@ -3,10 +3,10 @@
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._sampling import choose_chain, run_chain
 
 
-@register("sgld", fits_own_noise=True, defaults=lambda planner: choose_chain(planner, haste=0.4))
+@METHODS.register("sgld", fits_own_noise=True, defaults=lambda planner: choose_chain(planner, haste=0.4))
 def sgld(job: Job) -> BayesianModel:
     return run_chain(job, inference.SGLD, share=1.0)

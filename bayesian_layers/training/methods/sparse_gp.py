@@ -12,7 +12,7 @@ from bayesian_layers.layers.base import set_num_examples
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._gaussian_process import (
     choose_faster_rate,
     choose_length_scales,
@@ -39,7 +39,9 @@ def _defaults(planner: Planner) -> None:
     )
 
 
-@register("sparse-gp", ood_score="gp_variance", models=("mlp",), fits_own_noise=True, defaults=_defaults)
+@METHODS.register(
+    "sparse-gp", ood_score="gp_variance", models=("mlp",), fits_own_noise=True, defaults=_defaults
+)
 def sparse_gp(job: Job) -> BayesianModel:
     return _solved(job) if "inducing_points" in job.plan.own else _trained(job)
 

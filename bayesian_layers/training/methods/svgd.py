@@ -4,7 +4,7 @@ from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._sampling import FIXED_SHAPES, choose_prior
 
 _TABLE_STEPS = 2000
@@ -21,7 +21,7 @@ def _defaults(planner: Planner) -> None:
     planner.choose_own("These suit the particles.", particle_steps=steps, particle_rate=rate)
 
 
-@register("svgd", models=FIXED_SHAPES, distributed=False, defaults=_defaults)
+@METHODS.register("svgd", models=FIXED_SHAPES, distributed=False, defaults=_defaults)
 def svgd(job: Job) -> BayesianModel:
     """A Wide-ResNet's particles start near a trained network, whose batch statistics they share."""
     own, starts_trained = job.plan.own, job.options.architecture == "wrn"

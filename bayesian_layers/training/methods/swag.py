@@ -6,13 +6,13 @@ import math
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._sampling import statistics_inputs
 
 _VISITS = 20
 
 
-@register("swag", any_likelihood=True)
+@METHODS.register("swag", any_likelihood=True)
 def swag(job: Job) -> BayesianModel:
     """Trains a plain network, then collects its weights for half as many epochs at a constant rate."""
     model, plan = job.plain(), job.plan

@@ -8,7 +8,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 _BINS, _UNITS, _DROPOUT = 24, 128, 0.1
 
@@ -22,7 +22,7 @@ def _defaults(planner: Planner) -> None:
     planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # Its steps cost as much more.
 
 
-@register(
+@METHODS.register(
     "tabm", models=("mlp",), tables_only=True, distributed=False, any_likelihood=True, defaults=_defaults
 )
 def tabm(job: Job) -> BayesianModel:

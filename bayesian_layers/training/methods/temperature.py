@@ -3,10 +3,10 @@
 from bayesian_layers.calibration import fit_temperature, fit_variance_scale
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.methods import register
+from bayesian_layers.training.methods import METHODS
 
 
-@register("temperature", any_likelihood=True, fits_own_noise=True)
+@METHODS.register("temperature", any_likelihood=True, fits_own_noise=True)
 def temperature(job: Job) -> BayesianModel:
     model = job.plain()
     if job.dataset.validation is job.dataset.train:  # `train_on_all` fits it, to out-of-fold answers.
