@@ -36,6 +36,8 @@ class BayesianOptimizer:
     An error in `ask` or `tell` leaves the history, `x` and `y`, as it was. To resume, `tell` a new optimizer
     the whole history.
 
+    `ask` does not allow for evaluations that are still running.
+
     Args:
         bounds: `(low, high)` for each input.
         surrogate: a function that fits and returns a `BayesianModel`. It is given inputs `[n, d]` in the unit

@@ -30,6 +30,8 @@ class EmpiricalBayes(_FromMoments):
 
     It is N(loc, s²), with the one s for the whole tensor that maximises the ELBO: s² = mean E[(w - loc)²].
 
+    It needs a posterior with a mean and a variance, which `"cauchy"` and `"real-nvp"` lack. So does `Tied`.
+
     Args:
         loc: the mean.
     """

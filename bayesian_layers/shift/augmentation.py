@@ -30,6 +30,10 @@ def augmix(dataset: tf.data.Dataset, *, pixel_max: float = 255, seed: int = 0) -
     model.fit(bl.shift.augmix(dataset), epochs=20)
     ```
 
+    The operations are autocontrast, equalize, posterize, solarize, rotation, shear and translation, of which
+    none is a test corruption. Each view has its own batch statistics and its own draw, so in a random network
+    the penalty also discourages disagreement between draws.
+
     Args:
         dataset: batches of `(images, y)` or `(images, y, weight)`, before any normalisation.
         pixel_max: the value of a white pixel, such as 255 or 1.

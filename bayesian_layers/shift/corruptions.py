@@ -23,6 +23,15 @@ def corrupt(
     The result has the same shape, type and range, on 256 levels. Images whose shorter side is at most 64
     pixels get CIFAR-10-C's constants, and larger ones ImageNet-C's.
 
+    To compare with papers, use `published_sets`. These corruptions have other random draws, round where
+    CIFAR-10-C truncates, and are not saved as JPEG afterwards. Some also differ in their method:
+
+    - `frost` draws needles of ice in place of photographs. This is the largest difference.
+    - `fog` uses midpoint displacement at the image's size, in place of diamond-square.
+    - `glass_blur` moves all pixels at once, those at the edge too.
+    - `motion_blur` and `snow` use a half-Gaussian streak in place of ImageMagick's.
+    - `elastic_transform` interpolates once, with lengths in proportion to the image.
+
     Args:
         images: `[rows, height, width]`, or with a last axis of 1 or 3 channels; from 0 to `pixel_max`.
         corruption: one of `CORRUPTIONS`, such as `"fog"`.

@@ -66,6 +66,9 @@ class FunctionDiversity(_Diversity):
     members' mean noise variance, held constant. Under `split_batch` it takes one more pass, of all members on
     one member's rows.
 
+    With two classes, or in regression, members can differ on the batch only by fitting it less well, so keep
+    `weight` small there.
+
     Args:
         weight: multiplies the term.
     """

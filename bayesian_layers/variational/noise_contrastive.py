@@ -32,6 +32,9 @@ class NoiseContrastivePrior(Configurable):
     runs in the opposite direction to the paper's, because a few passes then give an unbiased gradient when f
     is Normal. It is summed over outputs and averaged over rows.
 
+    Choose `input_scale` near the distance at which the model should become unsure. The penalty costs a little
+    fit on the data itself, and batch normalisation sees the noisy passes too.
+
     Args:
         input_scale: the noise's standard deviation, in the units of the network's inputs. Every
             floating-point input gets it.

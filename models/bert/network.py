@@ -35,6 +35,14 @@ def bert(
     is ever spectrally normalised: a bound on the encoder would undo its pretraining.
     A `BayesianModel` of it also takes strings; for the bare network, `tokenizer_of(network)` makes the ids.
 
+    Ids are padded on the right with `[PAD]`, which changes no prediction. There is no mask or segment input:
+    tokens after the first `[SEP]` are the second segment. An id outside the vocabulary is an error in a
+    `BayesianModel`, and gives NaN in a bare network or an export.
+
+    A checkpoint's weights may be in shards, and its task heads are ignored. Whether it is cased is read from
+    `tokenizer_config.json`, else from `tokenizer.json`, else from the vocabulary. Relative positions are
+    refused, and so is a tokenizer with added tokens or another normaliser.
+
     Args:
         source: a Hugging Face name, a folder in that format, or a `BertConfig` for random weights.
         num_classes: the number of outputs.

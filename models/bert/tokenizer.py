@@ -67,6 +67,9 @@ class BertTokenizer:
     laid out as `[CLS] pieces... [SEP] [PAD]...`. The characters `[SEP]` in a text do not become the special
     token.
 
+    The ids are those of Hugging Face's Transformers, except perhaps for punctuation and combining marks that
+    recent versions of Unicode added.
+
     Args:
         vocabulary: one token a line, as in `vocab.txt`; a token's id is its line, from 0.
         lowercase: fold case, for an uncased model.
