@@ -15,6 +15,7 @@ import tensorflow as tf
 from bayesian_layers._checks import as_value_errors
 from bayesian_layers._compat.private import dataset_of
 from bayesian_layers._inputs.batch import Batch, rows_in, slice_rows
+from bayesian_layers._progress import count_rows_read
 
 BATCH_SIZE = 256  # For inference, where the answer does not depend on it.
 MEMBER_SHUFFLE_BATCHES = 64  # How far a deep ensemble's members reorder a stream.
@@ -37,6 +38,11 @@ def is_stream(x: Any) -> bool:
 def count_by_reading(dataset: tf.data.Dataset) -> int:
     """Reads a batched data set to its end."""
     return int(dataset.reduce(np.int64(0), lambda n, batch: n + tf.cast(rows_in(batch), tf.int64)))
+
+
+def _counted(element: Element) -> Element:
+    count_rows_read(tf.nest.flatten(element[0])[0].shape[0] or 0)
+    return element
 
 
 def _entries(element: Any) -> int:
@@ -142,7 +148,7 @@ class Arrays(Data):
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
         size = batch_size or BATCH_SIZE
         for start in range(0, max(self.count(), 1), size):
-            yield self._check(slice_rows(self._arrays, slice(start, start + size)))
+            yield _counted(self._check(slice_rows(self._arrays, slice(start, start + size))))
 
     def dataset(self, batch_size: int, *, shuffle: bool = False) -> tf.data.Dataset:
         return self._gathered(batch_size, lambda element: element, orders=int(shuffle))
@@ -220,7 +226,7 @@ class Stream(Data):
         return [tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)]
 
     def elements(self, batch_size: int | None = None) -> Iterator[Element]:
-        return map(self._check, self._source)
+        return map(_counted, map(self._check, self._source))
 
     def dataset(self, batch_size: int, *, shuffle: bool = False) -> tf.data.Dataset:
         return self._checked

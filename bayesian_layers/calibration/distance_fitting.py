@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from bayesian_layers._inputs.batch import Batch, join, pieces, unpack
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration._attaching import attach_fitted, replacing
 from bayesian_layers.calibration._logits import as_logits, pooled
 from bayesian_layers.calibration.distance_scaling import DistanceScaling, doubted, log_distance
@@ -44,6 +45,7 @@ _MOST_TRIALS = 20
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_distance_scaling(
     model: BayesianModel,
     x: Any,

@@ -12,6 +12,7 @@ from scipy import special
 from bayesian_layers._config import register
 from bayesian_layers._inputs.batch import Batch, unpack
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration._attaching import attach_fitted, replacing
 from bayesian_layers.calibration._logits import as_logits, by_class, with_average
 from bayesian_layers.calibration.scaling import Temperature, best_temperature
@@ -57,6 +58,7 @@ class LabelShift(Stage):
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_label_shift(
     model: BayesianModel,
     x: Any,

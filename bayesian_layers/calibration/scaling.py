@@ -15,6 +15,7 @@ from bayesian_layers._arguments import require_positive
 from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration._attaching import attach_fitted, replacing
 from bayesian_layers.calibration._logits import as_logits, pooled
 from bayesian_layers.likelihoods import Bernoulli
@@ -102,6 +103,7 @@ def widened(predictive: Predictive, factor: Any) -> Predictive:
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_temperature(
     model: BayesianModel,
     x: Any,
@@ -145,6 +147,7 @@ def fit_temperature(
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_variance_scale(
     model: BayesianModel,
     x: Any,

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from bayesian_layers._arguments import require_count
+from bayesian_layers._progress import progress
 from bayesian_layers.decisions._summaries import class_draws
 from bayesian_layers.predictive import Predictive
 
@@ -15,6 +16,7 @@ _LABELLINGS = 1024
 _CHUNK = 2**22  # Joint probabilities computed at a time.
 
 
+@progress("Selecting rows")
 def select_rows(
     pool: Predictive | Iterable[Predictive],
     count: int,

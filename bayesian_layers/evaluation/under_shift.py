@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesian_layers._arguments import require_count
+from bayesian_layers._progress import progress
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate
 from bayesian_layers.evaluation.figures import headline_metrics
 from bayesian_layers.model import BayesianModel
@@ -39,6 +40,7 @@ class ShiftEvaluation:
 
 
 @takes_estimator
+@progress("Evaluating")
 def evaluate_shift(
     model: BayesianModel,
     sets: Iterable[tuple[str, int, Any]],

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from bayesian_layers._arguments import require_count
+from bayesian_layers._progress import progress
 from bayesian_layers.gp.base import squares, with_variance
 from bayesian_layers.gp.exact import ExactGP
 from bayesian_layers.kernels import base as kernels
@@ -45,6 +46,7 @@ def _fitted(x: Any, y: Any, units: int, likelihood: Any, options: dict[str, Any]
     return model
 
 
+@progress("Fitting a Gaussian process")
 def regression(x: Any, y: Any, *, noise: float | None = None, **options: Any) -> BayesianModel:
     """Fits an exact Gaussian process to up to 5,000 rows, and returns it as a `BayesianModel`.
 
@@ -76,6 +78,7 @@ def _scaling(y: Any, units: int, options: dict[str, Any]) -> dict[str, Any]:
     return {"origin": scaling["origin"], "target_scale": np.where(is_tiny, scaling["target_scale"], 1)}
 
 
+@progress("Fitting a Gaussian process")
 def classification(x: Any, y: Any, *, num_classes: int | None = None, **options: Any) -> BayesianModel:
     """Fits an exact Gaussian-process classifier to up to 5,000 rows, and returns it as a `BayesianModel`.
 

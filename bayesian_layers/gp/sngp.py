@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_positive
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._inputs.batch import join
+from bayesian_layers._progress import progress
 from bayesian_layers.layers.base import PosteriorLayer
 from bayesian_layers.layers.gp_head import RandomFeatureGaussianProcess
 from bayesian_layers.likelihoods import Likelihood
@@ -37,6 +38,7 @@ def _heads(model: BayesianModel) -> list[RandomFeatureGaussianProcess]:
     return heads
 
 
+@progress("Calibrating")
 def fit_mean_field_factor(
     model: BayesianModel, x: Any, y: Any = None, *, bounds: tuple[float, float] = (0.01, 1000.0)
 ) -> float:

@@ -16,6 +16,7 @@ from bayesian_layers._inputs.batch import join, rows_in, slice_rows
 from bayesian_layers._inputs.origins import require_float32_is_enough
 from bayesian_layers._inputs.signature import Signature
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration import VarianceScale
 from bayesian_layers.inference._perturbation import perturbed
 from bayesian_layers.inference._posterior import require_plain
@@ -49,6 +50,7 @@ class Lesson(NamedTuple):
     weight: tf.Tensor
 
 
+@progress("Distilling")
 def distill(
     teacher: BayesianModel,
     network: keras.Layer,
@@ -122,7 +124,7 @@ def distill(
     if lost := [type(stage).__name__ for stage in teacher.stages if stage.depends_on and not stage.adjusts]:
         warnings.warn(
             f"The student has no {lost}, which were fitted to the teacher. Fit them again on held-out rows.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return student
 

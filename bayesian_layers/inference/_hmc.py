@@ -12,6 +12,7 @@ from tensorflow_probability import mcmc
 
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import join, rows_in
+from bayesian_layers._progress import progress
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._diagnostics import (
     FEWEST_EFFECTIVE_SAMPLES,
@@ -28,6 +29,7 @@ DIVERGENCE = 1000.0  # The rise in energy at which a trajectory has left the pos
 _WARMUP, _JUDGED_DRAWS, _MOST_THINNING = 200, 100, 16
 
 
+@progress("Sampling")
 def hmc(
     model: BayesianModel,
     x: Any,
@@ -121,7 +123,7 @@ def hmc(
                 warnings.warn(
                     f"The chains may not represent the posterior: {'; '.join(found)}. Raise `warmup` and "
                     "`thin`, or leave both out to run until the chains converge.",
-                    stacklevel=2,
+                    stacklevel=3,
                 )
         samples = density.samples(tf.reshape(positions, [draws * chains, -1]))
         return posterior_from(model, samples, diagnostics=diagnostics)

@@ -9,6 +9,7 @@ import numpy as np
 from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.replicas import scope_of
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.inference._posterior import with_own_noise
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import model_like, require_one_output
@@ -16,6 +17,7 @@ from bayesian_layers.model.held_out import labelled, predicted
 from bayesian_layers.model.preconditions import broken_weight
 
 
+@progress("Searching")
 def hyper_ensemble(
     train: Callable[..., BayesianModel],
     space: Mapping[str, tuple[float, float] | list[Any]],

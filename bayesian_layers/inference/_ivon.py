@@ -21,8 +21,9 @@ from bayesian_layers.model import BayesianModel
 _SIGNS_OF_BYTE = np.array(list(itertools.product([-1, 1], repeat=8)), np.float32)
 
 # The defaults were chosen together, on validation rows of tables, LeNet and a Wide-ResNet.
-_FIRST_RATE, _RATE_STEPS, _RATE_POWER = 0.3, 100, 0.7
-_COST_OF_DRAWS = 0.05  # The most that they may add to the loss. They add up to T · weights / (2 N).
+_FIRST_RATE, _RATE_STEPS = 0.8, 100
+# The most that draws may add to the loss, which is T · weights / (2 N): in the posterior, and in training.
+_COST_OF_DRAWS, _COST_IN_TRAINING = 0.05, 0.003
 _FIRST_MEMORY = 30
 _DAMPING = 0.06  # In h₀. The curvature vanishes once the rows are fitted, and steps must not grow with that.
 _PRIOR_SCALE, _PRIOR_GAIN_FOR_NUMBERS = 3.0, 2.0
@@ -56,10 +57,11 @@ class IVON(DrawingOptimizer):
 
     Args:
         learning_rate: a number or a schedule, of a size that would suit SGD. By default it is
-            0.3 / (1 + t / 100)^0.7 at step t.
+            0.8 / (1 + t / 100) at step t.
         num_examples: N, the number of training rows.
         temperature: T. 1 gives the variational posterior, and less a narrower one. By default it is
             0.1 N / (the number of weights), and at most 1, so that the noise cannot drown a large network.
+            Training uses 0.006 in place of 0.1 there, since wider draws make the means worse.
         prior_scale: the standard deviation of the Normal prior on every weight; by default 3. It takes the
             place of weight decay.
         prior_gain: in place of `prior_scale`, the prior of `SGLD`, which scales with each kernel's fan-in. A
@@ -109,8 +111,13 @@ class IVON(DrawingOptimizer):
         if prior == WeightPrior():
             has_noise = any(map(is_noise, variables))
             prior = WeightPrior(gain=_PRIOR_GAIN_FOR_NUMBERS) if has_noise else WeightPrior(_PRIOR_SCALE)
-        temperature = self.temperature or min(2 * _COST_OF_DRAWS * self.num_examples / max(weights, 1), 1.0)
-        self._unit_deviation = (temperature / self.num_examples) ** 0.5  # At a precision of 1.
+
+        def deviation(cost: float) -> float:
+            """At a precision of 1."""
+            temperature = self.temperature or min(2 * cost * self.num_examples / max(weights, 1), 1.0)
+            return (temperature / self.num_examples) ** 0.5
+
+        self._unit_deviation, self._training_deviation = map(deviation, (_COST_OF_DRAWS, _COST_IN_TRAINING))
         self._decays = tuple(one / self.num_examples for one in prior.precisions(variables))
         self._momenta = [self.add_variable_from_reference(v, "momentum") for v in variables]
         self._offsets = [self.add_variable_from_reference(v, "offset") for v in variables]
@@ -136,7 +143,7 @@ class IVON(DrawingOptimizer):
 
         rate, start = tf.cast(learning_rate, step.dtype), self.initial_curvature + decay
         if self._rate_falls:
-            rate /= (1 + step / _RATE_STEPS) ** _RATE_POWER
+            rate /= 1 + step / _RATE_STEPS
         slope, bound = (
             momentum / (1 - self.beta_1**step) + decay * (variable - offset),
             self.clip_radius / start,
@@ -176,7 +183,7 @@ class IVON(DrawingOptimizer):
             alg=tf.random.Algorithm.PHILOX.value,
             dtype=tf.int32,
         )
-        table = tf.constant(_SIGNS_OF_BYTE * self._unit_deviation, variable.dtype)
+        table = tf.constant(_SIGNS_OF_BYTE * self._training_deviation, variable.dtype)
         table *= tf.cast(step > 0, variable.dtype)  # Under any trainer, the first step is at the means.
         signs = tf.gather(table, tf.cast(tf.bitcast(words, tf.uint8), tf.int32))
         signs = computed_once(signs) if is_under_xla() else signs

@@ -15,6 +15,7 @@ from bayesian_layers._draws.sampling import doubled
 from bayesian_layers._inputs.batch import Batch, slice_rows, unpack
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers._progress import progress
 from bayesian_layers.inference._curvature import curvature
 from bayesian_layers.inference._linear_calls import last_linear_layer, linear_layers
 from bayesian_layers.inference._linearized import LinearizedNetwork
@@ -34,6 +35,7 @@ _CHECKED_ROWS, _CHECKED_BATCH = 1024, 128
 _STEP, _MOST_STEPS = 3.0, 50
 
 
+@progress("Fitting the posterior")
 def laplace(
     model: BayesianModel,
     x: Any,

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import join
+from bayesian_layers._progress import progress
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._posterior import in_units_of, members_of, posterior_from, training_data
 from bayesian_layers.inference._prior import WeightPrior
@@ -19,6 +20,7 @@ _DIVERGENCE = 1e4  # A squared energy error of this many times the wanted one un
 _FIRST_STEP, _FIRST_MEMORY = 0.1, 20.0
 
 
+@progress("Sampling")
 def mile(
     model: BayesianModel,
     x: Any,

@@ -9,12 +9,14 @@ import tensorflow as tf
 from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._inputs.batch import rows_in
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.inference._density import Density
 from bayesian_layers.inference._posterior import in_units_of, posterior_from, training_data
 from bayesian_layers.inference._prior import WeightPrior
 from bayesian_layers.model import BayesianModel
 
 
+@progress("Sampling")
 def svgd(
     model: BayesianModel,
     x: Any,

@@ -8,6 +8,7 @@ import tensorflow as tf
 from bayesian_layers._inputs.batch import JoinedArrays
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.model.bayesian_model import BayesianModel
 from bayesian_layers.model.drawing import draws_made
@@ -44,6 +45,7 @@ def is_random(model: BayesianModel) -> bool:
     return draws_made(model.network, 0, 1, model._request("draws").dropout) is not None
 
 
+@progress("Predicting")
 def central_interval(model: BayesianModel, x: Any, level: float, batch_size: int) -> tuple[Any, Any]:
     """`predictive(x).interval(level)` as arrays, computed within the compiled prediction."""
     request, results = model._request("summary")._replace(level=level), JoinedArrays()

@@ -12,6 +12,7 @@ from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.keras_calls import WhenLoaded
 from bayesian_layers._config import register
 from bayesian_layers._files import atomic_path, exists
+from bayesian_layers._progress import progress
 from bayesian_layers.data.columns.new_rows import read_table
 from bayesian_layers.data.schema import Schema
 from bayesian_layers.model import updating
@@ -116,7 +117,8 @@ class BayesianModel(TrainableModel):
             verbose: as in `fit`.
         """
         require_count(epochs=epochs, batch_size=batch_size)
-        updating.update(self, (x, y, sample_weight), validation_data, epochs, batch_size, verbose)
+        with progress(None if verbose else "Updating"):
+            updating.update(self, (x, y, sample_weight), validation_data, epochs, batch_size, verbose)
 
     def export(
         self,

@@ -22,6 +22,7 @@ from bayesian_layers._inputs.batch import unpack
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import zero_row
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.export import NotPortable, Servable, saved_model
 from bayesian_layers.export.comparison import ROUNDED, SAME_ARITHMETIC
 from bayesian_layers.export.cpu_operations import without_cudnn
@@ -75,6 +76,7 @@ class Export:
         if self.preprocessors and self.format != SAVED_MODEL:
             raise ValueError(f"Expected no `preprocessors` for '{self.format}': only a SavedModel has them.")
 
+    @progress("Exporting")
     def write(self, path: str | os.PathLike[str], input_signature: Any, overwrite: bool) -> Any:
         """Nothing appears at `path` until the file has answered as the model does."""
         if self.format == SAVED_MODEL:
@@ -180,7 +182,7 @@ class Export:
                     check.compare(endpoint.as_model(functools.partial(run, name)), level)
                 if not check.rows:  # It is the model's own graph, so it may be written even so.
                     warnings.warn(
-                        f"The export loads, but its answers are unchecked. {_NO_ROWS}", stacklevel=4
+                        f"The export loads, but its answers are unchecked. {_NO_ROWS}", stacklevel=5
                     )
                 for name, preprocessor in preprocessors.items():
                     behind = endpoints[saved_model.DEFAULT].as_model(functools.partial(run, name))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from bayesian_layers._inputs.batch import Batch, pick, pieces, rows_in
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.model.access import reader_of
 from bayesian_layers.model.bayesian_model import BayesianModel
 from bayesian_layers.model.gathered import HeldOut, gathered
@@ -50,6 +51,7 @@ def predicted(
             yield batch.for_output(name), batch_predictive(model, batch.x, name)
 
 
+@progress("Predicting")
 def held_out(model: BayesianModel, data: Data, batch_size: int | None = None, name: str = SINGLE) -> HeldOut:
     """The rows that have any weight, with one output's predictive; see `gathered`."""
     return gathered(predicted(model, data, batch_size, name))

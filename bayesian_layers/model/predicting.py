@@ -16,6 +16,7 @@ from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers._inputs.batch import JoinedArrays, join, pieces, slice_rows
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.signature import Signature, zero_row
+from bayesian_layers._progress import progress
 from bayesian_layers.layers.deep_ensemble import DeepEnsemble, networks_of
 from bayesian_layers.model import drawing, preconditions, stock
 from bayesian_layers.model.outputs import SINGLE, Outputs
@@ -85,6 +86,7 @@ class PredictingModel(TrainerBase):
         self.network.built = True
 
     @tf.autograph.experimental.do_not_convert
+    @progress("Predicting")
     def predictive(
         self,
         x: Any,
@@ -150,7 +152,7 @@ class PredictingModel(TrainerBase):
         Args:
             x: the inputs: arrays, a data frame, a `tf.data.Dataset` or a generator of batches.
             batch_size: how many rows to predict at a time. It does not change the result.
-            verbose: 1 or 2 shows progress, as in Keras.
+            verbose: 1 or 2 shows Keras's progress bar, and 0 nothing. By default long calls show a line.
             steps: the most batches to read; by default all.
             callbacks: Keras callbacks.
             samples: the number of draws; by default the model's.
@@ -167,11 +169,12 @@ class PredictingModel(TrainerBase):
             callbacks, add_progbar=verbose in (1, 2), verbose=verbose, epochs=1, steps=steps, model=self
         )
         callbacks.on_predict_begin()
-        for number, inputs in enumerate(self._inputs(request, x, seed, batch_size, steps)):
-            callbacks.on_predict_batch_begin(number)
-            outputs = self._answer(request, inputs, seed)
-            callbacks.on_predict_batch_end(number, {"outputs": outputs})
-            results.add(outputs)
+        with progress("Predicting" if verbose == "auto" else None):
+            for number, inputs in enumerate(self._inputs(request, x, seed, batch_size, steps)):
+                callbacks.on_predict_batch_begin(number)
+                outputs = self._answer(request, inputs, seed)
+                callbacks.on_predict_batch_end(number, {"outputs": outputs})
+                results.add(outputs)
         callbacks.on_predict_end()
         return results.arrays()
 

@@ -15,6 +15,7 @@ from bayesian_layers._compat.replicas import ShareStatistics, scope_of, spans_wo
 from bayesian_layers._draws.sampling import trial_draw
 from bayesian_layers._inputs.batch import join, pick, rows_in, slice_rows, unpack
 from bayesian_layers._inputs.sources import BATCH_SIZE, Data, is_stream
+from bayesian_layers._progress import progress
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.layers.row_counter import RowCounter
@@ -360,6 +361,7 @@ class TrainableModel(PredictingModel):
         update_metrics(self, y, predictives, sample_weight)
         return self.get_metrics_result()
 
+    @progress("Fitting the posterior")
     def fit_posterior(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, batch_size: int | None = None
     ) -> None:

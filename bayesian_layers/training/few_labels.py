@@ -12,7 +12,7 @@ from bayesian_layers.data.splitters import RandomSplitter
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import HeldOut, gathered, labelled, predicted
 from bayesian_layers.predictive import Predictive
-from bayesian_layers.training.loop.progress import status
+from bayesian_layers._progress import progress
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.out_of_fold import fit_stage
@@ -94,7 +94,7 @@ def train_on_all(
     """The head of all the `learned_rows`, and what cross-validation says of it."""
     rows = learned_rows(dataset)
     trained = train(method, _learning_from(rows, method, dataset, options), options, workspace=workspace)
-    with status(f"{method}  is being cross-validated"):
+    with progress(f"Cross-validating {method}"):
         validated = cross_validate(method, dataset, options)
     _calibrate(trained.model, validated.temperature)
     trained.findings.cross_validated_nll = validated.nll

@@ -10,6 +10,7 @@ from bayesian_layers._arguments import require_count, require_positive
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.noise import Draw
 from bayesian_layers._inputs.batch import join
+from bayesian_layers._progress import progress
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.layers.maps import LinearMap
 from bayesian_layers.layers.reparameterization import Reparameterization
@@ -22,6 +23,7 @@ from bayesian_layers.model.held_out import labelled
 PSEUDO_COUNT = math.exp(-4)  # Of each class, in the Dirichlet that turns a label into real targets.
 
 
+@progress("Initialising")
 def initialize_iblm(
     model: BayesianModel,
     x: Any,

@@ -25,13 +25,13 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
     if settings.architecture in ("lenet", "wrn") or settings.names_backbone:
         speed_up_convolutions(only_on_intel=settings.names_backbone)  # On an AMD EPYC, a backbone is slower.
     import_tensorflow_quietly()
+    from bayesian_layers._progress import progress
     from bayesian_layers.experiments.devices.strategies import is_chief, make_strategy, require_agreement
     from bayesian_layers.experiments.running import versions
     from bayesian_layers.experiments.running.demo import with_demo_inputs
     from bayesian_layers.experiments.running.method import export_and_score, train_and_save
     from bayesian_layers.experiments.running.results import report, write_results
     from bayesian_layers.experiments.running.workspace import MethodFolder
-    from bayesian_layers.training.loop.progress import status
     from bayesian_layers.training.trainer import dataset_for
 
     strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
@@ -65,7 +65,7 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
             if chief and place.method not in pending:
                 print(f"{place.method}  is already trained", flush=True)
             if chief:
-                with status(f"{place.method}  is being scored"):
+                with progress(f"Scoring {place.method}"):
                     export_and_score(
                         place, dataset_for(place.method, dataset), validated, exports=not scores_only
                     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from bayesian_layers._progress import progress
 from bayesian_layers.model.units import pass_units_on
 from bayesian_layers.models.convert.converter import Converter
 from bayesian_layers.models.convert.dry_run import NotConvertible
@@ -36,6 +37,7 @@ class Conversion:
         return "\n".join(lines)
 
 
+@progress("Converting")
 def convert(
     model: keras.Model,
     method: str | LayerFactory,

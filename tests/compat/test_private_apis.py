@@ -64,7 +64,7 @@ def holders():
         network.optimizer: "_var_key _get_variable_index",
         network.outputs[0]: "_keras_history",
         tf.Graph(): "_get_function",
-        tf.function(tf.no_op, autograph=False).get_concrete_function(): "_call_flat",
+        tf.function(lambda: 0, autograph=False).get_concrete_function(): "_call_flat",
     }
     masked = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
     found = {name: holder for holder, listed in names.items() for name in listed.split()}

@@ -70,10 +70,7 @@ def test_laplace_takes_no_earlier_layer_for_a_last_one_that_it_does_not_recognis
         inference.laplace(bl.BayesianModel(network, "categorical"), np.ones((6, 2)), np.arange(6) % 3)
 
 
-BEHIND = pytest.mark.xfail(reason="A known fault: IVON's defaults leave this NLL over 10% above Adam's")
-
-
-@pytest.mark.parametrize("kind", [pytest.param("mlp", marks=BEHIND), "wide_resnet"])
+@pytest.mark.parametrize("kind", ["mlp", "wide_resnet"])
 def test_ivon_is_no_worse_than_adam(digits, kind):
     x, x_new, y, y_new = digits
     x_new, y_new = np.r_[x_new, x[700:]], np.r_[y_new, y[700:]]

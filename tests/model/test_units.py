@@ -136,10 +136,12 @@ def test_a_stream_and_masked_targets_are_scaled_by_the_rows_that_count():
     y, weight = np.where(np.arange(256) % 2, 90 + Z, 0), np.arange(256) % 2
     model = bl.BayesianModel(linear(), "gaussian")
     model.compile("sgd")
-    model.fit(((X[i : i + 32], y[i : i + 32], weight[i : i + 32]) for i in range(0, 256, 32)), verbose=0)
+    batches, steps = ((X[i : i + 32], y[i : i + 32], weight[i : i + 32]) for i in range(0, 256, 32)), []
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+    model.fit(batches, callbacks=[counter], verbose=0)
     assert model.likelihood.target_mean == pytest.approx(y[1::2].mean())
     assert model.likelihood.target_scale == pytest.approx(y[1::2].std())
-    assert model.optimizer.iterations == 8
+    assert len(steps) == 8  # None was lost to the scaling.
 
 
 def test_a_later_fit_keeps_the_first_ones_units():

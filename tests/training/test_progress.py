@@ -1,8 +1,13 @@
 import math
 import sys
+import time
 
+import keras
+import numpy as np
 import pytest
 
+import bayesian_layers as bl
+from bayesian_layers import _progress
 from bayesian_layers.training.loop.progress import Progress
 
 
@@ -30,3 +35,17 @@ def test_a_method_takes_one_line_however_many_fits_it_has(is_terminal, parts, ca
     assert printed.count("\n") == 1
     assert ("\r" in printed) == is_terminal
     assert all(part in printed.split("\r")[-1] for part in parts)
+
+
+@pytest.mark.parametrize(("is_terminal", "verbose"), [(True, "auto"), (False, "auto"), (True, 0)])
+def test_a_long_call_shows_its_rows_on_a_terminal(is_terminal, verbose, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0.0)
+
+    def slow_batches():
+        yield from [(np.ones((3, 2), "float32"),)] * 2
+        time.sleep(0.8)
+
+    model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), "categorical")
+    model.predict(slow_batches(), verbose=verbose)
+    assert ("Predicting: 6 rows read" in capsys.readouterr().err) == bool(is_terminal and verbose)

@@ -11,6 +11,7 @@ from bayesian_layers._arguments import require_level
 from bayesian_layers._config import register
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.nonconformity import Score
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
@@ -37,6 +38,7 @@ class MissRate(Threshold):
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_miss_rate(
     model: BayesianModel,
     x: Any,

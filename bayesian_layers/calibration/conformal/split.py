@@ -8,6 +8,7 @@ import numpy as np
 
 from bayesian_layers._arguments import require_level, require_positive
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration._attaching import attach_fitted
 from bayesian_layers.calibration.conformal.drift import AdaptiveConformal
 from bayesian_layers.calibration.conformal.nonconformity import score_name
@@ -29,6 +30,7 @@ from bayesian_layers.model.refitting import NewRows, refit
 
 
 @takes_estimator
+@progress("Calibrating")
 def fit_conformal(
     model: BayesianModel,
     x: Any,
@@ -131,7 +133,7 @@ def _require_rows(stage: ConformalRegions, counts: list[float], model: BayesianM
         warnings.warn(
             f"Each {stage.pooling.by} needs {needed}. These have too few, so nothing is ruled out for them: "
             f"{dict(list(short.items())[:10])}",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

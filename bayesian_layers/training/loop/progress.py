@@ -1,9 +1,7 @@
 """Shows one method's training: a progress bar in a terminal, or one line in a pipe or a log."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
@@ -19,16 +17,6 @@ def say(line: str) -> None:
         tqdm.write(line)
     else:
         print(line, flush=True)
-
-
-@contextlib.contextmanager
-def status(line: str) -> Iterator[None]:
-    """In a terminal, shows `line` for as long as the block runs."""
-    if not sys.stdout.isatty():
-        yield
-        return
-    with tqdm(desc=line, bar_format="{desc}", file=sys.stdout, leave=False):
-        yield
 
 
 class Progress(keras.callbacks.Callback):

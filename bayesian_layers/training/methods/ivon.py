@@ -25,7 +25,7 @@ def _defaults(planner: Planner) -> None:
         reason = "The prior is as strong as the weight decay that suits this table."
         planner.choose_own(reason, prior_scale=round(min(precision**-0.5, _WIDEST_PRIOR), 2))
     reason = "IVON's rate is like SGD's, and its prior takes the place of weight decay."
-    planner.choose(reason, learning_rate=0.2, weight_decay=0.0, l2=0.0)
+    planner.choose(reason, learning_rate=0.3, weight_decay=0.0, l2=0.0)
 
 
 @METHODS.register("ivon", models=("mlp", "lenet", "wrn"), any_likelihood=True, defaults=_defaults)
