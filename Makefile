@@ -41,9 +41,11 @@ check: docs
 	$(BIN)/lint-imports
 
 # Times this package beside its peers, which get an environment of their own. Run nothing else meanwhile.
-bench: install .venv-peers/installed
+bench: install .venv-peers/installed .venv-tables/installed
 	$(BIN)/python benchmarks/speed/compare.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/speed/scale.py
+	$(BIN)/python benchmarks/speed/one_row.py
+	$(BIN)/python benchmarks/tables/fit_time.py .venv-tables/bin/python $(DATA)
 	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python benchmarks/speed/devices.py
 	$(BIN)/python benchmarks/ivon_step.py
 	$(BIN)/python benchmarks/laplace_classes.py

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bayesian_layers._progress import progress
 from bayesian_layers.data.columns.description import FEWEST_ROWS, learn_categories
 from bayesian_layers.data.copies import are_copies_of, group_copies
 from bayesian_layers.data.dataset import Dataset
@@ -201,6 +202,7 @@ def _rare_classes(schema: Schema, pool: Rows) -> list[str]:
     ]
 
 
+@progress("Reading the data")
 def read_files(
     data: Names = "digits",
     *,

@@ -10,6 +10,7 @@ from bayesian_layers._arguments import require_count
 from bayesian_layers._inputs.batch import JoinedArrays, rows_in
 from bayesian_layers._inputs.sources import Data, is_stream
 from bayesian_layers._inputs.weights import row_weight
+from bayesian_layers._progress import progress
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.evaluation.ood import ood_scores
@@ -79,6 +80,7 @@ class _Figures(dict[str, Estimate]):
         raise KeyError(f"Expected one of {list(self)}; got {name!r}. {self.reason}".strip())
 
 
+@progress("Evaluating")
 def evaluate(
     model: Any,
     x: Any = None,

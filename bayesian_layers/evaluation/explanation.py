@@ -13,6 +13,7 @@ from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.sources import is_stream
 from bayesian_layers._inputs.typical import LEVELS, MOST_COLUMNS
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers._progress import progress
 from bayesian_layers.data.columns.spelling import match_spelling
 from bayesian_layers.evaluation.attribution import Parts, integrated_gradients, shapley_values
 from bayesian_layers.evaluation.baseline import made_up_rows
@@ -27,6 +28,7 @@ _PATCHES = 8  # Along each side of an image whose network has no gradient.
 _TABLE_BATCH = 2048
 
 
+@progress("Explaining")
 def explain(
     model: Any,
     x: Any,

@@ -12,6 +12,7 @@ import pandas as pd
 
 from bayesian_layers._arguments import require_level
 from bayesian_layers._files import PathLike, exists
+from bayesian_layers._progress import progress
 from bayesian_layers.evaluation.responses import is_responses
 from bayesian_layers.model.fronts import front_of
 from bayesian_layers.monitoring import outcomes, signals, storage
@@ -89,6 +90,7 @@ class Monitor:
         classes: for logged responses, the label of each class, if `y` holds labels and not class numbers.
     """
 
+    @progress("Reading the reference")
     def __init__(
         self,
         model: Any,
@@ -134,6 +136,7 @@ class Monitor:
                 )
         return source
 
+    @progress("Checking")
     def update(self, x: Any, y: Any = None) -> Check:
         """Takes one batch of any size, and returns a `Check`.
 

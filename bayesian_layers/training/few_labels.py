@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration.scaling import Temperature
 from bayesian_layers.data import ArrayRows, Dataset
 from bayesian_layers.data.splitters import RandomSplitter
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import HeldOut, gathered, labelled, predicted
 from bayesian_layers.predictive import Predictive
-from bayesian_layers._progress import progress
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.out_of_fold import fit_stage

@@ -41,7 +41,13 @@ def data(network: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def build(
-    keras: Any, name: str, dense: Any = None, conv: Any = None, drop: Any = None, head: Any = None
+    keras: Any,
+    name: str,
+    dense: Any = None,
+    conv: Any = None,
+    drop: Any = None,
+    head: Any = None,
+    norm: Any = None,
 ) -> Any:
     """The network `name` from a library's own layers; those not given are stock."""
     layers = keras.layers
@@ -49,7 +55,7 @@ def build(
     conv = conv or (lambda *args, **options: layers.Conv2D(*args, kernel_initializer=kernel, **options))
 
     def activate(x: Any) -> Any:
-        return layers.ReLU()(layers.BatchNormalization()(x))
+        return layers.ReLU()((norm or layers.BatchNormalization)()(x))
 
     x = inputs = keras.Input(SHAPES[name])
     if name == "lenet":

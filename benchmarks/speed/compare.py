@@ -63,7 +63,7 @@ GROUPS = {
         Case(
             f"Training step, {title}, {m}", {"name": title.lower(), "method": m, "steps": steps}, _BOTH, 0.15
         )
-        for title, steps in (("LeNet", 30), ("WRN", 2))
+        for title, steps in (("LeNet", 30), ("WRN", 6))
         for m in ("batch-ensemble", "rank-1")
     ],
     "gp": [

@@ -12,6 +12,7 @@ import tensorflow as tf
 from common import BATCH, DRAWS, MEMBERS, Variant, kernel
 
 import bayesian_layers as bl
+from bayesian_layers.models.networks.fused_norm import FusedBatchNormalization
 
 
 def network(name: str, method: str, layer: str = "Reparameterization") -> keras.Model:
@@ -28,7 +29,9 @@ def network(name: str, method: str, layer: str = "Reparameterization") -> keras.
     }
     if method in families:
         conv = swapped("Conv2D", *families[method]) if name != "mlp" else None
-        return common.build(keras, name, swapped("Dense", *families[method]), conv)
+        # The command's Wide-ResNet has TensorFlow's fused kernel, as every network on legacy Keras does.
+        dense = swapped("Dense", *families[method])
+        return common.build(keras, name, dense, conv, norm=FusedBatchNormalization)
     parts = {
         "plain": dict,
         "dropout": lambda: {"drop": lambda x: bl.MCDropout(common.RATE)(x)},

@@ -1,9 +1,5 @@
-"""How prediction scales: `scale.py [rows | calls]`.
+"""How the time and the memory of `predict` grow with the rows and the draws."""
 
-`rows` measures memory, and time with rows and draws; `calls`, retracing and the cost of a Python call.
-"""
-
-import argparse
 import resource
 import sys
 import time
@@ -11,13 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import common
-import numpy as np
-import tensorflow as tf
 from _results import markdown, write_result
 from ours import network
 
 import bayesian_layers as bl
-from bayesian_layers.model.predictor import Request
 
 
 def seconds(function: Callable[..., Any], *arguments: Any, **options: Any) -> float:
@@ -44,35 +37,5 @@ def many_rows(rows: int = 1_000_000) -> str:
     return markdown(["Rows", "Draws", "Seconds", "MB beyond input and output"], lines)
 
 
-def one_row(method: str) -> list[str]:
-    model, (x, _) = bl.BayesianModel(network("mlp", method), "categorical"), common.data("mlp", 300)
-    model.predictive(x[:1])
-    compiled = model._predictor._compiled._slots
-    traces = len(compiled)
-    for rows in 2, 7, 128, 300:
-        model.predictive(x[:rows])
-    graph = next(trace for key, (_, trace) in compiled.items() if isinstance(key[0], Request))
-    arguments = (tf.constant(x[:1]), tf.constant(0, tf.int64), model._predictor._kept[1])
-    times = [(seconds(model.predictive, x[:1]), seconds(graph, *arguments)) for _ in range(200)]
-    whole, inner = 1000 * np.median(times, 0)
-    return [method, f"{whole:.1f}", f"{whole - inner:.1f}", str(len(compiled) - traces)]
-
-
-def calls() -> str:
-    header = ["MLP", "One row, ms", "Outside the graph, ms", "New traces for four other batch sizes"]
-    return markdown(header, map(one_row, ("dropout", "mean-field", "rank-1")))
-
-
-GROUPS = {"rows": many_rows, "calls": calls}  # In this order, since the peak of memory only rises.
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("group", nargs="?", choices=GROUPS, help="by default, both")
-    chosen = parser.parse_args().group
-    for group in [chosen] if chosen else GROUPS:
-        write_result(f"speed_{group}", GROUPS[group](), group)
-
-
 if __name__ == "__main__":
-    main()
+    write_result("speed_rows", many_rows())

@@ -32,11 +32,7 @@ _PLAIN = "deterministic"
 
 
 def run_for_figures(
-    settings: Settings,
-    train_share: float = 1.0,
-    labels_per_class: int | None = None,
-    *,
-    validates: bool = True,
+    settings: Settings, labels_per_class: int | None = None, *, validates: bool = True
 ) -> None:
     """Writes the method's `scores.json`, unless it is there. Keeps the plain network, to start from.
 
@@ -45,8 +41,7 @@ def run_for_figures(
     """
     (method,) = settings.method
     dataset = read_dataset(settings)
-    kept = np.arange(round(train_share * dataset.train.rows))  # The rows are in a random order.
-    dataset = dataclasses.replace(dataset, train=dataset.train.in_memory().take(kept))
+    dataset = dataclasses.replace(dataset, train=dataset.train.in_memory())
     if labels_per_class:
         dataset = _with_few_labels(dataset, labels_per_class)
     with folder.claimed(settings, dataset.fingerprint):

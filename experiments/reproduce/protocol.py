@@ -19,7 +19,6 @@ sources.data = {files = ["a.npz"], tfds = "mnist"}   # also test, ood, label_cou
 full_sources = {}                # those that replace them under --full
 test_rows = "splits.json"        # for a table with published splits
 without = ["gp"]                 # rows that are left out here; also `settings`, and fewer `splits`
-train_share = 0.5                # with `figures_only`: trains on this share of the training rows
 labels_per_class = 30            # with `figures_only`: the labels in all, a fifth of them to validate on
 published.rank1 = {NLL = 0.128}
 ```

@@ -73,11 +73,10 @@ def _run_once(experiment: Experiment, data_set: str, row: str, split: int) -> No
         import_tensorflow_quietly()
         from bayesian_layers.experiments.reproduce.figures_only import run_for_figures
 
-        entry = experiment.protocol["sets"][data_set]
-        fewer = {name: entry[name] for name in ("train_share", "labels_per_class") if name in entry}
+        labels = experiment.protocol["sets"][data_set].get("labels_per_class")
         paths = experiment.protocol["columns"].values()
         validates = experiment.protocol.get("chooses") or any(p.startswith("validation.") for p in paths)
-        work = functools.partial(run_for_figures, **fewer, validates=validates)
+        work = functools.partial(run_for_figures, labels_per_class=labels, validates=validates)
     is_new, start = not (folder / "scores.json").exists(), time.process_time()
     try:
         work(settings)

@@ -84,15 +84,15 @@ def test_every_method_has_a_row_on_each_task_that_it_does():
         }
 
 
-def test_each_seed_is_a_split_and_a_share_of_its_training_rows_is_trained_on(shrunk, tmp_path):
-    half = read_protocol("methods")["sets"]["diabetes"] | {"train_share": 0.5, "splits": 2}
-    shrunk("methods", rows={"bayesian-ridge": {}}, sets={"half": half})
+def test_each_seed_is_a_split(shrunk, tmp_path):
+    twice = read_protocol("methods")["sets"]["diabetes"] | {"splits": 2}
+    shrunk("methods", rows={"bayesian-ridge": {}}, sets={"twice": twice})
     assert main(["reproduce", "methods", "--out", str(tmp_path)]) == 0
-    found = json.loads((tmp_path / "methods.json").read_text())["sets"]["half"]["rows"]["bayesian-ridge"]
+    found = json.loads((tmp_path / "methods.json").read_text())["sets"]["twice"]["rows"]["bayesian-ridge"]
     errors = []
     for seed in 0, 1:
         dataset = read_files(tmp_path / "diabetes.csv", task="regression", seed=seed)
-        (x, y), (test_x, test_y) = dataset.train.arrays(310 // 2), dataset.test.arrays()
+        (x, y), (test_x, test_y) = dataset.train.arrays(), dataset.test.arrays()
         ridge = make_pipeline(StandardScaler(), BayesianRidge()).fit(x, y[:, 0])
         errors.append(root_mean_squared_error(test_y, ridge.predict(test_x)))
     expected = {"mean": np.mean(errors), "standard_error": abs(errors[0] - errors[1]) / 2}

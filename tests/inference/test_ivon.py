@@ -45,14 +45,14 @@ def test_it_finds_the_mean_field_posterior_of_a_linear_regression(linear):
 
 
 def test_the_steps_of_a_hand_written_loop_follow_the_equations():
-    weight, curvatures = keras.Variable(RNG.normal(size=40).astype("float32")), np.linspace(0.1, 3, 40)
+    weight, curvatures = keras.Variable(RNG.normal(size=40), dtype="float64"), np.linspace(0.1, 3, 40)
     optimizer = IVON(num_examples=20, beta_2=0.9, clip_radius=100.0)
     m, h, average, decay, temperature = np.float64(weight.numpy()), 0.5, 0.0, 1 / 9 / 20, 0.006 * 20 / 40
     for step in range(1, 6):
         theta, variance = np.float64(weight.numpy()), temperature / (20 * (h + decay))
-        np.testing.assert_allclose(abs(theta - m), variance**0.5 * (step > 1), rtol=5e-4, atol=1e-6)
+        np.testing.assert_allclose((theta - m) ** 2, variance * (step > 1), rtol=1e-3)
         g = curvatures * theta
-        optimizer.apply([tf.constant(g, tf.float32)], [weight])
+        optimizer.apply([tf.constant(g)], [weight])
         estimate, average = (g - average) * (theta - m) / variance, 0.9 * average + 0.1 * g
         if step > 1:
             h = 0.9 * h + 0.1 * estimate + 0.01 * (h - estimate) ** 2 / (2 * (h + decay))
