@@ -53,7 +53,7 @@ def test_the_steps_of_a_hand_written_loop_follow_the_equations():
         np.testing.assert_allclose((theta - m) ** 2, variance * (step > 1), rtol=1e-3)
         g = curvatures * theta
         optimizer.apply([tf.constant(g)], [weight])
-        estimate, average = (g - average) * (theta - m) / variance, 0.9 * average + 0.1 * g
+        estimate, average = (g - average) * np.sign(theta - m) / variance**0.5, 0.9 * average + 0.1 * g
         if step > 1:
             h = 0.9 * h + 0.1 * estimate + 0.01 * (h - estimate) ** 2 / (2 * (h + decay))
         rate = 0.8 / (1 + step / 100)
