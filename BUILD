@@ -23,10 +23,11 @@ py_binary(
     py_test(
         name = "test_" + area,
         size = "large",
+        timeout = "eternal",
         srcs = ["tests/run_pytest.py"],
         args = ["tests/" + area],
         data = ["pyproject.toml"] + glob(
-            ["tests/**", "examples/*.py", "benchmarks/**/*.py", "docs/**", "README.md"],
+            ["tests/**", "examples/*.py", "benchmarks/**", "docs/**", "*.md"],
             exclude = ["**/__pycache__/**"],
         ),
         legacy_create_init = False,

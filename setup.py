@@ -11,7 +11,7 @@ ONNX = ["tf2onnx>=1.17", "onnx>=1.24", "onnxruntime>=1.32"]
 
 setup(
     name="bayesian-layers",
-    version="0.2.0",
+    version="0.3.0",
     description="Keras layers and models that know what they do not know.",
     long_description=open("README.md", encoding="utf-8").read(),  # noqa: SIM115
     long_description_content_type="text/markdown",

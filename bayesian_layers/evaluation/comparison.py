@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesian_layers._arguments import require_count, require_level
+from bayesian_layers._arguments import require_count
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers._inputs.weights import as_weight, product, row_weight
@@ -49,7 +49,6 @@ def compare(
     groups: Any = None,
     classes: Any = None,
     output: str | None = None,
-    level: float = 0.95,
     batch_size: int | None = None,
     resamples: int = 500,
     seed: int = 0,
@@ -77,18 +76,16 @@ def compare(
             matched by their labels, and a version gives a probability of 0 to a class that it lacks.
         output: with several outputs, the name of the one to compare. By default all are, and each metric's
             name starts with its output's.
-        level: the probability that an interval holds the true difference.
         batch_size: how many rows to predict at a time.
         resamples: the number of bootstrap resamples.
         seed: seeds the bootstrap.
 
     Returns:
         A DataFrame with a row for each metric of `evaluate` that both versions determine. Its columns are
-        `old`, `new`, their `difference` (new less old), and that one's `lower` and `upper` bound. Its
+        `old`, `new`, their `difference` (new less old), and its 95% interval, `lower` to `upper`. Its
         `attrs["notes"]` says what was left out, and why.
     """
     require_count(batch_size=batch_size, resamples=resamples)
-    require_level(level=level)
     versions = [Version.of(old), Version.of(new)]
     if y is None and all(version.log is not None for version in versions) and not is_stream(x):
         x, y = None, x
@@ -115,7 +112,7 @@ def compare(
             notes.append(
                 f"These rows count as only {units:.0f} independent ones, so the intervals are rough."
             )
-        rows |= {output_key(one.output if output is None else "", n): r for n, r in _rows(one, units, level)}
+        rows |= {output_key(one.output if output is None else "", n): r for n, r in _rows(one, units)}
     for caution in dict.fromkeys(cautions):
         warnings.warn(caution, stacklevel=2)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=_COLUMNS).rename_axis("metric")
@@ -123,7 +120,7 @@ def compare(
     return table
 
 
-def _rows(scored: _Scored, units: float, level: float) -> Iterator[tuple[str, list[float]]]:
+def _rows(scored: _Scored, units: float) -> Iterator[tuple[str, list[float]]]:
     old, new = (
         {name: (figures, one) for one in own for name, figures in one.figures(centred=False).items()}
         for own in scored.bootstraps
@@ -135,7 +132,7 @@ def _rows(scored: _Scored, units: float, level: float) -> Iterator[tuple[str, li
         if are_same:
             yield name, [before[0], after[0], 0.0, 0.0, 0.0]
             continue
-        lower, upper = paired_interval(before, after, units, level=level, is_share=name in _SHARES)
+        lower, upper = paired_interval(before, after, units, is_share=name in _SHARES)
         bounds = [lower - second.excess(name, first), upper + first.excess(name, second)]
         yield name, [before[0], after[0], float(after[0]) - float(before[0]), *bounds]
 

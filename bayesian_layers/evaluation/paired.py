@@ -18,10 +18,8 @@ from bayesian_layers.data.schema import Schema
 FEWEST_UNITS = 30  # Fewer independent rows may show none of a model's rare, large losses.
 
 
-def paired_interval(
-    old: Any, new: Any, units: float, *, level: float = 0.95, is_share: bool = False
-) -> tuple[float, float]:
-    """Student's interval of new less old, with the bootstrap's standard error, and longer on a skewed side.
+def paired_interval(old: Any, new: Any, units: float, *, is_share: bool = False) -> tuple[float, float]:
+    """Student's 95% interval of new less old, with the bootstrap's standard error, longer on a skewed side.
 
     Args:
         old, new: each a figure, followed by its value in the same resamples.
@@ -38,7 +36,7 @@ def paired_interval(
     variance = errors.var(ddof=1) * units / (units - 1) + is_share * 2 / (units + 2) ** 2
     if variance < 1e-200:
         return difference, difference
-    reach = scipy.stats.t.ppf((1 + level) / 2, min(units, len(errors)) - 1)
+    reach = scipy.stats.t.ppf(0.975, min(units, len(errors)) - 1)
     # The first term of the Cornish-Fisher expansion of a studentised mean (Hall, 1992).
     skew = np.mean((errors / variance**0.5) ** 3) * (2 * reach**2 + 1) / 6
     lower, upper = difference + variance**0.5 * np.array([min(skew, 0) - reach, max(skew, 0) + reach])

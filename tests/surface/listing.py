@@ -12,7 +12,7 @@ from bayesian_layers.training.methods import METHODS
 ROOT = Path(__file__).absolute().parents[2]
 RELEASED = Path(__file__).with_name("released.txt")
 # Every member of these classes is for users, `EXCEPT` a few.
-WHOLE = ("BayesianModel", "Predictive", "BayesianOptimizer", "TaskEnsemble", "LayerFactory")
+WHOLE = ("BayesianModel", "Predictive", "BayesianOptimizer", "TaskEnsemble", "LayerFactory", "Monitor")
 EXCEPT = re.compile(r"stamp|(\w+_)?origin")
 # Of other classes, only these members are. The rest is how the package's parts talk to each other.
 FOR_USERS = re.compile(
@@ -20,7 +20,13 @@ FOR_USERS = re.compile(
     r"|scale|curve|for_export|[gs]et_state|distribution|units|scaled_to|attach|with_head"
     r"|predict|predict_proba|predict_interval|predictive|model_inputs"
 )
-FOR_USERS_OF = {"Backbone": ("load", "features", "width"), "Typicality": ("__call__",)}
+OF_ESTIMATORS = ("partial_fit", "predict_outputs", "calibrate", "detach", "export")
+FOR_USERS_OF = {
+    "Backbone": ("load", "features", "width"),
+    "Typicality": ("__call__",),
+    "BayesianRegressor": OF_ESTIMATORS,
+    "BayesianClassifier": (*OF_ESTIMATORS, "predict_set"),
+}
 NEVER_CONSTRUCTED = ("Backbone",)  # Users get one from `Backbone.load`.
 
 
@@ -60,8 +66,9 @@ def signature(thing):
     named = [one for one in parameters(thing) if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     words = [one.name + ("" if one.default is one.empty else "=") for one in named]
     positional = sum(one.kind != one.KEYWORD_ONLY for one in named)
-    # A numeric likelihood takes the parts of its scaling in `**kwargs`.
-    words += [f"{part}=" for part in getattr(thing, "no_scaling", ()) if f"{part}=" not in words]
+    # A numeric likelihood takes its scaling in `**kwargs`. The parts but these are for its saved config.
+    scaling = [part for part in ("target_mean", "target_scale") if part in getattr(thing, "no_scaling", ())]
+    words += [f"{part}=" for part in scaling if f"{part}=" not in words]
     if positional < len(words):
         words.insert(positional, "*")
     return f"({', '.join(words)})" if words else ""
