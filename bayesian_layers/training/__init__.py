@@ -11,7 +11,7 @@ The estimators and the command both train through here. Each part imports only t
 | `unfamiliar.py`, `trial.py` | How much to widen for blanks, new groups and later dates |
 | `noise.py`, `folds.py`, `out_of_fold.py` | What is fitted to held-out rows after the weights |
 | `networks.py`, `coded_table.py`, `pretrained/` | The start of a network for each form of rows |
-| `loop/` | Batches, the optimiser, the best epoch, and the call of Keras's `fit` |
+| `loop/` | Batches, the optimiser, and the call of Keras's `fit` |
 | `options.py`, `plan.py`, `workspace.py` | What the user chose; what follows from it; where training runs |
 """
 

@@ -14,7 +14,7 @@ from bayesian_layers.data import ArrayRows
 from bayesian_layers.data.splitters import stratified_order
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.likelihoods import Likelihood
-from bayesian_layers.training.loop.best_epoch import Validator
+from bayesian_layers.model.best_epoch import Validator
 
 
 @dataclasses.dataclass(frozen=True)

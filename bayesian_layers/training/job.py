@@ -12,9 +12,9 @@ import tensorflow as tf
 from bayesian_layers import likelihoods, models
 from bayesian_layers.data import Dataset
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.best_epoch import Validator
 from bayesian_layers.training.loop import fit as loop
 from bayesian_layers.training.loop.batches import ordered_batches
-from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import weights_by_role
 from bayesian_layers.training.loop.progress import Progress
 from bayesian_layers.training.networks import build_network

@@ -10,7 +10,7 @@ import numpy as np
 from bayesian_layers._files import atomic_path
 from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.running.damage import archive_damage
-from bayesian_layers.training.loop.best_epoch import State, assign, snapshot
+from bayesian_layers.model.best_epoch import State, assign, snapshot
 from bayesian_layers.training.loop.progress import say
 
 

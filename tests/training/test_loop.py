@@ -11,10 +11,11 @@ from scipy import stats
 import bayesian_layers as bl
 from bayesian_layers.data import ArrayRows, Dataset, Schema
 from bayesian_layers.layers.member_layers import DenseMembers
+from bayesian_layers.model.best_epoch import Validator
 from bayesian_layers.training.cifar import published_settings
 from bayesian_layers.training.loop import batches
-from bayesian_layers.training.loop.best_epoch import KeepBest, Validator
 from bayesian_layers.training.loop.compiled_steps import CompiledSteps
+from bayesian_layers.training.loop.fit import keep_best
 from bayesian_layers.training.loop.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.training.plan import Plan
 
@@ -88,7 +89,7 @@ def test_each_group_ends_with_its_best_epoch(plan, losses, kept, epochs_run):
     model, state = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]), None
     model.stop_training = False
     for epoch, loss in enumerate(losses):
-        keeper = KeepBest(Scripted(), plan)  # As if the run were resumed after every epoch.
+        keeper = keep_best(Scripted(), plan)  # As if the run were resumed after every epoch.
         keeper.set_model(model)
         if state:
             keeper.set_state(state)

@@ -1,1 +1,1 @@
-"""The one training loop: its batches, optimiser and best epoch, and the call of Keras's `fit`."""
+"""The one training loop: its batches and optimiser, and the call of Keras's `fit`."""

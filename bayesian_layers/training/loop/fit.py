@@ -16,8 +16,8 @@ from bayesian_layers.data import Dataset
 from bayesian_layers.inference._posterior import learned_noise
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer, set_num_examples
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.best_epoch import KeepBest, LoggedScore, Validator
 from bayesian_layers.training.loop.batches import ordered_batches, training_batches
-from bayesian_layers.training.loop.best_epoch import KeepBest, LoggedScore, Validator
 from bayesian_layers.training.loop.compiled_steps import MOST_ROWS, CompiledSteps
 from bayesian_layers.training.loop.optimizers import l2_penalties, make_optimizer
 from bayesian_layers.training.loop.progress import Progress
@@ -67,7 +67,7 @@ def fit(
     if plan.keep_best:
         is_density = dataset.task == "regression" and not by_error
         judge = validator or LoggedScore("val_mse" if by_error else "val_nll")
-        callbacks.insert(0, KeepBest(judge, plan, is_density=is_density))
+        callbacks.insert(0, keep_best(judge, plan, is_density=is_density))
     if plan.kl_annealing:
         callbacks.append(KLAnnealing(steps=math.ceil(plan.kl_annealing * plan.steps)))
     checkpoints, first_epoch = workspace.resume(name, callbacks, plan.epochs)
@@ -96,6 +96,17 @@ def fit(
     )
     if plan.steps >= plan.xla_from_steps:
         model.compile(model.optimizer)
+
+
+def keep_best(validator: Validator, plan: Plan, *, is_density: bool = False) -> KeepBest:
+    """Only epochs at the KL's full weight count."""
+    return KeepBest(
+        validator,
+        tolerance=plan.tolerance,
+        patience=plan.patience,
+        first_epoch=plan.first_whole_kl_epoch,
+        is_density=is_density,
+    )
 
 
 def posterior_rows(model: BayesianModel, dataset: Dataset, plan: Plan) -> tf.data.Dataset | None:

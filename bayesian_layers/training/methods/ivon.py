@@ -8,10 +8,10 @@ import numpy as np
 
 from bayesian_layers import inference
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.best_epoch import Validator
 from bayesian_layers.model.held_out import held_out, labelled
 from bayesian_layers.training.defaults import Planner
 from bayesian_layers.training.job import Job
-from bayesian_layers.training.loop.best_epoch import Validator
 from bayesian_layers.training.loop.optimizers import Schedule
 from bayesian_layers.training.methods import METHODS
 

@@ -8,16 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from bayesian_layers.training.plan import Plan
-
 State = dict[str, np.ndarray]
 
 
 class Validator:
     """Scores a model after an epoch: as a whole, or each of several equal groups of its members."""
 
-    def losses(self, model: Any, logs: dict[str, Any]) -> np.ndarray:
-        """`[groups]`. With several groups, each of the `variables` must lead with the members."""
+    def losses(self, model: Any, logs: dict[str, Any]) -> np.ndarray | None:
+        """`[groups]`; None for an epoch that is not scored. Groups' `variables` lead with the members."""
         raise NotImplementedError
 
     def variables(self, model: Any) -> Sequence[keras.Variable]:
@@ -42,32 +40,47 @@ class LoggedScore(Validator):
 class KeepBest(keras.callbacks.Callback):
     """Ends training with each group's weights of its best epoch.
 
-    That is the last epoch whose loss is within the plan's `tolerance` of the lowest, among those at the KL's
-    full weight. Training stops once no group has had one for the plan's `patience`.
+    That is the last epoch whose loss is within `tolerance` of the lowest, as a share.
 
     Args:
+        patience: training stops once no group has had such an epoch for so many. None runs them all.
+        first_epoch: earlier ones do not count.
         is_density: the loss is a density's NLL. That has no zero, and is half the log of a squared error.
     """
 
-    def __init__(self, validator: Validator, plan: Plan, *, is_density: bool = False) -> None:
+    def __init__(
+        self,
+        validator: Validator,
+        *,
+        tolerance: float = 0.0,
+        patience: int | None = None,
+        first_epoch: int = 0,
+        is_density: bool = False,
+    ) -> None:
         super().__init__()
-        self._validator, self._plan, self._is_density = validator, plan, is_density
+        self._validator, self._tolerance, self._is_density = validator, tolerance, is_density
+        self._patience, self._first_epoch = patience or math.inf, first_epoch
         self._lowest, self._epochs, self._weights = np.array([math.inf]), np.array([0]), State()
 
+    def start_from(self, model: Any, loss: float) -> None:
+        """Lets the weights from before training compete, with this loss."""
+        self._lowest, self._weights = np.fmin(self._lowest, loss), snapshot(self._validator.variables(model))
+
     def _ceiling(self) -> np.ndarray:
-        tolerance = self._plan.tolerance
+        tolerance = self._tolerance
         return self._lowest + tolerance / 2 if self._is_density else self._lowest * (1 + tolerance)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         with self._validator.judged_weights(self.model):
-            losses = self._validator.losses(self.model, logs)
+            if (losses := self._validator.losses(self.model, logs)) is None:
+                return
             logs.setdefault("val_loss", float(losses.min()))
-            if epoch < self._plan.first_whole_kl_epoch:
+            if epoch < self._first_epoch:
                 return
             if (better := losses < self._ceiling()).any():
                 self._keep(better)
         self._lowest, self._epochs = np.fmin(self._lowest, losses), np.where(better, epoch, self._epochs)
-        if epoch - self._epochs.max() >= (self._plan.patience or math.inf):
+        if epoch - self._epochs.max() >= self._patience:
             self.model.stop_training = True
 
     def _keep(self, groups: np.ndarray) -> None:
