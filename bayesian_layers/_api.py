@@ -24,7 +24,9 @@ from bayesian_layers.callbacks import KLAnnealing
 from bayesian_layers.layers import *  # noqa: F403
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.predictive import Predictive
-from bayesian_layers.tabular import beyond_range, embeddings, encoder, gates  # noqa: F401  Registers layers.
+
+# Keras finds a saved class only if its module has been imported.
+from bayesian_layers.tabular import beyond_range, codes, embeddings, encoder, exposure, gates, switch  # noqa: F401
 
 __all__ = [
     "BayesianModel",
