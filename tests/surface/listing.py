@@ -92,7 +92,10 @@ def shown_in_the_manual():
     reference, guides = words_in(ROOT.glob("docs/reference/*.md")), words_in(ROOT.glob("docs/*.md"))
     shown = [(name, thing) for name, thing, _ in public_things() if name.split(".")[-1] in reference]
     names = [name + signature(thing) for name, thing in shown]
-    return sorted(names) + sorted(flag for flag in flags() if flag.split()[-1] in guides)
+    last_words = {flag: flag.split()[-1] for flag in flags()}  # A positional argument's is in capitals.
+    return sorted(names) + sorted(
+        flag for flag, word in last_words.items() if word in guides or word.isupper()
+    )
 
 
 if __name__ == "__main__":
