@@ -9,6 +9,8 @@ from bayesian_layers.likelihoods import Bernoulli, Categorical, HeteroscedasticC
 from bayesian_layers.likelihoods.base import log_mean_exp
 from bayesian_layers.predictive import Parameters, Predictive
 
+_HIGHEST_LEVEL = 1e4  # Of logits. Beyond it, float32 would round their differences away.
+
 
 def as_logits(predictive: Predictive) -> Predictive:
     """The same probabilities, from parameters that are plain logits and not scores that carry a distance."""
@@ -39,7 +41,7 @@ def with_average(predictive: Predictive, logits: tf.Tensor, draws: tf.Tensor | N
         logits = logits[..., 1] - logits[..., 0]
     else:  # The logits keep their level, which is the energy score.
         level = tf.reduce_mean(tf.reduce_logsumexp(parameters.components, -1, keepdims=True), 1)
-        logits = tf.nn.log_softmax(logits) + level
+        logits = tf.nn.log_softmax(logits) + tf.clip_by_value(level, -_HIGHEST_LEVEL, _HIGHEST_LEVEL)
     parameters = parameters._replace(marginals=logits[:, None])
     changed = predictive.with_parameters(parameters if draws is None else parameters._replace(draws=draws))
     if isinstance(changed, _WithRawScores):

@@ -13,7 +13,8 @@ from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.scaling import widened
 from bayesian_layers.predictive import Predictive, Stage
 
-_LARGEST_GAP = 30.0  # Between two logits. A class that is masked out counts as this far behind.
+_LARGEST_GAP = 30.0  # Between two logits, but for its logarithm. A masked class counts as this far behind.
+_MASKED = 300.0  # A class is masked out if it is so many times further behind than that, and than the second.
 _FADING = 0.25  # How fast the classes' odds go on towards even, beyond the start.
 _FARTHEST = 100.0
 
@@ -71,7 +72,17 @@ def doubted(predictive: Predictive, excess: tf.Tensor, level: Any) -> Predictive
         return widened(predictive, 1 + level * tf.square(tf.nn.softplus(excess)))
     near = by_class(predictive := as_logits(predictive))
     excess, gaps = spread(excess, len(near.shape)), near - tf.reduce_max(near, -1, keepdims=True)
-    lead = 1e-6 - tf.reduce_mean(tf.maximum(gaps, -_LARGEST_GAP), -1, keepdims=True)
+    gaps, counted = _shortened(gaps)
+    lead = 1e-6 - tf.reduce_mean(counted, -1, keepdims=True)
     flattening = tf.minimum(level / (lead * (1 + _FADING * tf.nn.softplus(excess))), 1.0)
     parts = [near - tf.nn.softplus(excess), tf.nn.log_softmax(flattening * gaps) - tf.nn.softplus(-excess)]
     return with_average(predictive, tf.reduce_logsumexp(tf.stack(parts), 0))
+
+
+def _shortened(gaps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Logits grow without bound far from the data. Their gaps to the top, and those for a row's mean."""
+    second = tf.reduce_max(tf.where(gaps < 0, gaps, -1e30), -1, keepdims=True)
+    is_masked = gaps < _MASKED * tf.minimum(second, -_LARGEST_GAP)
+    within = tf.maximum(gaps, -_LARGEST_GAP)
+    short = within - tf.math.log(1 + tf.where(is_masked, 0.0, within - gaps))
+    return tf.where(is_masked, gaps, short), short

@@ -1,5 +1,6 @@
 """Learning tasks one after another, without the earlier tasks' data."""
 
+import json
 from typing import Any
 
 import keras
@@ -9,11 +10,20 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers.layers.rank1 import BatchEnsemble
 from bayesian_layers.model import BayesianModel
+from bayesian_layers.model.access import likelihoods_of
 
 
 def _with_one_member(layer: keras.Layer) -> keras.Layer:
     changes = {"ensemble_size": 1} if isinstance(layer, BatchEnsemble) else {}
     return type(layer).from_config(layer.get_config() | changes)
+
+
+def _normalizations(network: keras.Model) -> list[Any]:
+    return [v.numpy().tolist() for one in layers_of(network, keras.layers.Normalization) for v in one.weights]
+
+
+def _noise_weights(model: BayesianModel) -> list[keras.Variable]:
+    return [variable for likelihood in likelihoods_of(model).values() for variable in likelihood.weights]
 
 
 class TaskEnsemble:
@@ -33,9 +43,9 @@ class TaskEnsemble:
     Args:
         network: a Sequential or functional network of BatchEnsemble layers. Its `ensemble_size` is the most
             tasks that it can learn.
-        likelihood: as for `BayesianModel`. Targets are not scaled, unless it is `scaled_to` them.
-        tasks: how many tasks `network` has learned already, if it was loaded from a file. A likelihood's
-            learned noise is not in that file; save `model(task)` to keep it.
+        likelihood: as for `BayesianModel`. Each task has its own units and noise, which are saved with
+            `network`.
+        tasks: how many tasks `network` has learned already, if it was loaded from a file.
     """
 
     def __init__(self, network: keras.Model, likelihood: Any, *, tasks: int = 0) -> None:
@@ -49,7 +59,7 @@ class TaskEnsemble:
         if not 0 <= tasks <= self.capacity:
             raise ValueError(f"Expected `tasks` from 0 to {self.capacity}. Received: {tasks!r}")
         self.tasks, self._likelihood = tasks, likelihood
-        self._learned: dict[int, Any] = {}  # Likelihoods, which may hold a task's noise.
+        self._keeper = ensembles[-1]  # Of each task's units and noise.
         self._own = {id(v) for layer in ensembles for v in (layer.factors, layer.bias)}
 
     def _member(self, task: int) -> keras.Model:
@@ -84,9 +94,13 @@ class TaskEnsemble:
             for variable in member.trainable_weights:
                 variable.trainable = id(variable) in own
         model = BayesianModel(member, self._fresh_likelihood())
-        model._units.are_open = False  # `network` is all that is saved, so it must work in the data's units.
         model.compile(optimizer)
         model.fit(x, y, **fit_options)
+        if task > 0 and _normalizations(member) != _normalizations(self.network):
+            raise ValueError(
+                "Expected inputs like the first task's, but these need an origin that would change the "
+                "shared `Normalization`. Subtract an offset first, such as the earliest time."
+            )
         if not all(np.isfinite(part.numpy()).all() for _, part in pairs):
             raise ValueError("Training gave weights that are not finite. Lower the learning rate.")
         for whole, part in pairs:
@@ -94,7 +108,11 @@ class TaskEnsemble:
             if id(whole) in self._own:
                 value = np.concatenate([whole.numpy()[:task], value, whole.numpy()[task + 1 :]])
             whole.assign(value)
-        self._learned[task] = model.likelihood
+        learned = {
+            "units": [array.tolist() for array in model._units.as_arrays()],
+            "noise": [variable.numpy().tolist() for variable in _noise_weights(model)],
+        }
+        self._keeper._tasks = json.dumps(self._learned() | {str(task): learned})
         self.tasks += 1
         return model
 
@@ -108,7 +126,15 @@ class TaskEnsemble:
             raise ValueError(
                 f"Expected one of the {self.tasks} tasks learned so far, from 0. Received: {task!r}"
             )
-        return BayesianModel(self._member(task), self._learned.get(task) or self._fresh_likelihood())
+        model = BayesianModel(self._member(task), self._fresh_likelihood())
+        if learned := self._learned().get(str(task)):
+            model._units.set_arrays([np.array(rows) for rows in learned["units"]])
+            for variable, value in zip(_noise_weights(model), learned["noise"], strict=True):
+                variable.assign(value)
+        return model
+
+    def _learned(self) -> dict[str, Any]:
+        return json.loads(self._keeper._tasks or "{}")
 
     def _fresh_likelihood(self) -> Any:
         return (

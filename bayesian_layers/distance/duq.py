@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._compat.private import is_recording
 from bayesian_layers._config import Configurable, register
 from bayesian_layers._draws.context import CallContext
 from bayesian_layers.distance.logits import ClassHead, safe_norm
@@ -14,7 +15,7 @@ from bayesian_layers.layers.base import Layer
 from bayesian_layers.layers.maps import Shape
 from bayesian_layers.likelihoods import Likelihood, RadialScores
 from bayesian_layers.likelihoods.base import sum_over_outputs
-from bayesian_layers.model.objective import Step
+from bayesian_layers.model.objective import Step, TrainingPass
 from bayesian_layers.posteriors.base import read
 
 
@@ -32,7 +33,7 @@ class DUQ(ClassHead):
     """An output layer that classifies by closeness to a centroid for each class, in one forward pass.
 
     This is deterministic uncertainty quantification (van Amersfoort et al., 2020). Use it with the `"duq"`
-    likelihood. `BayesianModel.fit` then moves the centroids, by `DUQTraining`.
+    likelihood. `BayesianModel.fit` then moves the centroids, by `DUQTraining`. Other training is refused.
 
     ```python
     hidden = keras.layers.Dense(64, activation="relu")
@@ -84,7 +85,12 @@ class DUQ(ClassHead):
             (self.units, 1), keras.initializers.Constant(10.0), name="counts", **state
         )
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if training and self.trainable and is_recording() and not TrainingPass.current():
+            raise ValueError(
+                "Expected a `DUQ` layer to be trained by a BayesianModel, since Keras's own `fit` or a loop "
+                'of your own would not move its centroids. Use `bl.BayesianModel(network, "duq").fit`.'
+            )
         kernel = tf.reshape(read(self.kernel), [inputs.shape[-1], -1])
         flat = keras.ops.matmul(tf.cast(inputs, tf.float32), kernel)
         embeddings = tf.reshape(flat, [*keras.ops.shape(inputs)[:-1], self.units, self.centroid_size])

@@ -39,7 +39,7 @@ class SparseGP(VariationalGP):
 
     Args:
         units: the number of outputs, which share the kernel and Z.
-        num_inducing: M. The first `BayesianModel.fit` standardises the inputs, and places Z among them.
+        num_inducing: M. The first `fit` standardises the inputs, and places Z among them.
         kernel: a name or an object from `bl.kernels`.
         num_features: the number of random features behind the draws. Training, means and variances do not
             depend on it.
@@ -89,7 +89,8 @@ class SparseGP(VariationalGP):
     def adapt(self, x: Any) -> None:
         """Standardises the inputs, and places the inducing points at their k-means centres.
 
-        The first `BayesianModel.fit` does this itself. Call it before a training loop of your own.
+        The first `fit` does this itself. Call it before a training loop of your own, or before Keras's own
+        `fit` on a generator.
 
         Args:
             x: a sample of this layer's own inputs, `[rows, width]`.

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import keras
 
 from bayesian_layers._arguments import require_positive
+from bayesian_layers._compat.private import running_method
+from bayesian_layers.model import BayesianModel, stock
+from bayesian_layers.model.access import likelihoods_of
 
 GAIN_FOR_LOGITS = 3.0  # Confident classes need outputs far above 1, which standardised targets do not.
 _NOISE = "raw_noise"  # An optimizer is told nothing about its variables but their names and shapes.
@@ -15,6 +18,17 @@ _NOISE = "raw_noise"  # An optimizer is told nothing about its variables but the
 def is_noise(variable: keras.Variable) -> bool:
     """Whether it is a Gaussian likelihood's learned noise."""
     return variable.name == _NOISE
+
+
+def _is_running_a_regression() -> bool:
+    """By the likelihood, or else the compiled loss, of the model that is building its optimizer."""
+    model = running_method(("fit", "train_on_batch", "compile_from_config", "_prepare_steps"))[1].get("self")
+    if isinstance(model, BayesianModel):
+        return not any(one.is_classification for one in likelihoods_of(model).values())
+    losses = stock.compiled_losses(model)
+    return losses is not None and all(
+        loss.likelihood in ("gaussian", "poisson") for loss in keras.tree.flatten(losses)
+    )
 
 
 def fan_in(variable: keras.Variable, depthwise: bool | None = None) -> int | None:
@@ -72,6 +86,6 @@ class WeightPrior:
         return (gain * natural_scale(inputs)) ** -2 if inputs else 1.0
 
     def precisions(self, variables: Sequence[keras.Variable]) -> list[float]:
-        """For an optimizer, which knows a regression only by its learned noise."""
-        for_logits = not any(map(is_noise, variables))
+        """For an optimizer that is being built."""
+        for_logits = not (any(map(is_noise, variables)) or _is_running_a_regression())
         return [self.precision(variable, fan_in(variable), for_logits=for_logits) for variable in variables]

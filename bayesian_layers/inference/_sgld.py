@@ -39,8 +39,8 @@ class SGLD(keras.optimizers.Optimizer):
         temperature: T. 1 samples the posterior, and less a sharper one.
         prior_scale: one standard deviation for the Normal prior of every weight, in place of `prior_gain`.
         prior_gain: kernels have a Normal prior of scale `prior_gain` · sqrt(2 / fan-in), and other weights of
-            scale 1. By default it is 1 if a Gaussian likelihood's noise is learned, and otherwise 3, which
-            suits classes.
+            scale 1. By default it is 1 for a regression, and 3 for classes or where the loss does not say
+            which it is, as in a training loop of your own.
         precondition: divide the learning rate by the running root mean square of each tensor's gradient
             (after Wenzel et al., 2020), so that rates are like Adam's. If False, h is the learning rate
             itself.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesian_layers import posteriors, priors
@@ -17,6 +18,7 @@ from bayesian_layers.posteriors.base import read
 from bayesian_layers.posteriors.mean_field import MeanField
 
 FACTOR_LIMIT = 10.0  # Random factors are clipped here, which a Cauchy's tails need.
+_TASKS = "tasks"
 
 
 class Factored(RandomWeightLayer):
@@ -156,6 +158,18 @@ class BatchEnsemble(PointFactored, Rank1):
 
     The arguments are those of `Rank1`, without `posterior` and `prior`.
     """
+
+    _tasks = ""  # What a `TaskEnsemble` has learned beside the weights, as JSON.
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self._tasks:
+            store[_TASKS] = np.frombuffer(self._tasks.encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        names = list(store.keys())
+        super().load_own_variables({name: store[name] for name in names if name != _TASKS})
+        self._tasks = np.asarray(store[_TASKS]).tobytes().decode() if _TASKS in names else ""
 
 
 @register

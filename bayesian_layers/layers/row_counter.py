@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from bayesian_layers._compat.private import dataset_of, is_recording, running_method
 from bayesian_layers._inputs.sources import count_by_reading
+from bayesian_layers.layers.adapting import adapt_in_plain_fit
 from bayesian_layers.layers.kl_scale import KLScale
 
 _METHODS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
@@ -68,6 +69,9 @@ class RowCounter(keras.metrics.Metric):
     def reset_state(self) -> None:
         method, fit = running_method(_METHODS)
         if method == "fit":
+            if fit["callbacks"] not in _FITS:
+                _FITS[fit["callbacks"]] = {}
+                adapt_in_plain_fit(fit["self"], fit["x"])
             super().reset_state()
             self._counting_fit = weakref.ref(fit["callbacks"])
             self._learn(fit, 0)

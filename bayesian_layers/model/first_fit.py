@@ -14,6 +14,7 @@ from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._inputs.typical import MOST_COLUMNS, typical_values
 from bayesian_layers._inputs.weights import spread
+from bayesian_layers.layers import adapting
 from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric, RealValued
@@ -22,7 +23,6 @@ from bayesian_layers.model.outputs import Outputs, output_mask
 
 _GLANCE_ENTRIES, _SAMPLE_ENTRIES = 2**16, 2**24
 _GLANCE_ROWS, _PROBED_ROWS, _PROBED_ENTRIES = 8, 256, 2**18  # Of the inputs on which the network is tried.
-_ADAPTING_ROWS, _ADAPTING_ENTRIES = 4096, 2**22
 
 
 class DataSample:
@@ -102,8 +102,8 @@ class DataSample:
 
     def adapt_layers(self) -> None:
         for network in self._networks:
-            if network_probes.layers_to_adapt(network):
-                network_probes.adapt_layers(network, _some_inputs(self._batches()))
+            if adapting.layers_to_adapt(network):
+                adapting.adapt_layers(network, adapting.some_rows([one.x for one in self._batches()]))
 
     # The targets.
 
@@ -153,7 +153,7 @@ class DataSample:
             y = np.where(counts, y.astype(np.float64), np.nan)
             if left > 0:
                 rows = min(left, max(_PROBED_ENTRIES // _row_size(own.x), 2), len(y))
-                returned = network_probes.returned_for(self._networks[0], slice_rows(own.x, slice(rows)))
+                returned = adapting.returned_for(self._networks[0], slice_rows(own.x, slice(rows)))
                 returned = self._outputs.by_name(returned)[name]
                 values, mask = self._outputs.values(name, returned), output_mask(returned)
                 outputs.append(tf.reshape(values, [-1, values.shape[-1]]))
@@ -193,15 +193,6 @@ def _read(data: Data, entries: int) -> list[tuple[Any, ...]]:
 
 def _row_size(x: Any) -> int:
     return max(sum(part.shape[1:].num_elements() for part in tf.nest.flatten(x)), 1)
-
-
-def _some_inputs(batches: list[Batch]) -> Any:
-    """Rows from all over the batches that have the first one's shape."""
-    shapes = [[part.shape[1:] for part in tf.nest.flatten(batch.x)] for batch in batches]
-    alike = [batch.x for batch, own in zip(batches, shapes, strict=True) if own == shapes[0]]
-    x = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *alike)
-    rows = min(_ADAPTING_ROWS, max(_ADAPTING_ENTRIES // _row_size(x), 32))
-    return slice_rows(x, slice(None, None, -(-len(tf.nest.flatten(x)[0]) // rows)))
 
 
 def _predicted(likelihood: Likelihood, outputs: tf.Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, Poisson
 from bayesian_layers.likelihoods.base import sum_over_outputs
+from bayesian_layers.likelihoods.numeric import RealValued
 
 _ON_ERRORS = ("mean_squared_error", "mean_absolute_error", "huber", "log_cosh")
 _ON_RATIOS = ("mean_absolute_percentage_error", "mean_squared_logarithmic_error")
@@ -126,8 +127,23 @@ class KerasLoss:
                 values = self._values(targets[..., None], predicted[..., None])
             else:
                 values = self._values(targets, predicted)
-            losses.append(_summed_by_row(tf.cast(values, tf.float32), weight))
+            values = self._with_standard_gradient(tf.cast(values, tf.float32), likelihood)
+            losses.append(_summed_by_row(values, weight))
         return tf.add_n(losses) / len(losses)
+
+    def _with_standard_gradient(self, values: tf.Tensor, likelihood: Likelihood) -> tf.Tensor:
+        """The same values, with a gradient of the size that standardised targets would give.
+
+        Otherwise the target's unit would set how much the data weighs against the KL.
+        """
+        if self.name not in _ON_ERRORS or not isinstance(likelihood, RealValued):
+            return values
+        with tf.init_scope():
+            scale = tf.constant(likelihood.target_scale[..., None], tf.float64)
+            standard, own = (self._values(0 * scale, error).numpy() for error in (scale / scale, scale))
+        factor = np.divide(standard, own, out=np.ones_like(own), where=own > 0).astype(np.float32)
+        fixed = tf.stop_gradient(values)
+        return values if (factor == 1).all() else fixed + factor * (values - fixed)
 
 
 def _is_from_keras(function: Any) -> bool:

@@ -7,27 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesian_layers._compat.keras_calls import calls_replaced
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers._draws.noise import Draw
-from bayesian_layers._draws.stock_layers import as_in_model
 from bayesian_layers.kernels import Kernel
+from bayesian_layers.layers.adapting import returned_for
 
 _BOUNDED = {
     *("Sigmoid", "Tanh", "Softmax", "Softsign", "Relu", "Relu6", "Softplus", "Exp", "Elu", "Selu"),
     *("Abs", "Square", "Maximum", "Minimum", "While", "StatelessWhile"),
 }
 _PASSING = ("InputLayer", "Concatenate", "Flatten", "Reshape", "Dropout", "Identity", "MCDropout")
-
-
-def returned_for(network: keras.Layer, x: Any) -> Any:
-    """What one draw of the network returns. It leaves no mark."""
-    with (
-        Draw(tf.constant(0), tf.constant(0), trial=True).active(),
-        as_in_model(network),
-        keras.StatelessScope(),
-    ):
-        return network(x, training=False)
 
 
 def is_bounded(network: keras.Layer, x: Any, select: Callable[[Any], Any]) -> bool:
@@ -104,30 +92,3 @@ def move_normalization(network: keras.Layer, columns: np.ndarray, variance: np.n
             layer.adapt_mean.assign(np.where(columns, 0, layer.adapt_mean.numpy()))
             layer.adapt_variance.assign(np.where(columns, variance, layer.adapt_variance.numpy()))
             layer.finalize_state()
-
-
-def layers_to_adapt(network: keras.Layer) -> list[keras.Layer]:
-    """Those that start from a sample of their inputs, as a sparse GP does, and have yet to get one."""
-    return [layer for layer in layers_of(network, keras.Layer) if getattr(layer, "needs_adapting", False)]
-
-
-def adapt_layers(network: keras.Layer, x: Any) -> None:
-    """Calls `adapt_to_inputs` on each of those in the order of their calls, with what it then receives."""
-    waiting, received = layers_to_adapt(network), []
-
-    def recording(layer: keras.Layer) -> Callable[..., Any]:
-        def call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            received.append((layer, inputs))
-            return type(layer).call(layer, inputs, *args, **kwargs)
-
-        return call
-
-    while waiting:
-        with calls_replaced([(layer, recording(layer)) for layer in waiting]):
-            returned_for(network, x)
-        if not received:
-            return
-        first, inputs = received[0]
-        first.adapt_to_inputs(inputs)
-        waiting = [layer for layer in waiting if layer is not first]
-        received.clear()

@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesian_layers._compat.private import added_losses, layers_of
 from bayesian_layers._compat.replicas import among_replicas
 from bayesian_layers._config import Configurable, register
+from bayesian_layers._draws.context import CallContext
 from bayesian_layers._draws.sampling import ensemble_size_of
 from bayesian_layers._draws.stock_layers import as_in_model
 from bayesian_layers._inputs.batch import Batch, join, pick, slice_rows
@@ -53,6 +54,10 @@ class Step:
 
 
 Penalty = Callable[[Step], tf.Tensor]
+
+
+class TrainingPass(CallContext):
+    """Tells a layer that a `BayesianModel` is training it, and so will run its `default_penalty`."""
 
 
 @register
@@ -299,7 +304,7 @@ def _run_members(network: keras.Layer, x: Any, split_batch: bool) -> tuple[Any, 
     members = 1 if split_batch else ensemble_size_of(network)
     if members > 1:
         x = tf.nest.map_structure(lambda value: tf.concat([value] * members, 0), x)
-    with as_in_model(network):
+    with as_in_model(network), TrainingPass().active():
         return network(x, training=True), members
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bayesian_layers._inputs.reader import Reader
 from bayesian_layers._inputs.sources import Data
+from bayesian_layers.layers.adapting import layers_to_adapt
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.likelihoods.numeric import Numeric, RealValued
 from bayesian_layers.model import network_probes, stock
@@ -61,7 +62,7 @@ class Units:
         """Sets them if this is a new network's first `fit`."""
         self.drop_if_retrained()
         is_new = self.are_open and not any(map(stock.own_steps, self._networks))
-        adapts = is_new and any(map(network_probes.layers_to_adapt, self._networks))
+        adapts = is_new and any(map(layers_to_adapt, self._networks))
         scales = is_new and may_scale and not all(one.is_scaled for one in self._numeric.values())
         if sample := self._sample(data, is_needed=adapts or scales):
             self._are_learned |= sample.set_input_origins(is_new=is_new)

@@ -165,3 +165,12 @@ def test_every_perturbation_changes_the_rows_and_keeps_their_form(batch):
         is_present = batch.numpy() == batch.numpy()
         assert (copy.numpy() != batch.numpy())[is_present].any()
         assert np.mean(copy.numpy() == copy.numpy()) > 0.7
+
+
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e9])
+@pytest.mark.parametrize("mask", [-np.inf, -1e15])
+def test_a_far_row_is_doubted_however_large_its_logits(size, mask):
+    logits = np.float32([[[-size, 0.2 * size, size, mask]]])
+    before = Predictive(bl.likelihoods.Categorical(), Parameters(tf.constant(logits)))
+    mean = doubted(before, tf.constant([20.0]), 1.0).mean.numpy()[0]
+    assert mean.argmax() == 2 and mean[2] < 0.4 and mean[3] == 0

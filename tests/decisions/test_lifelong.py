@@ -50,3 +50,18 @@ def test_the_network_alone_holds_a_task_of_counts():
     learned = bl.decisions.TaskEnsemble(network, "poisson").learn(x, np.full(32, 20), verbose=0)
     again = bl.decisions.TaskEnsemble(network, "poisson", tasks=1).model(0)
     np.testing.assert_allclose(again.predict(x)["mean"], learned.predict(x)["mean"], rtol=1e-5)
+
+
+def test_each_task_has_its_own_units_and_noise_which_are_saved_with_the_network(tmp_path):
+    network = keras.Sequential([keras.Input((1,)), bl.DenseBatchEnsemble(1, ensemble_size=2)])
+    x, noise = np.random.default_rng(0).normal(size=(2, 128, 1))
+    ensemble, units = TaskEnsemble(network, "gaussian"), [(1.7e9, 40), (0, -1e-3)]
+    for origin, unit in units:
+        y, optimizer = origin + unit * (x + 0.2 * noise), keras.optimizers.Adam(0.05)
+        ensemble.learn(x, y, optimizer=optimizer, epochs=30, verbose=0)
+    network.save(tmp_path / "a.keras")
+    loaded = TaskEnsemble(keras.models.load_model(tmp_path / "a.keras"), "gaussian", tasks=2)
+    for task, (origin, unit) in enumerate(units):
+        found = loaded.model(task).predict(x, verbose=0)
+        np.testing.assert_allclose((found["mean"] - origin) / unit, x, atol=0.2)
+        np.testing.assert_allclose(found["variance"] ** 0.5, 0.2 * abs(unit), rtol=0.3)

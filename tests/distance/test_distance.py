@@ -95,3 +95,12 @@ def test_mistakes_are_named():
         penalise(Y, keras.layers.Embedding(2, 4), bl.distance.DUQ(3))
     with pytest.raises(ValueError, match="momentum"):
         bl.distance.DUQ(3, momentum=1.0)
+
+
+def test_training_that_would_not_move_the_centroids_is_refused():
+    network, _ = duq_network()
+    network.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with pytest.raises(ValueError, match="centroids"):
+        network.fit(X, Y, verbose=0)
+    with pytest.raises(ValueError, match="centroids"), tf.GradientTape():
+        network(X, training=True)

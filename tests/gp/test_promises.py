@@ -31,9 +31,10 @@ def layers():
     ]
 
 
-def side_by_side():
+def side_by_side(without=()):
     inputs = keras.Input(X.shape[1:])
-    return keras.Model(inputs, keras.layers.Concatenate()([layer(inputs) for layer in layers()]))
+    outputs = [layer(inputs) for layer in layers() if not isinstance(layer, without)]
+    return keras.Model(inputs, keras.layers.Concatenate()(outputs))
 
 
 @pytest.mark.parametrize("setting", ["xla and half precision", "two replicas"])
@@ -41,10 +42,10 @@ def test_every_weight_trains_in_a_plain_fit(setting, two_replicas):
     replicas = setting == "two replicas"
     keras.config.set_dtype_policy("float32" if replicas else "mixed_bfloat16")
     with (two_replicas if replicas else tf.distribute.get_strategy()).scope():
-        network = side_by_side()
+        network = side_by_side(without=bl.distance.DUQ)  # It refuses a plain `fit`.
         network.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=not replicas)
     before = [weight.numpy() for weight in network.trainable_weights]
-    network.fit(X, np.ones((12, 2, 16)), batch_size=6, verbose=0)
+    network.fit(X, np.ones((12, 2, 14)), batch_size=6, verbose=0)
     for weight, old in zip(network.trainable_weights, before, strict=True):
         assert np.isfinite(weight.numpy()).all() and not np.array_equal(weight.numpy(), old), weight.path
 

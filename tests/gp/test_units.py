@@ -191,3 +191,13 @@ def test_features_that_training_will_move_are_not_stretched():
     layer(keras.layers.Concatenate()([keras.layers.Dense(1)(inputs), inputs]))
     layer.adapt_to_inputs(1e-3 * X)
     np.testing.assert_allclose(layer.scaled(1e-3 * X).std(0), [1e-3 * X[:, 0].std(), 1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_keras_own_fit_adapts_a_sparse_gp_too(is_stream):
+    layer, x = bl.gp.SparseGP(1, num_inducing=4, num_features=8), np.float32(50 + 15 * X)
+    network = keras.Sequential([layer] if is_stream else [keras.Input((2,)), layer])
+    network.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+    rows = [tf.data.Dataset.from_tensor_slices((x, signal(X))).batch(60)] if is_stream else [x, signal(X)]
+    network.fit(*rows, verbose=0)
+    np.testing.assert_allclose(layer.scaled(x), (X - X.mean(0)) / X.std(0), atol=1e-3)

@@ -44,3 +44,14 @@ def test_the_gain_is_1_for_a_regression_and_for_a_chain_saved_without_one():
     assert pull(bl.inference.SGLD.from_config(config), weights) == pytest.approx(4 / 9, rel=1e-3)
     del config["prior_gain"]
     assert pull(bl.inference.SGLD.from_config(config), weights) == pytest.approx(4, rel=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "gain"), [("poisson", 1), ("bernoulli", 3), ("mse", 1)])
+def test_the_gain_follows_the_likelihood_or_the_loss(kind, gain):
+    """With inputs of zero, the prior alone moves the kernel."""
+    bare = keras.Sequential([keras.Input((8,)), layers.Dense(1, use_bias=False)])
+    model, before = bare if kind == "mse" else bl.BayesianModel(bare, kind), bare.get_weights()[0]
+    optimizer = bl.inference.SGLD(0.01, num_examples=1, temperature=0, precondition=False)
+    model.compile(optimizer, "mse" if kind == "mse" else None, run_eagerly=True)
+    model.fit(np.zeros((2, 8)), np.ones((2, 1)), verbose=0)
+    np.testing.assert_allclose(bare.get_weights()[0], before * (1 - 0.01 * 4 / gain**2), rtol=1e-5)

@@ -359,3 +359,17 @@ def test_a_class_masked_by_minus_infinity_costs_nothing():
     assert model.fit(X, CLASSES % 2, batch_size=64, verbose=0).history["loss"] == pytest.approx([np.log(2)])
     answer = model.predict(X)
     assert all(np.isfinite(values).all() for values in answer.values()) and not answer["mean"][:, 2].any()
+
+
+@pytest.mark.parametrize(("loss", "unit"), [("mae", 1e4), ("huber", 1e-4)])
+def test_a_loss_on_errors_weighs_the_same_against_the_kl_in_any_units(loss, unit):
+    """Huber is half the squared error within 1, where these errors all are."""
+    kernels = []
+    for own in 1.0, unit:
+        network = sequential(bl.DenseFlipout(1, kernel_initializer="zeros", stochastic=False))
+        model = bl.BayesianModel(network, bl.likelihoods.Gaussian(target_scale=own))
+        model.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=True)
+        model.fit(X, own * Y / 5, shuffle=False, verbose=0)
+        kernels.append(network.layers[0].kernel.numpy())
+    assert kernels[0][0] > 0.02
+    np.testing.assert_allclose(*kernels, atol=1e-5)
