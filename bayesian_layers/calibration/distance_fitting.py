@@ -111,9 +111,9 @@ def _attach(
             reading = _Reading(model, name, batch_size)
             layers, distance = reading.summary(training, earlier)
             ordinary = list(reading.sample(data.rereadable(math.inf)))
-            near = reading.measured(ordinary, layers, distance)
+            near = reading.measured(ordinary, layers, distance, "the validation rows")
             shifted = reading.sample(given) if given else reading.copies(ordinary)
-            far = reading.measured(shifted, layers, distance)
+            far = reading.measured(shifted, layers, distance, "`shifted_data`" if given else None)
             return DistanceScaling(distance=distance, layers=layers, **_best_settings(near, far))
 
     return attach_fitted(model, fit, validation, output, lambda _: True)
@@ -185,7 +185,10 @@ class _Reading:
             batch = batches[next(turns)]
             yield batch._replace(x=perturbed(batch.x, turn, random, in_place=in_place))
 
-    def measured(self, batches: Iterable[Batch], layers: list[int], distance: LayerDistance) -> _Measured:
+    def measured(
+        self, batches: Iterable[Batch], layers: list[int], distance: LayerDistance, source: str | None
+    ) -> _Measured:
+        """`source` names the rows if they are the user's own, none of which may be left out."""
         distances = []
 
         def pairs() -> Iterator[tuple[Batch, Predictive]]:
@@ -199,6 +202,11 @@ class _Reading:
         rows, numbers = gathered_with_rows(pairs(), 4 * _MOST_ENTRIES)
         # A perturbed row may be one that the network cannot take, such as a negative exposure.
         usable = np.isfinite(rows.log_probs().numpy())
+        if source and not usable.all():
+            raise ValueError(
+                f"Expected targets that the model finds possible, but {np.sum(~usable)} of {len(usable)} in "
+                f"{source} have no finite likelihood. Correct their inputs or targets, or leave them out."
+            )
         rows = HeldOut(rows.predictive[usable], rows.targets[usable], rows.weight[usable])
         return _Measured(rows, tf.gather(tf.concat(distances, 0), numbers[usable]))
 

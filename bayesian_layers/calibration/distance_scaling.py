@@ -13,8 +13,9 @@ from bayesian_layers.calibration.layer_distance import LayerDistance
 from bayesian_layers.calibration.scaling import widened
 from bayesian_layers.predictive import Predictive, Stage
 
-_LARGEST_GAP = 30.0  # Between two logits, but for its logarithm. A masked class counts as this far behind.
+_LARGEST_GAP = 30.0  # Between two logits. A class that is masked out counts as this far behind.
 _MASKED = 300.0  # A class is masked out if it is so many times further behind than that, and than the second.
+_SLIGHT = 0.1  # A gap that is no more than this, once flattened, need not be cut.
 _FADING = 0.25  # How fast the classes' odds go on towards even, beyond the start.
 _FARTHEST = 100.0
 
@@ -72,17 +73,16 @@ def doubted(predictive: Predictive, excess: tf.Tensor, level: Any) -> Predictive
         return widened(predictive, 1 + level * tf.square(tf.nn.softplus(excess)))
     near = by_class(predictive := as_logits(predictive))
     excess, gaps = spread(excess, len(near.shape)), near - tf.reduce_max(near, -1, keepdims=True)
-    gaps, counted = _shortened(gaps)
-    lead = 1e-6 - tf.reduce_mean(counted, -1, keepdims=True)
+    lead = 1e-6 - tf.reduce_mean(tf.maximum(gaps, -_LARGEST_GAP), -1, keepdims=True)
     flattening = tf.minimum(level / (lead * (1 + _FADING * tf.nn.softplus(excess))), 1.0)
-    parts = [near - tf.nn.softplus(excess), tf.nn.log_softmax(flattening * gaps) - tf.nn.softplus(-excess)]
+    far = tf.nn.log_softmax(_flattened(gaps, flattening))
+    parts = [near - tf.nn.softplus(excess), far - tf.nn.softplus(-excess)]
     return with_average(predictive, tf.reduce_logsumexp(tf.stack(parts), 0))
 
 
-def _shortened(gaps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Logits grow without bound far from the data. Their gaps to the top, and those for a row's mean."""
+def _flattened(gaps: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    """Far from the data the gaps grow without bound, so beyond the largest only their logarithm counts."""
     second = tf.reduce_max(tf.where(gaps < 0, gaps, -1e30), -1, keepdims=True)
     is_masked = gaps < _MASKED * tf.minimum(second, -_LARGEST_GAP)
-    within = tf.maximum(gaps, -_LARGEST_GAP)
-    short = within - tf.math.log(1 + tf.where(is_masked, 0.0, within - gaps))
-    return tf.where(is_masked, gaps, short), short
+    within = tf.maximum(gaps, -tf.maximum(_LARGEST_GAP, _SLIGHT / factor))
+    return factor * tf.where(is_masked, gaps, within - tf.math.log(1 + (within - gaps)))

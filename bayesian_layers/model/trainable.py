@@ -168,7 +168,7 @@ class TrainableModel(PredictingModel):
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = reader.split(validation_split, x, y, sample_weight)
         data = reader.read(x, y, sample_weight, class_weight=class_weight)
-        self._units.learn(data, may_scale=not getattr(self.optimizer, "has_own_prior", False))
+        self._units.learn(data, may_scale=self._may_scale())
         preconditions.take_num_examples(layers_of(self.network, VariationalLayer), data, steps_per_epoch)
         at_once, repeats = max(size, BATCH_SIZE), epochs - initial_epoch > 1 or members > 1
         is_passed_over = (self._posterior_pass.layers or self._objective.losses) and posterior_data is None
@@ -215,6 +215,10 @@ class TrainableModel(PredictingModel):
         )
         self._units.note_noise_correction()
         return history
+
+    def _may_scale(self) -> bool:
+        """A prior that the user gave the optimizer is meant for the targets as they are."""
+        return not getattr(getattr(self.optimizer, "inner_optimizer", self.optimizer), "has_own_prior", False)
 
     def _validation_rows(self, given: Any, batch_size: int, steps: int | None) -> Rows:
         data = self._reader.read(*unpack(tuple(given) if isinstance(given, list) else given)[:3])
@@ -442,6 +446,8 @@ class TrainableModel(PredictingModel):
     ) -> Any:
         self._require_compiled("train_on_batch")
         self._require_no_overrides(["train_step", "compute_loss", "compute_metrics"])
+        if self._units.are_open and not stock.own_steps(self):
+            self._units.learn_if_far(self._reader.read(x, y, sample_weight), may_scale=self._may_scale())
         batch = self._one_batch(x, y, sample_weight, class_weight)
         self._drop_stages()
         self._reader.signature.remember(batch[0], trained=True)

@@ -17,6 +17,8 @@ from bayesian_layers.model import network_probes, stock
 from bayesian_layers.model.first_fit import DataSample
 from bayesian_layers.model.outputs import Outputs
 
+_NEAR_ONE = 10.0  # The factor within which a network reaches its targets unaided.
+
 
 class _Learned(NamedTuple):
     """The scalings that a network was trained under, and how many steps its own `fit` had made by then."""
@@ -76,6 +78,17 @@ class Units:
             likelihood.set_scaling({"noise_factor": 1.0})
         self.are_open = False
         self._remember()
+
+    def learn_if_far(self, data: Data, *, may_scale: bool) -> None:
+        """For a first `train_on_batch`. One batch is a poor sample, so targets of a size near 1 are left."""
+        for name in self._numeric:
+            y = np.ma.masked_invalid(np.float64(next(data.batches()).for_output(name).y))
+            sizes = np.sqrt(
+                np.ma.filled(np.square(y).reshape(-1, y.shape[-1] if y.ndim > 1 else 1).mean(0), 1)
+            )
+            if ((sizes > _NEAR_ONE) | ((sizes > 0) & (sizes < 1 / _NEAR_ONE))).any():
+                self.learn(data, may_scale=may_scale)
+                return
 
     def require_unblurred(self, data: Data) -> None:
         """For a pass that trains nothing. Only a new exact GP can then be given origins."""

@@ -173,4 +173,15 @@ def test_a_far_row_is_doubted_however_large_its_logits(size, mask):
     logits = np.float32([[[-size, 0.2 * size, size, mask]]])
     before = Predictive(bl.likelihoods.Categorical(), Parameters(tf.constant(logits)))
     mean = doubted(before, tf.constant([20.0]), 1.0).mean.numpy()[0]
-    assert mean.argmax() == 2 and mean[2] < 0.4 and mean[3] == 0
+    assert mean.argmax() == 2 and mean[2] < 0.45 and mean[3] == 0
+
+
+@pytest.mark.parametrize("source", ["validation rows", "shifted_data"])
+def test_rows_of_no_finite_likelihood_are_refused(source):
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model, x = bl.BayesianModel(network, bl.likelihoods.Gaussian(1.0)), np.arange(80.0).reshape(40, 2) / 80
+    wild = np.where(np.arange(40) < 3, 1e25, 0)
+    y, shifted = (0 * wild, (x, wild)) if source == "shifted_data" else (wild, None)
+    with pytest.raises(ValueError, match=f"3 of 40 in .*{source}"):
+        fit(model, x, y, training_data=x, shifted_data=shifted)
+    assert not model.stages

@@ -223,3 +223,13 @@ def test_values_less_their_origin_keep_their_differences(log_size, log_spread, n
         shifted.numpy().astype(float) + origin, values, rtol=0, atol=2e-3 * values.std()
     )
     np.testing.assert_array_equal(less_origin(shifted, origin), shifted)
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(1.7e9, 50.0), (0.0, 1e-5)])
+def test_a_first_train_on_batch_scales_targets_that_are_far_from_one(origin, unit):
+    x, noise = np.random.default_rng(0).normal(size=(2, 64, 1))
+    model = bl.BayesianModel(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), "gaussian")
+    model.compile(keras.optimizers.Adam(0.1))
+    for _ in range(80):
+        model.train_on_batch(x, origin + unit * (x + 0.3 * noise))
+    np.testing.assert_allclose((model.predict(x, verbose=0)["mean"] - origin) / unit, x, atol=0.3)
