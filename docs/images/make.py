@@ -9,6 +9,7 @@ import json
 import re
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,7 +77,7 @@ def sets(_: Path) -> Figure:
         ax.imshow(guide.x_test[row].reshape(8, 8), cmap="Greys")
         classes = ", ".join(map(str, np.flatnonzero(guide.sets[row])))
         ax.set(xticks=[], yticks=[], xlabel=f"label: {guide.y_test[row]}")
-        ax.set_title(f"{{{classes}}}", color=BLUE, fontsize=11)
+        ax.set_title(textwrap.fill(f"{{{classes}}}", 15), color=BLUE, fontsize=11)
     return figure
 
 
