@@ -70,6 +70,12 @@ def fit_distance_scaling(
     Do this after a temperature, and before fitting conformal sets or decision thresholds: it removes those,
     with a warning.
 
+    The distance is Mahalanobis's, to the nearest class, in the inputs of up to four later layers, or in a
+    frozen backbone's outputs. Its cost is learned from copies of `x`: images are translated, sheared,
+    mirrored, striped, solarized or partly erased; numbers get noise; and cells, tokens and words are swapped
+    between rows. On `x` itself, the NLL may rise by about 6% and the mean confidence fall by about 2 points.
+    In a regression the limits are 0.01 nats, and intervals 2% wider on average.
+
     Args:
         model: a trained `BayesianModel` or estimator.
         x: held-out inputs like the training rows, as arrays; or a data set of `(x, y)` batches.

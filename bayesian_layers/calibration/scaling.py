@@ -126,6 +126,10 @@ def fit_temperature(
 
     Do this before fitting conformal sets or decision thresholds: it removes them, with a warning.
 
+    With fewer than five mistakes the labels are softened, as in Platt scaling. Beyond 128 MB of draws, a
+    random share of the rows or pixels is used. Under DUQ and one-vs-all, `confidence` is a raw score, which
+    the temperature leaves alone.
+
     Args:
         model: a trained `BayesianModel` or estimator.
         x: held-out inputs, as arrays; or a data set of `(x, y)` batches.

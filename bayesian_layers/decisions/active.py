@@ -30,6 +30,9 @@ def select_rows(
     chosen = bl.decisions.select_rows(model.iter_predictive(x_pool), 10, method="batch-bald")
     ```
 
+    `"batch-bald"` chooses among the rows of highest BALD score whose draws fit in 64 MiB. It is exact while
+    its earlier picks have at most 1,024 possible labellings.
+
     Args:
         pool: the `Predictive` of the unlabelled rows, or those of consecutive batches. They are read once,
             and must come from one seed, so that they share their draws.

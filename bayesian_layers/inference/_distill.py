@@ -79,6 +79,10 @@ def distill(
     their predictions, `rank_correlation` that of their epistemic uncertainties, and for classes `agreement`
     is the share of rows with the same top class.
 
+    The student learns the teacher's recalibration, but not its guarantees or decision rules. Its draws are
+    not consistent across rows, so use the teacher for Thompson sampling and BatchBALD. Its `confidence` is
+    the largest probability, even if the teacher's is a raw score.
+
     Args:
         teacher: the model to imitate.
         network: ordinary Keras layers from the teacher's inputs to features, without an output layer. It is

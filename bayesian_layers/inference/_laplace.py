@@ -59,6 +59,9 @@ def laplace(
     unless it was given, comes from the validation rows. Without any, it is the larger of the model's own and
     the one with the highest marginal likelihood.
 
+    With more than 32 outputs, or a likelihood whose KL has no formula, the Gauss-Newton matrix is an unbiased
+    random estimate.
+
     Args:
         model: a trained, plain `BayesianModel`. It is not changed.
         x: training inputs, as arrays; or a finite data set of `(x, y)` batches.

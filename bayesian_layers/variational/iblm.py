@@ -46,6 +46,9 @@ def initialize_iblm(
 
     That is the mean-field Normal closest to the regression's posterior. Unit j takes column j, cyclically.
 
+    Transposed convolutions, `EinsumDense` and attention keep their own start. In long training the default
+    start can end up better.
+
     Args:
         model: a `BayesianModel` with such layers. It is changed in place.
         x: training inputs.

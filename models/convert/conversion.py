@@ -55,6 +55,22 @@ def convert(
     A LoRA ensemble starts from the same predictions, and trains only its updates and its members' heads.
     `"deterministic"` only removes a final softmax, for a temperature or a Laplace approximation.
 
+    These are only copied, and the result's `skipped` lists them:
+
+    - Embeddings, subclasses of stock layers, weights that a block adds itself, the layer in a
+      `TimeDistributed`, and layers that are quantized or have Keras's own LoRA.
+    - `SimpleRNN` and stacked cells, except under MC dropout.
+    - The dropout of `Attention`, `ConvLSTM` and BERT's attention weights; stochastic depth; and noise or a
+      softmax in a block's own code.
+    - A custom block that cannot be rebuilt from its config, shares a layer with the rest of the model, reads
+      a kernel without calling its layer, calls a layer only in training or on a tensor whose first axis is
+      not the batch, or whose outputs would change. A subclassed model that fails as a whole is refused; if
+      its inputs are not floats, convert `keras.Model(inputs, model(inputs))`.
+
+    A converted custom block is wrapped in a layer that holds it as `.block`, and its class is still needed to
+    load the model. A converted recurrent layer does not use cuDNN. `Lambda` and vocabulary layers are shared
+    with the original. A softmax from which another output is computed cannot be removed, and is refused.
+
     Args:
         model: the trained model, with one output or several. The models and custom layers in it
             are entered too, and so is a subclassed model.

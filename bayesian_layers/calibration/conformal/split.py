@@ -59,6 +59,9 @@ def fit_conformal(
     A new row's targets are then covered with probability `level` or more. Without ties, the probability is at
     most `level` + 1 / (n + 1).
 
+    With `by`, there may be up to 1,000 groups. A class with too few rows is put in every set. A group with
+    too few rows, or one that calibration never saw, gets every class or infinite bounds.
+
     Args:
         model: a trained `BayesianModel` or estimator.
         x: calibration inputs, as arrays; or a data set of `(x, y)` batches.
