@@ -221,6 +221,7 @@ class Signature:
 
     def checked(self, x: Any) -> Any:
         """`tensors(x)`, if its values are ones that the network can take. Not for a compiled step."""
+        are_pixels = all(len(getattr(part, "shape", ())) == 4 for part in tf.nest.flatten(x))  # Not files.
         x = self.tensors(x)
         for value in tf.nest.flatten(x):
             if value.dtype.is_floating:
@@ -232,6 +233,10 @@ class Signature:
         for layer in self._all_layers():
             if hasattr(layer, "check_inputs"):
                 layer.check_inputs(x)
+        if are_pixels and hasattr(self.front, "check_pixels"):
+            layers = getattr(self._network, "layers", ())
+            if self.front in [one for one in layers if not isinstance(one, keras.layers.InputLayer)][:1]:
+                self.front.check_pixels(x)  # A layer before it might bring them to its range.
         return x
 
     def is_usable(self, value: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers.data.rounding import rounded_median, rounded_ranges
 from bayesian_layers.data.rows import Features, Rows
 from bayesian_layers.data.schema import Schema
 
@@ -83,7 +84,7 @@ def learn_fills(
     """
     sample = np.array(numbers[:_GUESSING_ROWS], np.float64)
     sample[:, np.isnan(sample).all(0)] = 0
-    median, (low, high) = np.nanmedian(sample, 0), (np.nanmin(sample, 0), np.nanmax(sample, 0))
+    median, (low, high) = np.array([*map(rounded_median, sample.T)]), rounded_ranges(sample)
     found = {"median": median.tolist(), "low": low.tolist(), "high": high.tolist(), "weights": []}
     if not 1 < len(median) <= _MOST_GUESSED:
         return found

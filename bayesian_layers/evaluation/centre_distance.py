@@ -13,6 +13,11 @@ _SHORTENED = 128  # The most directions that are kept.
 _ROUNDING = 1e-3  # The logarithm of a smaller distance would differ between runtimes.
 
 
+def different_rows(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How many each class has. The centre of a row's copies would be that row."""
+    return np.bincount(np.unique(np.column_stack([labels, rows]), axis=0)[:, 0].astype(int))
+
+
 @register
 @dataclasses.dataclass(eq=False)
 class CentreDistance(Distance):
@@ -30,10 +35,10 @@ class CentreDistance(Distance):
 
     @classmethod
     def of(cls, rows: np.ndarray, labels: np.ndarray) -> Self:
-        """From unit-length features. A class of fewer than three rows is left out."""
+        """From unit-length features. A class of fewer than three different rows is left out."""
         from sklearn.utils.extmath import randomized_svd  # Importing scikit-learn takes a second.
 
-        counted = np.bincount(labels)[labels] >= FEWEST_ROWS
+        counted = different_rows(rows, labels)[labels] >= FEWEST_ROWS
         rows, (classes, places) = rows[counted], np.unique(labels[counted], return_inverse=True)
         centres = np.stack([rows[places == place].mean(0) for place in range(len(classes))])
         within = rows - centres[places]

@@ -101,9 +101,8 @@ class Export:
     def _rows(self) -> Data | None:
         if (given := self.validation_data) is None:
             return None
-        is_parts = (
-            isinstance(given, list) and 1 < len(given) <= 3 and all(hasattr(p, "__len__") for p in given)
-        )
+        is_parts = isinstance(given, list) and 1 < len(given) <= 3
+        is_parts = is_parts and all(hasattr(p, "__len__") and not isinstance(p, str | bytes) for p in given)
         data = self.reader.read(*unpack(tuple(given) if is_parts else given)[:3], labelled=False).rereadable()
         if data.may_be_endless():
             raise ValueError("Expected `validation_data` that ends. Remove `repeat()`.")

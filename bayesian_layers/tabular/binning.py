@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers.data.rounding import rounded_marks, rounded_median
+
 SOFT_LIMIT = 4.0  # Robustly scaled values approach this, and never pass it.
 _NORMAL_QUARTILES = 1.349
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
@@ -32,14 +34,14 @@ def describe_number(column: np.ndarray, bins: int) -> dict[str, Any]:
     """One entry of `PiecewiseEncoder`'s `numbers`."""
     missing = np.isnan(column)
     values = np.asarray(column[~missing] if not missing.all() else [0.0], np.float64)
-    low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
+    (low, high), median = np.quantile(values, [0.25, 0.75]), rounded_median(values)
     scale = float((high - low) / _NORMAL_QUARTILES or values.std() or 1.0)
     scaled = (values - median) / scale
     clipped = scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)
-    edges = bin_edges(values, bins)
+    edges = rounded_marks(bin_edges(values, bins), values)
     ramps = list(zip(edges[:-1], np.diff(edges), strict=True)) if len(edges) > 2 else []
     return {
-        "median": float(median),
+        "median": median,
         "scale": scale,
         "clipped_mean": float(clipped.mean()),
         "clipped_scale": float(clipped.std() or 1.0),

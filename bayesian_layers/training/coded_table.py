@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesian_layers.data import ArrayRows, Dataset, Rows
+from bayesian_layers.data.rounding import rounded_ranges
 from bayesian_layers.data.rows import take_rows
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.positive import LogLinked
@@ -58,7 +59,7 @@ class CodedTable:
             s if len(s) <= _MOST_ONE_HOT else [] for s in describe_categories(sample[:, count:], sizes)
         ]
         self._embedded = {count + i: size for i, size in enumerate(sizes) if size > _MOST_ONE_HOT}
-        self._range = [np.nan_to_num(end.reduce(codes[:, :plain])).tolist() for end in (np.fmin, np.fmax)]
+        self._range = np.nan_to_num(rounded_ranges(codes[:, :plain])).tolist()
         schema = dataset.schema
         if schema.exposure:  # It is an offset, and no feature.
             column = schema.named("number", "date").index(schema.exposure)

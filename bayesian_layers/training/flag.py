@@ -13,7 +13,7 @@ from bayesian_layers.calibration.distances import (
     unit_length,
 )
 from bayesian_layers.data import Dataset, Rows
-from bayesian_layers.evaluation.centre_distance import CentreDistance
+from bayesian_layers.evaluation.centre_distance import CentreDistance, different_rows
 from bayesian_layers.evaluation.ood import ood_scores
 from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyFlag, mean_distance
 from bayesian_layers.model import BayesianModel
@@ -133,7 +133,7 @@ def _features(
 
 
 def _distance(features: np.ndarray, y: np.ndarray, dataset: Dataset) -> Distance:
-    if dataset.task == "classification" and np.bincount(y).max() >= FEWEST_ROWS:
+    if dataset.task == "classification" and different_rows(features, y).max() >= FEWEST_ROWS:
         return CentreDistance.of(features, y)
     return NeighborDistance(features.astype(np.float16), FEWEST_ROWS).without_rows()
 

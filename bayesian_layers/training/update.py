@@ -11,6 +11,7 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers.data import ArrayRows, DataError, Schema
 from bayesian_layers.data.copies import group_copies, in_order_of_values, merge_copies
 from bayesian_layers.data.roles import exposed_rows, numbers_in
+from bayesian_layers.data.rounding import rounded_ranges
 from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.updating import update
@@ -86,9 +87,9 @@ def _familiar_with(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Ite
             change(layer, "latest", ends)
         for layer in layers_of(model.network, BeyondRange):
             low, high = np.array([list(layer.low), list(layer.high)])
-            counted = np.where(high > low, numbers, np.nan)
-            change(layer, "low", np.fmin(low, np.fmin.reduce(counted)).tolist())
-            change(layer, "high", np.fmax(high, np.fmax.reduce(counted)).tolist())
+            least, most = rounded_ranges(np.where(high > low, numbers, np.nan))
+            change(layer, "low", np.fmin(low, least).tolist())
+            change(layer, "high", np.fmax(high, most).tolist())
         yield
         undo.pop_all()
 

@@ -21,7 +21,7 @@ from bayesian_layers.experiments.cli import prediction
 from bayesian_layers.experiments.config import RunError
 from bayesian_layers.experiments.report.monitor_page import is_monitor_page, verdict, write_monitor_page
 from bayesian_layers.experiments.running import checksums
-from bayesian_layers.experiments.running.folder import REFERENCE
+from bayesian_layers.experiments.running.folder import REFERENCE, TRAINING, whole_json
 from bayesian_layers.models.backbones.heads import Precomputed, backbone_of, mount
 from bayesian_layers.monitoring import Check, Monitor
 from bayesian_layers.monitoring.reference import FEWEST_ROWS
@@ -81,11 +81,15 @@ def _watched_part(model: Any, schema: Schema) -> Any:
 
 def _require_reference(place: Path) -> None:
     fix = "Repeat the `run` command, which makes it from the run's test rows and trains nothing"
+    if "test" in (whole_json(place / TRAINING) or {}).get("learned_from", ()):
+        raise RunError(
+            f"{place} has no reference to compare with: labels were few, so it trained on all the rows. "
+            f"Train again in a new --out, with at least {FEWEST_ROWS} other rows as --test."
+        )
     if not (place / REFERENCE).exists():
         raise RunError(
             f"{place} has no reference to compare with ({REFERENCE}); an earlier release kept none. {fix}. "
-            f"It needs at least {FEWEST_ROWS} test rows. A head on few labels trains on all but those "
-            "of --test, so train again with that."
+            f"It needs at least {FEWEST_ROWS} test rows."
         )
     if checksums.differs(place, REFERENCE):
         raise RunError(f"{place / REFERENCE} is damaged. {fix}.")

@@ -16,6 +16,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._checks import require
 from bayesian_layers._compat.private import layers_of
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import UNREADABLE, current_draw, flag_rows
@@ -31,6 +32,7 @@ from bayesian_layers.models.backbones.heads import mount
 from bayesian_layers.models.texts import as_texts, has_no_words, word_pieces
 
 ROWS_AT_ONCE = 16
+_OTHER_PIXELS = "Give them without normalising, or load the backbone with another `pixel_max`."
 _FILE_OR_IMAGE = str | bytes | os.PathLike | Image.Image
 
 
@@ -235,7 +237,8 @@ class ImageBackbone(Backbone):
         if isinstance(x, _FILE_OR_IMAGE):
             raise ValueError(f"Expected a list of photos; got one {type(x).__name__}. Put it in a list.")
         if not isinstance(x, list | tuple):
-            return to_array(x) if hasattr(x, "iloc") else x
+            x = to_array(x) if hasattr(x, "iloc") else x
+            return x[:, 0] if isinstance(x, np.ndarray) and x.shape[1:] == (1,) else x  # A column of paths.
         if not any(isinstance(row, _FILE_OR_IMAGE) for row in x) and len(set(map(np.shape, x))) == 1:
             return np.asarray(x)
         return np.fromiter(x, object, len(x))
@@ -251,9 +254,21 @@ class ImageBackbone(Backbone):
     def _read(self, photo: Any) -> tf.Tensor:
         if isinstance(photo, _FILE_OR_IMAGE):
             return for_backbone(read_rgb(photo), self.fixed_shape, self.pixel_max)
-        pixels = np.asarray(photo)
+        if (pixels := np.asarray(photo)).ndim < 2:
+            raise ValueError(f"Expected a path or an image in each row; got {photo!r:.60}. Drop that row.")
         pixels = self._checked(pixels[None, ..., None] if pixels.ndim == 2 else pixels[None])[0]
         return for_backbone(pixels * np.float32(255 / self.pixel_max), self.fixed_shape, self.pixel_max)
+
+    def check_pixels(self, images: tf.Tensor) -> None:
+        """Refuses a model's batch that is plainly in another range. Resizing may overshoot this one."""
+        least, most = tf.reduce_min(images), tf.reduce_max(images)
+        is_scaled = (most <= 1) & (self.pixel_max > 1) & tf.reduce_any(images % 1 > 0)
+        is_centred = (least < -most / 2) & (least < -self.pixel_max / 1000)
+        require(
+            ~(is_scaled | is_centred | (most > 4 * self.pixel_max))[None],
+            most[None],
+            f"Expected pixels from 0 to {self.pixel_max:g}; got some that end at {{}}. {_OTHER_PIXELS}",
+        )
 
     def serving_signatures(self) -> dict[str, Any]:
         def decode_one(contents: tf.Tensor) -> tf.Tensor:
@@ -277,7 +292,7 @@ class ImageBackbone(Backbone):
         if seems_scaled or not 0 <= rows.min() <= rows.max() <= 1.001 * self.pixel_max:
             raise ValueError(
                 f"Expected pixels from 0 to {self.pixel_max:g}. Received: {rows.min():g} to {rows.max():g}. "
-                "Give them without normalising, or load the backbone with another `pixel_max`."
+                + _OTHER_PIXELS
             )
         return np.broadcast_to(rows, (*rows.shape[:3], 3)).astype(np.float32)
 

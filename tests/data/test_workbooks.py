@@ -61,6 +61,14 @@ def test_shared_texts_prefixes_and_cells_without_a_place(tmp_path):
     assert columns(path) == {"town": ["東京", ""], "sold": ["2024-01-31", "#N/A"]}
 
 
+def test_excels_escapes_are_undone(tmp_path):
+    strings = ["<t>note</t>", "<t>a_x000D_\nb</t>", "<t>_x005F_x000D_</t>"]
+    rows = "".join(f'<row><c t="s"><v>{i}</v></c></row>' for i in range(3))
+    sheet = f"<worksheet><sheetData>{rows}</sheetData></worksheet>"
+    path = workbook(tmp_path / "t.xlsx", [], strings=strings, parts={SHEET: sheet})
+    assert [text.split() for text in columns(path)["note"]] == [["a", "b"], ["_x000D_"]]
+
+
 def test_merged_cells_are_filled_and_titles_and_remarks_are_not(write):
     rows = [
         ["Homes sold"],

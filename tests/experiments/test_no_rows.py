@@ -43,12 +43,19 @@ def homes():
     """A frame, and what marks its rows: two numbers side by side, a target, and texts that are rare."""
     random = np.random.default_rng(0)
     x = random.uniform(1000, 9000, (ROWS, 2))
+    x[MARKED[1:5]] = [
+        [98765.43, 5432.198],
+        [5123.456, 87654.32],
+        [-1234.567, 4321.987],
+        [4567.891, -765.4321],
+    ]
     frame = pd.DataFrame({"width": x[:, 0], "depth": x[:, 1], "town": np.resize(["Oslo", "Lima"], ROWS)})
     frame["remark"] = [f"marked remark {i}" for i in range(ROWS)]
     frame["price"] = x.sum(1) / 2 + random.normal(0, 100, ROWS)
     frame.loc[MARKED[:10], "town"] = [f"marked town {i}" for i in range(10)]
     frame.loc[[MARKED[11]], "town"] = "90210731"  # A note quotes a number among texts.
     marks = {f"row {i}": x[i] for i in MARKED} | {f"target {i}": frame.price[i] for i in MARKED}
+    marks |= {f"cell {cell}": cell for cell in x[MARKED[1:5]].ravel()}  # Each column's extremes among them.
     return frame, marks | {"town": "marked town", "remark": "marked remark", "code": "90210731"}
 
 

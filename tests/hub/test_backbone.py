@@ -2,6 +2,7 @@ import json
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -42,6 +43,17 @@ def test_a_row_is_computed_once_for_each_set_of_weights(tiny_vit, pictures, monk
 def test_images_of_another_kind_are_refused(backbone, pictures, change, message):
     with pytest.raises(ValueError, match=message):
         backbone.features(change(pictures[0]))
+
+
+def test_a_model_refuses_what_is_no_photo_in_its_range(backbone, pictures, files):
+    model, x = bl.BayesianModel(bl.models.pretrained(backbone, 3), "categorical"), pictures[0]
+    for other in x / 255, x / 127.5 - 1, x * 257.0, tf.data.Dataset.from_tensor_slices(x / 255).batch(8):
+        with pytest.raises(ValueError, match="pixel_max"):
+            model.predict(other)
+    for row, message in (None, "got None"), (np.nan, "got nan"), (files[0].read_bytes(), "contents"):
+        with pytest.raises(ValueError, match=message):
+            model.predict([files[0], row])
+    assert np.isfinite(model.predict(np.zeros_like(x))["mean"]).all()
 
 
 def plain(width):
@@ -117,12 +129,12 @@ def test_every_route_reads_a_photo_alike(backbone, files, tmp_path):
     arrays, names = [read_rgb(file) for file in files], [str(file) for file in files]
     expected = np.concatenate([model.predict(one[None])["mean"] for one in arrays])
     stream = tf.data.Dataset.from_tensor_slices(names).batch(3)
-    for photos in files, np.array(names), arrays, [*map(Image.open, files)], stream:
+    for photos in files, np.array(names), pd.DataFrame(names), arrays, [*map(Image.open, files)], stream:
         np.testing.assert_allclose(model.predict(photos)["mean"], expected, atol=1e-5)
         np.testing.assert_allclose(backbone.features(photos)[3], backbone(arrays[3][None])[0], atol=1e-5)
     with pytest.raises(ValueError, match="Put it in a list"):
         model.predict(names[0])
-    model.export(tmp_path / "1")
+    assert model.export(tmp_path / "1", validation_data=names[:2])["largest_difference"] < 1e-4
     serve = tf.saved_model.load(str(tmp_path / "1")).signatures["image_bytes"]
     served = serve(image_bytes=tf.constant([file.read_bytes() for file in files]))
     np.testing.assert_allclose(served["mean"], expected, atol=1e-5)

@@ -15,13 +15,21 @@ def test_ramps_interpolate_between_the_edges_and_features_are_centred(values, bi
     number = describe_number(column, bins)
     edges, features = number["edges"], PiecewiseEncoder(numbers=[number])(column[:, None]).numpy()
     assert len(edges) <= bins + 1
-    np.testing.assert_allclose([edges[0], edges[-1]], [column.min(), column.max()], rtol=1e-5)
+    ends = [column.min(), column.max()]
+    np.testing.assert_allclose([edges[0], edges[-1]], ends, rtol=1e-5, atol=np.ptp(ends) / 30)
+    assert edges[0] <= ends[0] and (np.diff(edges) > 0).all()
     np.testing.assert_allclose(features.mean(0), 0, atol=1e-2)
     if len(edges) > 2:
         passed = np.interp(column, edges, np.arange(len(edges)))
         np.testing.assert_allclose(
             features[:, 1:].sum(1) / number["ramp_height"], passed - passed.mean(), atol=1e-3
         )
+
+
+def test_an_edge_is_a_rows_own_value_only_if_several_rows_share_it():
+    column = np.r_[np.full(3, 0.123456), np.random.default_rng(0).lognormal(8, 1, 100)]
+    number = describe_number(column, 16)
+    assert {*number["edges"], number["median"]} & {*column} == {0.123456}
 
 
 def test_no_bin_lies_between_values_that_differ_by_rounding():

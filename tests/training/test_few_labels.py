@@ -64,7 +64,7 @@ def test_the_class_distance_is_a_cosine_under_the_shrunk_covariance():
     whitening = linalg.inv(linalg.sqrtm(covariance / 4 + 0.75 * np.trace(covariance) / WIDTH * np.eye(WIDTH)))
     moved = ((part - x.mean(0) / 2) @ whitening for part in (new, centres))
     logs = np.sort(np.log(spatial.distance.cdist(*moved, "cosine") + 1e-3))
-    with_a_single = CentreDistance.of(np.concatenate([x, new[:1]]), np.append(y, 3))  # It must not be stored.
+    with_a_single = CentreDistance.of(np.r_[x, new[[0, 0, 0]]], np.r_[y, 3, 3, 3])  # It must not be stored.
     np.testing.assert_allclose(with_a_single(new), logs[:, 0] - logs[:, 1:].mean(1) / 2, atol=1e-4)
 
 

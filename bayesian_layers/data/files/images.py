@@ -83,6 +83,10 @@ def read_rgb(photo: str | bytes | os.PathLike[str] | Image.Image) -> np.ndarray:
     """A file or a Pillow image at its full size, as uint8 `[height, width, 3]`."""
     if isinstance(photo, Image.Image):
         return np.asarray(_upright(photo, "An image").convert("RGB"))
+    if isinstance(photo, bytes) and b"\0" in photo:
+        raise DataError(
+            "Expected a path; got a file's contents. Pass `PIL.Image.open(io.BytesIO(contents))`."
+        )
     with _opened(path := Path(os.fsdecode(photo))) as file:
         return np.asarray(_upright(file, path).convert("RGB"))
 

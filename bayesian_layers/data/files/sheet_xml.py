@@ -24,6 +24,7 @@ from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.files import limits
 
 UNSAVED = "=\0"  # Stands for a formula with no value. XML cannot hold it.
+_ESCAPE = re.compile("_x00(?!00)([0-9A-Fa-f]{2})_")
 _FIX = "Save it as CSV."
 _FREE_TAGS, _TAGS_A_BYTE = 1_000_000, 20  # Spreadsheets write about one tag for each byte of the file.
 
@@ -156,7 +157,7 @@ class Book:
         if kind == "b":
             return "TRUE" if value.strip() in ("1", "true") else "FALSE"
         if kind != "n":
-            return _moment(from_ISO8601(value)) if kind == "d" else value
+            return _moment(from_ISO8601(value)) if kind == "d" else _unescaped(value)
         number = float(value) if "." in value or "e" in value or "E" in value else int(value)
         style = int(attributes.get("s") or 0)
         shown_as = self._formats[style] if style < len(self._formats) else "number"
@@ -209,7 +210,7 @@ class _SheetReader:
         elif tag == "c":
             self._add_cell()
         elif tag == "si":
-            self.shared.append(self._value.replace("x005F_", ""))
+            self.shared.append(_unescaped(self._value))
             self._value = ""
         elif tag == "rPh":
             self._is_phonetic = False
@@ -248,6 +249,11 @@ class _SheetReader:
 @functools.lru_cache(256)
 def _local(tag: str) -> str:
     return tag.rpartition(":")[2]
+
+
+def _unescaped(text: str) -> str:
+    """Excel writes a carriage return as `_x000D_`, and the first `_` of such a text as `_x005F_`."""
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text) if "_x00" in text else text
 
 
 def _kind_of_format(code: str) -> str:
