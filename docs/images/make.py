@@ -71,13 +71,13 @@ def trained(_: Path) -> Figure:
 
 
 def sets(_: Path) -> Figure:
-    guide, figure = run_guide("calibration"), new_figure(8, 3.4)
+    guide, figure = run_guide("calibration"), new_figure(8, 4)
     order = np.argsort(guide.answer["confidence"])
     for ax, row in zip(figure.subplots(2, 6).flat, [*order[-6:], *order[:6]], strict=True):
         ax.imshow(guide.x_test[row].reshape(8, 8), cmap="Greys")
         classes = ", ".join(map(str, np.flatnonzero(guide.sets[row])))
         ax.set(xticks=[], yticks=[], xlabel=f"label: {guide.y_test[row]}")
-        ax.set_title(textwrap.fill(f"{{{classes}}}", 15), color=BLUE, fontsize=11)
+        ax.set_title(textwrap.fill(f"{{{classes}}}", 18), color=BLUE, fontsize=11)
     return figure
 
 
