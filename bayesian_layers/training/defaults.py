@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from bayesian_layers import likelihoods
 from bayesian_layers.data import Dataset
 from bayesian_layers.training import probes
 from bayesian_layers.training.cifar import published_settings
@@ -25,7 +24,6 @@ _WEAKEST_DECAY, _STRONGEST_DECAY = 80.0, 3800.0  # Times the rows.
 _MOST_DECAY = 13.0  # Adam holds weights below 1 / decay, and smaller ones cannot even fit a plane.
 _FEW_COLUMNS = 8  # With fewer, each weight of the first layer must be larger, so the decay is weaker.
 _USUAL_BATCH = 64  # Adam divides the gradient by its noise, so in smaller batches a decay pulls harder.
-_OTHER_LIKELIHOODS = 0.25  # Their networks also learn the noise's shape, which the probe does not see.
 _DECAY_AT_FULL_RATE = 0.3
 _HEAD_DECAY = 30.0  # Times the rows.
 
@@ -232,10 +230,6 @@ def _weight_decay(planner: Planner) -> None:
     decay = min((_WEAKEST_DECAY + strength * _STRONGEST_DECAY) / dataset.train.rows, _MOST_DECAY)
     decay *= min(probes.count_features(dataset) / _FEW_COLUMNS, 1)
     decay *= math.sqrt(min((planner.options.batch_size or _USUAL_BATCH) / _USUAL_BATCH, 1))
-    if dataset.task == "regression" and not isinstance(
-        likelihoods.get(plan.likelihood), likelihoods.Gaussian
-    ):
-        decay *= _OTHER_LIKELIHOODS
     decay = max(float(f"{decay:.2g}"), plan.weight_decay)  # Rounded, so that all workers agree.
     planner.choose(
         f"Ridge regressions rate the table {strength:.2f}, from 0 (clear and curved) to 1 (noisy or linear).",

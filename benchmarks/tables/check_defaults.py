@@ -50,7 +50,7 @@ CHANGES: dict[str, tuple[Callable[[], Any], dict[str, Any]]] = {
     "three times the decay": (times("weight_decay", 3), {}),
     "a third of the decay": (times("weight_decay", 1 / 3), {}),
     "the full decay for few columns": (constant("_FEW_COLUMNS", 1), {}),
-    "the full decay for another likelihood": (constant("_OTHER_LIKELIHOODS", 1), {"heteroscedastic": True}),
+    "a quarter of the decay, if heteroscedastic": (times("weight_decay", 0.25), {"heteroscedastic": True}),
     "the full decay for batches of 16": (constant("_USUAL_BATCH", 1), {"batch_size": 16}),
     "the full rate for BatchEnsemble's factors": (
         constant("_DECAY_AT_FULL_RATE", math.inf),

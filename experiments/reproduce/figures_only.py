@@ -40,7 +40,7 @@ def run_for_figures(
         validates: whether the validation rows are scored too.
     """
     (method,) = settings.method
-    dataset = read_dataset(settings)
+    dataset = read_dataset(dataclasses.replace(settings, shift=None))  # So that the digits stay a table.
     dataset = dataclasses.replace(dataset, train=dataset.train.in_memory())
     if labels_per_class:
         dataset = _with_few_labels(dataset, labels_per_class)
