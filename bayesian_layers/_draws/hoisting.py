@@ -19,7 +19,7 @@ _COSTLY = ("StatelessRandomUniformFullIntV2", "StatelessWhile", "While", "Choles
 # What dense layers are made of. Each has a form that takes all the draws at once.
 _BATCHED = frozenset(
     {"Placeholder", "Identity", "Reshape", "Cast", "FloorMod", "OneHot", "MatMul", "BiasAdd", "AddV2", "Sub"}
-    | {"Mul", "Neg", "RealDiv", "Relu", "Sigmoid", "Tanh", "Softplus", "Softmax"}
+    | {"Mul", "Neg", "RealDiv", "Relu", "Sigmoid", "Tanh", "Softplus", "Softmax", "SplitV"}
 )
 _FEWEST_DRAWS_TO_BATCH, _MOST_BATCHED_ENTRIES = 16, 2**22
 

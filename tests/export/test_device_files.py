@@ -122,3 +122,12 @@ def test_the_incomplete_gamma_and_beta_functions_at_any_quantile(log_a, log_b, p
 def test_the_bits_of_a_float_by_arithmetic(values):
     x = np.float32([*values, -0.0, 1.0, np.nextafter(np.float32(4), 0)])
     np.testing.assert_array_equal(rewrites.bitcast_by_arithmetic(tf.constant(x), tf.uint32), x.view("uint32"))
+
+
+def test_a_gp_heads_triangle_is_stored_without_most_of_its_zeros_and_never_as_int8(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 3)).astype("float32")
+    head = bl.RandomFeatureGaussianProcess(1, num_features=512)
+    model = bl.BayesianModel(keras.Sequential([keras.Input((3,)), head]), bl.likelihoods.Gaussian(0.5))
+    model.fit_posterior(x, x[:, 0])
+    report = model.export(tmp_path / "model", "litert", quantize="int8", validation_data=x[:50])
+    assert 0.55 * 2 * 512**2 < report["bytes"] < 0.75 * 2 * 512**2  # Two bytes for each entry that is kept.

@@ -112,7 +112,7 @@ def test_quantiles(name):
     predictive, law = predictive_of(name, parameters.T[:, None]), WIDE[name][2](*parameters)
     for level in 0.05, 0.999:
         found = np.float64(predictive.quantile(level)[:, 0])
-        # Float32's spacing, and where the bisection ends.
+        # Float32's spacing, and where the search ends.
         slack = 3e-7 * abs(found) + (1e-8 * law.var() ** 0.5 if name == "mixture" else 1e-29)
         below = found - slack - predictive.likelihood.support.discrete
         assert (law.cdf(found + slack) > level - 5e-5).all() and (law.cdf(below) < level + 5e-5).all()

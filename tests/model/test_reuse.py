@@ -1,6 +1,7 @@
 """Drawn weights are kept between calls. That must change no answer, and never outlive the weights."""
 
 import concurrent.futures
+from unittest import mock
 
 import keras
 import numpy as np
@@ -39,6 +40,15 @@ def test_kept_draws_follow_the_seed_and_every_single_weight(model):
         values.flat[-1] += 1
         weight.assign(values)
         np.testing.assert_allclose(model.predictive(X).draws, plain_draws(model), atol=1e-5)
+
+
+@pytest.mark.parametrize(("activation", "at_once"), [("relu", True), ("gelu", False)])
+def test_one_row_may_take_all_its_draws_at_once_and_gets_the_same(activation, at_once, model):
+    layers = [*model.network.layers, keras.layers.Activation(activation), bl.DenseBatchEnsemble(3)]
+    model = bl.BayesianModel(keras.Sequential([keras.Input((5,)), *layers]), "categorical", samples=16)
+    with mock.patch.object(tf, "vectorized_map", wraps=tf.vectorized_map) as vectorized:
+        np.testing.assert_allclose(model.predictive(X[:1]).draws, plain_draws(model)[:1], atol=1e-5)
+    assert vectorized.called == at_once
 
 
 def test_draws_are_made_once_while_they_are_current(model):
