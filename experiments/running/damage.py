@@ -13,6 +13,7 @@ from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.folder import (
     ANSWERS,
     DEVICE_FILES,
+    HELD_OUT,
     MODEL,
     REFERENCE,
     SCORES,
@@ -125,8 +126,8 @@ def repair(folder: Path, schema: Schema, formats: Collection[str] = ()) -> None:
         write_json(folder / TRAINING, _copy_of_training(folder))
         print(f"{folder / TRAINING} was damaged or missing, and is written again.", flush=True)
     replaced = f"{folder / MODEL} has been replaced" if checksums.differs(folder, MODEL) else None
-    if lacks_answers := _is_damaged_json(folder / ANSWERS):
-        set_aside(folder / ANSWERS, "The answers are damaged")
+    for name in (lacks_answers := [name for name in (ANSWERS, HELD_OUT) if _is_damaged_json(folder / name)]):
+        set_aside(folder / name, "The answers are damaged")
     if replaced or lacks_answers or whole_json(folder / SCORES) is None:
         set_aside(folder / SCORES, replaced or "The scores are damaged")
     if replaced or checksums.differs(folder, REFERENCE):

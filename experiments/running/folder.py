@@ -15,7 +15,7 @@ from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.sharing import file_name
 
 MODEL, SCORES, VERSIONS = "model.keras", "scores.json", "versions"
-ANSWERS, TRAINING = "answers.json", "training.json"
+ANSWERS, TRAINING, HELD_OUT = "answers.json", "training.json", "held_out.json"
 REFERENCE = "reference.npz"  # For `bayesian-layers monitor`.
 DEVICE_FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
 _IDENTITY = "run.json"
@@ -107,13 +107,21 @@ def _by_name(identity: dict[str, Any]) -> dict[str, Any]:
 
 def _write_identity(settings: Settings, identity: dict[str, Any]) -> None:
     """Begins a run, or restores its `run.json` if the checksum shows that these were its settings."""
-    out, path, content = settings.folder, settings.folder / _IDENTITY, _encoded(identity)
+    out, path = settings.folder, settings.folder / _IDENTITY
+    numbers = [
+        int(one.name)
+        for one in (*out.glob("*/serving/*"), *out.glob(f"{VERSIONS}/*"))
+        if one.name.isdecimal()
+    ]
+    later = [identity | {"version": number + step} for number in numbers for step in (0, 1)]
+    found = path.read_bytes() if path.exists() else None
+    identity = next((one for one in later if was_written(path, one) or _encoded(one) == found), identity)
     if was_written(path, identity):
         print(f"{path} was damaged or missing, and is written again.", flush=True)
-    elif not path.exists():
+    elif found is None:
         if taken := [n for n in ("results.json", "report.html", *settings.method) if (out / n).exists()]:
             raise RunError(f"{out / taken[0]} exists and is not part of a run. Choose another --out.")
-    elif path.read_bytes() != content:  # Else it is the checksum that is damaged.
+    elif found != _encoded(identity):  # Else it is the checksum that is damaged.
         raise RunError(
             f"{path} is damaged, so the run's settings are unknown. Restore it, repeat the command that "
             "began the run, or choose another --out."

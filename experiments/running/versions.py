@@ -9,11 +9,12 @@ import numpy as np
 from bayesian_layers.data import ArrayRows, Dataset
 from bayesian_layers.evaluation.paired import paired_interval
 from bayesian_layers.experiments.running import folder
+from bayesian_layers.experiments.running.folder import HELD_OUT
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.few_labels import CrossValidation, learned_splits
 from bayesian_layers.training.methods import METHODS
 
-_ROWS, _HELD_OUT = "rows.json", "held_out.json"
+_ROWS = "rows.json"
 _LABELLED = ("train", "validation", "test", "calibration", "shifted")
 _RESAMPLES = 1000
 
@@ -77,10 +78,10 @@ def compare_with_last(
     losses = -np.asarray(predictive.log_prob(y), np.float64)
     figures = np.stack([losses.round(6), np.argmax(predictive.mean, 1) == y], 1)
     now = dict(zip(keys, figures.tolist(), strict=True))
-    folder.write_json(place / _HELD_OUT, now)
-    earlier = (place.parent / folder.VERSIONS).glob(f"*/{place.name}/{_HELD_OUT}")
+    folder.write_json(place / HELD_OUT, now)
+    earlier = (place.parent / folder.VERSIONS).glob(f"*/{place.name}/{HELD_OUT}")
     number = max((int(path.parts[-3]) for path in earlier if path.parts[-3].isdecimal()), default=0)
-    before = folder.whole_json(place.parent / folder.VERSIONS / str(number) / place.name / _HELD_OUT) or {}
+    before = folder.whole_json(place.parent / folder.VERSIONS / str(number) / place.name / HELD_OUT) or {}
     if len(shared := sorted(before.keys() & now.keys())) < 2:
         return {}
     counts = np.random.default_rng(0).multinomial(

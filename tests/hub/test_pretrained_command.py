@@ -118,6 +118,11 @@ def test_another_class_makes_a_new_version_from_the_new_photos_alone(tiny_vit, p
         serve = tf.saved_model.load(str(out / f"deterministic/serving/{version}")).signatures["image_bytes"]
         answers = serve(image_bytes=photo)
         assert answers["mean"].shape == (1, version + 1) and answers["prediction"][0] == b"class 2"
+    whole = {path: path.read_bytes() for path in (out / "run.json", out / "deterministic/held_out.json")}
+    for path, content in whole.items():
+        path.write_bytes(content[:20])
+    assert main([*run, "--data", photos]) == 0
+    assert {path: path.read_bytes() for path in whole} == whole
 
 
 def test_a_folder_is_decoded_a_batch_at_a_time(pictures, tmp_path, monkeypatch):
