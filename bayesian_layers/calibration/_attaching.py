@@ -64,4 +64,4 @@ def replacing(model: BayesianModel, kind: type[Stage], name: str) -> Iterator[No
             model.attach(stage)
         raise
     if void := [type(s).__name__ for s in before if isinstance(s, Threshold) and s not in model.stages]:
-        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=7)
+        warnings.warn(f"Recalibration removed {void}, whose rates no longer hold. Fit again.", stacklevel=8)
