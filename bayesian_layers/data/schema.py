@@ -18,6 +18,7 @@ Task = Literal["classification", "multilabel", "regression"]
 
 # A run folder is known by these fields and the rows. Later fields stay out, so that older runs resume.
 _IDENTITY = ("kind", "shape", "pixel_max", "columns", "categories", "target", "task", "class_names")
+_TUPLES = ("shape", "class_names", "target_names")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Schema(Description):
     | `table` | float32 `shape`, NaN where missing; or `{"numbers": that, "categories": strings}` |
     | `text` | a string |
 
+    `target_names` are those of a regression's several targets, if they came with names.
     `target_origin` is 0, but in a run that version 0.2 began: its models predict the target less that.
     With a `backbone_size`, image files are read as they are needed, and resized by the backbone's resizer.
     A run that an earlier version began has `for_backbone` instead, and keeps Pillow's.
@@ -45,6 +47,7 @@ class Schema(Description):
     target_origin: float = 0.0
     for_backbone: bool = False
     backbone_size: Sequence[int] | None = None
+    target_names: tuple[str, ...] = ()
 
     @property
     def is_table(self) -> bool:
@@ -62,7 +65,7 @@ class Schema(Description):
         fields = json.loads(text)
         if fields.pop("format") != 1:
             raise ValueError("it was written by a newer version")
-        return cls(**fields | {key: tuple(fields[key]) for key in ("shape", "class_names")})
+        return cls(**fields | {key: tuple(fields[key]) for key in _TUPLES if key in fields})
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `folder/schema.json`, which `bayesian-layers predict` reads."""

@@ -1,5 +1,6 @@
 """What the regressor and the classifier share: they read a frame with `read_frame`, and call `train`."""
 
+import dataclasses
 import inspect
 import math
 import numbers
@@ -130,7 +131,9 @@ class TableEstimator(BaseEstimator):
             warnings.warn(sentence, stacklevel=3)
         quiet = _QUIET_SECONDS if self.verbose == "auto" else 0.0 if self.verbose else math.inf
         trained = train(self.method, dataset, options, workspace=Workspace(quiet_seconds=quiet))
-        trained.model.schema = trained.dataset.schema
+        names = () if class_names else tuple(getattr(y, "columns", ()))
+        are_names = len({name for name in names if isinstance(name, str)}) == len(names) > 1
+        trained.model.schema = dataclasses.replace(trained.dataset.schema, target_names=names * are_names)
         self.model_ = trained.model
         self.notes_ = [
             *(without_cells(note, trained.dataset.schema) for note in dataset.notes),

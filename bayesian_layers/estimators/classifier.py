@@ -132,6 +132,16 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         labels = self.classes_[chosen]
         return np.where(chosen < 0, np.array(None), labels) if (chosen < 0).any() else labels
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Returns the accuracy of `predict`.
+
+        Args:
+            X: rows with the columns of the training table.
+            y: their labels. A frame's columns are found by name.
+            sample_weight: each row's weight.
+        """
+        return float(super().score(X, self._front().in_order(y), sample_weight))
+
     def predict_set(self, X: Any) -> np.ndarray:
         """Returns whether each class is in the row's set, `[rows, classes]`. Call `calibrate` first.
 

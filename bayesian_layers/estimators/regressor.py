@@ -112,6 +112,16 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
         mean = self._shaped(summary["mean"])
         return (mean, self._shaped(np.sqrt(summary["variance"]))) if return_std else mean
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Returns the R² of `predict`.
+
+        Args:
+            X: rows with the columns of the training table.
+            y: their targets. A frame's columns are found by name.
+            sample_weight: each row's weight.
+        """
+        return float(super().score(X, self._front().in_order(y), sample_weight))
+
     def predict_interval(self, X: Any, level: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's interval as `(lower, upper)`: the guarantee's if there is one, else the central.
 

@@ -161,6 +161,7 @@ def served(
 ) -> Iterator[tuple[str, list[Responses], np.ndarray, Any]]:
     """For each output: its name, each version's responses, the targets and the weights."""
     x, y, weight = rows
+    y = next((version.front.in_order(y) for version in versions if version.front), y)
     answers = [version.answers(x, batch_size) for version in versions]
     for name in outputs_to_score(list(map(output_names, answers)), output):
         given = to_array(own_targets(y, name))

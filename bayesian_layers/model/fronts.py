@@ -66,8 +66,7 @@ class Front:
         schema = self.model.schema
         if y is None or schema is None:
             return y
-        if schema.task == "multilabel" and hasattr(y, "columns"):
-            y = _in_order(y, schema.class_names)
+        y = self.in_order(y)
         values = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
         if self.classes is None and values.dtype.kind in "OSU" and schema.class_names and values.ndim == 1:
             return _class_numbers(values.astype(str), np.array(schema.class_names, object))
@@ -76,6 +75,22 @@ class Front:
         if self.is_estimator or schema.target_origin or schema.task == "multilabel":
             return values.astype(np.float64) - schema.target_origin
         return y
+
+    def in_order(self, y: Any) -> Any:
+        """A frame of several labels or targets, with its columns found by name if training had names."""
+        schema = self.model.schema
+        if schema is None or not hasattr(y, "columns"):
+            return y
+        wanted = schema.class_names if schema.task == "multilabel" else schema.target_names
+        names = list(map(str, y.columns))
+        if wanted == tuple(map(str, range(len(wanted)))):
+            return y
+        if schema.task == "regression" and set(wanted).isdisjoint(names):
+            return y
+        if missing := [name for name in wanted if name not in names]:
+            what = "label" if schema.task == "multilabel" else "target"
+            raise ValueError(f"Expected a column of y for each {what}. Missing: {listed(missing)}")
+        return y[[y.columns[names.index(name)] for name in wanted]]
 
     def rows(self, data: Any) -> Any:
         """`(x, y)` or `(x, y, sample_weight)` for the model, or `x` alone. A data set passes."""
@@ -111,16 +126,6 @@ class Front:
         if isinstance(given, str):
             return frame_column(x, given, self._table.header if self._table else None)
         return None if given is None else np.asarray(given)
-
-
-def _in_order(y: Any, labels: tuple[str, ...]) -> Any:
-    """A frame's columns of labels, by name if training had names."""
-    if labels == tuple(map(str, range(len(labels)))):
-        return y
-    names = list(map(str, y.columns))
-    if missing := [label for label in labels if label not in names]:
-        raise ValueError(f"Expected a column of y for each label. Missing: {listed(missing)}")
-    return np.asarray(y)[:, [names.index(label) for label in labels]]
 
 
 def _class_numbers(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:

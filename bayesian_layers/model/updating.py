@@ -23,13 +23,12 @@ from bayesian_layers.model.posterior_pass import Rows
 from bayesian_layers.model.refitting import NewRows, refit, require_refittable
 from bayesian_layers.model.trainable import TrainableModel
 from bayesian_layers.model.update_prior import RATE, RelativeAdam, cost_of_moving
+from bayesian_layers.model.update_split import held_rows, split_stream
 
 _HELD_OUT = 5  # Without validation data, one new row in so many is held out.
 _TUNING = 3  # Beside a threshold, one validation row in so many serves for all else.
 _STEPS, _EPOCHS = 200, 3  # The least of each.
 _VALIDATIONS = 10
-
-_as_written = tf.autograph.experimental.do_not_convert
 
 
 @dataclasses.dataclass
@@ -52,24 +51,12 @@ class _Rows:
     def split(self, one_in: int) -> tuple["_Rows", "_Rows"]:
         """One row in so many, and the others."""
         if isinstance(self.parts, tf.data.Dataset):
-            # By its inputs' hash, a row stays on its side however the data set is shuffled.
-            def side(wanted: bool) -> _Rows:
-                def chosen(*element: Any) -> Any:
-                    parts = tf.nest.flatten(element[0])
-                    hashes = sum(tf.bitcast(tf.fingerprint(part), tf.int64) for part in parts)
-                    kept = tf.equal(hashes % (one_in * _HELD_OUT) // _HELD_OUT == 0, wanted)
-                    return tf.nest.map_structure(lambda part: tf.boolean_mask(part, kept), element)
-
-                has_rows = _as_written(lambda *element: tf.size(tf.nest.flatten(element)[0]) > 0)
-                return _Rows(self.parts.map(_as_written(chosen)).filter(has_rows))
-
-            return side(True), side(False)
-        order = np.random.default_rng(0).permutation(count := len(tf.nest.flatten(self.parts)[0]))
-        if count < 2:
-            raise ValueError("Expected enough rows to hold some out; got one. Give more `validation_data`.")
-        arrays = tf.nest.map_structure(np.asarray, self.parts)
-        few, others = (np.sort(rows) for rows in np.split(order, [math.ceil(count / one_in)]))
-        return _Rows(slice_rows(arrays, few)), _Rows(slice_rows(arrays, others))
+            few, others = split_stream(self.parts, one_in)
+            return _Rows(few), _Rows(others)
+        held, arrays = held_rows(self.batches, one_in), tf.nest.map_structure(np.asarray, self.parts)
+        return _Rows(slice_rows(arrays, np.flatnonzero(held))), _Rows(
+            slice_rows(arrays, np.flatnonzero(~held))
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -162,7 +162,7 @@ class Predicted:
     def _parsed(self, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
         """A long table is parsed in parts, so that no second copy of it is made."""
         signature = access.reader_of(self.model).signature
-        y = y if y is None or self._name else to_array(y)
+        y = y if y is None or self._name else to_array(self.front.in_order(y))
         is_long = len(getattr(x, "shape", ())) == 2 and not self._name and x.shape[0] > _ROWS_PARSED_AT_ONCE
         whole = None if is_long else signature.arrays(self.front.inputs(x))
         count = x.shape[0] if is_long else len(tf.nest.flatten(whole)[0])

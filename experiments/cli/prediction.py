@@ -157,9 +157,7 @@ def _missing_note(x: Features, schema: Schema, options: ReadOptions) -> None:
     numbers = x.get("numbers") if isinstance(x, dict) else x
     if schema.kind == "table" and numbers is not None and (gaps := np.isnan(numbers)).any():
         columns = np.array(schema.named("number", "date"))[gaps.any(axis=0)]
-        options.note(
-            f"The mean stands in for gaps in {listed(columns)}. Rows affected: {gaps.any(axis=1).sum():,}."
-        )
+        options.note(f"There are gaps in {listed(columns)}. Rows affected: {gaps.any(axis=1).sum():,}.")
 
 
 def batches(x: Features, size: int) -> Iterator[Any]:

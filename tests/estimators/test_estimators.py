@@ -76,12 +76,17 @@ def test_counts_take_their_likelihood_and_heavy_rows_outweigh_light_ones():
     rates, is_true = 10 * np.exp(np.c_[x, -x]), np.arange(200) % 2 == 0
     counts = random.poisson(rates * np.where(is_true, 1, 5)[:, None])
     regressor = BayesianRegressor(likelihood="poisson", epochs=15, batch_size=16, random_state=0)
-    regressor.fit(x, counts, sample_weight=np.where(is_true, 1, 1e-3))
+    regressor.fit(x, pd.DataFrame(counts, columns=["up", "down"]), sample_weight=np.where(is_true, 1, 1e-3))
     assert np.mean(np.abs(regressor.predict(x) / rates - 1)) < 0.15
     lower, upper = regressor.predict_interval(x)
     assert lower.shape == (200, 2)
     assert lower.min() >= 0
     np.testing.assert_array_equal(upper, upper.round())
+    turned = pd.DataFrame(counts[:, ::-1], columns=["down", "up"])  # Targets are found by name too.
+    assert regressor.score(x, turned) == regressor.score(x, counts)
+    np.testing.assert_array_equal(regressor._front().targets(turned), counts)
+    with pytest.raises(ValueError, match=r"each target\. Missing: 'down'"):
+        regressor.calibrate(x, turned.rename(columns={"down": "other"}))
 
 
 @pytest.mark.parametrize("method", ["tabm", "ensemble"])

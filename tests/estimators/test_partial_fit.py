@@ -71,6 +71,11 @@ def test_several_labels_a_row_get_their_own_probabilities():
     best, own = (3 * log_loss(np.ravel(y), np.ravel(p)) for p in (chances[500:], found))
     assert own < best + 0.08
     np.testing.assert_array_equal(classifier.predict(x), found > 0.5, strict=True)
+    turned, accuracy = y.iloc[:, ::-1], np.mean((found > 0.5) == y.to_numpy())
+    assert classifier.score(x, turned) == np.mean(((found > 0.5) == y.to_numpy()).all(1))
+    assert bl.monitoring.Monitor(classifier, x, turned).reference["accuracy"] == pytest.approx(accuracy)
+    table = bl.evaluation.compare(classifier.predict_outputs(x), classifier, x, turned, resamples=2)
+    assert table.loc["accuracy", "old"] == pytest.approx(accuracy)
     bl.calibration.fit_miss_rate(classifier, x, y.iloc[:, ::-1], rate=0.05)
     hits = (classifier.predict(x) & y).sum(axis=1) / y.sum(axis=1)
     assert 0.95 <= hits.mean() < 0.96

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import bayesian_layers as bl
 from bayesian_layers.model.refitting import refit
+from bayesian_layers.model.update_split import held_rows, split_stream
 from bayesian_layers.predictive import Stage
 from tests.model.test_stale import STAGES
 
@@ -83,6 +84,21 @@ def test_the_new_version_has_the_old_ones_outputs_and_rates(tmp_path):
     assert np.mean(after["prediction_set"][np.arange(2000), y]) == pytest.approx(0.8, abs=0.05)
     assert np.mean(after["accept"]) == pytest.approx(0.7, abs=0.05)
     assert np.mean(after["mean"].argmax(1) == y) > 0.85
+
+
+@pytest.mark.parametrize("inputs", ["distinct", "few", "copies", "augmented"])
+def test_a_shuffled_data_set_is_split_evenly_and_for_good(inputs):
+    ids = np.arange(600)
+    x = np.float32({"few": ids % 3, "copies": ids % 100}.get(inputs, ids))[:, None]
+    batches = tf.data.Dataset.from_tensor_slices((x, x % 2, ids)).shuffle(600, seed=0).batch(64)
+    if inputs == "augmented":
+        batches = batches.map(lambda x, y, ids: (x + tf.random.stateless_normal([], [ids[0], 0]), y, ids))
+    few, others = split_stream(batches, 5)
+    held, again, rest = (np.sort(np.concatenate([b[2] for b in side])) for side in (few, few, others))
+    assert len(held) == 120 and list(held) == list(again) and sorted([*held, *rest]) == list(ids)
+    in_order = held_rows(tf.data.Dataset.from_tensor_slices((x, x % 2)).batch(64), 5)
+    for chosen in held, in_order:  # A row's copies go with it, and each of a few inputs is on both sides.
+        assert len(np.unique(x[chosen])) == {"few": 3, "copies": 20}.get(inputs, 120)
 
 
 def test_an_update_that_fails_changes_nothing():
