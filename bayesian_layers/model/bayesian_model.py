@@ -103,8 +103,8 @@ class BayesianModel(TrainableModel):
         ```
 
         The posterior becomes the prior where the method has one, and otherwise the weights stay near where
-        they were. The epoch that is best on the validation rows is kept. If anything fails, the model is left
-        as it was.
+        they were. The last epoch is kept, unless the validation rows clearly prefer an earlier one or the
+        start. If anything fails, the model is left as it was.
 
         Args:
             x: the new inputs, as arrays or a data frame; or a data set of `(x, y)` batches.

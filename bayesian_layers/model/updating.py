@@ -29,6 +29,7 @@ _HELD_OUT = 5  # Without validation data, one new row in so many is held out.
 _TUNING = 3  # Beside a threshold, one validation row in so many serves for all else.
 _STEPS, _EPOCHS = 200, 3  # The least of each.
 _VALIDATIONS = 10
+_CHANCE = 2.0  # A difference in the validation rows' summed NLL that is too small to rank two epochs.
 
 
 @dataclasses.dataclass
@@ -171,7 +172,8 @@ def _train(
         if not model.network.trainable_weights:
             raise ValueError("Expected a network with trainable weights to update. This one has none.")
         twin = _twin(model, rows, steps * epochs, rate)
-        best = _KeepBest(twin, validation.batches)
+        held = model._reader.read(*validation.arguments.values()).count()
+        best = _KeepBest(twin, validation.batches, _CHANCE / held)
         twin.fit(
             **training.arguments,
             batch_size=size if isinstance(training.parts, tuple) else None,
@@ -232,17 +234,18 @@ def _twin(model: TrainableModel, rows: int, steps: int, rate: float) -> Trainabl
 
 
 class _KeepBest(keras.callbacks.Callback):
-    """Ends on the weights of the lowest validation NLL, which may be those from before the update."""
+    """Ends on the latest weights within `tolerance` of the lowest validation NLL, which may be the first."""
 
-    def __init__(self, model: TrainableModel, validation: tf.data.Dataset) -> None:
+    def __init__(self, model: TrainableModel, validation: tf.data.Dataset, tolerance: float) -> None:
         super().__init__()
-        self._variables, self._lowest = model.trainable_weights, math.inf
+        self._variables, self._lowest, self._tolerance = model.trainable_weights, math.inf, tolerance
         self._values = [variable.numpy() for variable in self._variables]
         self._note(model.evaluate(validation, verbose=0, return_dict=True)["nll"])
 
     def _note(self, nll: float) -> None:
-        if nll < self._lowest:
-            self._lowest, self._values = nll, [variable.numpy() for variable in self._variables]
+        if nll < self._lowest + self._tolerance:
+            self._lowest = min(nll, self._lowest)
+            self._values = [variable.numpy() for variable in self._variables]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._note(logs.get("val_nll", math.inf))

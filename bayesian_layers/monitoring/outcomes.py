@@ -12,6 +12,7 @@ Values = dict[str, np.ndarray]
 
 PREDICTION, CLAIM = "prediction", "uncertainty"
 _UNLIKELY = (0.2, 0.05)
+_MANY_ZEROS = 0.05
 _BINS = 15
 _MOST_TARGETS = 8
 
@@ -74,6 +75,9 @@ def _failures(piece: Piece) -> Values:
     if piece.covered is not None:
         found["coverage"] = row_means(1.0 - piece.covered, piece.counted)
     if not piece.answers.is_classification:
+        targets, mean = piece.targets, piece.answers.arrays["mean"]
+        shares = {"zero": targets == 0, "negative": targets < 0, "small": targets < mean / 2}
+        found |= {name: row_means(values, piece.counted) for name, values in shares.items()}
         if piece.nll is None:
             return found | {"size": np.log(np.maximum(error, 1e-300))}
         return found | {"nll": piece.nll / np.maximum(piece.counted.reshape(len(error), -1).sum(1), 1)}
@@ -84,12 +88,18 @@ def _failures(piece: Piece) -> Values:
 
 
 def failure_signals(values: Values, is_classification: bool) -> dict[str, Signal]:
-    """From the reference's values. A large loss is one that is a nat above their upper quartile."""
+    """From the reference's values. A large loss is one that is a nat above their upper quartile.
+
+    Where amounts are often zero, intervals start there. A fall then shows in neither coverage nor NLL.
+    """
+    has_zeros = "zero" in values and values["zero"].mean() >= _MANY_ZEROS and not values["negative"].any()
+    left_out = {"zero", "negative"} if has_zeros else {"zero", "negative", "small"}
     words = {
         f"below {level}": f"have a label that the model gave less than {level:.0%}" for level in _UNLIKELY
     }
     words |= {
         "accuracy": "are answered wrongly",
+        "small": "are below half of their prediction",
         "coverage": f"fall outside their {'sets' if is_classification else 'intervals'}",
     }
 
@@ -101,7 +111,7 @@ def failure_signals(values: Values, is_classification: bool) -> dict[str, Signal
             f"have an NLL above {edge}" if name == "nll" else f"are off by over {np.exp(edge):.3g}", edge
         )
 
-    return {name: signal(name) for name in values}
+    return {name: signal(name) for name in values if name not in left_out}
 
 
 @dataclasses.dataclass

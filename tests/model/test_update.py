@@ -32,6 +32,19 @@ def test_the_posterior_becomes_the_prior_as_in_bayess_rule():
     assert layer.num_examples == 200
 
 
+def test_an_update_is_undone_only_by_validation_rows_that_clearly_prefer_the_start():
+    def slope_after(held):
+        network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        network.set_weights([np.array([[2.0]])])
+        ones = np.ones((held, 1), "float32")  # Each favours the old slope, by 0.125 nats at most.
+        model = bl.BayesianModel(network, bl.likelihoods.Gaussian(1.0))
+        model.update(x := line(200, 0, 0)[0], 2.5 * x, validation_data=(ones, 2 * ones), batch_size=200)
+        return network.get_weights()[0].item()
+
+    assert slope_after(10) == pytest.approx(2.5, abs=0.05)
+    assert slope_after(1000) < 2.07
+
+
 def test_a_plain_network_learns_a_new_style_and_keeps_the_old(digits):
     x, x_test, y, y_test = digits
     model = bl.BayesianModel(bl.models.mlp((64,), 10, hidden_units=(64,)), "categorical")

@@ -247,6 +247,21 @@ def test_logged_responses_give_the_models_figures(overconfident, tmp_path):
     assert Monitor(reply(x), y).reference == pytest.approx(logged.reference)
 
 
+def test_a_fall_in_amounts_with_zeros_is_an_error_though_the_intervals_hold_them():
+    random = np.random.default_rng(0)
+
+    def log(factor):
+        mean = random.uniform(50, 150, 1000)
+        y = (random.random(1000) < 0.4) * random.gamma(4, factor * mean / 1.6)
+        return {"mean": mean, "variance": 2 * mean**2, "lower": 0 * mean, "upper": 4 * mean}, y
+
+    monitor = Monitor(None, *log(1))
+    assert not any(monitor.update(*log(1)).alarms for _ in range(5))
+    check = monitor.update(*log(0.2))
+    assert check.alarms == ("errors",) and check.measured["coverage"] > 0.99
+    assert "below half of their prediction" in check.reasons[0]
+
+
 def test_logged_rows_that_the_export_refused_are_a_change():
     random = np.random.default_rng(0)
 
