@@ -17,6 +17,7 @@ from bayesian_layers.data.columns.hints import Hints
 from bayesian_layers.data.columns.notation import Notation
 from bayesian_layers.data.columns.reading import TableReader
 from bayesian_layers.data.schema import FILE_NAME, Schema
+from bayesian_layers.export.saved_model import input_specs
 from bayesian_layers.model.exporting import converter_for
 
 Arrays = dict[str, np.ndarray]
@@ -92,10 +93,10 @@ def open_export(path: Path) -> Exported | None:
 
 
 def _of_saved_model(folder: Path) -> list[_Signature]:
-    loaded = tf.saved_model.load(str(folder))
+    loaded, inputs = tf.saved_model.load(str(folder)), input_specs(folder)
 
     def signature(name: str) -> _Signature:
-        specs = loaded.signatures[name].structured_input_signature[1]
+        specs = dict(sorted(inputs[name].items()))
         return _Signature(specs, lambda x: loaded.signatures[name](**tf.nest.map_structure(tf.constant, x)))
 
     return [signature(name) for name in sorted(loaded.signatures, key=lambda n: n != "serving_default")]

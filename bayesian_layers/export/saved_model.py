@@ -178,6 +178,14 @@ def _restore_names(graph: Any, names: Mapping[str, str]) -> None:
             keywords[:] = [names.get(keyword, keyword) for keyword in keywords]
 
 
+def input_specs(folder: Path) -> dict[str, dict[str, tf.TensorSpec]]:
+    """Each signature's inputs by the keys of a request. Python's loader shows the graph's names instead."""
+    return {
+        name: {key: tf.TensorSpec(one.tensor_shape, one.dtype, key) for key, one in signature.inputs.items()}
+        for name, signature in _read(folder / "saved_model.pb").meta_graphs[0].signature_def.items()
+    }
+
+
 @contextlib.contextmanager
 def loaded(folder: Path) -> Iterator[Run]:
     """Opens an export as TF Serving does: its graph in a session on the CPU, with no Python objects."""

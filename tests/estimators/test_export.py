@@ -88,6 +88,8 @@ def test_awkward_names_and_a_column_that_needs_float64(tmp_path):
     regressor = bl.estimators.BayesianRegressor("deterministic", epochs=2, random_state=0).fit(frame, y)
     regressor.calibrate(frame, y).export(tmp_path / "1")
     assert_same(served(tmp_path / "1", frame), regressor.predict_outputs(frame))
+    rmse = bl.evaluation.evaluate(tmp_path / "1", frame, y, resamples=2).test["rmse"].value
+    assert rmse == pytest.approx(np.sqrt(np.mean((regressor.predict(frame) - y) ** 2)), rel=1e-4)
     with pytest.raises(ValueError, match="no float64"):
         regressor.export(tmp_path / "model.tflite", "litert")
 
