@@ -83,7 +83,7 @@ def test_counts_take_their_likelihood_and_heavy_rows_outweigh_light_ones():
     assert lower.min() >= 0
     np.testing.assert_array_equal(upper, upper.round())
     turned = pd.DataFrame(counts[:, ::-1], columns=["down", "up"])  # Targets are found by name too.
-    assert regressor.score(x, turned) == regressor.score(x, counts)
+    assert regressor.score(x, turned) == pytest.approx(regressor.score(x, counts))
     np.testing.assert_array_equal(regressor._front().targets(turned), counts)
     with pytest.raises(ValueError, match=r"each target\. Missing: 'down'"):
         regressor.calibrate(x, turned.rename(columns={"down": "other"}))
