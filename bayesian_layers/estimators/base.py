@@ -14,6 +14,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_count, require_positive
+from bayesian_layers._progress import progress
 from bayesian_layers.calibration import fit_conformal
 from bayesian_layers.data import ArrayRows, Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
@@ -34,7 +35,7 @@ from bayesian_layers.training.workspace import Workspace
 BATCH_SIZE = 2048
 # A CPU rounds a short batch in another way, and scikit-learn wants a row's answer to the last bit.
 _ROW_MULTIPLE = 16
-_QUIET_SECONDS = 20.0
+_QUIET_SECONDS = 10.0
 _ROLES = ("groups", "time", "exposure")
 _OPTIONS = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rate")
 
@@ -141,6 +142,7 @@ class TableEstimator(BaseEstimator):
         ]
         return self
 
+    @progress("Updating")
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Learns from new rows without the old ones, and returns the estimator. If unfitted, it calls `fit`.
 
@@ -292,9 +294,7 @@ class TableEstimator(BaseEstimator):
     def _summary(self, x: Features) -> dict[str, np.ndarray]:
         rows = count_rows(x)
         filled = take_rows(x, np.arange(rows + -rows % _ROW_MULTIPLE) % rows)
-        return {
-            name: values[:rows] for name, values in self.model_.predict(filled, BATCH_SIZE, verbose=0).items()
-        }
+        return {name: values[:rows] for name, values in self.model_.predict(filled, BATCH_SIZE).items()}
 
 
 def _decoded(values: np.ndarray) -> np.ndarray:

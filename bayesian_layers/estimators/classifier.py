@@ -39,7 +39,7 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         batch_size: the rows in each training step. By default it is chosen from their number.
         learning_rate: by default it is chosen from the number of rows.
         random_state: fixes the validation rows, the initial weights and the order of the rows.
-        verbose: whether to print progress and what was chosen. By default, only for a fit of over 20 seconds.
+        verbose: whether to print progress and what was chosen. By default, only for a fit of over 10 seconds.
 
     Attributes:
         classes_: the sorted labels. For several labels a row, the names or numbers of the columns of `y`.

@@ -13,6 +13,7 @@ from bayesian_layers._arguments import require_count
 from bayesian_layers._inputs.batch import pick
 from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers._inputs.weights import as_weight, product, row_weight
+from bayesian_layers._progress import progress
 from bayesian_layers.data.errors import listed
 from bayesian_layers.evaluation.bootstrap import Bootstrap
 from bayesian_layers.evaluation.figures import all_metrics
@@ -39,6 +40,7 @@ class _Scored:
     weight: np.ndarray
 
 
+@progress("Comparing")
 def compare(
     old: Any,
     new: Any,
