@@ -13,6 +13,7 @@ from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers._progress import progress
 from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
+from bayesian_layers.evaluation.logs import read_responses
 from bayesian_layers.evaluation.ood import ood_scores
 from bayesian_layers.evaluation.paired import Groups, independent_units
 from bayesian_layers.evaluation.response_figures import (
@@ -22,7 +23,6 @@ from bayesian_layers.evaluation.response_figures import (
     target_weights,
     undetermined,
 )
-from bayesian_layers.evaluation.responses import read_responses
 from bayesian_layers.evaluation.served import served_regions
 from bayesian_layers.evaluation.versions import Rows, Version, batches_of, joined, served
 from bayesian_layers.metrics import LabelCountCrossEntropy

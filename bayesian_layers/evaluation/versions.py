@@ -17,15 +17,8 @@ from bayesian_layers._inputs.sources import NO_ROWS, is_stream
 from bayesian_layers.data.columns.frames import frame_column
 from bayesian_layers.data.schema import FILE_NAME, Schema
 from bayesian_layers.evaluation.exported import Arrays, Exported, open_export
-from bayesian_layers.evaluation.responses import (
-    Responses,
-    as_text,
-    has_text,
-    is_responses,
-    output_names,
-    read_arrays,
-    read_responses,
-)
+from bayesian_layers.evaluation.logs import is_responses, output_names, read_arrays, read_responses
+from bayesian_layers.evaluation.responses import Responses, as_text, has_text
 from bayesian_layers.model.access import likelihoods_of
 from bayesian_layers.model.fronts import Front, front_of
 from bayesian_layers.model.held_out import batch_predictive, input_batches, require_end

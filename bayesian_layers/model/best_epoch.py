@@ -40,12 +40,11 @@ class LoggedScore(Validator):
 class KeepBest(keras.callbacks.Callback):
     """Ends training with each group's weights of its best epoch.
 
-    That is the last epoch whose loss is within `tolerance` of the lowest, as a share.
+    That is the last epoch whose loss exceeds the lowest by less than a share, `tolerance`, and a `margin`.
 
     Args:
         patience: training stops once no group has had such an epoch for so many. None runs them all.
         first_epoch: earlier ones do not count.
-        is_density: the loss is a density's NLL. That has no zero, and is half the log of a squared error.
     """
 
     def __init__(
@@ -53,22 +52,18 @@ class KeepBest(keras.callbacks.Callback):
         validator: Validator,
         *,
         tolerance: float = 0.0,
+        margin: float = 0.0,
         patience: int | None = None,
         first_epoch: int = 0,
-        is_density: bool = False,
     ) -> None:
         super().__init__()
-        self._validator, self._tolerance, self._is_density = validator, tolerance, is_density
+        self._validator, self._tolerance, self._margin = validator, tolerance, margin
         self._patience, self._first_epoch = patience or math.inf, first_epoch
         self._lowest, self._epochs, self._weights = np.array([math.inf]), np.array([0]), State()
 
     def start_from(self, model: Any, loss: float) -> None:
         """Lets the weights from before training compete, with this loss."""
         self._lowest, self._weights = np.fmin(self._lowest, loss), snapshot(self._validator.variables(model))
-
-    def _ceiling(self) -> np.ndarray:
-        tolerance = self._tolerance
-        return self._lowest + tolerance / 2 if self._is_density else self._lowest * (1 + tolerance)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         with self._validator.judged_weights(self.model):
@@ -77,7 +72,7 @@ class KeepBest(keras.callbacks.Callback):
             logs.setdefault("val_loss", float(losses.min()))
             if epoch < self._first_epoch:
                 return
-            if (better := losses < self._ceiling()).any():
+            if (better := losses < self._lowest * (1 + self._tolerance) + self._margin).any():
                 self._keep(better)
         self._lowest, self._epochs = np.fmin(self._lowest, losses), np.where(better, epoch, self._epochs)
         if epoch - self._epochs.max() >= self._patience:

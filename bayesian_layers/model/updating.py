@@ -17,6 +17,7 @@ from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
 from bayesian_layers.model import preconditions
+from bayesian_layers.model.best_epoch import KeepBest, Validator
 from bayesian_layers.model.objective import Step
 from bayesian_layers.model.outputs import SINGLE
 from bayesian_layers.model.posterior_pass import Rows
@@ -55,9 +56,8 @@ class _Rows:
             few, others = split_stream(self.parts, one_in)
             return _Rows(few), _Rows(others)
         held, arrays = held_rows(self.batches, one_in), tf.nest.map_structure(np.asarray, self.parts)
-        return _Rows(slice_rows(arrays, np.flatnonzero(held))), _Rows(
-            slice_rows(arrays, np.flatnonzero(~held))
-        )
+        few, others = (slice_rows(arrays, np.flatnonzero(side)) for side in (held, ~held))
+        return _Rows(few), _Rows(others)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -173,7 +173,8 @@ def _train(
             raise ValueError("Expected a network with trainable weights to update. This one has none.")
         twin = _twin(model, rows, steps * epochs, rate)
         held = model._reader.read(*validation.arguments.values()).count()
-        best = _KeepBest(twin, validation.batches, _CHANCE / held)
+        best = KeepBest(_ValidationNLL(), margin=_CHANCE / held)
+        best.start_from(twin, twin.evaluate(validation.batches, verbose=0, return_dict=True)["nll"])
         twin.fit(
             **training.arguments,
             batch_size=size if isinstance(training.parts, tuple) else None,
@@ -233,23 +234,9 @@ def _twin(model: TrainableModel, rows: int, steps: int, rate: float) -> Trainabl
     return twin
 
 
-class _KeepBest(keras.callbacks.Callback):
-    """Ends on the latest weights within `tolerance` of the lowest validation NLL, which may be the first."""
+class _ValidationNLL(Validator):
+    def losses(self, model: Any, logs: dict[str, Any]) -> np.ndarray | None:
+        return np.array([float(logs["val_nll"])]) if "val_nll" in logs else None
 
-    def __init__(self, model: TrainableModel, validation: tf.data.Dataset, tolerance: float) -> None:
-        super().__init__()
-        self._variables, self._lowest, self._tolerance = model.trainable_weights, math.inf, tolerance
-        self._values = [variable.numpy() for variable in self._variables]
-        self._note(model.evaluate(validation, verbose=0, return_dict=True)["nll"])
-
-    def _note(self, nll: float) -> None:
-        if nll < self._lowest + self._tolerance:
-            self._lowest = min(nll, self._lowest)
-            self._values = [variable.numpy() for variable in self._variables]
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._note(logs.get("val_nll", math.inf))
-
-    def on_train_end(self, logs: Any = None) -> None:
-        for variable, value in zip(self._variables, self._values, strict=True):
-            variable.assign(value)
+    def variables(self, model: Any) -> list[keras.Variable]:
+        return model.trainable_weights

@@ -13,7 +13,7 @@ import pandas as pd
 from bayesian_layers._arguments import require_level
 from bayesian_layers._files import PathLike, exists
 from bayesian_layers._progress import progress
-from bayesian_layers.evaluation.responses import is_responses
+from bayesian_layers.evaluation.logs import is_responses
 from bayesian_layers.model.fronts import front_of
 from bayesian_layers.monitoring import outcomes, signals, storage
 from bayesian_layers.monitoring.alarm import Alarm, Change, Track

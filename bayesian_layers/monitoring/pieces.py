@@ -13,7 +13,8 @@ from bayesian_layers._inputs.signature import to_array
 from bayesian_layers._inputs.sources import is_stream
 from bayesian_layers._inputs.weights import spread
 from bayesian_layers.calibration.conformal.regions import Conformal
-from bayesian_layers.evaluation.responses import Responses, read_responses
+from bayesian_layers.evaluation.logs import read_responses
+from bayesian_layers.evaluation.responses import Responses
 from bayesian_layers.likelihoods import Bernoulli, Likelihood
 from bayesian_layers.model import access
 from bayesian_layers.model.fronts import Front

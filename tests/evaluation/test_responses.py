@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from bayesian_layers.data.files import limits
-from bayesian_layers.evaluation.responses import is_responses, read_responses
+from bayesian_layers.evaluation.logs import is_responses, read_responses
 from tests.data import oversized
 
 MEAN = np.array([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8], [np.nan] * 3, [0.25, 0.5, 0.25]])

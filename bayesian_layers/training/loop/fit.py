@@ -99,13 +99,17 @@ def fit(
 
 
 def keep_best(validator: Validator, plan: Plan, *, is_density: bool = False) -> KeepBest:
-    """Only epochs at the KL's full weight count."""
+    """Only epochs at the KL's full weight count.
+
+    Args:
+        is_density: the loss is a density's NLL. That has no zero, and is half the log of a squared error.
+    """
     return KeepBest(
         validator,
-        tolerance=plan.tolerance,
+        tolerance=0.0 if is_density else plan.tolerance,
+        margin=plan.tolerance / 2 if is_density else 0.0,
         patience=plan.patience,
         first_epoch=plan.first_whole_kl_epoch,
-        is_density=is_density,
     )
 
 
