@@ -5,9 +5,13 @@ CORE_TESTS := tests/model tests/export/test_saved_model.py \
 	$(addprefix tests/layers/,test_kl.py test_layer_contract.py test_layers.py)
 FLOORS := $(shell sed -nE 's/^ *"(tensorflow|keras|numpy)>=([0-9.]+).*/\1==\2/p' setup.py)
 
+# Where it is installed (Debian's libtcmalloc-minimal4), tcmalloc builds and optimises graphs faster than glibc's malloc.
+TCMALLOC := $(wildcard /usr/lib/$(shell uname -m)-linux-gnu/libtcmalloc_minimal.so.4)
+
 # Two processes of one thread each: the tests spend their time tracing, which threads do not speed up.
 pytest = PATH="$(CURDIR)/$(1)/bin:$$PATH" TF_CPP_MIN_LOG_LEVEL=3 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(addprefix LD_PRELOAD=,$(TCMALLOC)) \
+	python -m pytest -q -n 2 --dist worksteal
 
 site_packages = $(1)/bin/python -c "import site; print(site.getsitepackages()[0])"
 

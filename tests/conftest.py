@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+from tests import shortcuts
+
 # The tests compile many programs and run each a few times, so LLVM need not optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 tf.config.set_logical_device_configuration(
@@ -24,12 +26,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # Tracing makes many objects that last.
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-
-# Filtering tracebacks slows tracing, and changes only the text of errors. It is left on, as a user has it,
-# for the tests that read that text closely.
-FILTERED_TRACEBACKS = ("test_bad_input", "test_command.py", "tests/export/", "tests/hub/")
 
 
 def pytest_collection_modifyitems(items):
@@ -46,9 +45,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    filters = any(part in item.nodeid for part in FILTERED_TRACEBACKS)
-    for config in tf.debugging, keras.config:
-        (config.enable_traceback_filtering if filters else config.disable_traceback_filtering)()
+    shortcuts.choose_for(item.nodeid)
     gc.collect()
     gc.freeze()  # Exempts what earlier tests left from garbage collection, which Keras runs often.
 
