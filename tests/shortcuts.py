@@ -30,6 +30,9 @@ def _set_tracebacks(real):
 
 
 def _wrap_eager_operations(real):
-    """TensorFlow builds a function around each eager operation's kernel, and again after every new seed."""
+    """TensorFlow builds a function around each eager operation's kernel, and again after every new seed.
+
+    Without it the kernels are the same, except that softmax and pooling are not oneDNN's.
+    """
     context.ensure_initialized()
     pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, real)

@@ -89,6 +89,8 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
         seed: seeds those features.
     """
 
+    fits_noise = True
+
     def __init__(
         self,
         units: int = 1,

@@ -214,10 +214,11 @@ class PosteriorLayer(Layer):
     Attributes:
         seen_data: the data sets that the posterior rests on.
         can_update: whether `fit_posterior` can add rows to the present posterior; see `updating`.
+        fits_noise: whether `fit_posterior` also sets the size of the likelihood's noise.
     """
 
     is_random = True
-    can_update = _is_updating = False
+    can_update = fits_noise = _is_updating = False
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -146,7 +146,9 @@ class PosteriorPass:
             return
         limit = self._limit(data, steps) if data.may_be_endless(steps) else None
         data = data.rereadable(limit) if limit else data
-        for name in stale:
+        is_only_output = SINGLE in self._outputs.likelihoods
+        layer_fits_noise = is_only_output and not earlier and any(one.fits_noise for _, one in self.layers)
+        for name in () if layer_fits_noise else stale:
             pairs = self._predicted(_first_rows(data.batches(batch_size), limit), draws, name)
             self._outputs.likelihoods[name].fit_noise(noise.mean_square_error(pairs))
         with self._kept_on_failure():
