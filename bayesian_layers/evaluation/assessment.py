@@ -11,7 +11,7 @@ from bayesian_layers._inputs.batch import JoinedArrays, rows_in
 from bayesian_layers._inputs.sources import Data, is_stream
 from bayesian_layers._inputs.weights import row_weight
 from bayesian_layers._progress import progress
-from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates
+from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_estimates, estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.evaluation.logs import read_responses
 from bayesian_layers.evaluation.ood import ood_scores
@@ -159,7 +159,8 @@ def evaluate(
     figures = {name: values for one in found.bootstraps for name, values in one.figures().items()}
     if np.isnan(figures.get("normalized_disagreement", [0])[0]):  # There is no error to divide by.
         del figures["normalized_disagreement"]
-    test = _Figures({name: Estimate.of(values) for name, values in figures.items()})
+    units = independent_units(found.weight, together.numbers)
+    test = _Figures(estimates(figures, units))
     test.reason = " ".join(found.notes[-1:])
     return Evaluation(
         test=test,
@@ -173,7 +174,7 @@ def evaluate(
         ood_scores=found.outside,
         notes=(*together.notes, *found.notes),
         resampled=figures,
-        units=independent_units(found.weight, together.numbers),
+        units=units,
     )
 
 

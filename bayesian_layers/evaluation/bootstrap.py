@@ -16,6 +16,7 @@ from bayesian_layers.metrics.streaming import StreamingMetric
 _ABSOLUTE_GAPS = (calibration_error.BinnedError, regression.RegressionCalibrationError)
 _POISSON_CDF = scipy.stats.poisson.cdf(np.arange(16), 1)
 _FEW_RESAMPLES = 50  # Enough for a mean.
+SHARES = ("accuracy", "coverage_90", "conformal_coverage", "target_coverage")
 
 
 class Estimate(NamedTuple):
@@ -45,6 +46,16 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g})"
+
+
+def estimates(figures: Mapping[str, np.ndarray], units: float) -> dict[str, Estimate]:
+    """No resample can move a share of 0 or 1, so that gets the exact interval for so many independent rows."""
+    found, least = (
+        {name: Estimate.of(values) for name, values in figures.items()},
+        0.025 ** (1 / max(units, 1)),
+    )
+    exact = {0.0: Estimate(0.0, 0.0, 1 - least), 1.0: Estimate(1.0, least, 1.0)}
+    return {name: exact.get(one.value, one) if name in SHARES else one for name, one in found.items()}
 
 
 class Bootstrap:

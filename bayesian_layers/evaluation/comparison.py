@@ -15,7 +15,7 @@ from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers._inputs.weights import as_weight, product, row_weight
 from bayesian_layers._progress import progress
 from bayesian_layers.data.errors import listed
-from bayesian_layers.evaluation.bootstrap import Bootstrap
+from bayesian_layers.evaluation.bootstrap import SHARES, Bootstrap
 from bayesian_layers.evaluation.figures import all_metrics
 from bayesian_layers.evaluation.paired import FEWEST_UNITS, Groups, independent_units, paired_interval
 from bayesian_layers.evaluation.response_figures import response_bootstraps, target_weights, undetermined
@@ -28,7 +28,6 @@ from bayesian_layers.model.held_out import batch_predictive, input_batches, labe
 from bayesian_layers.model.outputs import output_key
 
 _COLUMNS = ["old", "new", "difference", "lower", "upper"]
-_SHARES = ("accuracy", "coverage_90", "conformal_coverage", "target_coverage")
 
 
 @dataclasses.dataclass
@@ -116,7 +115,7 @@ def compare(
             )
         rows |= {output_key(one.output if output is None else "", n): r for n, r in _rows(one, units)}
     for caution in dict.fromkeys(cautions):
-        warnings.warn(caution, stacklevel=2)
+        warnings.warn(caution, stacklevel=3)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=_COLUMNS).rename_axis("metric")
     table.attrs["notes"] = list(dict.fromkeys(cautions + notes))
     return table
@@ -134,7 +133,7 @@ def _rows(scored: _Scored, units: float) -> Iterator[tuple[str, list[float]]]:
         if are_same:
             yield name, [before[0], after[0], 0.0, 0.0, 0.0]
             continue
-        lower, upper = paired_interval(before, after, units, is_share=name in _SHARES)
+        lower, upper = paired_interval(before, after, units, is_share=name in SHARES)
         bounds = [lower - second.excess(name, first), upper + first.excess(name, second)]
         yield name, [before[0], after[0], float(after[0]) - float(before[0]), *bounds]
 

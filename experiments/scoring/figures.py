@@ -12,7 +12,7 @@ from bayesian_layers._compat.private import layers_of
 from bayesian_layers._inputs.batch import Batch
 from bayesian_layers.data import Dataset
 from bayesian_layers.evaluation import Evaluation, evaluate, evaluate_shift
-from bayesian_layers.evaluation.bootstrap import Bootstrap, Estimate, detection_figures
+from bayesian_layers.evaluation.bootstrap import Bootstrap, detection_figures, estimates
 from bayesian_layers.evaluation.figures import all_metrics, row_values
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.scoring.answers import answers
@@ -141,7 +141,7 @@ def _out_of_fold(evaluation: Evaluation, validated: CrossValidation, seed: int) 
     figures = {name: values for name, values in bootstrap.figures().items() if not np.isnan(values[0])}
     return dataclasses.replace(
         evaluation,
-        test={name: Estimate.of(values) for name, values in figures.items()},
+        test=estimates(figures, len(validated.y)),
         rows=row_values(batch, predictive, np.random.default_rng(seed)),
         resampled=figures,
         units=len(validated.y),

@@ -174,3 +174,9 @@ def test_bad_arguments(linear_model, classes):
     ]:
         with pytest.raises(ValueError, match=message):
             evaluate(model, *arguments, **options)
+
+
+def test_a_few_right_answers_do_not_prove_a_perfect_accuracy():
+    found = bl.evaluation.evaluate({"mean": np.array([[0.9, 0.1], [0.2, 0.8], [0.7, 0.3]])}, [0, 1, 0])
+    exact = scipy.stats.binomtest(3, 3).proportion_ci()
+    assert found.test["accuracy"] == pytest.approx((1, *exact))
