@@ -49,7 +49,7 @@ class Estimate(NamedTuple):
 
 
 def estimates(figures: Mapping[str, np.ndarray], units: float) -> dict[str, Estimate]:
-    """No resample can move a share of 0 or 1, so that gets the exact interval for so many independent rows."""
+    """No resample can move a share of 0 or 1, so it gets the exact interval of so many independent rows."""
     found, least = (
         {name: Estimate.of(values) for name, values in figures.items()},
         0.025 ** (1 / max(units, 1)),
