@@ -202,7 +202,8 @@ class _Reading:
                 distances.append(log_distance(distance, [hidden[place] for place in layers]))
                 if predictive.likelihood.is_classification:  # Only the average of the draws is changed.
                     predictive = as_logits(predictive)
-                    predictive = predictive.with_parameters(Parameters(pooled(predictive)[:, None]))
+                    average = Parameters(pooled(predictive)[:, None])
+                    predictive = Predictive(predictive.likelihood, average, mask=predictive.mask)
                 yield batch.for_output(self.name), predictive
 
         rows, numbers = gathered_with_rows(pairs(), 4 * _MOST_ENTRIES)

@@ -6,11 +6,25 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.private import is_under_xla
+from bayesian_layers._compat.replicas import only_cpus
 from bayesian_layers._draws.noise import Noise
 from bayesian_layers.layers.maps import MAPS, Shape
 from bayesian_layers.layers.random_weights import RandomWeightLayer
 
 _UNSUPPORTED = ("lora_rank", "lora_alpha", "quantization_config", "gptq_unpacked_column_size")
+
+
+def _with_plain_rows(inputs: tf.Tensor) -> tf.Tensor:
+    """The same, but XLA no longer traces the size of a TPU's dynamic batch back through the earlier layers.
+
+    Each product with the rows' own noise doubles the paths that it would follow, so a deep network would
+    never finish compiling.
+    """
+    if inputs.shape[0] is not None or not is_under_xla() or only_cpus():
+        return inputs
+    rows, *rest = keras.ops.shape(inputs)
+    return tf.reshape(inputs, [tf.truncatediv(rows + rows, 2), *rest])
 
 
 def by_keyword(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +83,8 @@ class LinearLayer(RandomWeightLayer):
         raise NotImplementedError
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.activation(self.affine(self.cast(inputs), self.begin_call(inputs, training)))
+        noise = self.begin_call(inputs, training)
+        return self.activation(self.affine(_with_plain_rows(self.cast(inputs)), noise))
 
     def cast(self, value: Any) -> tf.Tensor:
         return keras.ops.cast(value, self.compute_dtype)

@@ -185,3 +185,13 @@ def test_rows_of_no_finite_likelihood_are_refused(source):
     with pytest.raises(ValueError, match=f"3 of 40 in .*{source}"):
         fit(model, x, y, training_data=x, shifted_data=shifted)
     assert not model.stages
+
+
+def test_a_one_vs_all_model_is_doubted_too_and_keeps_its_classes(trained, digits):
+    x, x_test, y, y_test = digits
+    model = bl.BayesianModel(trained.network, "one-vs-all")
+    before = model.predict(x_test + 3, verbose=0)
+    bl.calibration.fit_distance_scaling(model, x_test, y_test, training_data=(x, y))
+    after = model.predict(x_test + 3, verbose=0)
+    assert after["confidence"].mean() < before["confidence"].mean() - 0.1
+    assert np.mean(after["mean"].argmax(1) == before["mean"].argmax(1)) > 0.95  # But for ties at 1.

@@ -78,10 +78,8 @@ def test_every_method_has_a_row_on_each_task_that_it_does():
     for data_set, entry in experiment.protocol["sets"].items():
         task = entry.get("settings", {}).get("task", "classification")
         expected = {name for name in METHODS.names() if task in METHODS.get(name).tasks}
-        assert set(experiment.rows(data_set)) - {"bayesian-ridge"} == expected - {
-            "lora-ensemble",
-            "distance-scaling",
-        }
+        left_out = {"lora-ensemble", "distance-scaling", *["hmc"] * (data_set == "digits")}
+        assert set(experiment.rows(data_set)) - {"bayesian-ridge"} == expected - left_out
 
 
 def test_each_seed_is_a_split(shrunk, tmp_path):

@@ -24,7 +24,7 @@ CASES = {
     "layers": layers_together(),
     "likelihoods": as_outputs({name: ALL[name] for name in LIKELIHOODS}),
     **{name: ALL[name] for name in ("training:ivon", "training:metrics-of-classes", "bert:mcd-gp")},
-    "wide_resnet:rank1": ALL["wide_resnet:rank1"],
+    "wide_resnet:rank1-cauchy": ALL["wide_resnet:rank1-cauchy"],
 }
 
 
