@@ -188,10 +188,10 @@ def test_rows_of_no_finite_likelihood_are_refused(source):
 
 
 def test_a_one_vs_all_model_is_doubted_too_and_keeps_its_classes(trained, digits):
-    x, x_test, y, y_test = digits
-    model = bl.BayesianModel(trained.network, "one-vs-all")
+    (x, x_test), (y, y_test) = (part.reshape(-1, 8, 8, 1) for part in digits[:2]), digits[2:]
+    model = bl.BayesianModel(trained[0].network, "one-vs-all")
     before = model.predict(x_test + 3, verbose=0)
-    bl.calibration.fit_distance_scaling(model, x_test, y_test, training_data=(x, y))
+    fit(model, x_test, y_test, training_data=(x, y))
     after = model.predict(x_test + 3, verbose=0)
     assert after["confidence"].mean() < before["confidence"].mean() - 0.1
     assert np.mean(after["mean"].argmax(1) == before["mean"].argmax(1)) > 0.95  # But for ties at 1.
