@@ -137,7 +137,7 @@ def test_a_stream_and_masked_targets_are_scaled_by_the_rows_that_count():
     model = bl.BayesianModel(linear(), "gaussian")
     model.compile("sgd")
     batches, steps = ((X[i : i + 32], y[i : i + 32], weight[i : i + 32]) for i in range(0, 256, 32)), []
-    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: steps.append(step))
     model.fit(batches, callbacks=[counter], verbose=0)
     assert model.likelihood.target_mean == pytest.approx(y[1::2].mean())
     assert model.likelihood.target_scale == pytest.approx(y[1::2].std())
