@@ -28,7 +28,8 @@ _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.
 def example_inputs(model: Any, specs: Sequence[tf.TensorSpec]) -> Iterator[list[np.ndarray]]:
     """Guesses at rows that a `BayesianModel` takes, in the user's units, the likeliest first."""
     network = networks_of(model.network)[0]
-    readers = [list(_readers(network, place)) for place in range(len(specs))]
+    front = model._reader.signature.front  # The walk misses a backbone that another network used first.
+    readers = [[*_readers(network, place), front] for place in range(len(specs))]
     rows = _row_count(network, specs)
     for size in _FREE_SIZES:
         generator, parts = np.random.default_rng(0), []
