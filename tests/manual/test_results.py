@@ -15,7 +15,7 @@ def test_each_table_is_that_of_its_file(path):
     summary = json.loads(path.read_text(encoding="utf-8"))
     page = (DOCS / "results.md").read_text(encoding="utf-8")
     assert caption(summary) in page
-    for data_set in summary["sets"].keys() - {"half-digits"}:
+    for data_set in summary["sets"]:
         assert table(summary, data_set) in page
 
 
