@@ -5,11 +5,12 @@ Reading imports no TensorFlow. Each part imports only those listed below it.
 | Part | Job |
 |---|---|
 | `from_files.py`, `from_frame.py` | The two ways in: the command's and the estimators' |
-| `files/` | A reader for each kind of file |
+| `files/`, `targets.py` | A reader for each kind of file; the task, the classes and `y` |
 | `dataset.py`, `statistics.py` | The `Dataset`, and the constants of its preprocessing |
 | `split.py`, `splitters.py`, `copies.py` | Hold rows out, and keep a row's copies together |
 | `roles.py` | Finds the columns of groups, time and exposure |
-| `schema.py`, `targets.py`, `rows.py` | What the inputs and targets mean; the rows themselves |
+| `notes.py`, `rounding.py` | Keep single cells out of a model's notes and constants |
+| `schema.py`, `rows.py` | What the inputs and targets mean; the rows themselves |
 | `columns/` | Reads a table's columns as numbers, dates or categories |
 """
 

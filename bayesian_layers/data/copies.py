@@ -12,6 +12,7 @@ from bayesian_layers.data.rows import ArrayRows, columns_of, hash_columns
 _FEWEST_VALUES, _FEWEST_WHOLE_NUMBERS = 20, 200  # Fewer could be all the values that are possible.
 _TOLD_APART, _DECIDED = 2 / 3, 0.9
 _SPARSE = 0.05
+REPEATED = 0.2  # The share of the rows that must recur, for groups to be looked for.
 
 
 def in_order_of_values(rows: ArrayRows) -> ArrayRows:
@@ -44,6 +45,21 @@ def are_copies_of(rows: ArrayRows, others: ArrayRows, *, is_table: bool) -> np.n
     return np.zeros(rows.rows, bool) if groups is None else np.isin(groups[: rows.rows], groups[rows.rows :])
 
 
+def by_inputs(rows: ArrayRows) -> np.ndarray:
+    """A number for each row, from 0, which rows with the same inputs share."""
+    return np.unique(hash_columns(columns_of(rows.x)), return_inverse=True)[1]
+
+
+def repeated_inputs(rows: ArrayRows) -> np.ndarray | None:
+    """`by_inputs`, if many inputs recur with other targets, as for a thing measured again."""
+    group = by_inputs(rows)
+    targets = np.bincount(group[np.unique(rows.hashes(), return_index=True)[1]])  # Distinct, in each group.
+    if len(targets) < _FEWEST_VALUES or targets[targets > 1].sum() < REPEATED * targets.sum():
+        return None
+    inputs = columns_of(rows.take(np.unique(group, return_index=True)[1]).x)
+    return group if any(map(_is_measurement, inputs)) or _is_sparse(inputs) else None
+
+
 def _cannot_be_chance(distinct: ArrayRows) -> bool:
     """Whether independent rows like these `distinct` ones would hardly ever be equal."""
     inputs = columns_of(distinct.x)
@@ -51,8 +67,13 @@ def _cannot_be_chance(distinct: ArrayRows) -> bool:
         return True
     if len(np.unique(hash_columns(inputs))) < _DECIDED * distinct.rows:
         return False  # Equal inputs come with different targets, so they do recur.
+    return _is_sparse(inputs)
+
+
+def _is_sparse(inputs: list[np.ndarray]) -> bool:
+    """Whether hardly any row would share a given row's inputs, if the columns were independent."""
     matches = [np.sum(pd.Series(column).value_counts(normalize=True, dropna=False) ** 2) for column in inputs]
-    return bool(distinct.rows * np.prod(matches) < _SPARSE)  # The rows that would share a given row's inputs.
+    return bool(len(inputs[0]) * np.prod(matches) < _SPARSE)
 
 
 def _is_measurement(column: np.ndarray) -> bool:

@@ -21,7 +21,7 @@ class Pretrained(Protocol):
     def encode(self, x: Any) -> Any:
         """Inputs of the saved model, in the form of the dataset's rows."""
 
-    def for_saving(self, model: Any, dataset: "Dataset") -> Any:
+    def for_saving(self, model: Any) -> Any:
         """The model to keep, given one that was trained on the dataset's rows."""
 
     def for_scoring(self, model: Any) -> Any:
@@ -118,7 +118,7 @@ class Dataset:
 
     def for_saving(self, model: Any) -> Any:
         """A model that was trained on this dataset's rows, for those of `raw`."""
-        return self.pretrained.for_saving(model, self) if self.pretrained else model
+        return self.pretrained.for_saving(model) if self.pretrained else model
 
     def for_scoring(self, model: Any) -> Any:
         """A saved model, for this dataset's rows."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesian_layers._progress import progress
 from bayesian_layers.data.columns.description import FEWEST_ROWS, learn_categories
-from bayesian_layers.data.copies import are_copies_of, group_copies
+from bayesian_layers.data.copies import are_copies_of, group_copies, repeated_inputs
 from bayesian_layers.data.dataset import Dataset
 from bayesian_layers.data.errors import DataError, listed
 from bayesian_layers.data.files import limits
@@ -91,7 +91,7 @@ def _gather(sources: Sequence[Source], schema: Schema, *, labelled: bool = True)
     return split
 
 
-def _with_subjects(pool: Any, sources: Sequence[Source], schema: Schema) -> Any:
+def _with_subjects(pool: Any, sources: Sequence[Source], schema: Schema, options: ReadOptions) -> Any:
     if schema.groups:
         tables = [source for source in sources if isinstance(source, TableSource)]
         ids = [
@@ -99,6 +99,8 @@ def _with_subjects(pool: Any, sources: Sequence[Source], schema: Schema) -> Any:
             for one in tables
         ]
         pool.subjects = subjects_of(np.concatenate(ids))
+    elif schema.is_table and options.roles.groups is None:
+        pool.subjects = repeated_inputs(pool)
     return pool
 
 
@@ -242,7 +244,7 @@ def read_files(
         schema = dataclasses.replace(schema, categories={})
     else:
         schema = _describe(sources, cast(Task | None, task), options, as_before)
-    pool, splits = _with_subjects(_gather(sources, schema), sources, schema), {}
+    pool, splits = _with_subjects(_gather(sources, schema), sources, schema, options), {}
     is_latest = False
     if split_column:
         mask, is_latest = held_out_rows(sources, split_column, held_values, seed, options)

@@ -1,13 +1,16 @@
 """From a data frame or an array in memory to a `Dataset`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from bayesian_layers._progress import progress
 from bayesian_layers.data.columns.description import learn_categories
 from bayesian_layers.data.columns.frames import describe_frame, frame_column
+from bayesian_layers.data.copies import group_copies, repeated_inputs
 from bayesian_layers.data.dataset import Dataset
 from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.roles import (
@@ -25,6 +28,7 @@ from bayesian_layers.data.splitters import splitter_for
 from bayesian_layers.data.targets import numeric_targets
 
 
+@progress("Reading the table")
 def read_frame(
     frame: Any,
     y: np.ndarray,
@@ -47,8 +51,40 @@ def read_frame(
         warnings: receives the notes that the user should not miss, such as why a column is left out.
     """
     warnings = [] if warnings is None else warnings
-    ids = np.asarray(groups) if np.ndim(groups) else None
-    roles = Roles(groups if ids is None else False, time, exposure)
+    roles = Roles(groups, time, exposure)
+    schema, rows, roles = _described(frame, y, class_names, weight, roles, warnings)
+    if weight is not None:
+        rows = rows.take(np.flatnonzero(weight))
+    notes = list(warnings)
+    rows = exposed_rows(rows, schema, notes.append)
+    parts = split_table(rows, ["validation"], splitter_for(schema, seed), notes.append)
+    notes += role_notes(schema, rows, roles)
+    return Dataset(
+        schema=learn_categories(schema, parts["train"].arrays()[0], lambda note: None),
+        train=parts["train"],
+        validation=parts["validation"],
+        num_targets=1 if class_names else y.shape[1],
+        notes=tuple(notes),
+    )
+
+
+def held_out_together(frame: Any, y: np.ndarray, roles: Roles) -> np.ndarray | None:
+    """For folds of a regression: a number for each row, shared by rows that `read_frame` would not part."""
+    schema, rows, _ = _described(frame, y, (), None, roles, [])
+    return splitter_for(schema, 0).together(group_copies(rows, is_table=True))
+
+
+def _described(
+    frame: Any,
+    y: np.ndarray,
+    class_names: Sequence[str],
+    weight: np.ndarray | None,
+    roles: Roles,
+    warnings: list[str],
+) -> tuple[Schema, ArrayRows, Roles]:
+    """All the rows, in their order. IDs that came apart from the table move from the roles into the rows."""
+    ids = np.asarray(roles.groups) if np.ndim(roles.groups) else None
+    roles = roles if ids is None else dataclasses.replace(roles, groups=False)
     describe = functools.partial(describe_with_roles, roles=roles)
     description, x = describe_frame(frame, notes=warnings, describe=describe)
     if description.groups:
@@ -72,16 +108,6 @@ def read_frame(
     if ids is not None:
         rows.subjects = subjects_of(ids)
         require_groups(len(np.unique(rows.subjects)), "groups=")
-    if weight is not None:
-        rows = rows.take(np.flatnonzero(weight))
-    notes = list(warnings)
-    rows = exposed_rows(rows, schema, notes.append)
-    parts = split_table(rows, ["validation"], splitter_for(schema, seed), notes.append)
-    notes += role_notes(schema, rows, roles)
-    return Dataset(
-        schema=learn_categories(schema, parts["train"].arrays()[0], lambda note: None),
-        train=parts["train"],
-        validation=parts["validation"],
-        num_targets=1 if class_names else y.shape[1],
-        notes=tuple(notes),
-    )
+    elif roles.groups is None:
+        rows.subjects = repeated_inputs(rows)
+    return schema, rows, roles

@@ -6,7 +6,7 @@ from bayesian_layers.data.errors import listed
 from bayesian_layers.data.schema import Schema
 
 _QUOTED = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_OWN_WORDS = ("point", "comma", "dmy", "mdy", "id", "date", "category")  # These are ours.
+_OWN_WORDS = ("point", "comma", "dmy", "mdy", "id", "date", "category")  # Quoted by notes, not cells.
 
 
 def without_cells(note: str, schema: Schema) -> str:

@@ -19,6 +19,7 @@ from bayesian_layers.data.columns.notation import Notation
 from bayesian_layers.data.columns.reading import TableReader
 from bayesian_layers.data.columns.spelling import words
 from bayesian_layers.data.columns.types import ColumnType, column_type
+from bayesian_layers.data.copies import REPEATED
 from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.rows import ArrayRows
 
@@ -30,7 +31,7 @@ _NAMES_AN_ID = rf"(.* )?(id|uid|identifier)|({_NOUNS}) ?(id|no|nr|nbr|number|cod
 _NAMES_A_BIRTH = r".*birth.*|(.* )?(dob|born)"
 _FEWEST_IDS, _FEWEST_UNNAMED_IDS, _FEWEST_DATES = 15, 30, 5
 _FEWEST_GROUPS = 3
-_REPEATED, _LEARNABLE = 0.2, 0.25  # Shares of the rows.
+_LEARNABLE = 0.25  # A share of the rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +130,7 @@ def _find_groups(reader: TableReader, names: list[str]) -> str | None:
             kind == "number" and is_named and not np.nansum(reader.numbers(name, Notation()) % 1)
         ):
             sizes = _sizes(reader, name)
-            if are_ids(name, sizes) and sizes[sizes > 1].sum() >= _REPEATED * len(reader.table.lines):
+            if are_ids(name, sizes) and sizes[sizes > 1].sum() >= REPEATED * len(reader.table.lines):
                 found.append((is_named, len(sizes), name))
     return max(found)[2] if found else None
 
@@ -194,7 +195,8 @@ def role_notes(description: Description, rows: ArrayRows, roles: Roles) -> list[
     """Tells the user what the roles mean for the split, and which IDs the model stores."""
     notes = []
     if getattr(rows, "subjects", None) is not None:
-        what = f"Column {description.groups!r} marks" if description.groups else "The rows fall in"
+        what = "Rows with the same inputs form" if roles.groups is None else "The rows fall in"
+        what = f"Column {description.groups!r} marks" if description.groups else what
         off = f" {roles.turned_off('groups')} turns this off." * (roles.groups is None)
         notes.append(f"{what} groups, so validation holds out whole groups, for the sake of new ones.{off}")
     if description.time:

@@ -31,7 +31,7 @@ def split_table(
         rows, parts["test"] = splitter.split(_grouped(rows), [_count(_SHARES["test"], rows)])
     merged = merge_copies(_grouped(rows))
     if merged.rows < rows.rows:
-        note(f"{rows.rows - merged.rows:,} rows are copies. Each adds its weight to its original's.")
+        note(f"Copies of other rows: {rows.rows - merged.rows:,}. Each adds its weight to its original's.")
     if "validation" not in roles:
         return {"train": splitter.split(merged, [])[0], **parts}
     if merged.rows < 2:

@@ -31,14 +31,17 @@ class RandomSplitter:
     def split(self, rows: StoredRows, counts: Sequence[int]) -> list[Any]:
         if not isinstance(rows, ArrayRows):
             return rows.slices(counts, self.seed)
-        together = rows.subjects if self.by_subject and rows.subjects is not None else rows.groups
-        if together is None:
+        if (together := self.together(rows)) is None:
             return [rows.take(part) for part in self._choose(rows.y, counts)]
         _, first, group = np.unique(together, return_index=True, return_inverse=True)
         parts = self._choose(
             rows.y[first], [max(round(count * len(first) / rows.rows), 1) for count in counts]
         )
         return [rows.take(_rows_of(part, group)) for part in parts]
+
+    def together(self, rows: ArrayRows) -> np.ndarray | None:
+        """A number for each row, which those that must stay together share. None if no rows must."""
+        return rows.subjects if self.by_subject and rows.subjects is not None else rows.groups
 
     def _choose(self, y: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:
         """Each part's places in `y`, in a random order."""

@@ -18,6 +18,7 @@ from bayesian_layers._progress import progress
 from bayesian_layers.calibration import fit_conformal
 from bayesian_layers.data import ArrayRows, Schema, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.copies import by_inputs, repeated_inputs
 from bayesian_layers.data.notes import without_cells
 from bayesian_layers.data.roles import subjects_of
 from bayesian_layers.data.rows import Features, count_rows, take_rows
@@ -42,6 +43,8 @@ _OPTIONS = ("likelihood", "ensemble_size", "epochs", "batch_size", "learning_rat
 
 class TableEstimator(BaseEstimator):
     """The base of `BayesianRegressor` and `BayesianClassifier`, which describe its arguments."""
+
+    _grouped_by: str | None = None  # "ids" or "inputs", if no column held the groups of `fit`.
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class TableEstimator(BaseEstimator):
         weight = None if sample_weight is None else _checked_weights(sample_weight, len(targets))
         options = TrainingOptions(seed=self._seed(), **{name: getattr(self, name) for name in _OPTIONS})
         cautions: list[str] = []
-        roles = {name: getattr(self, name, None) for name in _ROLES}
+        roles: dict[str, Any] = {name: getattr(self, name, None) for name in _ROLES}
         roles["groups"] = self.groups if groups is None else groups
         dataset = read_frame(
             X, targets, class_names=class_names, weight=weight, seed=options.seed, warnings=cautions, **roles
@@ -135,7 +138,9 @@ class TableEstimator(BaseEstimator):
         names = () if class_names else tuple(getattr(y, "columns", ()))
         are_names = len({name for name in names if isinstance(name, str)}) == len(names) > 1
         trained.model.schema = dataclasses.replace(trained.dataset.schema, target_names=names * are_names)
-        self.model_ = trained.model
+        self.model_, self._grouped_by = trained.model, None
+        if dataset.train.in_memory().subjects is not None and not dataset.schema.groups:
+            self._grouped_by = "inputs" if roles["groups"] is None else "ids"
         self.notes_ = [
             *(without_cells(note, trained.dataset.schema) for note in dataset.notes),
             *trained.notes,
@@ -166,10 +171,17 @@ class TableEstimator(BaseEstimator):
         weight = (
             np.ones(len(targets)) if sample_weight is None else _checked_weights(sample_weight, len(targets))
         )
+        if groups is None and self._grouped_by == "ids":
+            raise ValueError(
+                "Expected `groups=` with an ID for each new row, since the first fit had them. Without them "
+                "one group's rows would both train and calibrate, and the estimator would be too sure."
+            )
         ids = front.column(X, schema.groups if groups is None else groups)
         if ids is not None and ids.shape != weight.shape:
             raise ValueError(f"Expected `groups` for each of {len(weight)} rows; got the shape {ids.shape}.")
         rows = ArrayRows(x, targets, weight, subjects=None if ids is None else subjects_of(ids))
+        if ids is None and self.groups is None:
+            rows.subjects = by_inputs(rows) if self._grouped_by == "inputs" else repeated_inputs(rows)
         self.notes_ = [
             *self.notes_,
             *update_table(self.model_, rows.take(np.flatnonzero(weight)), seed=self._seed()),

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -133,14 +134,23 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
         return np.where(chosen < 0, np.array(None), labels) if (chosen < 0).any() else labels
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Returns the accuracy of `predict`.
+        """Returns the accuracy of `predict`. A row that gets None counts as a mistake.
 
         Args:
             X: rows with the columns of the training table.
             y: their labels. A frame's columns are found by name.
             sample_weight: each row's weight.
         """
-        return float(super().score(X, self._front().in_order(y), sample_weight))
+        chosen = self.predict(X)
+        weight = np.ones(len(chosen)) if sample_weight is None else np.asarray(sample_weight, np.float64)
+        if (has_none := pd.isna(chosen).reshape(len(chosen), -1).any(1)).any():
+            chosen = np.where(has_none, self.classes_[0], chosen).astype(self.classes_.dtype)
+        if has_none.all():
+            return 0.0
+        right = accuracy_score(
+            self._front().in_order(y), chosen, normalize=False, sample_weight=weight * ~has_none
+        )
+        return float(right / weight.sum())
 
     def predict_set(self, X: Any) -> np.ndarray:
         """Returns whether each class is in the row's set, `[rows, classes]`. Call `calibrate` first.

@@ -1,16 +1,19 @@
 """Conformal intervals for tables too small to spare rows for calibration."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin, clone
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold
 from sklearn.utils import _safe_indexing, check_array, check_consistent_length, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesian_layers._arguments import require_level
 from bayesian_layers.calibration.conformal.nonconformity import within_support
 from bayesian_layers.calibration.conformal.quantile import conformal_quantile, rows_needed
+from bayesian_layers.data.from_frame import held_out_together
+from bayesian_layers.data.roles import Roles
 from bayesian_layers.estimators.regressor import BayesianRegressor
 from bayesian_layers.likelihoods.support import Support
 
@@ -28,6 +31,8 @@ class CrossConformalRegressor(RegressorMixin, BaseEstimator):
     A copy of the estimator is fitted without each fold, and scored on that fold. If new rows are exchangeable
     with the training rows, coverage is about `level` in practice, and about 2 · level - 1 at worst. Each
     target is covered separately. The interval needs all the copies, so there is no single `model_` to export.
+    The folds of a `BayesianRegressor` keep together the rows that its own validation would: a row and its
+    copies, and the rows of a group whose ID it does not read.
 
     Args:
         estimator: a regressor whose `predict` takes `return_std`. By default, a `BayesianRegressor`.
@@ -56,13 +61,22 @@ class CrossConformalRegressor(RegressorMixin, BaseEstimator):
             BayesianRegressor(random_state=self.random_state) if self.estimator is None else self.estimator
         )
         copies, scores = [], []
-        for rows, held_out in KFold(self.folds, shuffle=True, random_state=self.random_state).split(y):
+        for rows, held_out in self._folds(template, X, y):
             copies.append(clone(template).fit(_safe_indexing(X, rows), y[rows]))
             mean, deviation = copies[-1].predict(_safe_indexing(X, held_out), return_std=True)
             scores.append(np.abs(y[held_out] - mean) / deviation)
         self.estimators_, self._scores = copies, scores
         validate_data(self, X, skip_check_array=True)
         return self
+
+    def _folds(self, template: Any, X: Any, y: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        options, together = {"shuffle": True, "random_state": self.random_state}, None
+        if isinstance(template, BayesianRegressor):
+            roles = Roles(template.groups, template.time, template.exposure)
+            together = held_out_together(X, y.reshape(len(y), -1), roles)
+        if together is None:
+            return KFold(self.folds, **options).split(y)
+        return GroupKFold(self.folds, **options).split(y, groups=together)
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns the mean of the copies' predictions.

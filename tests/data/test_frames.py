@@ -46,6 +46,7 @@ FORMS = {
     "object array": lambda f: f.to_numpy(),
     "rows": lambda f: f.to_numpy().tolist(),
     "dict": lambda f: f.to_dict("list"),
+    "records": lambda f: f.to_dict("records"),
     "arrow": pa.Table.from_pandas,
     "polars": polars,
     "polars category": lambda f: polars(f.astype({"town": "category"})),
@@ -77,6 +78,14 @@ def test_new_rows_are_read_by_name_and_may_be_empty_or_unseen():
         frame_inputs(new.drop(columns="area"), description)
     with pytest.raises(DataError, match="3 features, but the model expects 4"):
         frame_inputs(np.ones((2, 3)), description)
+
+
+def test_a_column_of_booleans_may_come_back_as_text():
+    description, new = describe_frame(homes())[0], homes()[:3]
+    x = frame_inputs(new.assign(garden=["True", "FALSE", ""]), description)
+    np.testing.assert_array_equal(x["numbers"][:, 2], [1, 0, np.nan])
+    with pytest.raises(DataError, match="column 'garden'"):
+        frame_inputs(new.assign(garden=["True", "maybe", ""]), description)
 
 
 def test_declared_categories_keep_their_values_in_any_dtype():

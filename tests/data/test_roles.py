@@ -68,11 +68,28 @@ def test_a_trial_lacks_the_latest_rows_and_some_groups_and_keeps_the_two_cases_a
     assert set(PERSON[later]) == set(PERSON[trained]) == set(PERSON) - set(PERSON[new])
 
 
+def test_there_is_no_trial_if_only_one_group_would_be_left_for_it():
+    batch = np.array([0, 0, 0, 1, 1, 2])[VISIT]  # The latest rows are all of the last.
+    dataset = read_frame(FRAME[["seen", "years"]], Y, groups=batch)
+    splits = [trial_split(dataset, seed, of_groups=False) for seed in range(6)]
+    assert None in splits and all(split[0].train.rows for split in splits if split)
+
+
 def test_a_rare_category_is_not_learned_and_a_table_without_ids_is_of_new_groups():
     frame = FRAME.assign(town=["Atlantis", "Atlantis", *FRAME["town"][2:]])
     schema = read_frame(frame, Y).for_cross_validation().schema
     assert schema.categories["town"] == ["Lima", "Oslo", "Pune"]
     assert set(frame_inputs(FRAME.drop(columns="who"), schema)["categories"][:, 0]) == {""}
+
+
+def test_long_ids_are_known_whether_or_not_a_blank_has_made_floats_of_them():
+    whole = pd.DataFrame({"product_id": 4006381333900 + PERSON, "years": FRAME["years"]})
+    floats = whole.assign(product_id=whole["product_id"].mask(Y[:, 0] == 239))
+    for training, new in (whole, floats), (floats, whole):
+        schema = read_frame(training, Y).schema
+        found, wanted = (frame_inputs(frame[:-1], schema)["categories"] for frame in (new, training))
+        np.testing.assert_array_equal(found, wanted)
+        assert "4006381333900" in schema.categories["product_id"]  # As an export's callers write it.
 
 
 def test_rows_without_exposure_are_left_out():
@@ -109,3 +126,14 @@ def test_the_flags_and_the_latest_rows_of_split_by(tmp_path):
     dataset = read_files(path, split_by="seen")
     assert 5 not in VISIT[places(dataset.train)]
     assert np.sum(VISIT[places(dataset.with_latest_rows().train)] == 5) == 40
+
+
+def test_things_that_are_measured_again_are_held_out_whole_though_they_have_no_id(tmp_path):
+    frame = pd.DataFrame({"size": np.random.default_rng(0).normal(size=40).round(4)[PERSON]})
+    frame.assign(y=Y + 0.5).to_csv(tmp_path / "table.csv", index=False)
+    for dataset in read_frame(frame, Y), read_files([str(tmp_path / "table.csv")]):
+        people = [set(PERSON[places(rows)]) for rows in dataset.splits.values() if rows is not None]
+        assert sum(map(len, people)) == 40
+        assert any("Rows with the same inputs form groups" in note for note in dataset.notes)
+    assert read_frame(frame, Y, groups=False).train.subjects is None
+    assert read_frame(pd.DataFrame({"age": PERSON + 20}), Y).train.subjects is None  # Ages recur by chance.

@@ -35,6 +35,33 @@ def test_a_row_far_outside_the_range_is_uncertain(regressor, new_homes):
     assert np.min(far.epistemic_variance) > np.var(new_homes[1]) > 10 * np.mean(here.epistemic_variance)
 
 
+@pytest.mark.parametrize("likelihood", ["hurdle", "negative-binomial"])
+def test_far_outside_the_range_a_skewed_target_has_its_own_mean_and_more_than_its_variance(likelihood):
+    random = np.random.default_rng(0)
+    x = random.uniform(size=(300, 1))
+    y = np.round(random.lognormal(3 + x[:, 0], 1.5)) * (random.uniform(size=300) < 0.7)
+    regressor = BayesianRegressor(likelihood=likelihood, epochs=2, random_state=0).fit(x, y)
+    mean, deviation = regressor.predict([[50.0]], return_std=True)
+    assert mean[0] == pytest.approx(y.mean(), rel=0.1)
+    assert deviation[0] > y.std()
+
+
+def test_far_outside_the_range_a_mean_that_is_cut_at_zero_does_not_run_away():
+    random = np.random.default_rng(0)
+    x = random.uniform(size=(300, 1))
+    y = 5 + 5 * x[:, 0] ** 3 + random.uniform(-4, 4, 300)
+    regressor = BayesianRegressor(epochs=2, random_state=0).fit(x, y)
+    assert regressor.model_.likelihood.support.least == 0
+    mean, deviation = regressor.predict([[1000.0]], return_std=True)
+    assert mean[0] == pytest.approx(y.mean(), rel=0.1) and deviation[0] > y.std()
+
+
+def test_a_level_that_float32_cannot_tell_from_1_is_refused(regressor, new_homes):
+    assert np.isfinite(regressor.predictive(new_homes[0][:2]).interval(0.99999)).all()
+    with pytest.raises(ValueError, match=r"at most 0\.99999"):
+        regressor.predict_interval(new_homes[0][:2], level=1 - 1e-8)
+
+
 def test_columns_are_found_by_name_and_unseen_categories_are_reported(regressor, new_homes):
     frame = new_homes[0][:5]
     np.testing.assert_array_equal(regressor.predict(frame.iloc[:, ::-1]), regressor.predict(frame))

@@ -89,6 +89,7 @@ def test_a_classifier_follows_a_temperature_its_sets_and_its_costs(classifier, n
     cheapest = np.array([*classifier.classes_, None])[(cooled @ costs).argmin(1)]
     assert list(classifier.predict(frame)) == list(cheapest)
     assert {None, "high", "low"} <= set(cheapest)
+    assert classifier.score(frame, labels) == pytest.approx(np.mean(cheapest == labels))
     assert list(classifier.predict_outputs(frame)["prediction"]) == [label or "" for label in cheapest]
 
     classifier.detach()

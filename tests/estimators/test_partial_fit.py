@@ -46,7 +46,37 @@ def test_an_update_learns_a_change_and_renews_the_guarantee_and_a_failed_one_cha
     error, covered = figures()
     assert error < 0.8
     assert 0.82 < covered < 0.97
-    assert "the latest" in regressor.notes_[-1]
+    assert "the latest" in regressor.notes_[-1] and regressor.notes_[-1].startswith("Updated")
+
+    frame, y = sales(120, 3, 4)
+    regressor.partial_fit(frame, y + 20 * (frame.date < frame.date.quantile(0.6)))  # A fault, since mended.
+    assert "its weights are as they were" in regressor.notes_[-1]
+
+
+def test_an_update_drops_a_limit_that_the_new_targets_pass():
+    x = np.random.default_rng(0).uniform(size=(100, 1))
+    regressor = BayesianRegressor("deterministic", epochs=10, batch_size=16, random_state=0).fit(x, x[:, 0])
+    lower, upper = regressor.predict_interval(x)
+    assert (lower.min(), upper.max()) == (0, 1)
+    lower, upper = regressor.partial_fit(x, 1.2 * x[:, 0] - 0.2).predict_interval(x)
+    assert lower.min() < -0.05 and regressor.model_.likelihood.support.most == 1
+    regressor.model_.compile("adam")
+    regressor.model_.fit(regressor.model_inputs(x), 1.2 * x, verbose=0)
+    assert regressor.predict_interval(x)[1].max() > 1.05
+
+
+def test_an_update_needs_the_groups_that_the_first_fit_was_given():
+    (frame, y), ids = sales(0, 0, 0, rows=60), np.arange(60) // 3
+    regressor = BayesianRegressor("deterministic", time=False, epochs=1, random_state=0)
+    with pytest.raises(ValueError, match="an ID for each new row"):
+        regressor.fit(frame, y, groups=ids).partial_fit(frame, y)
+
+
+def test_an_update_on_a_few_things_holds_out_whole_ones_as_the_first_fit_did():
+    x = np.random.default_rng(0).normal(size=(40, 2)).repeat(5, 0)
+    y = x[:, 0] + np.random.default_rng(1).normal(size=200)
+    regressor = BayesianRegressor("deterministic", epochs=1, random_state=0).fit(x[:150], y[:150])
+    assert "of other groups" in regressor.partial_fit(x[150:], y[150:]).notes_[-1]
 
 
 def test_a_class_that_the_first_rows_lack_is_learned_later():

@@ -1,6 +1,7 @@
 """What is learned about a table's columns in training, and applied again to each new table."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -154,8 +155,10 @@ def _categories(reader: TableReader, name: str, known: list[str] | None, expects
     codes, texts = reader.table.distinct(name)
     values = texts.to_numpy(object)
     if known is None:
-        return values[codes]
-    spelling = match_spelling(values, known)
+        return np.array([_in_full(value) for value in values], object)[codes]
+    in_full = {_in_full(value): value for value in known}
+    spelling = {value: in_full[whole] for value in values if (whole := _in_full(value)) in in_full}
+    spelling |= match_spelling(values, known)
     if (unseen := np.array([value not in spelling for value in values])).any() and not expects_new:
         reader.hints.note(
             f"{reader.table.name}, column {name!r}: values that the model has not learned "
@@ -163,3 +166,9 @@ def _categories(reader: TableReader, name: str, known: list[str] | None, expects
             f"Rows affected: {unseen[codes].sum():,}."
         )
     return np.array([spelling.get(value, value) for value in values], object)[codes]
+
+
+def _in_full(text: str) -> str:
+    """One blank makes floats of a frame's IDs, and Arrow writes those from 1e10 up with an exponent."""
+    is_whole = re.fullmatch(r"-?\d(\.\d+)?e\+1[0-5]", text) and float(text).is_integer()
+    return str(int(float(text))) if is_whole else text

@@ -1,4 +1,4 @@
-"""Data frames and arrays in memory: pandas, Polars, Arrow, NumPy, lists of rows and dicts of columns."""
+"""Tables in memory: pandas, Polars, Arrow, NumPy, dicts of columns, and lists of rows or dicts."""
 
 import contextlib
 import datetime
@@ -126,7 +126,8 @@ def _to_arrow(frame: Any) -> tuple[pa.Table, bool]:
     """The columns, and whether they came with names."""
     if scipy.sparse.issparse(frame):
         raise TypeError(f"{_NAME} is a sparse matrix, and dense data is required. Use {_NAME}.toarray().")
-    if isinstance(frame, Mapping):
+    are_records = isinstance(frame, list) and frame and all(isinstance(row, Mapping) for row in frame)
+    if are_records or isinstance(frame, Mapping):
         frame = pd.DataFrame(frame)
     if isinstance(frame, pd.DataFrame):
         named = any(isinstance(name, str) for name in frame.columns)

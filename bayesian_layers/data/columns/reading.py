@@ -12,6 +12,7 @@ from bayesian_layers.data.columns.number_text import is_same_unit
 from bayesian_layers.data.columns.spelling import match_spelling
 from bayesian_layers.data.columns.table import Table
 
+_TRUTHS = {"false": 0.0, "true": 1.0}
 _WITH_POINT = ("$", "US$", "USD", "£", "GBP", "¥", "JPY", "円", "₹", "INR", "₩")  # So `$2,142` is thousands.
 
 
@@ -88,6 +89,8 @@ class TableReader:
         column = self.columns[name]
         values, written = column.cast_numbers or (None, None)
         overruled = written and self.table.separator and self.hints.decimal not in (None, written)
+        if values is None and (truths := column.cells.values.str.lower().map(_TRUTHS)).notna().all():
+            return column.cells.by_row(truths)  # As a file has the booleans of a frame.
         if values is None or overruled:
             mark = self.decimal_mark(name, known)
             values = column.as_numbers.parse(mark or "point")

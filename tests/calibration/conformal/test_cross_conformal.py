@@ -6,6 +6,7 @@ import pytest
 from mapie.regression import CrossConformalRegressor as Oracle
 from sklearn.linear_model import BayesianRidge, LinearRegression
 from sklearn.model_selection import KFold
+from sklearn.neighbors import KNeighborsRegressor
 
 import bayesian_layers as bl
 
@@ -49,3 +50,25 @@ def test_counts_from_a_frame_get_whole_bounds_from_zero():
     lower, upper = regressor.predict_interval(frame[300:])
     assert lower.min() == 0 and (upper == upper.round()).all()
     assert np.mean((lower <= counts[300:]) & (counts[300:] <= upper)) > 0.85
+
+
+class Remembers(bl.estimators.BayesianRegressor):
+    """Gives the target of the training row that is nearest in column `a`."""
+
+    def fit(self, frame, y):
+        self.nearest_ = KNeighborsRegressor(1).fit(frame[["a"]], y)
+        return self
+
+    def predict(self, frame, return_std=False):
+        return self.nearest_.predict(frame[["a"]]), np.ones(len(frame))
+
+
+@pytest.mark.parametrize("are_copies", [True, False])
+def test_a_fold_is_not_scored_on_copies_or_on_people_that_it_trained_on(are_copies):
+    who = np.repeat(np.arange(200), 2)
+    frame, y = pd.DataFrame({"a": X[who, 0], "person": who}), Y[who] + (not are_copies) * X[:400, 1] / 100
+    regressor = bl.estimators.CrossConformalRegressor(
+        Remembers(groups=False if are_copies else "person"), random_state=0
+    )
+    lower, upper = regressor.fit(frame, y).predict_interval(pd.DataFrame({"a": X[200:, 0]}), level=0.7)
+    assert np.mean((lower <= Y[200:]) & (Y[200:] <= upper)) > 0.65
