@@ -33,12 +33,17 @@ def refit_noise(model: BayesianModel, x: Any, y: Any = None) -> np.ndarray:
     return refit_noise_to(model, labelled(model, x, y))
 
 
-def refit_noise_to(model: BayesianModel, data: Data) -> np.ndarray:
-    noise, stored = learned_noise(model), model.network
+def gaussian_noise(model: BayesianModel) -> Any:
+    """The variable of a learned Gaussian noise, or of each stored sample's own. None if there is none."""
+    stored = model.network
     if isinstance(stored, WeightSamples) and isinstance(stored.network, WithOwnNoise):
         places = [id(weight) for weight in stored.network.weights]
-        noise = stored.stacks[places.index(id(stored.network.gaussian.raw_noise))]
-    if noise is None:
+        return stored.stacks[places.index(id(stored.network.gaussian.raw_noise))]
+    return learned_noise(model)
+
+
+def refit_noise_to(model: BayesianModel, data: Data) -> np.ndarray:
+    if (noise := gaussian_noise(model)) is None:
         raise ValueError(
             "Expected a model whose Gaussian likelihood learned its noise, or a posterior made from one. "
             "For any other regression use `bl.calibration.fit_variance_scale`."

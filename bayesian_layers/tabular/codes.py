@@ -34,6 +34,8 @@ class ColumnCodes(Layer):
             cases are: each number, as a row's only blank; each, as one of several; each category, blank;
             each, unknown; and a later time.
         horizon: how much later a time is when its cost starts to grow in proportion. None if it never does.
+        trend: `[2, targets]`: how fast the prediction changed with time in training, and the most that it is
+            expected to change from now on. A later time costs at least the square of that change.
     """
 
     accepts_missing = True
@@ -48,12 +50,13 @@ class ColumnCodes(Layer):
         fills: Mapping[str, Any] | None = None,
         costs: Sequence[Any] = (),
         horizon: float | None = None,
+        trend: Sequence[Any] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})  # Raw values need more than half precision.
         self.set_options(cycles=list(map(list, cycles)), vocabularies=list(map(list, vocabularies)))
         self.set_options(latest=list(map(list, latest)), time=time, fills=fills)
-        self.set_options(costs=list(costs), horizon=horizon)
+        self.set_options(costs=list(costs), horizon=horizon, trend=list(trend))
         self.supports_jit = not vocabularies  # XLA has no strings.
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
@@ -89,8 +92,8 @@ class ColumnCodes(Layer):
         costs = np.array(self.costs, np.float32)
         shifts, variances = cases @ costs[:-1, 0], cases @ costs[:-1, 1]
         if self.time is not None:
+            count, later = 2 * numbers.shape[1], self._cost_of_time(numbers, costs[-1, 1])
             # Within one period, a blank number and the drift each move all rows alike, and may do so one way.
-            count, later = 2 * numbers.shape[1], self._lateness(numbers) * costs[-1, 1]
             variances += later + 2 * tf.stop_gradient(tf.sqrt(later * (cases[:, :count] @ costs[:count, 1])))
         return tf.concat([shifts, variances], 1)
 
@@ -124,8 +127,12 @@ class ColumnCodes(Layer):
             guess = tf.clip_by_value(guess, fills["low"], fills["high"])
         return [tf.where(blank, guess, numbers), *waves], [blank & is_alone, blank & ~is_alone]
 
-    def _lateness(self, numbers: tf.Tensor) -> tf.Tensor:
-        """How many times the cost of a later time each row bears. A blank time may well be a later one."""
+    def _cost_of_time(self, numbers: tf.Tensor, cost: np.ndarray) -> tf.Tensor:
+        """The variance that each row's time adds. A blank time may well be a later one."""
         ahead = _known(numbers[:, self.time, None] - dict(map(tuple, self.latest))[self.time], _JUST_LATER)
         growth = tf.clip_by_value(ahead / self.horizon, 1.0, _MOST_GROWTH) if self.horizon else 1.0
-        return tf.where(ahead > 0, growth, 0.0)
+        later = tf.where(ahead > 0, growth, 0.0) * cost
+        if not self.trend:
+            return later
+        slope, most = np.array(self.trend, np.float32)
+        return tf.maximum(later, tf.square(tf.minimum(tf.maximum(ahead, 0.0) * slope, most)))

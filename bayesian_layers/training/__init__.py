@@ -4,6 +4,8 @@ The estimators and the command both train through here. Each part imports only t
 
 | Part | Job |
 |---|---|
+| `flag.py`, `few_labels.py` | A model's `is_ood` flag; training on all of a few labels |
+| `update.py` | What `partial_fit` does |
 | `trainer.py`, `suitability.py` | `train`; and the refusal of a method that does not suit the data |
 | `methods/` | A file for each method |
 | `job.py` | What a method is given: the data, the plan, its networks and `fit` |

@@ -6,13 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
+from bayesian_layers._progress import progress
 from bayesian_layers.data import ArrayRows, Dataset, Rows
 from bayesian_layers.data.rounding import rounded_ranges
 from bayesian_layers.data.rows import take_rows
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.positive import LogLinked
-from bayesian_layers.tabular.beyond_range import BeyondRange
+from bayesian_layers.tabular.beyond_range import LARGEST_GUESS, BeyondRange
 from bayesian_layers.tabular.binning import describe_categories, describe_number
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.tabular.embeddings import CategoryEmbeddings, PiecewiseEncoder
@@ -23,6 +25,7 @@ _MOST_RAMPS = 640  # Of all columns together. The first layer's cost grows with 
 _DESCRIBED_ROWS = 100_000
 _CODED_AT_ONCE = 8192
 _VANISHING = 1e30  # A feature that is divided by it is 0.
+_LEAST_GUESS = 1.3  # Far rows then have more than the targets' variance.
 _CODING = ("cycles", "vocabularies", "latest", "time", "fills")
 _CYCLE_DECIMALS = 3  # Equal points of a cycle differ in their last bits, and so do runtimes' cosines.
 
@@ -43,6 +46,7 @@ class CodedTable:
         bins: the most that a numeric column gets.
     """
 
+    @progress("Coding the table")
     def __init__(self, dataset: Dataset, bins: int) -> None:
         self._dataset = dataset
         given = {name: value for name, value in dataset.statistics.items() if name in _CODING}
@@ -115,11 +119,38 @@ class CodedTable:
         """The network from raw inputs, given one from codes."""
         inputs = new_inputs(self._dataset)
         codes, (low, high) = ColumnCodes(**self._coding)(inputs), self._range
-        outputs, most = body(codes), 1.0 if isinstance(likelihood, LogLinked) else None
+        outputs = body(codes)
         if low:
-            guessed = self._dataset.num_outputs
-            far = BeyondRange(low=low, high=high, guessed=guessed, most=most, ensemble_size=members)
+            fading = self._fading(likelihood)
+            far = BeyondRange(
+                low=low, high=high, guessed=self._dataset.num_outputs, ensemble_size=members, **fading
+            )
             outputs = far([outputs, codes])
         return keras.Model(
             inputs, offset_by_exposure(self._dataset, likelihood, outputs, codes), name="table"
         )
+
+    def _fading(self, likelihood: Likelihood) -> dict[str, Any]:
+        """The options of `BeyondRange` under which far rows get about the targets' mean."""
+        if isinstance(likelihood, LogLinked):
+            return self._fading_of_logarithms(likelihood)
+        if self._dataset.task != "regression" or (y := self.train.y).min() < 0:
+            return {}
+        # Guesses below zero are cut off, which would raise the mean.
+        room = np.min(y.mean(0) / np.maximum(y.std(0), 1e-30)) / LARGEST_GUESS
+        return {"most": float(f"{np.clip(room, _LEAST_GUESS, 100):.2g}")}
+
+    def _fading_of_logarithms(self, likelihood: LogLinked) -> dict[str, Any]:
+        """Outputs of 0 would give a modest spread, where amounts may vary by several times their mean."""
+        y = self.train.y.reshape(self.train.rows, -1) - likelihood.origin
+        rest = np.zeros((likelihood.per_target, y.shape[1]), np.float32)
+        if likelihood.per_target > 1:
+            mean, variance = tf.constant(np.maximum([y.mean(0), y.var(0)], 1e-15), tf.float32)
+            like = likelihood.parameters(tf.constant(rest.ravel()))
+            spread = (
+                np.asarray(likelihood.with_moments(mean, variance, like))[:, 1] / likelihood.target_spread
+            )
+            rest[1] = np.maximum(tfp.math.softplus_inverse(spread), 0)
+        # The guesses would raise the mean by this factor.
+        rest[0] = -np.log(np.i0(LARGEST_GUESS * likelihood.target_spread)) / likelihood.target_spread
+        return {"most": 1.0, "rest": rest.ravel().tolist()}

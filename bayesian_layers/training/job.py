@@ -18,6 +18,7 @@ from bayesian_layers.training.loop.batches import ordered_batches
 from bayesian_layers.training.loop.optimizers import weights_by_role
 from bayesian_layers.training.loop.progress import Progress
 from bayesian_layers.training.networks import build_network
+from bayesian_layers.training.noise import fit_noise
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Plan
 from bayesian_layers.training.trial import Held
@@ -44,7 +45,6 @@ class Job:
 
     Attributes:
         members: for a job made by `member`, which member it is, outermost first.
-        validated: the models whose `fit` had the validation rows, and so has set a regression's noise.
         trials: what the method itself has found on new groups, under `"new"`.
     """
 
@@ -57,8 +57,8 @@ class Job:
     progress: Progress
     findings: Findings = dataclasses.field(default_factory=Findings)
     members: tuple[int, ...] = ()
-    validated: list[BayesianModel] = dataclasses.field(default_factory=list)
     trials: dict[str, Held] = dataclasses.field(default_factory=dict)
+    _validated: list[BayesianModel] = dataclasses.field(default_factory=list, init=False)
     _networks: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _fits: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
 
@@ -129,7 +129,13 @@ class Job:
             next(self._networks), next(self._fits)  # What follows is seeded as if it had been trained here.
             forget_costs(saved)
             return saved
-        return self.fit(self.wrap(self.network(method)))
+        self.fit_noise(model := self.fit(self.wrap(self.network(method))))
+        return model
+
+    def fit_noise(self, model: BayesianModel) -> float:
+        """Sets a regression's noise from the validation rows. Returns what it allowed for their fewness."""
+        was_validated = any(model is one for one in self._validated)
+        return fit_noise(model, self.dataset, self.plan, was_validated=was_validated)
 
     def tell(self, sentence: str) -> None:
         """Tells the user what the method has found."""
@@ -174,7 +180,7 @@ class Job:
             member_rows=member_rows,
         )
         if validator is None:
-            self.validated.append(model)
+            self._validated.append(model)
         return model
 
     def _derived_seed(self, *path: int) -> int:

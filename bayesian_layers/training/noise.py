@@ -1,8 +1,9 @@
 """Fits a regression's noise to held-out rows, since the errors on training rows understate it.
 
-`BayesianModel.fit` does so for the model that it trains. This is for a model that a method makes afterwards.
+`BayesianModel.fit` does so for the model that it trains, by the same search. This allows for few rows too.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ import tensorflow as tf
 from scipy import optimize, special, stats
 
 from bayesian_layers import inference, likelihoods
-from bayesian_layers.data import Dataset
+from bayesian_layers.data import Dataset, Rows
+from bayesian_layers.inference._refit_noise import gaussian_noise
 from bayesian_layers.likelihoods.numeric import MIN_SCALE
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.held_out import held_out, labelled
@@ -21,6 +23,9 @@ from bayesian_layers.training.out_of_fold import OutOfFold
 from bayesian_layers.training.plan import Plan
 
 _MOST_ROWS, _BATCH_SIZE = 20_000, 250
+_ENOUGH_ROWS, _COMPARED_ROWS = 500, 1000
+_SCATTER = math.sqrt(math.pi / 2 - 1)  # Of a Normal's absolute value, over its mean.
+_MOST_LUCK = 2.5  # In standard errors. Validation rows that are easier still are of another kind.
 _SPREAD_ROWS = 3000
 _FEWEST_DF, _MOST_DF = 4.0, 30.0
 
@@ -30,17 +35,56 @@ def learns_one_noise(likelihood: likelihoods.Likelihood) -> bool:
     return isinstance(likelihood, likelihoods.Gaussian) and likelihood.given_scale is None
 
 
-def fit_noise(model: BayesianModel, dataset: Dataset, plan: Plan) -> None:
-    """Sets any learned noise from the validation rows."""
-    rows = dataset.validation.batches(_BATCH_SIZE).take(_MOST_ROWS // _BATCH_SIZE)
-    if learns_one_noise(likelihoods.get(plan.likelihood)):
-        inference.refit_noise(model, rows)  # It also finds a noise that each sample has for itself.
-    elif model.likelihood.learns_noise:
-        model.likelihood.scale_noise(best_noise_factors(held_out(model, labelled(model, rows, None))))
+def fit_noise(model: BayesianModel, dataset: Dataset, plan: Plan, *, was_validated: bool = False) -> float:
+    """Sets any learned noise from the validation rows. Returns the largest `allowance` that it got.
+
+    Args:
+        was_validated: the model's own `fit` had those rows, so only the allowance is left.
+    """
+    is_shared = learns_one_noise(likelihoods.get(plan.likelihood))
+    if not is_shared and not model.likelihood.learns_noise:
+        return 1.0
+    if not was_validated:
+        rows = dataset.validation.batches(_BATCH_SIZE).take(_MOST_ROWS // _BATCH_SIZE)
+        if is_shared:
+            inference.refit_noise(model, rows)  # It also finds a noise that each sample has for itself.
+        else:
+            model.likelihood.scale_noise(best_noise_factors(held_out(model, labelled(model, rows, None))))
+    factors = allowance(model, dataset)
+    if was_validated and (factors == 1).all():
+        return 1.0
+    if is_shared:
+        noise = gaussian_noise(model)
+        noise.assign(noise.numpy() + np.log(factors) / likelihoods.Gaussian.SPEED)
     else:
-        return
+        model.likelihood.scale_noise(factors)
     if (train := posterior_rows(model, dataset, plan)) is not None:  # A GP's posterior depends on the noise.
         model.fit_posterior(train)
+    return float(factors.max())
+
+
+def allowance(model: BayesianModel, dataset: Dataset) -> np.ndarray:
+    """For each target, how much to widen a spread that was fitted to few validation rows.
+
+    Forty rows give the size of the errors only to within a quarter. But new rows' errors are no smaller than
+    the training rows', which are many. So this is the expected size, given that it is at least theirs.
+    """
+    if dataset.validation.rows >= _ENOUGH_ROWS:
+        return np.ones(dataset.num_outputs)
+    with np.errstate(divide="ignore", invalid="ignore"):  # A target may have no errors at all.
+        (size, count), (least, _) = (_error_size(model, rows) for rows in (dataset.validation, dataset.train))
+        standard_error = _SCATTER / np.sqrt(count)
+        luck = np.minimum(np.log(least / size) / standard_error, _MOST_LUCK)
+        return np.exp(np.nan_to_num(standard_error * stats.norm.pdf(luck) / stats.norm.sf(luck)))
+
+
+def _error_size(model: BayesianModel, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Each target's mean absolute error in standard deviations, and how many rows that is worth."""
+    some = rows.batches(_BATCH_SIZE, seed=0).take(_COMPARED_ROWS // _BATCH_SIZE)
+    predictive, targets, weight = held_out(model, labelled(model, some, None))
+    sizes = np.abs(targets - predictive.mean, dtype=np.float64) / np.sqrt(predictive.variance)
+    weight = np.reshape(weight, (len(sizes), -1)) * np.isfinite(sizes)
+    return np.nansum(sizes * weight, 0) / weight.sum(0), weight.sum(0) ** 2 / np.square(weight).sum(0)
 
 
 def fit_noise_out_of_fold(likelihood: likelihoods.Likelihood, rows: OutOfFold) -> None:

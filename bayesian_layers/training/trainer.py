@@ -19,7 +19,6 @@ from bayesian_layers.training.families import limits_of
 from bayesian_layers.training.job import Findings, Job
 from bayesian_layers.training.loop.progress import Progress, say
 from bayesian_layers.training.methods import METHODS
-from bayesian_layers.training.noise import fit_noise
 from bayesian_layers.training.options import TrainingOptions
 from bayesian_layers.training.plan import Choice, Plan
 from bayesian_layers.training.pretrained import with_pretrained
@@ -89,13 +88,14 @@ def _run(job: Job) -> BayesianModel:
     entry = METHODS.get(job.method)
     with job.progress, _seeded(job.seed):
         model = entry.train(job)
-        if not entry.fits_own_noise and not any(model is one for one in job.validated):
-            fit_noise(model, job.dataset, job.plan)
+        if not entry.fits_own_noise and (wider := job.fit_noise(model) - 1) >= 0.01:
+            rows = job.dataset.validation.rows
+            job.tell(f"Only {rows} validation rows set the noise, so it was widened by {wider:.0%}.")
     likelihood = model.likelihood
     if job.dataset.kind == "table" and not job.options.names_likelihood and isinstance(likelihood, Numeric):
-        rows = (job.dataset.train, job.dataset.validation)
+        parts = (job.dataset.train, job.dataset.validation)
         if not likelihood.has_origin and not likelihood.support.discrete:
-            likelihood.set_limits(*limits_of(np.concatenate([part.targets() for part in rows])))
+            likelihood.set_limits(*limits_of(np.concatenate([part.targets() for part in parts])))
     return model
 
 

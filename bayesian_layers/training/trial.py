@@ -60,6 +60,8 @@ def trial_split(
     if reads_ids:
         rest.subjects, schema = None, dataclasses.replace(schema, groups=None)
     parts = split_table(rest, ["validation"], splitter_for(schema, seed), lambda note: None)
+    if not parts["train"].rows:  # One group was left, and validation took it.
+        return None
     schema = learn_categories(schema, parts["train"].arrays()[0], lambda note: None)
     trial = dataclasses.replace(
         dataset,

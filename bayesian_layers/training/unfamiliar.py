@@ -26,6 +26,7 @@ _UNKNOWN = "\x01"  # No table that has been read holds it.
 _DRIFTS = 0.5  # A later date that adds this share of the variance will add more as time goes on.
 _GAMMA_MARGIN = 1.2
 _PERIODS, _ROWS_OF_A_PERIOD = 6, 60
+_LONGEST_LAG, _MOST_SPANS = 0.75, 3  # Times the span of the training rows.
 _HALVINGS = 24
 _SOFTEST = 10.0  # The logarithm of the largest divisor of logits.
 
@@ -44,7 +45,7 @@ def forget_costs(model: BayesianModel) -> list[ColumnCodes]:
     """Returns the layers that keep them."""
     layers = list(layers_of(model.network, ColumnCodes))
     for layer in (layer for layer in layers if layer.costs):
-        layer.costs, layer.horizon = [], None
+        layer.costs, layer.horizon, layer.trend = [], None, []
     return layers
 
 
@@ -77,8 +78,35 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
             f"By {held.rows.rows:,} held-out rows, {what} makes the spread {np.sqrt(1 + growth):.2f} times "
             "as large. That carries over to the final model."
         )
-    keep_costs(model, layers, costs, horizon)
+    trend = _trend(meter, dataset, layers[0])
+    keep_costs(model, layers, costs, horizon, trend)
+    if trend.size:
+        notes.append("A trend in time is not carried on. The later a row, the more any trend widens it.")
     return notes
+
+
+def _trend(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
+    """The `trend` of `ColumnCodes`. The model does not carry a trend on, so it must allow for one.
+
+    Early rows are moved later by about half the table's span, and by whole cycles, so that no season counts.
+    """
+    if layer.time is None:
+        return np.zeros(0)
+    train: ArrayRows = dataset.train.in_memory()
+    times = numbers_in(train, dataset.schema, str(dataset.schema.time))
+    span = float(np.nanmax(times) - np.nanmin(times))
+    lag = span / 2
+    for period in sorted((period for column, period in layer.cycles if column == layer.time), reverse=True):
+        lag = period * max(round(lag / period), 1) if period < _LONGEST_LAG * span else lag
+    early = np.flatnonzero(times + lag <= np.nanmax(times))
+    if not lag or not early.size:
+        return np.zeros(0)
+    some = np.random.default_rng(0).permutation(early)[:_MOST_ROWS]
+    x = take_rows(train.x, some)
+    then, later = meter.answers(x), meter.answers(_with_value(x, "numbers", layer.time, times[some] + lag))
+    slope = meter.change(then, later) / lag
+    reach = float(f"{span * _MOST_SPANS:.2g}")  # Rounded, or it would give away the earliest row's time.
+    return np.stack([slope, np.minimum(slope * reach, meter.largest_change)])
 
 
 def horizon_of(later: Held, schema: Schema, growth: float) -> float | None:
@@ -92,12 +120,18 @@ def variance_scale(model: BayesianModel) -> float:
 
 
 def keep_costs(
-    model: BayesianModel, layers: list[ColumnCodes], costs: np.ndarray, horizon: float | None
+    model: BayesianModel,
+    layers: list[ColumnCodes],
+    costs: np.ndarray,
+    horizon: float | None,
+    trend: np.ndarray,
 ) -> None:
     """The costs are those of the model's answers. The layers add them before its variance scale."""
-    kept = costs / np.array([[1], [variance_scale(model)]])
+    scale = variance_scale(model)
+    kept = costs / np.array([[1], [scale]])
     for layer in layers:
         layer.costs, layer.horizon = np.nan_to_num(kept).tolist(), horizon
+        layer.trend = np.nan_to_num(trend / np.sqrt(scale)).tolist()
 
 
 def _with_value(x: Any, kind: str, column: int, value: Any) -> Features:
@@ -145,6 +179,8 @@ class Meter:
         is_log_normal = isinstance(model.likelihood, LogNormal | LogNormalByMean)
         is_log_normal |= getattr(model.likelihood, "amounts", None) == "log-normal"
         self._is_like_gamma = self._is_logarithmic and not is_log_normal
+        # In a logarithm, a greater variance would pile the distribution up at zero.
+        self.largest_change = 1.0 if self._is_logarithmic else np.inf
         df = getattr(model.likelihood, "df", None) or 0
         # For its variance, a Student-t's interval is narrower than a Normal's.
         self._z = stats.t.ppf((1 + _LEVEL) / 2, df) * np.sqrt(1 - 2 / df) if df >= 4 else _Z
@@ -163,6 +199,12 @@ class Meter:
         """`[rows, labels, classes]`."""
         found = np.asarray(self._likelihood.class_probabilities(np.float32(mean)), np.float64)
         return found.reshape(len(found), -1, found.shape[-1])
+
+    def change(self, before: _Answers, after: _Answers) -> np.ndarray:
+        """`[targets]`: the root of the variance that would make up for what moved all rows alike."""
+        if self._likelihood.is_classification:
+            return np.sqrt(_softening(before.location[None], after.location)[0])
+        return np.abs(np.mean(after.location - before.location, 0))
 
     def cost_of_hiding(self, whole: _Answers, hidden: _Answers, periods: int) -> np.ndarray:
         """`[cases, 2, targets]`, from `hidden` answers for each case. The rows are in order of time."""

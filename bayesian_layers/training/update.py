@@ -40,13 +40,18 @@ def update_table(model: BayesianModel, rows: ArrayRows, *, seed: int = 0) -> lis
     has_threshold = any(isinstance(stage, Threshold) for stage in model.stages)
     train, held, how = _split(rows, schema, seed, has_threshold)
     later = None if has_threshold else _later_rows(model, schema, rows)
-    scale = variance_scale(model)
-    with _familiar_with(model, schema, train):
+    scale, before = variance_scale(model), model.network.get_weights()
+    with _familiar_with(model, train, rows.y):
         validation = (held.x, held.y) if held.weight is None else (held.x, held.y, held.weight)
         update(model, (train.x, train.y, _weights(train, schema)), validation, None, None, 0, _RATE)
     if not has_threshold:  # A threshold has just been fitted to the costs as they are.
         _renew_costs(model, schema, later, scale)
-    return [*notes, f"Updated from {train.rows:,} new rows. Another {held.rows:,}, {how}, calibrated it."]
+    pairs = zip(before, model.network.get_weights(), strict=True)
+    if all(np.array_equal(old, new) for old, new in pairs if np.ndim(old)):  # A scalar may count the rows.
+        outcome = f"Training on {train.rows:,} new rows made it no better, so its weights are as they were."
+    else:
+        outcome = f"Updated from {train.rows:,} new rows."
+    return [*notes, f"{outcome} Another {held.rows:,}, {how}, calibrated it."]
 
 
 def _split(
@@ -62,7 +67,7 @@ def _split(
         if share / 2 <= later.mean() <= 2 * share:
             return rows.take(np.flatnonzero(~later)), rows.take(np.flatnonzero(later)), "the latest"
     splitter = splitter_for(schema, seed)
-    train, held = splitter.split(rows, [round(share * rows.rows)])
+    train, held = splitter.split(group_copies(rows, is_table=True), [round(share * rows.rows)])
     if not train.rows:
         raise DataError("Expected rows of several groups, to hold some out; got one group. Collect more.")
     return (
@@ -73,8 +78,11 @@ def _split(
 
 
 @contextlib.contextmanager
-def _familiar_with(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Iterator[None]:
-    """The rows' times are no longer later ones, nor their numbers out of range. A failure undoes that."""
+def _familiar_with(model: BayesianModel, rows: ArrayRows, targets: np.ndarray) -> Iterator[None]:
+    """The rows' times are no longer later ones, nor their numbers out of range. A failure undoes that.
+
+    A limit of the predictions, such as 0, is dropped if any of the `targets` passes it.
+    """
     with contextlib.ExitStack() as undo:
 
         def change(layer: Any, name: str, value: Any) -> None:
@@ -90,6 +98,8 @@ def _familiar_with(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Ite
             least, most = rounded_ranges(np.where(high > low, numbers, np.nan))
             change(layer, "low", np.fmin(low, least).tolist())
             change(layer, "high", np.fmax(high, most).tolist())
+        if not (likelihood := model.likelihood).is_classification:
+            change(likelihood, "support", likelihood.support.admitting(targets))
         yield
         undo.pop_all()
 
@@ -125,4 +135,4 @@ def _renew_costs(model: BayesianModel, schema: Schema, later: Held | None, scale
     if later:
         costs[-1, 1], growth = Meter(model).cost_of_trial(later, later.rows.x)
         horizon = horizon_of(later, schema, growth)
-    keep_costs(model, layers, costs, horizon)
+    keep_costs(model, layers, costs, horizon, np.array(layers[0].trend) * np.sqrt(scale))

@@ -25,6 +25,8 @@ from bayesian_layers.likelihoods.positive import LogNormalByMean
 from bayesian_layers.model.objective import UnsavedPenalty
 from bayesian_layers.models.backbones.heads import Precomputed
 from bayesian_layers.models.networks.fused_norm import FusedBatchNormalization
+from bayesian_layers.tabular.beyond_range import BeyondRange
+from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.flag import attach_flag
 from bayesian_layers.training.methods import _auto_network, auto
 from tests.formats.make_0_2 import CLASSES, X, small
@@ -102,6 +104,17 @@ def laplace_of_probabilities():
     network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
     network.compile("adam", "sparse_categorical_crossentropy")
     return bl.inference.laplace(bl.BayesianModel(network, samples=2), X, CLASSES), X[:3]
+
+
+def trend_and_fading():
+    """The first column is the time, and the second goes far outside its range."""
+    fills = {"median": [0.0, 0.0], "is_filled": [0, 0], "weights": []}
+    costs, trend = [[[0.0], [0.1]]] * 5, [[0.2], [1.0]]
+    inputs = keras.Input((2,))
+    codes = ColumnCodes(latest=[(0, 1.0)], time=0, fills=fills, costs=costs, trend=trend)(inputs)
+    far = BeyondRange(low=[-1, -1], high=[1, 1], guessed=1, most=1.0, rest=[-0.4, 2.0], ensemble_size=2)
+    network = keras.Model(inputs, far([keras.layers.Dense(2)(codes), codes]))
+    return bl.BayesianModel(network, "gamma"), np.float32([[0, 0], [1.5, 0], [4, 0], [50, 0], [0, 9]])
 
 
 def pictures(count, start=0):
@@ -225,7 +238,7 @@ def checks_of(folder, kind):
 
 
 MODELS = (distance_scaling, label_shift_and_flags, amounts, origins_and_update, scaled_gp)
-MODELS += (laplace_of_probabilities, images)
+MODELS += (laplace_of_probabilities, trend_and_fading, images)
 
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()

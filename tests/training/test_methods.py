@@ -11,7 +11,6 @@ from bayesian_layers.data import read_frame
 from bayesian_layers.models import wide_resnet
 from bayesian_layers.models.networks.fused_norm import FusedBatchNormalization
 from bayesian_layers.training import TrainingOptions, train
-from bayesian_layers.training.noise import fit_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
 
@@ -33,30 +32,6 @@ def test_a_short_run_beats_the_mean_in_the_targets_units(method, monkeypatch):
     assert np.min(predictive.epistemic_variance) > 0
 
 
-def test_regression_noise_is_the_validation_error_of_a_plain_network():
-    trained = train("deterministic", read_frame(*line(200, 0)), TrainingOptions(epochs=6, batch_size=16))
-    x, y = trained.dataset.validation.arrays()
-    predicted = trained.model.predict(x, verbose=0)
-    mean_square = np.mean((predicted["mean"] - y) ** 2)
-    assert mean_square < 60**2
-    np.testing.assert_allclose(predicted["variance"], mean_square, rtol=1e-3)
-
-
-def test_a_gp_heads_posterior_follows_the_held_out_noise(make_job, tmp_path):
-    x = np.random.default_rng(0).normal(size=(60, 2))
-    np.savez(tmp_path / "rows.npz", x=x, y=np.sin(x[:, 0]))
-    job = make_job("sngp", data=[str(tmp_path / "rows.npz")])
-    head = bl.RandomFeatureGaussianProcess(1, num_features=16)
-    model = job.wrap(keras.Sequential([keras.Input((2,)), head]), "gaussian")
-    model.fit_posterior(*job.dataset.train.arrays())
-    first = model.predictive(x).epistemic_variance
-    fit_noise(model, job.dataset, job.plan)
-    found = model.predictive(x).epistemic_variance
-    model.fit_posterior(*job.dataset.train.arrays())
-    np.testing.assert_allclose(found, model.predictive(x).epistemic_variance, rtol=1e-4)
-    assert not np.allclose(found, first, rtol=0.01)
-
-
 def test_the_commands_wide_resnet_is_fused_and_has_the_stock_ones_weights(make_job):
     def norms(network):
         return {type(one) for one in network.layers if isinstance(one, keras.layers.BatchNormalization)}
@@ -65,3 +40,16 @@ def test_the_commands_wide_resnet_is_fused_and_has_the_stock_ones_weights(make_j
     stock = wide_resnet((8, 8, 1), 3, depth=10, width=1)
     assert (norms(fused), norms(stock)) == ({FusedBatchNormalization}, {keras.layers.BatchNormalization})
     assert [(w.name, w.shape) for w in fused.variables] == [(w.name, w.shape) for w in stock.variables]
+
+
+def test_ivon_overfits_a_small_noisy_regression_no_more_than_the_plain_network():
+    """Under the optimizer's own prior, its error here is a fifth larger."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(2100, 10))
+    y = x[:, :4].sum(1) / 2 + random.normal(size=2100)
+
+    def error(method):
+        regressor = bl.estimators.BayesianRegressor(method, random_state=0).fit(x[:100], y[:100])
+        return np.sqrt(np.mean((regressor.predict(x[100:]) - y[100:]) ** 2))
+
+    assert error("ivon") < 1.05 * error("deterministic")

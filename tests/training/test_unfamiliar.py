@@ -11,9 +11,11 @@ from scipy import special
 import bayesian_layers as bl
 from bayesian_layers.data import read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.folds import Folds
 from bayesian_layers.training.networks import flat_features
 from bayesian_layers.training.unfamiliar import measure_costs
+from bayesian_layers.training.update import _renew_costs
 
 A, B, C, NOISE = np.random.default_rng(0).normal(size=(4, 600))
 # `twin` tells 0.8 of the variance of `b`.
@@ -103,3 +105,28 @@ def test_each_rows_own_case_sets_its_spread(method, epochs):
     assert abs(np.mean(y - regressor.predict(frame))) < 0.25
     years_on = frame.assign(seen=frame["seen"] + pd.Timedelta(days=728))
     np.testing.assert_allclose(regressor.predict(years_on), regressor.predict(frame), atol=1e-3)
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.01])
+def test_a_trend_widens_a_row_by_how_far_it_would_have_gone_but_a_season_does_not(slope):
+    def on(days):
+        return pd.DataFrame({"day": pd.Timestamp("2021-01-01") + pd.to_timedelta(days, "D")})
+
+    dataset = read_frame(on(np.arange(600)), A[:, None])
+    inputs, _ = flat_features(dataset)
+    codes = ColumnCodes(**{name: dataset.statistics[name] for name in ("cycles", "latest", "time", "fills")})
+    head = keras.layers.Dense(1, use_bias=False)
+    model = bl.BayesianModel(keras.Model(inputs, head(codes(inputs))), bl.likelihoods.Gaussian(0.5))
+    kernel = np.ones(head.kernel.shape, np.float32)  # On each of the cycles.
+    kernel[0] = slope
+    head.set_weights([kernel])
+    measure_costs(model, dataset, {})
+    ahead = np.array([-100, 0, 200, 1000, 10_000])
+    found = model.predict(frame_inputs(on(599 + ahead), dataset.schema), verbose=0)["epistemic_variance"]
+    np.testing.assert_allclose(found[:, 0] ** 0.5, slope * ahead.clip(0, 3 * 599), rtol=0.03, atol=0.1)
+    if slope:
+        assert codes.trend[1][0] / codes.trend[0][0] == pytest.approx(1800)  # Not the rows' exact span.
+        before = np.array(codes.trend)
+        model.attach(bl.calibration.VarianceScale(4.0))  # As an update may; the cost is to stay the same.
+        _renew_costs(model, dataset.schema, None, 1.0)
+        np.testing.assert_allclose(codes.trend, before / 2)

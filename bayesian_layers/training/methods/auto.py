@@ -47,7 +47,7 @@ def _defaults(planner: Planner) -> None:
         patience=_PATIENCE,
     )
     planner.derive(batch_size=batch_size, warmup=0.03, beta_2=0.97, averaged=1 / 30)
-    planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # Its steps cost as much more.
+    planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # A step costs about four of a plain MLP's.
 
 
 @METHODS.register(

@@ -24,7 +24,8 @@ def hyper_ensemble(job: Job) -> BayesianModel:
             weight_decay=decay * plan.weight_decay,
             l2=decay**0.5 * plan.l2,
         )
-        return member.fit(member.wrap(member.network()), plan=varied)
+        member.fit_noise(model := member.fit(member.wrap(member.network()), plan=varied))
+        return model
 
     space = {"rate": (1 / 3, 3.0), "decay": (1 / 4, 4.0) if job.dataset.is_table else (0.1, 30.0)}
     return inference.hyper_ensemble(train, space, job.batches("validation"), trials=_TRIALS, seed=job.seed)

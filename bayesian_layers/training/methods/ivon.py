@@ -17,6 +17,8 @@ from bayesian_layers.training.methods import METHODS
 
 _DECAY_PER_PRECISION = 520.0  # AdamW's decay, times the rows, that a N(0, 1) prior matches.
 _WIDEST_PRIOR = 3.0
+_GAIN_ON_ONE_ROW, _GAINS = 4.2, (1.15, 2.0)
+_CLEAR = 0.1  # A table that needs less regularisation keeps the optimizer's own prior.
 
 
 def _defaults(planner: Planner) -> None:
@@ -24,6 +26,10 @@ def _defaults(planner: Planner) -> None:
         precision = planner.plan.weight_decay * planner.dataset.train.rows / _DECAY_PER_PRECISION
         reason = "The prior is as strong as the weight decay that suits this table."
         planner.choose_own(reason, prior_scale=round(min(precision**-0.5, _WIDEST_PRIOR), 2))
+    elif planner.plan.likelihood == "gaussian" and (planner.strength or 0.0) > _CLEAR:
+        gain = np.clip(_GAIN_ON_ONE_ROW * planner.dataset.train.rows**-0.25, *_GAINS)
+        reason = "A wider prior overfits a small, noisy table, and a narrower one may predict a constant."
+        planner.choose_own(reason, prior_gain=round(float(gain), 2))
     reason = "IVON's rate is like SGD's, and its prior takes the place of weight decay."
     planner.choose(reason, learning_rate=0.3, weight_decay=0.0, l2=0.0)
 

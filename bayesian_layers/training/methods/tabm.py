@@ -19,7 +19,7 @@ def _defaults(planner: Planner) -> None:
         bins=max(int(_BINS / max(2 * planner.plan.weight_decay, 1)), 1),
     )
     planner.choose("These suit TabM.", clip_norm=1.0, patience=6)
-    planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # Its steps cost as much more.
+    planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # A step costs about four of a plain MLP's.
 
 
 @METHODS.register(

@@ -75,7 +75,7 @@ class Frozen:
     def for_scoring(self, model: BayesianModel) -> BayesianModel:
         return mount(Precomputed(self.backbone.width), model)
 
-    def for_saving(self, model: BayesianModel, dataset: Dataset) -> BayesianModel:
+    def for_saving(self, model: BayesianModel) -> BayesianModel:
         return mount(self.backbone, model)
 
 
@@ -141,7 +141,7 @@ class FineTuned:
     def for_scoring(self, model: BayesianModel) -> BayesianModel:
         return model
 
-    def for_saving(self, model: BayesianModel, dataset: Dataset) -> BayesianModel:
+    def for_saving(self, model: BayesianModel) -> BayesianModel:
         return model
 
 

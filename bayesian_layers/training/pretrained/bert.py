@@ -35,7 +35,7 @@ class Bert:
     def encode(self, x: Any) -> Any:
         return x
 
-    def for_saving(self, model: Any, dataset: Dataset) -> Any:
+    def for_saving(self, model: Any) -> Any:
         return model
 
     def for_scoring(self, model: Any) -> Any:
