@@ -69,8 +69,8 @@ class ExactGP(GaussianProcessLayer, NoiseFreePosterior):
     Here C = k(X, X) + noise² / sample_weight, in float64. The same call sets the kernel's hyperparameters and
     each target's noise by marginal likelihood, unless they are fixed. Inputs need no scaling.
 
-    Draws are pathwise (Wilson et al., 2020): a prior
-    function from random features, corrected by the data, and rescaled to the exact variance.
+    Draws are pathwise (Wilson et al., 2020): a prior function from random features, corrected by the data,
+    and rescaled to the exact variance.
 
     For classes it regresses on centred one-hot labels, and scales the result into logits by leave-one-out
     likelihood. Outside a `BayesianModel` the layer returns the mean. After random layers, such as dropout, X

@@ -110,6 +110,8 @@ def distill(
     count = _enough_perturbed(rows) if perturbed_rows is None else perturbed_rows
     added = perturbed(rows, count, noise, random)
     rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), rows, added)
+    # These are less any origin already. As arrays, they would have it subtracted again.
+    rows, unseen = tf.nest.map_structure(tf.convert_to_tensor, (rows, unseen))
     lessons = _lessons(teacher, rows, seed)
     student = _new_student(teacher, network, slice_rows(rows, slice(2)), lessons)
     orders = [random.permutation(_count(rows)) for _ in range(epochs)]

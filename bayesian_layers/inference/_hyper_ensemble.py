@@ -11,6 +11,7 @@ from bayesian_layers._compat.replicas import scope_of
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._progress import progress
 from bayesian_layers.inference._posterior import with_own_noise
+from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import model_like, require_one_output
 from bayesian_layers.model.held_out import labelled, predicted
@@ -48,7 +49,8 @@ def hyper_ensemble(
     Args:
         train: takes one keyword argument for each entry of `space`, and returns a newly trained
             `BayesianModel`. The architectures may differ, but the likelihood may not. Each model keeps its
-            own learned noise.
+            own learned noise. If validation rows have scaled a predicted noise, the ensemble gets the
+            members' average factor.
         space: the values to try, by name. A tuple `(low, high)` is searched log-uniformly, and a list is
             chosen from.
         x: validation inputs, as arrays; or a data set of `(x, y)` batches. No model may have trained on them.
@@ -83,12 +85,29 @@ def hyper_ensemble(
     settings = [{name: _draw(name, one, generator) for name, one in space.items()} for _ in range(trials)]
     for setting in settings:
         add(setting)
-    for index in select_greedily(np.stack(log_probs), ensemble_size) * restarts:
+    for index in _members(models, log_probs, ensemble_size) * restarts:
         add(settings[index])
-    chosen = [models[index] for index in select_greedily(np.stack(log_probs), ensemble_size)]
+    chosen = [models[index] for index in _members(models, log_probs, ensemble_size)]
     with scope_of(chosen[0]):
         networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)
-        return model_like(chosen[0], list(networks), likelihoods[0])
+        if isinstance(shared := likelihoods[0], Numeric):
+            factors = np.broadcast_arrays(*(one.noise_factor for one in likelihoods))
+            if np.ptp(factors, 0).any():
+                shared.set_scaling({"noise_factor": np.exp(np.log(factors).mean(0))})
+        return model_like(chosen[0], list(networks), shared)
+
+
+def _members(models: list[BayesianModel], log_probs: list[np.ndarray], most: int) -> list[int]:
+    """Members share a likelihood, so a model whose `fit` chose other units than most did cannot be one."""
+    units = [{k: v.tolist() for k, v in _scaling(model).items() if k != "noise_factor"} for model in models]
+    usual = max(units, key=units.count)
+    if units.count(usual) < 2:
+        raise ValueError(
+            "Expected models that were trained with one scaling of the targets, but each `fit` took its own. "
+            "Give each `likelihood.scaled_to(y)` of the same `y`."
+        )
+    is_usual = np.array([one == usual for one in units])
+    return select_greedily(np.where(is_usual[:, None], log_probs, np.nan), most)
 
 
 def _log_probs(model: BayesianModel, data: Data) -> np.ndarray:
@@ -129,6 +148,10 @@ def _draw(name: str, values: Any, generator: np.random.Generator) -> Any:
     )
 
 
+def _scaling(model: BayesianModel) -> dict[str, np.ndarray]:
+    return model.likelihood.get_scaling() if isinstance(model.likelihood, Numeric) else {}
+
+
 def _kind(model: BayesianModel) -> tuple[str, dict[str, Any]]:
-    config = model.likelihood.get_config()
-    return type(model.likelihood).__name__, {k: v for k, v in config.items() if k not in ("name", "dtype")}
+    config, free = model.likelihood.get_config(), ("name", "dtype", *_scaling(model))
+    return type(model.likelihood).__name__, {k: v for k, v in config.items() if k not in free}

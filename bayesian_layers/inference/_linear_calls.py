@@ -4,6 +4,7 @@ Each layer is passed its kernel as a new tensor. The product that reads that ten
 layer's own, and has the layer's inputs as its other operand.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -97,8 +98,14 @@ def _products(kernel: tf.Tensor) -> Iterator[tf.Operation]:
 
 
 def _call_around(op: tf.Operation, layer: keras.Layer) -> LinearCall:
-    """TensorFlow runs a 1-D convolution as a 2-D one, and a dilated one on rearranged blocks of the input."""
+    """TensorFlow runs a 1-D convolution as a 2-D one, and a dilated one on rearranged blocks of the input.
+
+    Keras 3.16 runs a Dense layer on a sequence as a `tensordot`, which merges the rows and the positions.
+    """
     inputs, product = op.inputs[0], op.outputs[0]
+    if re.search(r"Tensordot(_\d+)?/Reshape$", inputs.op.name):
+        inputs, product = inputs.op.inputs[0], product.consumers()[0].outputs[0]
+        inputs = inputs.op.inputs[0] if re.search(r"Tensordot(_\d+)?/transpose$", inputs.op.name) else inputs
     if isinstance(layer, keras.layers.Conv1D):
         inputs, product = inputs.op.inputs[0], product.consumers()[0].outputs[0]
     if inputs.op.type == "SpaceToBatchND":

@@ -9,9 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesian_layers._compat.private import with_mask
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.inference._networks import WeightSamples
+from bayesian_layers.model.outputs import output_mask
 from bayesian_layers.model.update_prior import Term
 from bayesian_layers.posteriors.base import read
 
@@ -60,13 +62,14 @@ class LinearizedNetwork(WeightSamples):
         random = [values[index] for block in self._blocks for index in block]
         with tf.GradientTape(watch_accessed_variables=False) as forward:
             forward.watch(random)
-            outputs = tf.cast(tf.nest.flatten(self.run(inputs, values))[0], tf.float32)
+            returned = tf.nest.flatten(self.run(inputs, values))[0]
+            outputs = tf.cast(returned, tf.float32)
         # Jᵀu is linear in u, so its gradient along δ is J δ. Only this last pass depends on the draw.
         u = tf.zeros_like(outputs)
         with tf.GradientTape(watch_accessed_variables=False) as backward:
             backward.watch(u)
             pulled = forward.gradient(outputs, random, u, unconnected_gradients="zero")
-        return outputs + backward.gradient(pulled, u, self._offsets())
+        return with_mask(outputs + backward.gradient(pulled, u, self._offsets()), output_mask(returned))
 
     def posterior_as_prior(self) -> Iterator[Term]:
         """The cost of moving θ* by δ is half the square of the ξ that gives it (Ritter et al., 2018)."""

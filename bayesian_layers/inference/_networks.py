@@ -49,9 +49,9 @@ class WithOwnNoise(NetworkWrapper):
         self.set_options(gaussian=gaussian)
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
-        outputs = checked_output(self.network(inputs, training=training), self.gaussian)
-        loc, scale = self.gaussian.split(outputs)
-        return tf.concat([loc, tfp.math.softplus_inverse(scale)], -1)
+        returned = self.network(inputs, training=training)
+        loc, scale = self.gaussian.split(checked_output(returned, self.gaussian))
+        return with_mask(tf.concat([loc, tfp.math.softplus_inverse(scale)], -1), output_mask(returned))
 
 
 @register
@@ -134,7 +134,8 @@ class WeightSamples(WithDiagnostics):
         outputs = tf.map_fn(
             lambda own: tf.cast(self.run(*own), tf.float32), (blocks, values), fn_output_signature=tf.float32
         )
-        return tf.reshape(outputs, [-1, *keras.ops.shape(outputs)[2:]])
+        mask = output_mask(self.run(inputs, self.sample(0)))  # A graph keeps no more of that pass.
+        return with_mask(tf.reshape(outputs, [-1, *keras.ops.shape(outputs)[2:]]), mask)
 
     def run_draw(self, inputs: Any) -> tf.Tensor:
         if draw := current_draw():

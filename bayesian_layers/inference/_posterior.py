@@ -43,8 +43,8 @@ def as_bayesian(trained: keras.Model, likelihood: Any) -> BayesianModel:
     model = BayesianModel(trained, likelihood)
     if getattr(model.likelihood, "given_scale", 1) is None:
         raise ValueError(
-            "A bare network's `fit` learns no noise. Give the one that its loss stands for, as "
-            "`bl.likelihoods.Gaussian(scale)`, or train a BayesianModel."
+            "A bare network's `fit` learns no noise. Pass the one that its loss stands for, as "
+            "`likelihood=bl.likelihoods.Gaussian(scale)`, or train a BayesianModel."
         )
     return model
 
@@ -71,11 +71,12 @@ def in_units_of(model: BayesianModel, data: Data, prior: WeightPrior) -> Iterato
         units.require_unblurred(data)
         yield
         return
+    inherited = units.as_arrays()
     try:
         units.learn(data, may_scale=not prior.is_in_users_units)
         yield
     finally:
-        units.set_arrays([])
+        units.set_arrays(inherited)
         units.are_open = True
 
 

@@ -47,7 +47,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     variance. Classes are predicted by softmax(f / sqrt(1 + mean_field_factor · variance)).
 
     Outside a `BayesianModel` the layer returns f. It does not normalise each row, which would hide a shift.
-    As a network's first layer, it takes its inputs' units from the first `BayesianModel.fit`.
+    As a network's first layer, it takes its inputs' units from the first `fit`.
     After random layers, such as dropout, the precision and the variance are computed with their noise off.
 
     Args:
@@ -125,8 +125,12 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     @property
     def takes_origins(self) -> bool:
         """Whether the layer is untrained, so that the units of its inputs may still be chosen."""
-        is_counted = self.num_examples is None and self.known_examples.numpy()
-        return self.built and self.trainable and not (self.fingerprint.numpy() or is_counted)
+        if not self.built or not self.trainable or self.fingerprint.numpy():
+            return False
+        if self.num_examples is None:  # Then only a `fit` sets N.
+            return not self.known_examples.numpy()
+        # The count of rows is not saved, but a bias that has left zero is.
+        return not (self.row_counter.rows.numpy() or (self.bias is not None and self.bias.numpy().any()))
 
     @property
     def needs_adapting(self) -> bool:

@@ -17,7 +17,7 @@ from bayesian_layers.layers.reparameterization import Reparameterization
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import learn_units, require_one_output
+from bayesian_layers.model.access import learn_units, require_model, require_one_output
 from bayesian_layers.model.held_out import labelled
 
 PSEUDO_COUNT = math.exp(-4)  # Of each class, in the Dirichlet that turns a label into real targets.
@@ -58,8 +58,7 @@ def initialize_iblm(
             the labels.
         seed: fixes the batches and the draws.
     """
-    if not isinstance(model, BayesianModel):
-        raise ValueError(f"Expected a BayesianModel, whose likelihood explains `y`. Received: {model!r}")
+    require_model(model)
     require_count(batch_size=batch_size)
     require_positive(noise_variance=noise_variance)
     require_one_output(model, "I-BLM")

@@ -171,6 +171,20 @@ def test_a_head_on_the_raw_inputs_takes_their_units_once():
     assert rmse(model, NEW * units, signal(NEW)) < 0.25 and not head.needs_adapting
 
 
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_a_head_that_is_given_its_number_of_rows_keeps_its_units_in_a_second_fit(use_bias, tmp_path):
+    head = bl.RandomFeatureGaussianProcess(1, num_features=8, use_bias=use_bias, num_examples=len(X), seed=0)
+    network = keras.Sequential([keras.Input((2,)), head])
+    network.compile("sgd", "mse", run_eagerly=True)
+    expected = head.random_features.frequencies.numpy() / np.sqrt((100 * X).var(0).mean())
+    for _ in range(2):
+        network.fit(100 * X, signal(X), batch_size=len(X), verbose=0)
+        np.testing.assert_allclose(head.random_features.frequencies, expected, rtol=1e-5)
+    if use_bias:
+        network.save(tmp_path / "network.keras")
+        assert not keras.models.load_model(tmp_path / "network.keras").layers[-1].needs_adapting
+
+
 def test_what_was_set_by_hand_is_left_alone():
     x, (placed, adapted, fresh) = (
         50 + 15 * X,

@@ -106,3 +106,17 @@ def test_many_outputs_share_few_roots_whose_mean_square_is_the_fisher_informatio
     exact, stacked = 2 * fisher(name, logits[None])[0], np.concatenate(roots)
     scales = np.sqrt(np.outer(np.diag(exact), np.diag(exact)))
     np.testing.assert_allclose(stacked.T @ stacked / 2000 / scales, exact / scales, atol=0.1)
+
+
+@pytest.mark.parametrize("steps", [5, None])
+def test_a_dense_layer_on_a_sequence(steps):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(1, use_bias=False), keras.layers.GlobalAveragePooling1D()]
+    model = bl.BayesianModel(
+        keras.Sequential([keras.Input((steps, 2)), *layers]), bl.likelihoods.Gaussian(1.0)
+    )
+    posterior = inference.laplace(
+        model, X, np.zeros(6), structure="diagonal", prior_precision=1.0, batch_size=4
+    )
+    precision = 1 + np.square(X.mean(1)).sum(0)
+    np.testing.assert_allclose(posterior.network.scales[0].numpy()[:, 0], precision**-0.5, rtol=1e-4)

@@ -123,3 +123,13 @@ def test_a_student_answers_in_the_units_of_a_target_that_float32_cannot_hold():
     teacher = bl.BayesianModel(linear(1, 0.1), likelihood)
     student = bl.inference.distill(teacher, body(), X, **QUICK | {"epochs": 8})
     assert np.median(abs(student.predict(NEW)["mean"] - teacher.predict(NEW)["mean"])) < 3
+
+
+def test_a_student_takes_inputs_that_float32_cannot_hold():
+    keras.utils.set_random_seed(0)
+    teacher = bl.BayesianModel(keras.Sequential([keras.Input((2,)), Dense(2)]), "categorical")
+    teacher.compile(keras.optimizers.Adam(0.1))
+    times, new = (1.7e9 + 100 * np.float64(rows) for rows in (X, NEW))
+    teacher.fit(times, (X[:, 0] > 0).astype(int), verbose=0)
+    student = bl.inference.distill(teacher, body(), times, **QUICK | {"epochs": 8})
+    assert np.mean(abs(student.predict(new)["mean"] - teacher.predict(new)["mean"])) < 0.03

@@ -203,6 +203,27 @@ def test_a_trial_that_diverges_is_passed_over():
     assert sorted(member.get_weights()[1][0] for member in ensemble.network.members) == [49, 51]
 
 
+def test_trials_may_differ_in_what_their_fits_made_of_the_units():
+    def ensemble(*scalings):
+        left = iter(scalings)
+
+        def train():
+            mean, factor = next(left)
+            network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+            network.set_weights([np.array([[1.0, 0], [0, 0]]), np.array([(50 - mean) / 10, 0])])
+            likelihood = bl.likelihoods.Heteroscedastic(target_mean=mean, target_scale=10)
+            likelihood.scale_noise(np.array([factor]))
+            return bl.BayesianModel(network, likelihood)
+
+        return inference.hyper_ensemble(train, {}, X, Y, trials=len(scalings), ensemble_size=2, restarts=0)
+
+    found = ensemble((0, 0.15), (50, 1), (50, 4)).predict(X)  # The first is the best, but in other units.
+    np.testing.assert_allclose(found["mean"][:, 0], 50 + 10 * X[:, 0], rtol=1e-5)
+    np.testing.assert_allclose(found["variance"] ** 0.5, 2 * 10 * np.log(2), rtol=0.01)
+    with pytest.raises(ValueError, match="scaled_to"):
+        ensemble((0, 1), (50, 1))
+
+
 def test_diagnostics_of_an_autoregression():
     chains = signal.lfilter([1], [1, -0.8], RNG.normal(size=(5000, 4, 1)), axis=0)
     found = convergence(chains)

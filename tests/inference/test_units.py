@@ -4,10 +4,13 @@ import keras
 import numpy as np
 import pytest
 import scipy.special
+import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
 import bayesian_layers as bl
 from bayesian_layers import inference
+from bayesian_layers.inference._networks import WeightSamples
+from bayesian_layers.model.outputs import output_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains")
 RNG = np.random.default_rng(0)
@@ -88,3 +91,28 @@ def test_a_stock_network_that_ends_in_a_softmax(name, is_keras_softmax, tmp_path
     np.testing.assert_allclose(predictive.mean[:, 1], PROBABILITIES, atol=0.05)
     np.testing.assert_allclose(predictive.draws, scipy.special.softmax(predictive.parameters.draws, -1), 1e-4)
     assert np.min(predictive.epistemic_variance) > 0
+
+
+def test_a_posterior_keeps_the_mask_of_a_padded_sequence():
+    keras.utils.set_random_seed(0)
+    ids = np.array([[1, 2, 0, 0], [3, 1, 2, 0]])
+    layers = [keras.layers.Embedding(4, 3, mask_zero=True), keras.layers.Dense(1)]
+    model = bl.BayesianModel(keras.Sequential([keras.Input((4,), dtype="int32"), *layers]), "gaussian")
+    posterior = inference.laplace(model, ids, np.float32(ids)[..., None])
+    np.testing.assert_array_equal(posterior.predictive(ids).mask, ids > 0)
+    stored = WeightSamples(
+        model.network, shapes=[[2, *w.shape] for w in model.network.weights], dtypes=["float32"] * 3
+    )
+    with stored.open_for_update():
+        np.testing.assert_array_equal(output_mask(stored(tf.constant(ids), training=True)), ids > 0)
+
+
+def test_sampling_leaves_a_model_the_origins_that_its_network_was_trained_with():
+    keras.utils.set_random_seed(0)
+    network, times = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]), 1.7e9 + 50 * LINE
+    trained = bl.BayesianModel(network, "categorical")
+    trained.compile()
+    trained.fit(times, LABELS, verbose=0)
+    model = bl.BayesianModel(network, "categorical")
+    inference.svgd(model, times, LABELS, particles=2, steps=1)
+    np.testing.assert_allclose(model.predict(times)["mean"], trained.predict(times)["mean"], atol=1e-6)
