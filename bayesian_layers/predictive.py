@@ -17,6 +17,8 @@ from bayesian_layers._inputs.weights import as_weight, product
 from bayesian_layers.likelihoods.base import Likelihood, sum_over_outputs
 from bayesian_layers.likelihoods.inverse_cdf import quantiles
 
+_THINNEST_TAIL = 4.99e-6
+
 
 class Parameters(NamedTuple):
     """The likelihood's parameters, each `[rows, draws or components, ...]`.
@@ -269,6 +271,11 @@ class Predictive:
     def _quantiles(self, *probabilities: float) -> list[tf.Tensor]:
         if self.likelihood.is_classification:
             raise ValueError("Quantiles and intervals are for regression. For classes use `mean`.")
+        if max(probabilities) > 1 - _THINNEST_TAIL:
+            raise ValueError(
+                "Expected a level of at most 0.99999, or a probability of at most 0.999995, as float32 "
+                f"cannot tell a thinner upper tail. Received a tail of {1 - max(probabilities):.1g}."
+            )
         rows, likelihood = self.without_origin(), self.likelihood
         cdf, moments = rows._cdf_function(len(probabilities)), (rows.mean, tf.sqrt(rows.variance))
         found = quantiles(

@@ -1,4 +1,4 @@
-"""Uses of APIs that Keras or TensorFlow do not promise to keep. `graphs.py` and `sublayers.py` have more.
+"""Uses of APIs that Keras or TensorFlow do not promise to keep. The modules beside this one have more.
 
 A private module is imported in the function that uses it, so that its loss cannot break the whole package.
 """

@@ -294,4 +294,4 @@ def _conform(value: Any, spec: tf.TensorSpec) -> tf.Tensor:
         raise ValueError(
             f"Expected inputs of shape {spec.shape}, with the rows first. Received: {value.shape}"
         )
-    return tensor if is_text else tf.cast(tensor, spec.dtype)
+    return tensor if tensor.dtype == spec.dtype else tf.cast(tensor, spec.dtype)

@@ -259,7 +259,7 @@ class Stream(Data):
             return self
         kept, count, size, cut_short = [], 0, 0, self._cut_short
         for element in self._source:
-            kept.append(element)
+            kept.append(copy.deepcopy(element))  # A generator may reuse its arrays.
             count += len(tf.nest.flatten(element)[0])
             size += sum(np.asarray(part).nbytes for part in tf.nest.flatten(element))
             if 0 < rows <= count or len(kept) == MAX_KEPT_BATCHES or size > MAX_KEPT_BYTES:

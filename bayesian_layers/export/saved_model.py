@@ -163,6 +163,9 @@ def _edit_graph(path: Path, names: Mapping[str, str]) -> None:
     saved = _read(path)
     (graph,) = saved.meta_graphs
     remove_xla(graph.graph_def.library)
+    for function in graph.graph_def.library.function:
+        for node in (node for node in function.node_def if node.op == "IdentityN"):
+            node.attr.pop("_gradient_op_type", None)  # Custom gradients are not saved. Loading would warn.
     _restore_names(graph, names)
     path.write_bytes(saved.SerializeToString())
 

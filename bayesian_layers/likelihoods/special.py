@@ -93,6 +93,7 @@ def incomplete_beta(a: tf.Tensor, b: tf.Tensor, odds: tf.Tensor, ratios: tuple[R
     # A gamma's limit, with the first correction of DiDonato and Morris (1992, section 4).
     small, rate = tf.minimum(least, _LARGE), most + (least - 1) / 2
     x = tf.minimum(rate * tf.math.log1p(tf.where(a < b, odds, 1 / odds)), 1e4)
+    x = tf.where(one_huge, x, 1e-6)  # Where it is not used, its series then end at once.
     poisson_term = tf.exp(tf.math.xlogy(small, x) - x - tf.math.lgamma(small))
     correction = (small - 1) * (small + 1 + x) * poisson_term / (24 * tf.square(rate))
     lopsided = tf.where(a < b, tf.math.igamma(small, x) - correction, tf.math.igammac(small, x) + correction)

@@ -45,6 +45,13 @@ class Support(NamedTuple):
             values = tf.where(values < self.least, self.least, values)
         return tf.where(values > self.most, self.most, values) if math.isfinite(self.most) else values
 
+    def admitting(self, y: np.ndarray) -> "Support":
+        """Without a limit that any of these targets passes."""
+        return self._replace(
+            least=-math.inf if (y < self.least).any() else self.least,
+            most=math.inf if (y > self.most).any() else self.most,
+        )
+
     def contains(self, y: tf.Tensor) -> tf.Tensor:
         within = (y >= self.low) & (y <= self.high) if self.closed else (y > self.low) & (y < self.high)
         return within & tf.equal(y, tf.floor(y)) if self.discrete else within

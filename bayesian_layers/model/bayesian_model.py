@@ -181,6 +181,7 @@ class BayesianModel(TrainableModel):
         if (
             not isinstance(filepath, str | os.PathLike)
             or str(filepath).startswith("hf://")
+            or kwargs.get("zipped") is False  # Keras writes into that folder, which may hold other files.
             or (not overwrite and exists(filepath))
         ):
             super().save(filepath, overwrite, **kwargs)

@@ -19,7 +19,7 @@ from bayesian_layers.layers.base import VariationalLayer
 from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.likelihoods.numeric import Numeric, RealValued
 from bayesian_layers.model import network_probes
-from bayesian_layers.model.outputs import Outputs, output_mask
+from bayesian_layers.model.outputs import Outputs, output_mask, row_size
 
 _GLANCE_ENTRIES, _SAMPLE_ENTRIES = 2**16, 2**24
 _GLANCE_ROWS, _PROBED_ROWS, _PROBED_ENTRIES = 8, 256, 2**18  # Of the inputs on which the network is tried.
@@ -113,6 +113,11 @@ class DataSample:
         y, outputs = self._targets_and_outputs(name)
         if not np.isfinite(y).any(0).all():
             return False
+        if (
+            isinstance(likelihood, Numeric)
+            and (wider := likelihood.support.admitting(y)) != likelihood.support
+        ):
+            likelihood.support = wider
         if is_new and isinstance(likelihood, Numeric) and not self._is_prescribed(likelihood):
             scaling = self._scaling_for(name, likelihood, y, outputs)
             likelihood.set_scaling(scaling)
@@ -152,7 +157,7 @@ class DataSample:
             counts = np.isfinite(y) & (spread(own.masked_weight(), y.ndim).numpy() > 0)
             y = np.where(counts, y.astype(np.float64), np.nan)
             if left > 0:
-                rows = min(left, max(_PROBED_ENTRIES // _row_size(own.x), 2), len(y))
+                rows = min(left, max(_PROBED_ENTRIES // row_size(own.x), 2), len(y))
                 returned = adapting.returned_for(self._networks[0], slice_rows(own.x, slice(rows)))
                 returned = self._outputs.by_name(returned)[name]
                 values, mask = self._outputs.values(name, returned), output_mask(returned)
@@ -189,10 +194,6 @@ class DataSample:
 
 def _read(data: Data, entries: int) -> list[tuple[Any, ...]]:
     return [unpack(element)[:3] for element in data.raw_sample(entries)]
-
-
-def _row_size(x: Any) -> int:
-    return max(sum(part.shape[1:].num_elements() for part in tf.nest.flatten(x)), 1)
 
 
 def _predicted(likelihood: Likelihood, outputs: tf.Tensor) -> np.ndarray:

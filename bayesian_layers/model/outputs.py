@@ -69,7 +69,7 @@ def _unwrapped(output: Any) -> Any:
     return output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
 
 
-def _row_size(tensors: Any) -> int:
+def row_size(tensors: Any) -> int:
     return max(sum(math.prod(part.shape[1:]) for part in tf.nest.flatten(tensors)), 1)
 
 
@@ -175,7 +175,7 @@ class Outputs:
         if any(other != shapes[0] for other in shapes):
             raise ValueError(f"Expected members with one output shape. Received: {shapes}")
         self.build_likelihoods(found[0])
-        self._outputs_per_input = _row_size(found[0]) / _row_size(row)
+        self._outputs_per_input = row_size(found[0]) / row_size(row)
         self.shapes = {name: tf.TensorShape([None] * len(s) + [s[-1]]) for name, s in shapes[0].items()}
 
     def build_likelihoods(self, outputs: Mapping[str, Any]) -> None:
@@ -195,7 +195,7 @@ class Outputs:
 
     def rows_at_once(self, x: Any, samples: int) -> int:
         """How many rows like those of `x` to predict together, so that large outputs fit in memory."""
-        entries = samples * self._outputs_per_input * _row_size(x)
+        entries = samples * self._outputs_per_input * row_size(x)
         return max(int(DRAWN_ENTRIES / max(entries, 1)), 1)
 
     def target_shape(self, name: str) -> tf.TensorShape:

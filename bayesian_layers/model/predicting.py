@@ -179,7 +179,10 @@ class PredictingModel(TrainerBase):
         return results.arrays()
 
     def predict_on_batch(self, x: Any) -> dict[str, np.ndarray]:
-        return self.predict(x, verbose=0)
+        request, seed, results = self._request("summary"), self._seed(), JoinedArrays()
+        for outputs in self._answers(request, x, seed, None):
+            results.add(outputs)
+        return results.arrays()
 
     def _request(self, result: str, samples: int | None = None) -> Request:
         require_count(samples=samples)

@@ -16,6 +16,7 @@ from bayesian_layers._inputs.batch import pick, slice_rows, unpack
 from bayesian_layers._inputs.sources import BATCH_SIZE, is_stream
 from bayesian_layers.layers.base import PosteriorLayer, VariationalLayer
 from bayesian_layers.layers.deep_ensemble import networks_of
+from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import preconditions
 from bayesian_layers.model.best_epoch import KeepBest, Validator
 from bayesian_layers.model.objective import Step
@@ -81,7 +82,10 @@ def update(
     verbose: Any,
     rate: float = RATE,
 ) -> None:
-    """The arguments are those of `BayesianModel.update`. `new` is `(x, y, sample_weight)`."""
+    """The arguments are those of `BayesianModel.update`. `new` is `(x, y, sample_weight)`.
+
+    `rate` is the largest step, as a share of each tensor's size.
+    """
     model._require_no_overrides(["train_step", "compute_loss"])
     if model._overrides("train_step"):
         raise ValueError("`update` would not run this model's own `train_step`. Use `fit`.")
@@ -120,10 +124,15 @@ def _undone_on_failure(model: TrainableModel) -> Iterator[None]:
     stamps = [model._stamps.of_stage(stage) for stage in stages]
     seen = [(layer, layer.seen_data) for layer in layers_of(model.network, PosteriorLayer)]
     counts = [(layer, layer.num_examples) for layer in layers_of(model.network, VariationalLayer)]
+    # The weights hold no limits, and the noise's factor only if a `fit` has learned some units.
+    numeric = [one for one in model._outputs.likelihoods.values() if isinstance(one, Numeric)]
+    fitted = [(one, one.noise_factor, one.support) for one in numeric]
     try:
         yield
     except BaseException:
         model.set_weights(weights)
+        for likelihood, factor, support in fitted:
+            likelihood.noise_factor, likelihood.support = factor, support
         model._predictor.stages, model._stamps.noises = stages, noises
         for stage, stamp in zip(stages, stamps, strict=True):
             stage.stamp = stamp

@@ -28,7 +28,7 @@ class Track:
     """The state of one stream of batches, in which no row comes twice.
 
     Attributes:
-        recent: each event's share of the latest batch, or of about `_RECENT_ROWS` rows if that is smaller.
+        recent: each event's share of the latest batch; with small batches, of about `_RECENT_ROWS` rows.
     """
 
     wealth: np.ndarray

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers._progress import progress
 from bayesian_layers.model.units import pass_units_on
 from bayesian_layers.models.convert.converter import Converter
@@ -116,3 +117,8 @@ def _check_model(model: keras.Model) -> None:
         )
     if not (getattr(model, "outputs", None) if has_graph(model) else model.built):
         raise ValueError(f"Expected a built model; {model.name!r} has no input shape. Load or call it first.")
+    if stateful := [layer.name for layer in layers_of(model, keras.layers.RNN) if layer.stateful]:
+        raise ValueError(
+            f"Expected layers that keep no state between batches, but {stateful[0]!r} has stateful=True. "
+            "Make it stateless, and pass the history in each row."
+        )

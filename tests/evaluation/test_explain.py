@@ -71,7 +71,8 @@ def test_pixels(dtype):
     assert found.shape == x.shape
     assert (found[:, :4, :4] > 0).all()
     assert found[:, :4, :4].sum() > 0.8 * abs(found).sum()
-    assert not found[:, 4:8].any()
+    # On some processors, a row's last bit depends on its place in the batch.
+    assert abs(found[:, 4:8]).max() < np.finfo(np.float32).eps / 16  # A patch has 16 pixels.
     np.testing.assert_allclose(found.sum((1, 2, 3)), model.predict(x)["mutual_information"], atol=1e-5)
 
 

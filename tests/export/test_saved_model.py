@@ -183,3 +183,10 @@ def test_inputs_keep_names_that_a_graph_does_not_allow(tmp_path):
     served = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
     found = served(**{name: tf.constant(values) for name, values in x.items()})
     np.testing.assert_allclose(found["mean"], model.predict(x)["mean"], atol=1e-6)
+
+
+def test_loading_warns_of_no_custom_gradient(tmp_path, caplog):
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, "silu"), keras.layers.Dense(2)])
+    bl.BayesianModel(network, "categorical").export(tmp_path / "1")
+    tf.saved_model.load(str(tmp_path / "1"))
+    assert "custom gradients" not in caplog.text

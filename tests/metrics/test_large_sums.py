@@ -77,8 +77,9 @@ def test_small_batches_still_count_after_a_billion_rows_in_a_users_function(kind
 
     stream()
     exact.update_state(y, predictive, np.float64(first) + 500)
+    # A graph may round a probability's last bit otherwise than eager code does, and that is added 500 times.
     for found, expected in (metric.mass, exact.mass), (metric.total, exact.total):
-        np.testing.assert_allclose(found, expected, rtol=2e-6)
+        np.testing.assert_allclose(found, expected, rtol=2e-6, atol=500 * np.finfo(np.float32).eps)
     assert "AutoGraph" not in caplog.text
 
 

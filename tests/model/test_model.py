@@ -322,3 +322,9 @@ def test_inside_a_users_graph_autograph_leaves_the_model_alone(monkeypatch):
     x = np.ones((2, 2), "float32")
     for mean in tf.function(lambda x: (model(x)["mean"], model.predictive(x).mean))(x):
         np.testing.assert_allclose(mean, model.predict(x)["mean"], atol=1e-6)
+
+
+def test_saving_unzipped_leaves_the_folders_other_files(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    bl.BayesianModel(network(Dense(3)), "categorical").save(tmp_path, zipped=False)
+    assert {"notes.txt", "config.json"} <= {path.name for path in tmp_path.iterdir()}

@@ -195,3 +195,16 @@ def test_each_predict_callback_begins_before_its_batch_is_run():
     events.clear()
     model.predict(X, batch_size=160, callbacks=[Begin()])
     assert events == [0, "run", 1, "run"]
+
+
+def test_the_kept_batches_of_a_generator_that_reuses_its_arrays():
+    def refilled():
+        x, y = X[:32].copy(), Y[:32].copy()
+        for x[:], y[:] in generator():
+            yield x, y
+
+    keras.utils.set_random_seed(0)
+    model = bl.BayesianModel(keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]), "categorical")
+    model.compile()
+    logs = model.fit(X, Y, validation_data=refilled(), verbose=0).history
+    assert logs["val_nll"][0] == pytest.approx(-np.mean(model.predictive(X).log_prob(Y)), rel=1e-5)

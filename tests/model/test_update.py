@@ -124,6 +124,27 @@ def test_an_update_that_fails_changes_nothing():
     np.testing.assert_equal(model.predict(x), before)
 
 
+def test_an_update_that_fails_leaves_a_predicted_noise_as_it_was():
+    keras.utils.set_random_seed(0)
+    network, (x, y) = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]), line(100, 2, 0)
+    model = bl.BayesianModel(network, "heteroscedastic")
+    bl.calibration.fit_conformal(model, x, y, level=0.95)
+    before = model.predict(x)
+    with pytest.raises(ValueError, match="as it was"):
+        model.update(x, -y, validation_data=(x[:20], y[:20]), epochs=1)
+    np.testing.assert_equal(model.predict(x), before)
+
+
+def test_an_update_that_fails_keeps_a_limit_that_its_targets_passed():
+    network, (x, y) = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]), line(100, 2, 0)
+    model = bl.BayesianModel(network, "heteroscedastic")
+    model.likelihood.set_limits(0.0, None)
+    bl.calibration.fit_conformal(model, x, abs(y), level=0.95)
+    with pytest.raises(ValueError, match="as it was"):
+        model.update(x, -abs(y), validation_data=(x[:20], abs(y[:20])), epochs=1)
+    assert model.likelihood.support.least == 0
+
+
 def test_what_cannot_be_updated_is_refused():
     x, y = line(30, 2, 0)
     model = bl.gp.regression(x, y)

@@ -181,3 +181,11 @@ def test_what_cannot_be_converted_is_explained(trained):
     ]:
         with pytest.raises(ValueError, match=message):
             convert(model, method, **options)
+
+
+def test_a_stateful_layer_is_refused_rather_than_made_to_forget():
+    model = keras.Sequential(
+        [keras.Input(batch_shape=(4, 3, 2)), layers.LSTM(4, stateful=True, name="memory")]
+    )
+    with pytest.raises(ValueError, match="'memory' has stateful=True"):
+        convert(model, "batch-ensemble")
