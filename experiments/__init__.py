@@ -7,5 +7,5 @@
 | `running/` | Calls `read_files` and `train`; saves, exports and scores each method in the `--out` folder |
 | `scoring/`, `report/` | A trained model's figures; the report |
 | `devices/` | Starts TensorFlow, sets up a strategy and checks a device |
-| `config.py` | The settings of a run |
+| `config.py`, `provenance.py` | The settings of a run; the machine that a figure was measured on |
 """

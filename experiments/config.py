@@ -13,6 +13,8 @@ EXTRA_SCORES = ("knn", "relative-mahalanobis", "mahalanobis", "odin")
 EXPORTS = ("litert", "onnx")
 STRATEGIES = ("default", "mirrored", "multi-worker", "tpu")
 _MODEL = re.compile(r"mlp|lenet(?:-[1-9]\d*)?|bert|wrn-(\d+)-(\d+)")
+# `run.json` has these only if they are set, since that of an earlier release has no entry for them.
+STORED_IF_SET = ("likelihood", "conformal", "conformal_by", "groups", "time", "exposure", "false_alarm_rate")
 _SHARED_KERNELS = ("batch-ensemble", "rank1", "rank1-cauchy")
 
 
@@ -144,9 +146,6 @@ class Settings(TrainingOptions):
         """The settings that must not change when a run resumes. Data is compared by content, elsewhere."""
         free = {"data", "validation", "test", "ood", "method", "tpu", "tensorboard", "export", "out"}
         free |= {"show_rows", *self.scoring}
-        # Run folders of the first release have no entry for these.
-        later = ("likelihood", "conformal", "conformal_by", "groups", "time", "exposure")
-        free |= {name for name in later if getattr(self, name) is None}
-        free |= {"false_alarm_rate"} if not self.false_alarm_rate else set()
+        free |= {name for name in STORED_IF_SET if getattr(self, name) in (None, 0)}
         values = dataclasses.asdict(self) | {"pretrained": self.pretrained or DEFAULT_BERT}
         return {name: value for name, value in values.items() if name not in free}

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers._progress import progress
 from bayesian_layers.data import DataError, Schema
 from bayesian_layers.data.errors import listed
 from bayesian_layers.data.files.images import ImageSource
@@ -179,23 +180,26 @@ def predict(
 ) -> None:
     """Prints one line for each row of `file`. The whole file is checked before the first is printed."""
     schema = load_schema(Path(folder))
-    source = open_rows(file, schema, decimal=decimal, date_order=date_order)
-    x, options = source.features(schema), source.options
-    _missing_note(x, schema, options)
-    (key, keys), kept = _row_keys(source, count_rows(x)), _kept_columns(source, keep)
-    model, x = _without_backbone(load_model(Path(folder)), x)
+    with progress("Reading the file and the model"):
+        source = open_rows(file, schema, decimal=decimal, date_order=date_order)
+        x, options = source.features(schema), source.options
+        _missing_note(x, schema, options)
+        (key, keys), kept = _row_keys(source, count_rows(x)), _kept_columns(source, keep)
+        model = load_model(Path(folder))
+    model, x = _without_backbone(model, x)
     for note in options.notes:
         print(note, file=sys.stderr)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     writer = csv.writer(_PrintedLines())
-    for number, batch in enumerate(batches(x, batch_size)):
-        columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
-        if number == 0:
-            writer.writerow(_header(key, list(kept), list(columns)))
-        rows = slice(number * batch_size, (number + 1) * batch_size)
-        beside = [column[rows] for column in (keys, *kept.values())]
-        answers = [np.asarray(column).astype(str) for column in columns.values()]
-        writer.writerows(zip(*beside, *answers, strict=True))
+    with progress(None if sys.stdout.isatty() else "Predicting"):  # On a terminal the rows show it.
+        for number, batch in enumerate(batches(x, batch_size)):
+            columns = _columns(model, batch, schema, samples=samples, seed=seed, batch_size=batch_size)
+            if number == 0:
+                writer.writerow(_header(key, list(kept), list(columns)))
+            rows = slice(number * batch_size, (number + 1) * batch_size)
+            beside = [column[rows] for column in (keys, *kept.values())]
+            answers = [np.asarray(column).astype(str) for column in columns.values()]
+            writer.writerows(zip(*beside, *answers, strict=True))
     sys.stdout.flush()  # So that a full disk is reported here.

@@ -26,13 +26,17 @@ _UNDER_SHIFT = {column.key: column for column in SHIFTED}
 def findings(results: Results) -> list[str]:
     """Two or three sentences: on unfamiliar inputs and shifted ones, if any, then on the test rows."""
     methods, data = results["methods"], results["data"]
-    leader = min(methods, key=lambda name: NLL.value(methods[name]))
+    ranked = {name: entry for name, entry in methods.items() if NLL.value(entry) is not None}
+    leader = min(ranked or methods, key=lambda name: NLL.value(methods[name]) or 0)
     sentences = []
     if with_ood := {name: entry for name, entry in methods.items() if "ood" in entry}:
         sentences.append(_unfamiliar(with_ood, ood_sources(results), data["rows"]))
     if with_shift := {name: entry for name, entry in methods.items() if "shift" in entry}:
         sentences.append(_shifted(with_shift, data["task"]))
-    sentences.append(_verdict(methods, leader, data["rows"]["test"]))
+    if ranked:
+        sentences.append(_verdict(ranked, leader, data["rows"]["test"]))
+    else:
+        sentences.append(f"The NLL of {leader} is infinite: it ruled out a test row's true answer.")
     entry = methods[leader]
     sentences.append(_classes(entry) if data["task"] == "classification" else _intervals(entry, data))
     return sentences[:_MOST_SENTENCES] + served_findings(leader, entry)

@@ -26,7 +26,7 @@ from bayesian_layers.experiments.report.comparison import (
 
 STYLE: Any = {"font.size": 9.5, "svg.hashsalt": "report", "svg.fonttype": "path"}
 # These do not crowd towards zero, so they get no logarithmic axis.
-_SIGNED_SCORES = ("energy", "odin", "knn", "relative-mahalanobis", "attached")
+_SIGNED_SCORES = ("energy", "odin", "knn", "relative-mahalanobis", "class-distance")
 
 
 class Picture(NamedTuple):

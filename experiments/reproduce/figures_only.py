@@ -45,7 +45,7 @@ def run_for_figures(
     if labels_per_class:
         dataset = _with_few_labels(dataset, labels_per_class)
     with folder.claimed(settings, dataset.fingerprint):
-        if folder.whole_json(path := settings.folder / method / "scores.json"):
+        if folder.whole_json(path := settings.folder / method / folder.SCORES):
             print(f"{method}  is already trained", flush=True)
             return
         folder.write_json(
@@ -68,7 +68,7 @@ def _network(settings: Settings, dataset: Dataset, validates: bool) -> dict[str,
     trained = train(place.method, for_methods(settings, dataset), settings, workspace=place)
     model = trained.model
     if place.method == _PLAIN:
-        model.save(place.path / "model.keras")
+        model.save(place.path / folder.MODEL)
     splits, score = trained.dataset.splits, METHODS.get(place.method).ood_score
     test = evaluate(
         model,

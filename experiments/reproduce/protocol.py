@@ -8,6 +8,7 @@ settings = {model = "lenet"}     # flags of `run`
 full = {model = "wrn-28-10"}     # those that replace them under --full; `false` gives the default
 splits = 5                       # optional: so many runs of each row, with the seeds 0, 1, ...
 figures_only = true              # optional: keeps test and validation figures, and no models
+chooses = true                   # optional: the row of the best validation NLL then runs on every split
 
 [rows.rank1]                     # `method` is the row's name unless given
 settings = {}                    # also `small = {}`, not used under --full, and `splits = 5`

@@ -5,7 +5,7 @@ import keras
 from bayesian_layers.data import Dataset
 from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.damage import was_set_aside
-from bayesian_layers.experiments.running.folder import DEVICE_FILES
+from bayesian_layers.experiments.running.folder import DEVICE_FILES, MODEL
 from bayesian_layers.experiments.running.workspace import MethodFolder
 from bayesian_layers.export import NotPortable
 from bayesian_layers.training.loop.progress import say
@@ -22,7 +22,7 @@ def export_for_devices(place: MethodFolder, dataset: Dataset) -> None:
     }
     if all(path.exists() for path in paths.values()):
         return
-    model, held_out = keras.models.load_model(place.path / "model.keras"), dataset.raw.validation
+    model, held_out = keras.models.load_model(place.path / MODEL), dataset.raw.validation
     rows = held_out.inputs(_THROUGH_A_BACKBONE) if dataset.pretrained else held_out.batches(CHECKED_ROWS)
     for format, path in paths.items():
         if path.exists():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bayesian_layers._files import atomic_path
-from bayesian_layers.experiments.config import RunError, Settings
+from bayesian_layers.experiments.config import STORED_IF_SET, RunError, Settings
 from bayesian_layers.experiments.running import checksums
 from bayesian_layers.experiments.running.sharing import file_name
 
@@ -137,7 +137,7 @@ def _refuse_other_settings(out: Path, before: dict[str, Any], identity: dict[str
     before = _by_name(json.loads(json.dumps(Settings().identity)) | before)
     changes = [
         f"--{name.replace('_', '-')} was {shown(before.get(name))}, now {shown(value)}"
-        for name, value in _by_name(identity).items()
+        for name, value in (dict.fromkeys(STORED_IF_SET) | _by_name(identity)).items()
         if name != "data" and before.get(name) != value
     ]
     if changes or before.get("data") != identity["data"]:

@@ -36,6 +36,7 @@ from bayesian_layers.training.trainer import train
 from bayesian_layers.training.workspace import Workspace
 
 _FIRST_SCORING = {"extra_scores": ["mahalanobis", "odin"]}  # The first release did not store these flags.
+_VOTES = "human_cross_entropy"
 
 
 def train_and_save(place: MethodFolder, dataset: Dataset) -> CrossValidation | None:
@@ -68,7 +69,7 @@ def train_and_save(place: MethodFolder, dataset: Dataset) -> CrossValidation | N
         checksums.record(place.path, FILE_NAME, folder.MODEL)
     else:  # Reading a distributed variable can need every worker, so all of them save.
         with tempfile.TemporaryDirectory() as scratch:
-            model.save(Path(scratch, "model.keras"))
+            model.save(Path(scratch, folder.MODEL))
     require_agreement(place.strategy, 0, "the end of training")
     return validated
 
@@ -103,12 +104,13 @@ def export_and_score(
     wants_reference = exports and lacks_reference(place.path, dataset)
     if scored and (exported or not exports) and not wants_reference:
         return
-    model = keras.models.load_model(place.path / "model.keras")
+    model = keras.models.load_model(place.path / folder.MODEL)
     if exports and not exported:
         model.export(serving)
         checksums.record(place.path, folder.serving(place.path))
     if not scored:
         entry = _figures(place, dataset, model, _still_wanted(before, settings), validated)
+        _keep_unrepeated(entry, stored)
         if answers := entry.pop("answers"):
             folder.write_json(place.path / folder.ANSWERS, answers)
         folder.write_json(scores, without_paths(entry, settings))
@@ -172,6 +174,18 @@ def _still_wanted(before: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """The flags to score with. An extra score that the folder has is kept."""
     names = [*before.get("extra_scores", ()), *settings.extra_scores]
     return settings.scoring | {"extra_scores": list(dict.fromkeys(names))}
+
+
+def _keep_unrepeated(entry: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Figures under a shift or against votes stay in the `entry`, though their flag was not given again."""
+    before, now = stored.get("scored_with", {}), entry["scored_with"]
+    if before.get("shift") and not now["shift"]:
+        entry["shift"] = stored["shift"]
+        now |= {name: before[name] for name in ("shift", "shift_rows")}
+    if before.get("label_counts") and not now["label_counts"] and _VOTES in stored["test"]:
+        entry["test"][_VOTES] = stored["test"][_VOTES]
+        entry["test"]["intervals"][_VOTES] = stored["test"]["intervals"][_VOTES]
+        now["label_counts"] = before["label_counts"]
 
 
 def _covers(before: dict[str, Any], settings: Settings) -> bool:

@@ -21,7 +21,7 @@ _PIPE_WIDTH = 110
 
 def write_results(settings: Settings, dataset: Dataset) -> dict[str, Any]:
     """Writes `results.json` for every method scored in the folder, by this command or an earlier one."""
-    paths = {name: settings.folder / name / "scores.json" for name in (*settings.method, *METHODS.names())}
+    paths = {name: settings.folder / name / folder.SCORES for name in (*settings.method, *METHODS.names())}
     methods = {name: folder.read_json(path) for name, path in paths.items() if path.exists()}
     config = dataclasses.asdict(settings) | {"task": dataset.task, "out": settings.folder.resolve().name}
     results: Any = {"format": 1, "config": config, "data": describe_dataset(dataset), "methods": methods}
@@ -57,9 +57,9 @@ def retime(*runs: Settings) -> None:
     """Measures latencies again, side by side, so that they can be compared. The runs are on the same data."""
     dataset = read_dataset(runs[0])
     folders = [(settings, settings.folder / method) for settings in runs for method in settings.method]
-    models = [keras.models.load_model(path / "model.keras") for _, path in folders]
+    models = [keras.models.load_model(path / folder.MODEL) for _, path in folders]
     times = latencies(models, for_methods(runs[0], dataset).raw, rows=50)
     for (settings, path), latency in zip(folders, times, strict=True):
-        scores = path / "scores.json"
+        scores = path / folder.SCORES
         folder.write_json(scores, folder.read_json(scores) | {"latency_ms": latency})
         write_results(settings, for_methods(settings, dataset))

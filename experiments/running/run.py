@@ -32,9 +32,12 @@ def run(settings: Settings, *, scores_only: bool = False, demo: bool = False) ->
     from bayesian_layers.experiments.running.method import export_and_score, train_and_save
     from bayesian_layers.experiments.running.results import report, write_results
     from bayesian_layers.experiments.running.workspace import MethodFolder
+    from bayesian_layers.model.exporting import converter_for
     from bayesian_layers.training.trainer import dataset_for
 
     strategy = make_strategy(settings.strategy, replicas=settings.replicas, tpu=settings.tpu)
+    for format in settings.export:
+        converter_for(format)  # Raises if its extra is missing.
     loaded = loaded or read_dataset(settings)
     if demo:
         settings, loaded = with_demo_inputs(settings, loaded)

@@ -11,6 +11,7 @@ from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.devices.strategies import is_chief, require_agreement
 from bayesian_layers.experiments.running.checkpoint import Checkpoint
 from bayesian_layers.experiments.running.damage import model_damage
+from bayesian_layers.experiments.running.folder import MODEL
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.models.backbones.heads import backbone_of, head_of
 from bayesian_layers.training.loop.progress import say
@@ -35,7 +36,7 @@ class MethodFolder(Workspace):
         return self.settings.folder / self.method
 
     def saved(self, method: str) -> BayesianModel | None:
-        path = self.settings.folder / method / "model.keras"
+        path = self.settings.folder / method / MODEL
         if self.settings.strategy != "default" or not path.exists() or model_damage(path):
             return None
         model = keras.models.load_model(path)

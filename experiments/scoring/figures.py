@@ -28,6 +28,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.training.few_labels import FOLDS, CrossValidation
 
 VALIDATION_ROWS = 3000
+_BATCH_SIZE = 256
 
 
 def describe_dataset(dataset: Dataset) -> dict[str, Any]:
@@ -50,11 +51,10 @@ def check_scoring(dataset: Dataset, *, shift: str | None = None, label_counts: s
         check_shift(dataset, shift)
 
 
-def held_out_figures(
-    model: BayesianModel, dataset: Dataset, seed: int, batch_size: int = 256
-) -> dict[str, Any]:
+def held_out_figures(model: BayesianModel, dataset: Dataset, seed: int) -> dict[str, Any]:
     """On the rows that `--split-by` has held out."""
-    found = evaluate_shift(model, [("held out", 1, dataset.splits["shifted"].batches(batch_size))], seed=seed)
+    rows = dataset.splits["shifted"].batches(_BATCH_SIZE)
+    found = evaluate_shift(model, [("held out", 1, rows)], seed=seed)
     return {"source": "column", **as_json(found.mean)}
 
 
@@ -64,7 +64,6 @@ def score(
     *,
     ood_score: str = "confidence",
     seed: int = 0,
-    batch_size: int = 256,
     extra_scores: Sequence[str] = Settings.extra_scores,
     shift: str | None = None,
     shift_rows: int = Settings.shift_rows,
@@ -86,8 +85,8 @@ def score(
     scorers = {} if dataset.ood is None else make_scorers(model, dataset, extra_scores)
     evaluation = evaluate(
         model,
-        dataset.test.batches(batch_size),
-        ood=None if dataset.ood is None else dataset.ood.inputs(batch_size),
+        dataset.test.batches(_BATCH_SIZE),
+        ood=None if dataset.ood is None else dataset.ood.inputs(_BATCH_SIZE),
         scores=scorers,
         label_counts=read_votes(label_counts, dataset) if label_counts else None,
         seed=seed,
@@ -115,9 +114,9 @@ def score(
     if validated:
         entry["out_of_fold"] = {"rows": len(validated.y), "folds": FOLDS}
     if dataset.shifted is not None:
-        entry["shift"] = held_out_figures(model, dataset, seed, batch_size)
+        entry["shift"] = held_out_figures(model, dataset, seed)
     elif shift is not None:
-        entry["shift"] = shift_figures(model, dataset, shift, shift_rows, seed, batch_size)
+        entry["shift"] = shift_figures(model, dataset, shift, shift_rows, seed, _BATCH_SIZE)
     stacks = [stack for stored in layers_of(model, WeightSamples) for stack in stored.stacks]
     weights = stacks or model.trainable_weights  # Every stored sample counts.
     return entry | {

@@ -104,6 +104,15 @@ def test_other_settings_or_data_are_refused(unbroken, capsys):
     assert (unbroken / "results.json").read_bytes() == before
 
 
+@pytest.mark.parametrize("flag", [{"conformal": 0.9}, {"likelihood": "poisson"}, {"false_alarm_rate": 0.1}])
+def test_a_run_is_not_resumed_without_one_of_its_flags(tmp_path, flag):
+    for _ in range(2):
+        with folder.claimed(Settings(out=str(tmp_path), **flag), "a"):
+            pass
+    with pytest.raises(RunError, match="now unset"), folder.claimed(Settings(out=str(tmp_path)), "a"):
+        pass
+
+
 def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
     settings = Settings(out=str(tmp_path))
     (tmp_path / "report.html").write_text("mine")
@@ -128,6 +137,7 @@ def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
         (["--recipe", "cifar"], "for Wide-ResNets"),
         (["--diversity", "weights"], "is for batch-ensemble"),
         (["--diversity-weight", "0.5"], "needs --diversity"),
+        (["--export", "onnx"], "bayesian-layers[onnx]"),
         (["--replicas", "2"], "needs --strategy mirrored"),
         (["--strategy", "multi-worker"], "expects TF_CONFIG"),
         (["--strategy", "mirrored", "--batch-size", "1"], "multiple of 2"),
@@ -135,6 +145,7 @@ def test_a_folder_with_other_files_or_a_live_run_is_refused(tmp_path):
 )
 def test_bad_flags_get_one_line_and_write_nothing(flags, message, tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
+    monkeypatch.setitem(sys.modules, "bayesian_layers.export.onnx", None)  # As without that extra.
     assert main(["run", *flags, "--out", str(tmp_path / "out")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -5,6 +5,7 @@ import copy
 import html.parser
 import io
 import json
+from unittest import mock
 
 import keras
 import numpy as np
@@ -22,6 +23,7 @@ from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.report import comparison_table, write_report
 from bayesian_layers.experiments.report.comparison import NLL
 from bayesian_layers.experiments.report.findings import findings
+from bayesian_layers.experiments.report.pictures import pictures
 from bayesian_layers.experiments.running.confident_errors import confident_mistakes
 from bayesian_layers.experiments.running.demo import with_demo_inputs
 from bayesian_layers.experiments.running.folder import ANSWERS, write_json
@@ -121,6 +123,21 @@ def test_the_verdict_follows_the_paired_interval(tmp_path, linear_model):
     assert "over every other method is more than the luck" in findings(results)[0]
     del results["methods"]["far"]["paired"]  # As an earlier release scored it. Their intervals overlap.
     assert "lead over far may be chance" in findings(results)[0]
+    del results["methods"]["near"]["test"]["nll"]  # As an infinite one is stored.
+    assert "far has an NLL of" in findings(results)[0]
+    del results["methods"]["far"]["test"]["nll"]
+    assert "is infinite" in findings(results)[0]
+
+
+def test_the_class_distance_is_drawn_on_a_linear_axis(run):
+    """Most of its values are negative, and a logarithmic axis would put those all in one bar."""
+    results = copy.deepcopy(run[1])
+    entry = results["methods"]["temperature"]
+    entry["ood"]["score"] = "class-distance"
+    entry["curves"]["ood"] = {"test": [-2.8, -1.7], "ood": [-0.4, 0.1]}
+    with mock.patch.object(bl.plots, "ood_histogram", wraps=bl.plots.ood_histogram) as drawn:
+        pictures(results | {"methods": {"temperature": entry}}, None)
+    assert drawn.call_args.kwargs["log"] is False
 
 
 def test_a_small_gain_in_auroc_counts_only_if_it_is_steady(run):
@@ -210,3 +227,26 @@ def test_regression_under_a_shift_by_column(tmp_path, linear_model):
     assert "too few rows to tell" in findings(results)[2]
     with pytest.raises(DataError, match="--split-by"):
         check_scoring(dataset, shift="corruptions")
+
+
+def test_scoring_again_keeps_the_figures_whose_flags_are_not_repeated(tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(40) % 2
+    for name in "data", "test", "ood":
+        np.savez(
+            tmp_path / f"{name}.npz", image=random.integers(0, 255, (40, 8, 8, 1), "uint8"), label=labels
+        )
+    np.savez(tmp_path / "votes.npz", counts=1 + 3 * np.eye(2, dtype=int)[labels])
+    flags = [
+        word for name in ("data", "test", "ood") for word in (f"--{name}", str(tmp_path / f"{name}.npz"))
+    ]
+    flags += ["--method", "deterministic", "--model", "mlp", "--epochs", "1", "--out", str(tmp_path / "run")]
+
+    def scores(*more):
+        assert not cli.main(["run", *flags, *more])
+        return json.loads((tmp_path / "run/deterministic/scores.json").read_text())
+
+    first = scores("--extra-scores", "", "--shift", "rotation", "--label-counts", str(tmp_path / "votes.npz"))
+    second = scores("--extra-scores", "knn")
+    assert second["scored_with"] == first["scored_with"] | {"extra_scores": ["knn"]}
+    assert second["shift"] == first["shift"]
+    assert second["test"]["human_cross_entropy"] == first["test"]["human_cross_entropy"]
