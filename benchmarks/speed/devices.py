@@ -1,10 +1,9 @@
-"""The latency of one row, and the file's size, in each runtime: `devices.py [--cpu-time]`.
+"""The latency of one row, and the file's size, in each runtime.
 
 Each model stands beside its plain network, which is exported in the same way and so returns the same keys.
 All run on one thread, are called from Python, and take turns.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -29,6 +28,7 @@ FORMATS = {
     "SavedModel": ("tf_saved_model", None),
     "LiteRT": ("litert", None),
     "LiteRT, float16": ("litert", "float16"),
+    "LiteRT, int8": ("litert", "int8"),
     "ONNX Runtime": ("onnx", None),
 }
 
@@ -86,7 +86,7 @@ def megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file()) / 1e6
 
 
-def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[list[str]]:
+def measure(name: str, folder: Path) -> list[list[str]]:
     row, runs, sizes = common.data(name, 1)[0], {}, {}
     for title, make in GROUPS[name].items():
         model = make()
@@ -101,10 +101,10 @@ def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[list[st
     for _ in range(ROUNDS):
         for key, run in runs.items():
             run()
-            start = clock()
+            start = time.perf_counter()
             for _ in range(CALLS):
                 run()
-            times[key].append(1000 * (clock() - start) / CALLS)
+            times[key].append(1000 * (time.perf_counter() - start) / CALLS)
     medians, first = (
         {key: statistics.median(values) for key, values in times.items()},
         next(iter(GROUPS[name])),
@@ -122,17 +122,13 @@ def measure(name: str, folder: Path, clock: Callable[[], float]) -> list[list[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu-time", action="store_true", help="in place of wall time, for a busy machine")
-    by_cpu = parser.parse_args().cpu_time
     os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")  # For the result's last line.
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    clock = time.process_time if by_cpu else time.perf_counter
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [row for name in GROUPS for row in measure(name, Path(scratch), clock)]
+        rows = [row for name in GROUPS for row in measure(name, Path(scratch))]
     table = markdown(["Model", "Runtime", "ms", "Times plain", "MB"], rows)
-    write_result("devices", table, *["--cpu-time"] * by_cpu)
+    write_result("devices", table)
 
 
 if __name__ == "__main__":

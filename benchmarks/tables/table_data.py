@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-# The number of splits of each. A small table's figures vary too much from one to the next.
+# The number of splits of each. Figures vary too much between splits where rows, or large amounts, are few.
 TIDY = {"adult": 1, "california": 1, "bike": 1, "kin8nm": 1, "concrete": 3, "energy": 3, "yacht": 3}
-AMOUNTS = {"medical spending": 1, "claim costs": 1, "claim counts": 1}
+AMOUNTS = {"medical spending": 3, "claim costs": 3, "claim counts": 3}
 NEW_ROWS = {"wages": 1, "wages without IDs": 1, "hotel rates": 1}
 SPLITS = TIDY | AMOUNTS | NEW_ROWS
 _FILES = {
