@@ -34,12 +34,12 @@ def quantize_kernels(model: schema.ModelT, kind: str) -> None:
     """Puts an operator that restores each kernel in front of the graph. A runtime runs those only once."""
     graph = model.subgraphs[model.signatureDefs[0].subgraphIndex]
     shared: dict[tuple[int, int], int] = {}  # Tensors that are views of one buffer keep sharing it.
-    restorers, first = [], _first_kernels(model, graph)
+    restorers, first, frequencies = [], _first_kernels(model, graph), _frequencies(model, graph)
     for place, axis in _kernels_in(model, graph).items():
         kernel = graph.tensors[place]
         values = np.frombuffer(bytes(model.buffers[kernel.buffer].data), np.float32).reshape(kernel.shape)
         stored = copy.copy(kernel)
-        if kind == "int8" and _fits_int8(values, axis, is_first=place in first):
+        if kind == "int8" and place not in frequencies and _fits_int8(values, axis, is_first=place in first):
             small, stored.type = _as_int8(values, axis % values.ndim, stored), _TYPES.INT8
         elif values.size >= _FEWEST["float16"] and _fits_float16(values):
             small, stored.type = values.astype(np.float16), _TYPES.FLOAT16
@@ -91,6 +91,19 @@ def _first_kernels(model: schema.ModelT, graph: schema.SubGraphT) -> set[int]:
         if is_later or _has_kernel(graph, operator):
             later.update(operator.outputs)
     return first
+
+
+def _frequencies(model: schema.ModelT, graph: schema.SubGraphT) -> set[int]:
+    """The kernels that a cosine follows. To a GP head, features from rounded ones would look unfamiliar."""
+    found, phases = set(), set[int]()
+    for operator in reversed(graph.operators):
+        code = model.operatorCodes[operator.opcodeIndex].builtinCode
+        is_phase = bool(phases & {*operator.outputs})
+        if is_phase and code in _KERNELS and _has_kernel(graph, operator):
+            found.add(operator.inputs[_KERNELS[code][0]])
+        elif is_phase or code in (_OPERATORS.COS, _OPERATORS.SIN):
+            phases.update(operator.inputs)
+    return found
 
 
 def _has_kernel(graph: schema.SubGraphT, operator: schema.OperatorT) -> bool:

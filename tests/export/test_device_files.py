@@ -131,3 +131,17 @@ def test_a_gp_heads_triangle_is_stored_without_most_of_its_zeros_and_never_as_in
     model.fit_posterior(x, x[:, 0])
     report = model.export(tmp_path / "model", "litert", quantize="int8", validation_data=x[:50])
     assert 0.55 * 2 * 512**2 < report["bytes"] < 0.75 * 2 * 512**2  # Two bytes for each entry that is kept.
+
+
+def test_int8_keeps_a_gp_heads_variance_where_the_data_are_dense(runtimes, tmp_path):
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=(5000, 3)) @ random.normal(size=(3, 32)))
+    head = bl.RandomFeatureGaussianProcess(1, num_features=256)
+    model = bl.BayesianModel(
+        keras.Sequential([keras.Input((32,), name="x"), head]), bl.likelihoods.Gaussian(0.3)
+    )
+    model.fit_posterior(x, x[:, 0])
+    model.export(tmp_path / "model", "litert", quantize="int8")
+    found = runtimes["litert"](tmp_path / "model")({"x": x[:50]})
+    expected = model.predict(x[:50], verbose=0)
+    np.testing.assert_allclose(found["epistemic_variance"], expected["epistemic_variance"], rtol=0.02)
