@@ -23,6 +23,7 @@ from bayesian_layers.model.outputs import Outputs, output_mask, row_size
 
 _GLANCE_ENTRIES, _SAMPLE_ENTRIES = 2**16, 2**24
 _GLANCE_ROWS, _PROBED_ROWS, _PROBED_ENTRIES = 8, 256, 2**18  # Of the inputs on which the network is tried.
+_NEAR = 2.0  # The factor within which a noise soon finds its size.
 
 
 class DataSample:
@@ -107,7 +108,7 @@ class DataSample:
 
     # The targets.
 
-    def scale_target(self, name: str, *, is_new: bool) -> bool:
+    def scale_target(self, name: str, *, is_new: bool, starts_noise: bool) -> bool:
         """Sets a likelihood's scaling, unless the user has fixed it. It refuses what float32 would blur."""
         likelihood, scaling = self._outputs.likelihoods[name], {}
         y, outputs = self._targets_and_outputs(name)
@@ -124,6 +125,8 @@ class DataSample:
         elif isinstance(likelihood, RealValued):
             _warn_if_out_of_reach(likelihood, y, outputs)
         _require_unblurred(likelihood, y)
+        if starts_noise and isinstance(likelihood, RealValued) and not scaling:
+            _start_noise(likelihood, y, outputs)
         return bool(scaling)
 
     def set_target_origin(self, name: str, *, is_new: bool) -> bool:
@@ -209,6 +212,15 @@ def _typical_ratio(above: np.ndarray, below: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         ratios = above / below
     return float(np.median(ratios[~np.isnan(ratios)])) if not np.isnan(ratios).all() else np.nan
+
+
+def _start_noise(likelihood: RealValued, y: np.ndarray, outputs: tf.Tensor) -> None:
+    """A noise starts at 1 in the network's units, and a brief training cannot take it far from there."""
+    errors = y[: len(outputs)] - _predicted(likelihood, outputs)
+    wanted = np.fmin(_mean_square(errors), np.nanvar(y, 0))  # An untrained network soon learns the mean.
+    present = np.square(likelihood.target_scale)
+    if (is_far := (wanted > _NEAR**2 * present) | ((wanted > 0) & (wanted < present / _NEAR**2))).any():
+        likelihood.fit_noise(np.where(is_far, wanted, present))
 
 
 def _require_unblurred(likelihood: Likelihood, y: np.ndarray) -> None:

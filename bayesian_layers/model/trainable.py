@@ -168,7 +168,7 @@ class TrainableModel(PredictingModel):
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = reader.split(validation_split, x, y, sample_weight)
         data = reader.read(x, y, sample_weight, class_weight=class_weight)
-        self._units.learn(data, may_scale=self._may_scale())
+        self._units.learn(data, may_scale=self._may_scale(), trains_noise=True)
         preconditions.take_num_examples(layers_of(self.network, VariationalLayer), data, steps_per_epoch)
         at_once, repeats = max(size, BATCH_SIZE), epochs - initial_epoch > 1 or members > 1
         is_passed_over = (self._posterior_pass.layers or self._objective.losses) and posterior_data is None

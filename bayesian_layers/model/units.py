@@ -60,19 +60,28 @@ class Units:
 
     # Learning them.
 
-    def learn(self, data: Data, *, may_scale: bool = True) -> None:
-        """Sets them if this is a new network's first `fit`."""
+    def learn(self, data: Data, *, may_scale: bool = True, trains_noise: bool = False) -> None:
+        """Sets them if this is a new network's first `fit`.
+
+        Args:
+            trains_noise: an optimizer is about to, so a noise that has no value yet needs one to start from.
+        """
         self.drop_if_retrained()
         is_new = self.are_open and not any(map(stock.own_steps, self._networks))
         adapts = is_new and any(map(layers_to_adapt, self._networks))
         scales = is_new and may_scale and not all(one.is_scaled for one in self._numeric.values())
-        if sample := self._sample(data, is_needed=adapts or scales):
+        unset = [
+            name
+            for name, one in self._numeric.items()
+            if trains_noise and one.trainable_weights and one.is_unfitted()
+        ]
+        if sample := self._sample(data, is_needed=adapts or scales or bool(unset)):
             self._are_learned |= sample.set_input_origins(is_new=is_new)
             sample.note_typical_inputs()
             if adapts:
                 sample.adapt_layers()
             for name in self._regressions:
-                self._are_learned |= sample.scale_target(name, is_new=scales)
+                self._are_learned |= sample.scale_target(name, is_new=scales, starts_noise=name in unset)
             data.check_afresh()
         for likelihood in self._numeric.values():  # Training moves the noise, so its correction is void.
             likelihood.set_scaling({"noise_factor": 1.0})
@@ -87,7 +96,7 @@ class Units:
                 np.ma.filled(np.square(y).reshape(-1, y.shape[-1] if y.ndim > 1 else 1).mean(0), 1)
             )
             if ((sizes > _NEAR_ONE) | ((sizes > 0) & (sizes < 1 / _NEAR_ONE))).any():
-                self.learn(data, may_scale=may_scale)
+                self.learn(data, may_scale=may_scale, trains_noise=True)
                 return
 
     def require_unblurred(self, data: Data) -> None:

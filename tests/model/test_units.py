@@ -233,3 +233,13 @@ def test_a_first_train_on_batch_scales_targets_that_are_far_from_one(origin, uni
     for _ in range(80):
         model.train_on_batch(x, origin + unit * (x + 0.3 * noise))
     np.testing.assert_allclose((model.predict(x, verbose=0)["mean"] - origin) / unit, x, atol=0.3)
+
+
+@pytest.mark.parametrize("unit", [300.0, 0.01])
+def test_fine_tuning_a_trained_network_starts_its_noise_from_its_errors(unit):
+    network = linear()
+    network.set_weights([np.array([[unit], [0]]), np.zeros(1)])
+    model = bl.BayesianModel(network, "gaussian")
+    model.compile(keras.optimizers.Adam(1e-5))
+    model.fit(X, unit * Z, verbose=0)
+    assert model.likelihood.scale.numpy() == pytest.approx(0.1 * unit, rel=0.1)
