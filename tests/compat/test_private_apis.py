@@ -56,8 +56,7 @@ def holders():
     network.compile("sgd", "mse", metrics=["mae"])
     network._compile_metrics.build(np.ones((1, 2)), np.ones((1, 2)))
     names = {
-        network: "_functional _compile_metrics",
-        network._functional: "_nodes_by_depth",
+        network: "_compile_metrics",
         network._compile_metrics: "_flat_metrics _flat_weighted_metrics",
         network.layers[0]: "_flatten_layers _get_own_losses _build_shapes_dict _tracker _inbound_nodes "
         "_dtype_policy",
