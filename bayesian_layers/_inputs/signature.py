@@ -52,8 +52,8 @@ class Signature:
     that succeed, and a size that has been seen to vary becomes free.
 
     Attributes:
-        origins: for the declared inputs that float32 would blur, by their place: each column's origin and
-            scale, `[2, columns]`. The network gets (x - origin) / scale.
+        origins: for the inputs that float32 would blur, by their place: each column's origin and scale,
+            `[2, columns]`. The network gets (x - origin) / scale.
     """
 
     def __init__(self, network: keras.Layer) -> None:
@@ -193,7 +193,11 @@ class Signature:
                     parts[place] = less_origin(given, origin, scale)
             pairs = zip(parts, tf.nest.flatten(declared), strict=True)
             return tf.nest.pack_sequence_as(x, [_conform(value, spec) for value, spec in pairs])
-        x = tf.nest.map_structure(tf.convert_to_tensor, x)
+        parts = [tf.convert_to_tensor(part) for part in tf.nest.flatten(x)]
+        for place, (origin, scale) in self.origins.items():  # A subclassed student has its teacher's.
+            if not (in_step and parts[place].dtype == tf.float32):
+                parts[place] = less_origin(parts[place], origin, scale)
+        x = tf.nest.pack_sequence_as(x, parts)
         return tf.nest.map_structure(lambda t: tf.cast(t, tf.float32) if t.dtype.is_floating else t, x)
 
     def spec_for(self, x: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -67,7 +68,8 @@ def distill(
     """Trains one plain network to imitate a `BayesianModel`, so that uncertainty costs one forward pass.
 
     The student returns the same keys as the teacher, including the epistemic uncertainty. Its last layer
-    predicts a centre and a spread, so its draws cost no further pass.
+    predicts a centre and a spread, so its draws cost no further pass. If it takes its inputs in the
+    teacher's structure, it has the teacher's `schema`.
 
     ```python
     features = keras.Sequential([keras.Input((8,)), keras.layers.Dense(128, activation="relu")])
@@ -107,6 +109,12 @@ def distill(
     else:
         unseen = _in_memory(teacher, validation_data)
     _require_precision(network, rows)
+    has_same_inputs = _takes_as_they_are(network, rows)
+    if reader_of(teacher).signature.origins and not has_same_inputs:
+        raise ValueError(
+            f"Expected a network that takes a dict of {sorted(rows)}, as the teacher does, which subtracts "
+            "an offset from some of them. Give its `keras.Model` such a dict of inputs."
+        )
     count = _enough_perturbed(rows) if perturbed_rows is None else perturbed_rows
     added = perturbed(rows, count, noise, random)
     rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), rows, added)
@@ -127,6 +135,7 @@ def distill(
             for key, value in _closeness(likelihood, theirs[name], own[name]).items()
         }
     )
+    student.schema = teacher.schema if has_same_inputs else None
     if lost := [type(stage).__name__ for stage in teacher.stages if stage.depends_on and not stage.adjusts]:
         warnings.warn(
             f"The student has no {lost}, which were fitted to the teacher. Fit them again on held-out rows.",
@@ -154,6 +163,12 @@ def _require_precision(network: keras.Layer, rows: Any) -> None:
         if part.dtype == np.float64 and tensor.dtype == tf.float32:
             fix = "Give the student a float64 `keras.Input`, and subtract an offset in its first layer."
             require_float32_is_enough(part.reshape(len(part), -1), "inputs", fix)
+
+
+def _takes_as_they_are(network: keras.Layer, rows: Any) -> bool:
+    """A network may take the teacher's named inputs as a list, in any order."""
+    taken = Signature(network).tensors(slice_rows(rows, slice(1)))
+    return not isinstance(rows, Mapping) or (isinstance(taken, Mapping) and set(taken) == set(rows))
 
 
 def _in_memory(teacher: BayesianModel, x: Any) -> Any:

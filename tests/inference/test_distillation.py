@@ -2,11 +2,13 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from scipy import special, stats
 
 import bayesian_layers as bl
+from bayesian_layers.data import read_frame
 from bayesian_layers.inference._perturbation import perturbed
 from bayesian_layers.predictive import Parameters
 
@@ -125,11 +127,71 @@ def test_a_student_answers_in_the_units_of_a_target_that_float32_cannot_hold():
     assert np.median(abs(student.predict(NEW)["mean"] - teacher.predict(NEW)["mean"])) < 3
 
 
-def test_a_student_takes_inputs_that_float32_cannot_hold():
+@keras.saving.register_keras_serializable("distillation_tests")
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden = Dense(32, "relu")
+
+    def call(self, x):
+        return self.hidden(x["numbers"] if isinstance(x, dict) else x)
+
+
+@pytest.mark.parametrize("network", [body, Subclassed])
+def test_a_student_takes_inputs_that_float32_cannot_hold(network, tmp_path):
     keras.utils.set_random_seed(0)
     teacher = bl.BayesianModel(keras.Sequential([keras.Input((2,)), Dense(2)]), "categorical")
     teacher.compile(keras.optimizers.Adam(0.1))
     times, new = (1.7e9 + 100 * np.float64(rows) for rows in (X, NEW))
     teacher.fit(times, (X[:, 0] > 0).astype(int), verbose=0)
-    student = bl.inference.distill(teacher, body(), times, **QUICK | {"epochs": 8})
-    assert np.mean(abs(student.predict(new)["mean"] - teacher.predict(new)["mean"])) < 0.03
+    bl.inference.distill(teacher, network(), times, **QUICK | {"epochs": 8}).save(tmp_path / "student.keras")
+    student = keras.models.load_model(tmp_path / "student.keras")
+    found = student.predict(new)["mean"]
+    assert np.mean(abs(found - teacher.predict(new)["mean"])) < 0.03
+    student.export(tmp_path / "1")
+    serve = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
+    np.testing.assert_allclose(serve(tf.constant(new))["mean"], found, atol=1e-5)
+
+
+def test_a_student_that_would_get_the_origins_of_another_input_is_refused():
+    def of(inputs):
+        return keras.Model(inputs, Dense(2)(keras.layers.Concatenate()(keras.tree.flatten(inputs))))
+
+    keras.utils.set_random_seed(0)
+    x = {"size": X[:, :1], "time": 1.7e9 + 100 * np.float64(X[:, 1:])}
+    teacher = bl.BayesianModel(of({name: keras.Input((1,), name=name) for name in x}), "categorical")
+    teacher.compile()
+    teacher.fit(x, (X[:, 0] > 0).astype(int), verbose=0)
+    with pytest.raises(ValueError, match="takes a dict"):
+        bl.inference.distill(teacher, of([keras.Input((1,), name=name) for name in ("time", "size")]), x)
+
+
+def on_columns(arrange=dict):
+    numbers = keras.Input((2,), name="numbers")
+    categories = keras.Input((1,), dtype="string", name="categories")
+    is_known = keras.layers.StringLookup(vocabulary=["Oslo"], output_mode="multi_hot")(categories)
+    features = Dense(2)(numbers) + keras.ops.cast(is_known, "float32")
+    return keras.Model(arrange({"categories": categories, "numbers": numbers}), features)
+
+
+def table_student(network):
+    keras.utils.set_random_seed(0)
+    frame = pd.DataFrame({"a": X[:60, 0], "b": X[:60, 1], "town": ["Oslo", "Lima"] * 30})
+    teacher = bl.BayesianModel(on_columns(), "categorical")
+    teacher.schema = read_frame(frame, np.arange(60) % 2, class_names=("no", "yes")).schema
+    return bl.inference.distill(teacher, network, frame, epochs=1, perturbed_rows=0), frame
+
+
+def test_a_tables_student_that_takes_a_list_has_no_schema():
+    assert table_student(on_columns(lambda inputs: [*inputs.values()]))[0].schema is None
+
+
+@pytest.mark.parametrize("network", [on_columns, Subclassed])
+def test_a_tables_student_takes_its_columns_by_name(network, tmp_path):
+    student, frame = table_student(network())
+    student.export(tmp_path / "1")
+    serve = tf.saved_model.load(str(tmp_path / "1")).signatures["columns"]
+    specs = serve.structured_input_signature[1]
+    served = serve(**{name: tf.constant(frame[name].tolist(), spec.dtype) for name, spec in specs.items()})
+    np.testing.assert_allclose(served["mean"], student.predict(frame.iloc[:, ::-1])["mean"], atol=1e-5)
+    assert set(served["prediction"].numpy()) <= {b"no", b"yes"}
