@@ -23,6 +23,7 @@ from bayesian_layers.likelihoods import Likelihood
 from bayesian_layers.posteriors.base import read
 
 _NEAR_ONE = (0.125, 3.0)  # The scales of inputs that the default length scale suits as they are.
+_UNTRAINED = "untrained"
 
 
 @register
@@ -102,6 +103,7 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
         )
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
+        self._was_saved_trained = False
 
     def build(self, input_shape: Shape) -> None:
         self.random_features.build(input_shape)
@@ -125,12 +127,29 @@ class RandomFeatureGaussianProcess(VariationalLayer, NoiseFreePosterior):
     @property
     def takes_origins(self) -> bool:
         """Whether the layer is untrained, so that the units of its inputs may still be chosen."""
-        if not self.built or not self.trainable or self.fingerprint.numpy():
+        return self.trainable and self._is_untrained()
+
+    def _is_untrained(self) -> bool:
+        if not self.built or self.fingerprint.numpy() or self._was_saved_trained:
             return False
         if self.num_examples is None:  # Then only a `fit` sets N.
             return not self.known_examples.numpy()
         # The count of rows is not saved, but a bias that has left zero is.
         return not (self.row_counter.rows.numpy() or (self.bias is not None and self.bias.numpy().any()))
+
+    def _hides_training(self) -> bool:
+        """Whether its saved variables may be those of a trained layer, with no bias to tell."""
+        return self.built and not self.use_bias and bool(self.known_examples.numpy())
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self._hides_training() and self._is_untrained():
+            store[_UNTRAINED] = 1
+
+    def load_own_variables(self, store: Any) -> None:
+        names = list(store.keys())
+        super().load_own_variables({name: store[name] for name in names if name != _UNTRAINED})
+        self._was_saved_trained = self._hides_training() and _UNTRAINED not in names
 
     @property
     def needs_adapting(self) -> bool:

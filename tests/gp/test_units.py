@@ -180,9 +180,17 @@ def test_a_head_that_is_given_its_number_of_rows_keeps_its_units_in_a_second_fit
     for _ in range(2):
         network.fit(100 * X, signal(X), batch_size=len(X), verbose=0)
         np.testing.assert_allclose(head.random_features.frequencies, expected, rtol=1e-5)
-    if use_bias:
-        network.save(tmp_path / "network.keras")
-        assert not keras.models.load_model(tmp_path / "network.keras").layers[-1].needs_adapting
+    network.save(tmp_path / "network.keras")
+    keras.models.load_model(tmp_path / "network.keras").save(tmp_path / "network.keras")
+    loaded = keras.models.load_model(tmp_path / "network.keras")
+    loaded.fit(100 * X, signal(X), batch_size=len(X), verbose=0)
+    np.testing.assert_allclose(loaded.layers[-1].random_features.frequencies, expected, rtol=1e-5)
+
+
+def test_a_head_that_was_saved_untrained_still_takes_its_units(tmp_path):
+    head = bl.RandomFeatureGaussianProcess(1, num_features=8, use_bias=False, num_examples=len(X), seed=0)
+    keras.Sequential([keras.Input((2,)), head]).save(tmp_path / "network.keras")
+    assert keras.models.load_model(tmp_path / "network.keras").layers[-1].needs_adapting
 
 
 def test_what_was_set_by_hand_is_left_alone():
