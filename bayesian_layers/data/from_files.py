@@ -303,7 +303,7 @@ def read_files(
             *_summary(schema, splits, task is None),
             *_rare_classes(schema, pool),
             *options.notes,
-            *role_notes(schema, pool, options.roles),
+            *role_notes(schema, pool, options.roles, validation_is_given="validation" in read),
         ),
     )
 

@@ -191,18 +191,26 @@ def exposed_rows(rows: ArrayRows, description: Description, note: Any) -> ArrayR
     return rows.take(np.flatnonzero(exposure))
 
 
-def role_notes(description: Description, rows: ArrayRows, roles: Roles) -> list[str]:
+def role_notes(
+    description: Description, rows: ArrayRows, roles: Roles, *, validation_is_given: bool = False
+) -> list[str]:
     """Tells the user what the roles mean for the split, and which IDs the model stores."""
     notes = []
     if getattr(rows, "subjects", None) is not None:
         what = "Rows with the same inputs form" if roles.groups is None else "The rows fall in"
         what = f"Column {description.groups!r} marks" if description.groups else what
         off = f" {roles.turned_off('groups')} turns this off." * (roles.groups is None)
-        notes.append(f"{what} groups, so validation holds out whole groups, for the sake of new ones.{off}")
+        effect = (
+            ". The given validation rows speak for new groups only if training lacks theirs."
+            if validation_is_given
+            else ", so validation holds out whole groups, for the sake of new ones."
+        )
+        notes.append(f"{what} groups{effect}{off}")
     if description.time:
         off = f" {roles.turned_off('time')} turns this off." * (roles.time is None)
+        who = "a trial model" if validation_is_given else "validation"
         notes.append(
-            f"Column {description.time!r} is the time, so validation holds out the latest rows, for the sake "
+            f"Column {description.time!r} is the time, so {who} holds out the latest rows, for the sake "
             f"of later dates. The final model learns from them too.{off}"
         )
     if description.exposure:

@@ -35,6 +35,15 @@ def test_groups_and_time_are_found_said_and_can_be_turned_off():
     assert ["are stored" in note for note in plain.notes] == [True]
 
 
+def test_validation_rows_that_are_given_are_not_said_to_be_held_out(tmp_path):
+    for name, rows in ("train.csv", VISIT > 0), ("validation.csv", VISIT == 0):
+        FRAME.assign(y=Y[:, 0])[rows].to_csv(tmp_path / name, index=False)
+    assert "validation holds out whole groups" in " ".join(read_files(tmp_path / "train.csv").notes)
+    notes = " ".join(read_files(tmp_path / "train.csv", validation=tmp_path / "validation.csv").notes)
+    assert "'who' marks groups" in notes and "'seen' is the time" in notes
+    assert "validation holds out" not in notes
+
+
 @pytest.mark.parametrize(
     ("name", "values", "is_found"),
     [
