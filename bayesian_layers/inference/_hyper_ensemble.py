@@ -10,10 +10,12 @@ from bayesian_layers._arguments import require_count
 from bayesian_layers._compat.replicas import scope_of
 from bayesian_layers._inputs.sources import Data
 from bayesian_layers._progress import progress
+from bayesian_layers.inference._networks import WithOwnNoise
 from bayesian_layers.inference._posterior import with_own_noise
+from bayesian_layers.likelihoods import Gaussian, Heteroscedastic
 from bayesian_layers.likelihoods.numeric import Numeric
 from bayesian_layers.model import BayesianModel
-from bayesian_layers.model.access import model_like, require_one_output
+from bayesian_layers.model.access import model_like, reader_of, require_one_output
 from bayesian_layers.model.held_out import labelled, predicted
 from bayesian_layers.model.preconditions import broken_weight
 
@@ -50,7 +52,8 @@ def hyper_ensemble(
         train: takes one keyword argument for each entry of `space`, and returns a newly trained
             `BayesianModel`. The architectures may differ, but the likelihood may not. Each model keeps its
             own learned noise. If validation rows have scaled a predicted noise, the ensemble gets the
-            members' average factor.
+            members' average factor. Members may differ in their scaling of the targets only under a Gaussian
+            or heteroscedastic likelihood; give any other `scaled_to(y)`.
         space: the values to try, by name. A tuple `(low, high)` is searched log-uniformly, and a list is
             chosen from.
         x: validation inputs, as arrays; or a data set of `(x, y)` batches. No model may have trained on them.
@@ -78,6 +81,11 @@ def hyper_ensemble(
         models.append(model)
         if _kind(model) != _kind(models[0]):
             raise ValueError(f"Expected one likelihood. Received: {_kind(models[0])} and {_kind(model)}")
+        if _origins(model) != _origins(models[0]):
+            raise ValueError(
+                "Expected models that subtract the same offsets from values that float32 cannot hold, but "
+                "each `fit` took its own. Train all on the same rows, or subtract an offset first."
+            )
         data = data or labelled(model, x, y).rereadable(math.inf)
         log_probs.append(_log_probs(model, data))
 
@@ -85,10 +93,12 @@ def hyper_ensemble(
     settings = [{name: _draw(name, one, generator) for name, one in space.items()} for _ in range(trials)]
     for setting in settings:
         add(setting)
-    for index in _members(models, log_probs, ensemble_size) * restarts:
+    for index in select_greedily(np.array(log_probs), ensemble_size) * restarts:
         add(settings[index])
-    chosen = [models[index] for index in _members(models, log_probs, ensemble_size)]
+    chosen = [models[index] for index in select_greedily(np.array(log_probs), ensemble_size)]
     with scope_of(chosen[0]):
+        if any(_units(model) != _units(chosen[0]) for model in chosen):
+            return _in_units_of_first(chosen)
         networks, likelihoods = zip(*map(with_own_noise, chosen), strict=True)
         if isinstance(shared := likelihoods[0], Numeric):
             factors = np.broadcast_arrays(*(one.noise_factor for one in likelihoods))
@@ -97,17 +107,18 @@ def hyper_ensemble(
         return model_like(chosen[0], list(networks), shared)
 
 
-def _members(models: list[BayesianModel], log_probs: list[np.ndarray], most: int) -> list[int]:
-    """Members share a likelihood, so a model whose `fit` chose other units than most did cannot be one."""
-    units = [{k: v.tolist() for k, v in _scaling(model).items() if k != "noise_factor"} for model in models]
-    usual = max(units, key=units.count)
-    if units.count(usual) < 2:
+def _in_units_of_first(models: list[BayesianModel]) -> BayesianModel:
+    """The ensemble of models whose fits scaled the targets differently. Members share a likelihood."""
+    first = models[0].likelihood
+    if not isinstance(first, Gaussian | Heteroscedastic):
         raise ValueError(
-            "Expected models that were trained with one scaling of the targets, but each `fit` took its own. "
+            "Expected the best models to have one scaling of the targets, but each `fit` took its own. "
             "Give each `likelihood.scaled_to(y)` of the same `y`."
         )
-    is_usual = np.array([one == usual for one in units])
-    return select_greedily(np.where(is_usual[:, None], log_probs, np.nan), most)
+    units = [first.target_mean.tolist(), first.target_scale.tolist()]
+    shared = Heteroscedastic(**first.get_scaling() | {"noise_factor": 1.0}, ignore_nan=first.ignore_nan)
+    shared.support = first.support
+    return model_like(models[0], [WithOwnNoise(one.network, one.likelihood, units) for one in models], shared)
 
 
 def _log_probs(model: BayesianModel, data: Data) -> np.ndarray:
@@ -150,6 +161,16 @@ def _draw(name: str, values: Any, generator: np.random.Generator) -> Any:
 
 def _scaling(model: BayesianModel) -> dict[str, np.ndarray]:
     return model.likelihood.get_scaling() if isinstance(model.likelihood, Numeric) else {}
+
+
+def _units(model: BayesianModel) -> dict[str, Any]:
+    return {name: part.tolist() for name, part in _scaling(model).items() if name != "noise_factor"}
+
+
+def _origins(model: BayesianModel) -> tuple[Any, Any]:
+    """The inputs' and the targets'. They are subtracted as rows are read, which is once for all models."""
+    of_targets = np.asarray(model.likelihood.origin)
+    return reader_of(model).signature.get_state().get("origins"), of_targets.any() and of_targets.tolist()
 
 
 def _kind(model: BayesianModel) -> tuple[str, dict[str, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -12,7 +13,7 @@ from bayesian_layers._compat.private import with_mask
 from bayesian_layers._config import register
 from bayesian_layers._draws.noise import current_draw
 from bayesian_layers.layers.base import Layer, trainable
-from bayesian_layers.likelihoods import Gaussian, Likelihood
+from bayesian_layers.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from bayesian_layers.model.outputs import checked_output, output_mask
 
 
@@ -42,15 +43,24 @@ class WithOwnNoise(NetworkWrapper):
     """A network that outputs its Gaussian likelihood's noise too, in the form that `Heteroscedastic` reads.
 
     The noise is then one more weight of the network, so each sample or member has its own.
+
+    Args:
+        units: the `target_mean` and `target_scale` to answer in, if they are not the likelihood's.
     """
 
-    def __init__(self, network: keras.Layer, gaussian: Gaussian, **kwargs: Any) -> None:
+    def __init__(
+        self, network: keras.Layer, gaussian: Gaussian | Heteroscedastic, units: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(network, **kwargs)
-        self.set_options(gaussian=gaussian)
+        self.set_options(gaussian=gaussian, units=units)
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
         returned = self.network(inputs, training=training)
         loc, scale = self.gaussian.split(checked_output(returned, self.gaussian))
+        if self.units is not None:
+            mean, size = (np.asarray(part, np.float32) for part in self.units)
+            factor = self.gaussian.target_scale / size
+            loc, scale = loc * factor + (self.gaussian.target_mean - mean) / size, scale * factor
         return with_mask(tf.concat([loc, tfp.math.softplus_inverse(scale)], -1), output_mask(returned))
 
 

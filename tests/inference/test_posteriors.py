@@ -203,25 +203,67 @@ def test_a_trial_that_diverges_is_passed_over():
     assert sorted(member.get_weights()[1][0] for member in ensemble.network.members) == [49, 51]
 
 
-def test_trials_may_differ_in_what_their_fits_made_of_the_units():
-    def ensemble(*scalings):
-        left = iter(scalings)
+def ensemble_of(*likelihoods):
+    """Each trial predicts the same mean, in its own units."""
+    left = iter(likelihoods)
 
-        def train():
-            mean, factor = next(left)
-            network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
-            network.set_weights([np.array([[1.0, 0], [0, 0]]), np.array([(50 - mean) / 10, 0])])
-            likelihood = bl.likelihoods.Heteroscedastic(target_mean=mean, target_scale=10)
-            likelihood.scale_noise(np.array([factor]))
-            return bl.BayesianModel(network, likelihood)
+    def train():
+        likelihood = next(left)
+        network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(likelihood.units())])
+        kernel, bias = map(np.zeros_like, network.get_weights())
+        kernel[0, 0], bias[0] = np.array([10, 50 - likelihood.target_mean]) / likelihood.target_scale
+        network.set_weights([kernel, bias])
+        model = bl.BayesianModel(network, likelihood)
+        for raw_noise in likelihood.weights:
+            raw_noise.assign([1e-9])  # At 0 it counts as not learned.
+        return model
 
-        return inference.hyper_ensemble(train, {}, X, Y, trials=len(scalings), ensemble_size=2, restarts=0)
+    return inference.hyper_ensemble(train, {}, X, Y, trials=len(likelihoods), ensemble_size=2, restarts=0)
 
-    found = ensemble((0, 0.15), (50, 1), (50, 4)).predict(X)  # The first is the best, but in other units.
+
+def test_trials_may_differ_in_what_validation_made_of_their_noise():
+    trials = [bl.likelihoods.Heteroscedastic(target_mean=50, target_scale=10, noise_factor=f) for f in (1, 4)]
+    found = ensemble_of(*trials).predict(X)
     np.testing.assert_allclose(found["mean"][:, 0], 50 + 10 * X[:, 0], rtol=1e-5)
     np.testing.assert_allclose(found["variance"] ** 0.5, 2 * 10 * np.log(2), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "noises"),
+    [
+        (bl.likelihoods.Gaussian, {}, [2, 10]),
+        (bl.likelihoods.Gaussian, {"scale": 3.0}, [3, 3]),
+        (bl.likelihoods.Heteroscedastic, {"noise_factor": 1 / np.log(2)}, [2, 10]),
+    ],
+)
+def test_the_best_trial_is_a_member_whatever_its_units(kind, options, noises, tmp_path):
+    trials = [kind(target_mean=m, target_scale=s, **options) for m, s in [(0, 2), (50, 10), (50, 10)]]
+    ensemble_of(*trials[: 2 if "scale" in options else 3]).save(tmp_path / "model.keras")
+    draws = np.asarray(keras.models.load_model(tmp_path / "model.keras").predictive(X).parameters.draws)
+    np.testing.assert_allclose(draws[:, :, 0, 0], np.tile(50 + 10 * X[:, :1], 2), rtol=1e-5)
+    np.testing.assert_allclose(np.sort(draws[0, :, 0, 1]), noises, rtol=1e-4)
+
+
+def test_members_whose_units_cannot_be_shared_are_refused():
+    def trials(*scales):
+        return [bl.likelihoods.StudentT(target_mean=50, target_scale=scale) for scale in scales]
+
+    assert ensemble_of(*trials(100, 10, 10)).likelihood.target_scale == 10
     with pytest.raises(ValueError, match="scaled_to"):
-        ensemble((0, 1), (50, 1))
+        ensemble_of(*trials(2, 10, 10))
+
+
+def test_trials_with_other_origins_are_refused():
+    times, starts = 1.7e9 + 100 * np.float64(X), iter([0, 12])
+
+    def train():
+        rows = slice(start := next(starts), start + 12)
+        model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)]), "categorical")
+        return trained(model, "sgd", x=times[rows], y=LABELS[rows], epochs=1)
+
+    keras.utils.set_random_seed(0)
+    with pytest.raises(ValueError, match="same offsets"):
+        inference.hyper_ensemble(train, {}, times, LABELS, trials=2, ensemble_size=2, restarts=0)
 
 
 def test_diagnostics_of_an_autoregression():
