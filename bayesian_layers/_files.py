@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,17 +54,29 @@ def lack_of_space(error: BaseException | None) -> int | None:
 
 
 @contextlib.contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
+def atomic_path(path: PathLike, *, merge: bool = False) -> Iterator[Path]:
     """Yields a local scratch path with the same name, and moves what was written there to `path` on success.
 
     Works for a file or a folder, and replaces what is at `path`: the caller decides whether it may.
     `path` may be any that `tf.io.gfile` takes. A full disk raises an `OSError` that names it, whichever
     library was writing.
+
+    Args:
+        merge: for a folder whose other files are to stay. The new ones are moved in singly, once all are
+            written.
     """
     target = os.fspath(path)
     try:
-        with _uploaded(target) if is_address(target) else _moved(local_path(target).absolute()) as staged:
-            yield staged
+        if is_address(target):
+            with _uploaded(target, merge) as staged:
+                yield staged
+        else:
+            absolute = local_path(target).absolute()
+            with _merged(absolute) if merge and absolute.is_dir() else _moved(absolute) as staged:
+                yield staged
+            for folder, after_write in _WATCHED.items():
+                if absolute.is_relative_to(folder):
+                    after_write()
     except Exception as error:
         if number := lack_of_space(error):
             shown = target if is_address(target) else str(Path(target).absolute())
@@ -80,15 +93,29 @@ def _moved(target: Path) -> Iterator[Path]:
         if target.is_dir() and staged.is_dir():  # A rename cannot replace a folder that holds files.
             target.rename(Path(scratch, target.name + ".old"))
         staged.replace(target)
-    for folder, after_write in _WATCHED.items():
-        if target.is_relative_to(folder):
-            after_write()
 
 
 @contextlib.contextmanager
-def _uploaded(address: str) -> Iterator[Path]:
+def _merged(target: Path) -> Iterator[Path]:
+    """If a move fails, the files that were replaced are put back."""
+    with tempfile.TemporaryDirectory(dir=target, prefix=PARTIAL) as scratch, contextlib.ExitStack() as undo:
+        staged = Path(scratch, "new", target.resolve().name)
+        yield staged
+        files = sorted(_buckets.local_files(staged), key=lambda file: (staged / file).stat().st_size)
+        for number, file in enumerate(files):
+            (place := target / file).parent.mkdir(parents=True, exist_ok=True)
+            if not place.exists():
+                undo.callback(place.unlink, missing_ok=True)
+            elif file != files[-1]:  # The largest needs no copy, as no move follows it.
+                undo.callback(os.replace, shutil.copy2(place, Path(scratch, str(number))), place)
+            (staged / file).replace(place)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def _uploaded(address: str, merge: bool) -> Iterator[Path]:
     parent, slash, name = address.rstrip("/").rpartition("/")
-    old = {f"{name}/{file}" for file in _buckets.files_in(address)}
+    old = set() if merge else {f"{name}/{file}" for file in _buckets.files_in(address)}
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch, name)
         new = _buckets.local_files(Path(scratch))

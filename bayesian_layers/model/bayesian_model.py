@@ -181,12 +181,11 @@ class BayesianModel(TrainableModel):
         if (
             not isinstance(filepath, str | os.PathLike)
             or str(filepath).startswith("hf://")
-            or kwargs.get("zipped") is False  # Keras writes into that folder, which may hold other files.
             or (not overwrite and exists(filepath))
         ):
             super().save(filepath, overwrite, **kwargs)
             return
-        with atomic_path(filepath) as staged:
+        with atomic_path(filepath, merge=kwargs.get("zipped") is False) as staged:
             super().save(staged, **kwargs)
 
     def get_weights(self) -> list[np.ndarray]:

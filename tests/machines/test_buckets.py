@@ -152,3 +152,10 @@ def test_a_stopped_run_resumes_from_the_bucket_and_predict_reads_it(bucket, tmp_
     assert main([*flags, "--seed", "1"]) == 1
     assert f"error: {bucket} holds a run with other settings" in capsys.readouterr().err
     assert read(bucket) == files
+
+
+def test_an_unzipped_model_joins_a_folders_other_files(bucket):
+    write(f"{bucket}/model", {"notes.txt": "mine"})
+    model = bl.BayesianModel(keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]), "categorical")
+    model.save(f"{bucket}/model", zipped=False)
+    assert set(read(f"{bucket}/model")) == {"notes.txt", "config.json", "metadata.json", "model.weights.h5"}

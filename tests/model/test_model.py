@@ -1,5 +1,7 @@
 """`BayesianModel`: draws, inputs, ensembles, and the messages for bad input."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pandas as pd
@@ -328,3 +330,35 @@ def test_saving_unzipped_leaves_the_folders_other_files(tmp_path):
     (tmp_path / "notes.txt").touch()
     bl.BayesianModel(network(Dense(3)), "categorical").save(tmp_path, zipped=False)
     assert {"notes.txt", "config.json"} <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize("failing", ["writing", "moving"])
+def test_an_unzipped_save_that_fails_leaves_the_older_model_whole(failing, tmp_path, monkeypatch):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def fail(*args):
+        monkeypatch.undo()
+        raise OSError("The disk is gone.")
+
+    def replace(path, target, real=Path.replace):
+        return fail() if Path(target) == tmp_path / "model.weights.h5" else real(path, target)
+
+    keras.utils.set_random_seed(0)
+    old, new = (bl.BayesianModel(network(Dense(units)), "categorical") for units in (3, 2))
+    old.save(tmp_path, zipped=False)
+    (tmp_path / "assets").mkdir(exist_ok=True)
+    (tmp_path / "assets" / "notes.txt").write_text("mine")
+    before = contents()
+    if failing == "writing":
+        monkeypatch.setattr(Dense, "save_own_variables", fail)
+    else:
+        monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(OSError, match="The disk is gone"):
+        new.save(tmp_path, zipped=False)
+    assert contents() == before
+    new.save(tmp_path, zipped=False)
+    assert contents().keys() == before.keys()
+    np.testing.assert_array_equal(
+        keras.models.load_model(tmp_path).predict(X)["mean"], new.predict(X)["mean"]
+    )
