@@ -12,6 +12,7 @@ from bayesian_layers.model.held_out import HeldOut
 from bayesian_layers.predictive import Parameters, Predictive, Stage
 
 _LEVEL = 0.9
+_FLATTERED_ROWS = 300
 _LOG_FACTORS, _LOG_TOLERANCE = (-6.0, 6.0), 0.01
 
 
@@ -49,13 +50,17 @@ def fit_stage(rows: HeldOut, members: int) -> Stage | None:
 
 
 def _covering(rows: HeldOut) -> float:
-    """The least factor of the variance at which the 90% intervals cover 90% of the rows."""
+    """The least factor of the variance at which the 90% intervals cover 90% of the rows.
+
+    As in conformal prediction, a new row counts as one more that is not covered.
+    """
     low, high = _LOG_FACTORS
+    wanted = min(_LEVEL * (1 + 1 / len(rows.weight)), 1) - 1e-6
     while high - low > _LOG_TOLERANCE:
         middle = (low + high) / 2
         ranks = VarianceScale(math.exp(middle)).adjust(rows.predictive).cdf(rows.targets).numpy()
         covered = np.average(np.mean(np.abs(ranks - 0.5) <= _LEVEL / 2, -1), weights=rows.weight)
-        low, high = (middle, high) if covered < _LEVEL else (low, middle)
+        low, high = (middle, high) if covered < wanted else (low, middle)
     return math.exp(high)
 
 
@@ -63,10 +68,12 @@ def _for_more_members(factor: float, rows: HeldOut, members: int) -> float:
     """Corrects a factor that was fitted to a few of the members.
 
     If members scatter with variance v, going from c of them to m takes v (1/c - 1/m) from the squared error
-    of their mean, and adds as much to the variance of their mixture.
+    of their mean, and adds as much to the variance of their mixture. But the rows have also chosen the epochs
+    and the members. Where they are few, that has flattered the errors by about as much.
     """
     predictive = rows.predictive
     few = predictive.draws.shape[1]
     shares = np.mean(predictive.epistemic_variance / predictive.variance, -1)
     moved = np.average(shares, weights=rows.weight) * few / (few - 1) * (1 / few - 1 / members)
+    moved *= len(shares) / (len(shares) + _FLATTERED_ROWS)
     return float(max(factor - moved, factor / 2) / (1 + moved))

@@ -70,3 +70,14 @@ def test_a_scale_fitted_to_two_members_suits_all_ten():
     whole = stage.adjust(OutOfFold(outputs, y, weight).under(likelihood).predictive)
     covered = np.abs(y - whole.mean) < stats.norm.ppf(0.95) * np.sqrt(whole.variance)
     assert covered.mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_scale_from_few_rows_leaves_room_for_a_new_one():
+    random, likelihood = np.random.default_rng(0), bl.likelihoods.Heteroscedastic()
+    outputs, weight = np.tile(np.float32([0, np.log(np.e - 1)]), (19, 2, 1)), np.ones(19, np.float32)
+    y = np.float32(random.permutation(np.arange(1, 20) / 10))[:, None]
+    factor = fit_stage(OutOfFold(outputs, y, weight).under(likelihood), 2).factor
+    assert 1.645 * factor**0.5 == pytest.approx(1.8, rel=0.01)  # The 18th of 19 errors covers 18 in 20.
+    outputs, y, weight = outputs[:10], y[:10], weight[:10]
+    factor = fit_stage(OutOfFold(outputs, y, weight).under(likelihood), 2).factor
+    assert 1.645 * factor**0.5 == pytest.approx(y.max(), rel=0.01)
