@@ -22,11 +22,20 @@ def in_order_of_values(rows: ArrayRows) -> ArrayRows:
 
 def group_copies(rows: ArrayRows, *, is_table: bool) -> ArrayRows:
     """The same rows, with `groups` that hold a row and its copies if there are any."""
-    _, first, groups = np.unique(rows.hashes(), return_index=True, return_inverse=True)
+    _, first, equal = np.unique(rows.hashes(), return_index=True, return_inverse=True)
     are_copies = len(first) < rows.rows and (
         _cannot_be_chance(rows.take(first)) if is_table else len(first) > _FEWEST_VALUES
     )
-    return type(rows)(rows.x, rows.y, rows.weight, groups if are_copies else None, rows.subjects)
+    groups = equal if are_copies else _repeats_of_all(equal)
+    return type(rows)(rows.x, rows.y, rows.weight, groups, rows.subjects)
+
+
+def _repeats_of_all(equal: np.ndarray) -> np.ndarray | None:
+    """Groups of k equal rows, if every count is a multiple of k. Rows that are equal by chance stay apart."""
+    counts = np.bincount(equal)
+    if len(counts) <= _FEWEST_VALUES or (times := np.gcd.reduce(counts)) == 1:
+        return None
+    return equal.argsort(kind="stable").argsort() // times
 
 
 def merge_copies(rows: ArrayRows) -> ArrayRows:
@@ -62,18 +71,18 @@ def repeated_inputs(rows: ArrayRows) -> np.ndarray | None:
 
 def _cannot_be_chance(distinct: ArrayRows) -> bool:
     """Whether independent rows like these `distinct` ones would hardly ever be equal."""
-    inputs = columns_of(distinct.x)
-    if any(map(_is_measurement, inputs + columns_of(distinct.y))):
+    inputs, targets = columns_of(distinct.x), columns_of(distinct.y)
+    if any(map(_is_measurement, inputs + targets)):
         return True
     if len(np.unique(hash_columns(inputs))) < _DECIDED * distinct.rows:
         return False  # Equal inputs come with different targets, so they do recur.
-    return _is_sparse(inputs)
+    return _is_sparse(inputs + targets)
 
 
-def _is_sparse(inputs: list[np.ndarray]) -> bool:
-    """Whether hardly any row would share a given row's inputs, if the columns were independent."""
-    matches = [np.sum(pd.Series(column).value_counts(normalize=True, dropna=False) ** 2) for column in inputs]
-    return bool(len(inputs[0]) * np.prod(matches) < _SPARSE)
+def _is_sparse(columns: list[np.ndarray]) -> bool:
+    """Whether hardly any row would share a given row's values, if the columns were independent."""
+    matches = [np.sum(pd.Series(one).value_counts(normalize=True, dropna=False) ** 2) for one in columns]
+    return bool(len(columns[0]) * np.prod(matches) < _SPARSE)
 
 
 def _is_measurement(column: np.ndarray) -> bool:

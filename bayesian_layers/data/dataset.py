@@ -4,12 +4,11 @@ import dataclasses
 import functools
 from typing import Any, Literal, Protocol
 
-import numpy as np
-
 from bayesian_layers.data.columns.description import learn_categories
 from bayesian_layers.data.copies import merge_copies
 from bayesian_layers.data.rows import ArrayRows, Rows
 from bayesian_layers.data.schema import Kind, Schema, Task
+from bayesian_layers.data.split import add_latest
 from bayesian_layers.data.statistics import learn_statistics
 
 Form = Literal["raw", "codes", "tokens", "features"]
@@ -131,10 +130,18 @@ class Dataset:
         """The dataset of the model that is saved. Another, without them, is scored on the shifted rows."""
         if not self.shifted_is_latest or self.shifted is None:
             return self
-        train = ArrayRows.joined([self.train.in_memory(), self.shifted.in_memory()])
-        train = train.take(np.random.default_rng(0).permutation(train.rows))
+        others = [None if self.test_is_given else self.test, self.calibration]
+        train, validation = add_latest(
+            self.shifted.in_memory(),
+            self.train.in_memory(),
+            self.validation.in_memory(),
+            [rows.in_memory() for rows in others if rows is not None],
+            self.schema,
+        )
         schema = learn_categories(self.schema, train.x, lambda note: None)
-        return dataclasses.replace(self, train=train, schema=schema, shifted=None, shifted_is_latest=False)
+        return dataclasses.replace(
+            self, train=train, validation=validation, schema=schema, shifted=None, shifted_is_latest=False
+        )
 
     @property
     def can_train_on_validation(self) -> bool:

@@ -103,10 +103,9 @@ def _for_unfamiliar_rows(job: Job, dataset: Dataset, model: BayesianModel) -> No
     """Tells the model how much to widen for blanks; and, by a trial model, for later dates and new groups."""
     trials, of_groups = dict(job.trials), not METHODS.get(job.method).tries_new_groups
     if split := trial_split(dataset, job.seed, of_groups=of_groups):
-        scratch = Workspace(strategy=job.workspace.strategy, quiet_seconds=job.workspace.quiet_seconds)
+        scratch = Workspace(strategy=job.workspace.strategy)
         trial, _ = plan_job(job.method, split[0], job.options, scratch)
-        shown = Progress(f"{job.method} (trial)", scratch.quiet_seconds)
-        without = _run(dataclasses.replace(trial, progress=shown))
+        without = _run(dataclasses.replace(trial, progress=job.progress.followed_by(f"{job.method} (trial)")))
         trials |= {case: Held(rows, predicted_mean(without, rows.x)) for case, rows in split[1].items()}
     job.findings.notes += measure_costs(model, job.dataset, trials)
 

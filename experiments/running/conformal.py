@@ -26,7 +26,7 @@ def set_aside(dataset: Dataset, settings: Settings) -> Dataset:
     note = f"Of those validation rows, {count:,} are kept for the conformal bound, and choose nothing else."
     rest, kept = RandomSplitter(settings.seed).split(validation, [count])
     if getattr(kept, "weight", None) is not None:  # The guarantee counts a row and its copies once.
-        kept = ArrayRows(kept.x, kept.y)
+        kept = ArrayRows(kept.x, kept.y, subjects=kept.subjects)
     return dataclasses.replace(dataset.with_notes(note), validation=rest, calibration=kept)
 
 

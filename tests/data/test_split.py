@@ -102,3 +102,31 @@ def test_given_validation_rows_lose_the_copies_of_training_rows(tmp_path):
     assert dataset.for_cross_validation().train.rows == 40
     with pytest.raises(DataError, match="Every validation row is also a training row"):
         read_files(train, validation=train, test=test)
+
+
+def test_a_survey_that_stands_six_times_is_read_as_it_was_once():
+    for rows, columns in (1000, 6), (3000, 3):
+        x = levels(5, rows, columns)
+        y = np.round(3 * x[:, :1] + 5 * normal(rows, 1))
+        once, repeated = (read_frame(np.tile(x, (times, 1)), np.tile(y, (times, 1))) for times in (1, 6))
+        assert once.train.rows + once.validation.rows == pytest.approx(rows, rel=0.01)
+        assert (repeated.train.rows, repeated.validation.rows) == (once.train.rows, once.validation.rows)
+
+
+def test_rows_of_whole_numbers_are_copies_however_often_each_stands():
+    x = levels(5, 1000, 6)
+    y, chosen = np.round(3 * x[:, :1] + 5 * normal(1000, 1)), RANDOM.integers(1000, size=4000)
+    assert are_grouped(x[chosen], y[chosen])
+
+
+@pytest.mark.parametrize("error", [0, 0.1], ids=["copies", "things measured again"])
+def test_the_latest_rows_bring_nothing_that_is_held_out_into_training(error, tmp_path):
+    size = np.repeat(normal(100, 1)[:, 0].round(4), 8)
+    day = pd.Timestamp("2024-01-01") + pd.to_timedelta(levels(300, 800, 1)[:, 0], "D")
+    frame = pd.DataFrame({"day": day, "size": size, "y": size + error * normal(800, 1)[:, 0]})
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    dataset = read_files(tmp_path / "table.csv", split_by="day").with_latest_rows()
+    for rows in dataset.validation, dataset.test:
+        assert not np.isin(rows.x, dataset.train.x).any()
+    for rows in dataset.train, dataset.validation:
+        assert rows.rows == len(np.unique(rows.x)) * (8 if error else 1)

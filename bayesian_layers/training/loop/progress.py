@@ -45,6 +45,10 @@ class Progress(keras.callbacks.Callback):
         elif not error and self.is_shown:
             say(f"{self._method}  trained in {time.monotonic() - self._started:,.0f} s")
 
+    def followed_by(self, name: str) -> "Progress":
+        """For more training in the same call, so that the quiet time does not begin again."""
+        return Progress(name, self._quiet_seconds - (time.monotonic() - self._started))
+
     @property
     def is_shown(self) -> bool:
         return time.monotonic() - self._started >= self._quiet_seconds
