@@ -1,6 +1,6 @@
 """Out-of-distribution scores that measure how far a row's features are from those of the training rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -83,9 +83,10 @@ class _FeatureScore:
 
 class _AttachableScore(_FeatureScore):
     _distances: list[Distance]
+    _longest: Sequence[float] = ()
 
     def _score(self, features: list[np.ndarray]) -> np.ndarray:
-        return mean_distance(self._distances, features).numpy()
+        return mean_distance(self._distances, features, self._longest).numpy()
 
     def attach(self, x: Any, *, false_alarm_rate: float = 0.05) -> None:
         """Adds `ood_score` and `is_ood` to the model's `predict`, its saved file and its exports.
@@ -105,7 +106,7 @@ class _AttachableScore(_FeatureScore):
         self._distances = [distance.without_rows() for distance in self._distances]
         threshold = false_alarm_threshold(self(x), false_alarm_rate)
         stage = OutOfDistribution(distances=self._distances, threshold=threshold, fitted_for=false_alarm_rate)
-        stage.stamp = stamp_of(self._model)
+        stage.longest, stage.stamp = self._longest, stamp_of(self._model)
         self._model.attach(stage)
 
 
@@ -117,6 +118,7 @@ class _UpdatedScore(_AttachableScore):
         super().__init__(model, None, None, None)
         each, _ = _sample(self._unlabelled_features(x))
         self._distances = [one.including(own) for one, own in zip(earlier.distances, each, strict=True)]
+        self._longest = earlier.longest
 
 
 @refit.register

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.calibration.conformal.quantile import rows_needed
 from bayesian_layers.calibration.distances import (
     FEWEST_ROWS,
@@ -19,12 +20,14 @@ from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyF
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, stamp_of
 from bayesian_layers.model.held_out import input_batches
+from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.training.few_labels import FOLDS, cut_folds, learned_rows, learned_splits
 
 DEFAULT_RATE = 0.05  # On a pretrained model. Others get a flag only if the user gives a rate.
 _ENOUGH_ALARMS = 5  # Above the threshold. Where the validation rows give fewer, more rows join them.
 _MOST_ROWS, _BATCH_SIZE = 4000, 100
 _DISTANCE_FOLDS = 20  # A fold's distances must be nearly those of the final summary, and cost little.
+_LONG = 0.98  # The quantile of the features' lengths from which a length counts.
 _DRAWS = 4  # Enough for a class's centre.
 
 
@@ -50,21 +53,25 @@ def attach_flag(
 
     Args:
         rate: None for the default, or the lowest that so few rows can give.
-        own_score: the method's measure of uncertainty. A pretrained model's features tell more.
+        own_score: the method's measure of uncertainty. The distance of the features takes its place
+            for a pretrained model, and for a table's network whose confidence grows beyond the data.
         few_labels: whether the model was made by `train_on_all`.
     """
     names, learned = _threshold_splits(dataset, rate or DEFAULT_RATE, few_labels)
     held_out = [dataset.splits[name] for name in names]
-    scores = None if dataset.pretrained else _uncertainties(model, held_out, own_score)
+    is_surer_far_away = dataset.is_table and own_score == "confidence" and not layers_of(model, BeyondRange)
+    scores = None if dataset.pretrained or is_surer_far_away else _uncertainties(model, held_out, own_score)
     stage: Any
     if scores is not None:
         stage = UncertaintyFlag(score=own_score, threshold=0.0)
     else:
         features, y = _features(model, learned_rows(dataset) if few_labels else dataset.train, _DRAWS)
-        distances = [_distance(own, y, dataset) for own in features]
-        parts = [mean_distance(distances, _features(model, rows)[0]).numpy() for rows in held_out]
+        distances = [_distance(unit_length(own).numpy(), y, dataset) for own in features]
+        # Far along one direction, a table's features only grow longer.
+        longest = [] if dataset.pretrained else [_long(own) for own in features]
+        parts = [mean_distance(distances, _features(model, rows)[0], longest).numpy() for rows in held_out]
         scores = np.concatenate(parts + ([out_of_fold_scores(dataset, few_labels)] if learned else []))
-        stage = OutOfDistribution(distances=distances, threshold=0.0)
+        stage = OutOfDistribution(distances=distances, threshold=0.0, longest=longest)
     rate = max(rate or DEFAULT_RATE, 1 / (len(scores) + 1))
     stage.threshold, stage.fitted_for, stage.stamp = _threshold(scores, rate), rate, stamp_of(model)
     model.attach(stage)
@@ -122,14 +129,16 @@ def _uncertainties(model: BayesianModel, splits: list[Rows], name: str) -> np.nd
 def _features(
     model: BayesianModel, rows: Rows, draws: int | None = None
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Each network's unit-length features, and the targets."""
+    """Each network's features, and the targets."""
     found, targets = [], []
     for x, y, *_ in _batches(rows):
         found += [features_of(model, piece, draws) for piece in input_batches(model, x, None)]
         targets.append(y)
-    return [unit_length(np.concatenate(own)).numpy() for own in zip(*found, strict=True)], np.concatenate(
-        targets
-    )
+    return [np.concatenate(own) for own in zip(*found, strict=True)], np.concatenate(targets)
+
+
+def _long(features: np.ndarray) -> float:
+    return float(np.quantile(np.linalg.norm(features, axis=-1), _LONG)) or 1.0
 
 
 def _distance(features: np.ndarray, y: np.ndarray, dataset: Dataset) -> Distance:
