@@ -35,7 +35,7 @@ def chosen_classes(model: Any, outputs: Mapping[str, Any]) -> tf.Tensor:
     """Each row's class number: that of `LeastCost` if its first actions are the classes, else the likeliest.
 
     It is -1 for any further action, and for a row without an answer. With several labels a row, each gets 0
-    or 1.
+    or 1. For those, and for two classes, a threshold of `fit_miss_rate` takes the place of one half.
     """
     mean = tf.convert_to_tensor(outputs["mean"])
     if model.schema.task == "multilabel":
@@ -43,7 +43,11 @@ def chosen_classes(model: Any, outputs: Mapping[str, Any]) -> tf.Tensor:
     classes = mean.shape[-1]
     if any(len(stage.costs[0]) >= classes for stage in model.stages if hasattr(stage, "costs")):
         return tf.where(outputs["action"] < classes, outputs["action"], -1)
-    return tf.where(tf.math.is_nan(mean[:, 0]), -1, tf.argmax(mean, 1, tf.int32))
+    chosen = tf.argmax(mean, 1, tf.int32)
+    if classes == 2 and "selected" in outputs:
+        label = next(stage.label for stage in model.stages if hasattr(stage, "label"))
+        chosen = tf.where(outputs["selected"], label, 1 - label)
+    return tf.where(tf.math.is_nan(mean[:, 0]), -1, chosen)
 
 
 def with_prediction(model: Any, outputs: Mapping[str, Any], *, as_text: bool = True) -> dict[str, Any]:

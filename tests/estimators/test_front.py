@@ -141,3 +141,15 @@ def test_shifted_rows_are_read_as_a_frame_with_labels(classifier, new_grades):
         classifier, frame, labels, training_data=(frame, labels), shifted_data=shifted
     )
     assert stage in classifier.model_.stages
+
+
+def test_of_two_classes_the_prediction_follows_a_miss_rate():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 2))
+    y = np.where(x[:, 0] + random.normal(size=600) > 1.5, "ill", "well")
+    classifier = bl.estimators.BayesianClassifier("deterministic", epochs=3, random_state=0).fit(
+        x[:200], y[:200]
+    )
+    x, y = x[200:], y[200:]
+    fit_miss_rate(classifier, x, y, rate=0.1, label="ill")
+    assert 0.9 <= np.mean(classifier.predict(x)[y == "ill"] == "ill") < 0.94
