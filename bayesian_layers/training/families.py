@@ -7,11 +7,13 @@ errors show it to be wrong.
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from bayesian_layers import likelihoods
 from bayesian_layers.likelihoods.positive import LogLinked
+from bayesian_layers.training.out_of_fold import OutOfFold
 
-_MANY_ZEROS = 0.02
+_MANY_ZEROS, _FEW_REFUNDS = 0.02, 0.1
 # A target's standard deviation over its mean. Below the first, the inputs may well explain the skew.
 _SKEWED, _FAR_FROM_ZERO = 2.0, 0.25
 _STEADIER_THAN_COUNTS = 0.6  # A variance over the mean. No family of counts goes below 1.
@@ -84,6 +86,23 @@ def better_family(
     if y.min() >= 0 and (bias >= 0).all() and (y.std(0) > _FAR_FROM_ZERO * y.mean(0)).all():
         return family_for(y, has_exposure=True)
     return Family(likelihoods.MixtureNormal(3), "The errors are skewed, so a Normal would miss the mean.")
+
+
+def moves_for_total(mixture: likelihoods.MixtureNormal, rows: OutOfFold) -> tuple[np.ndarray, np.ndarray]:
+    """The slopes and shifts of a mixture's outputs that make amounts add up, since its NLL loses their tail.
+
+    Amounts come here when a few are below zero, as refunds are. Each component moves by a factor, so one that
+    stands for the zeros stays where it is.
+    """
+    mean = np.asarray(rows.under(mixture).predictive.mean)
+    total, found, size = (np.average(one, 0, rows.weight) for one in (rows.y, mean, np.abs(rows.y)))
+    are_amounts = (np.mean(rows.y < 0, 0) < _FEW_REFUNDS) & (rows.y.std(0) > size) & (found > total / 2)
+    growth = np.divide(total - found, found, out=np.zeros(len(total)), where=are_amounts & (total > size / 2))
+    starts = np.asarray(mixture.standard_parts(tf.zeros(rows.outputs.shape[-1]))[0]).T
+    slopes, shifts = np.ones(rows.outputs.shape[-1], np.float32), np.zeros(rows.outputs.shape[-1], np.float32)
+    slopes[: starts.size] = np.tile(1 + growth, mixture.components)
+    shifts[: starts.size] = np.ravel(growth * (starts - mixture.standardised(np.zeros(len(total)))))
+    return slopes, shifts
 
 
 def limits_of(y: np.ndarray) -> tuple[float | None, float | None]:

@@ -9,6 +9,7 @@ from scipy import stats
 
 import bayesian_layers as bl
 from bayesian_layers.layers.member_layers import DenseMembers
+from bayesian_layers.training.families import moves_for_total
 from bayesian_layers.training.folds import Folds
 from bayesian_layers.training.noise import fit_noise_shape
 from bayesian_layers.training.out_of_fold import OutOfFold, fit_stage
@@ -81,3 +82,16 @@ def test_a_scale_from_few_rows_leaves_room_for_a_new_one():
     outputs, y, weight = outputs[:10], y[:10], weight[:10]
     factor = fit_stage(OutOfFold(outputs, y, weight).under(likelihood), 2).factor
     assert 1.645 * factor**0.5 == pytest.approx(y.max(), rel=0.01)
+
+
+def test_a_mixture_of_amounts_with_a_refund_is_moved_to_their_total_and_keeps_its_zeros():
+    y = np.float32(np.r_[-20, np.zeros(899), np.random.default_rng(0).lognormal(6, 1, 100)])[:, None]
+    y = np.c_[y, np.random.default_rng(1).normal(size=1000)].astype("float32")
+    mixture = bl.likelihoods.MixtureNormal(2).scaled_to(y)
+    locations = mixture.standardised(np.array([[0, 0], [500, 1]])) - stats.norm.ppf([[0.25], [0.75]])
+    outputs = np.float32(np.r_[locations.ravel(), np.zeros(4), np.log([0.9, 0.9, 0.1, 0.1])])
+    rows = OutOfFold(np.tile(outputs, (1000, 1, 1)), y, np.ones(1000, np.float32))
+    slopes, shifts = moves_for_total(mixture, rows)
+    moved = rows._replace(outputs=rows.outputs * slopes + shifts).under(mixture).predictive
+    np.testing.assert_allclose(moved.mean[0], [y[:, 0].mean(), 0.1], rtol=1e-4)
+    assert float(moved.parameters.draws[0, 0, 0, 0]) == pytest.approx(0, abs=1e-3)

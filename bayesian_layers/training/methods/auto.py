@@ -12,7 +12,7 @@ from bayesian_layers.model import BayesianModel
 from bayesian_layers.tabular.switch import ByGroup
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.defaults import FEWEST_STEPS_FOR_XLA, Planner
-from bayesian_layers.training.families import Family, better_family, bias_of, family_for
+from bayesian_layers.training.families import Family, better_family, bias_of, family_for, moves_for_total
 from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import METHODS
 from bayesian_layers.training.methods._auto_ensemble import Ensemble, train_ensemble
@@ -113,6 +113,8 @@ def _better_family(job: Job, table: CodedTable, ensemble: Ensemble) -> Family | 
 def _centred(job: Job, ensemble: Ensemble) -> Ensemble:
     """Removes what is left of a Normal's bias: by a factor for targets that are never negative."""
     likelihood, rows, count = job.likelihood(), ensemble.held_out, job.dataset.num_outputs
+    if isinstance(likelihood, likelihoods.MixtureNormal):
+        return ensemble.with_outputs_moved(*moves_for_total(likelihood, rows))
     if type(likelihood) is not likelihoods.Heteroscedastic:
         return ensemble
     centres = rows.outputs[..., :count].mean(1)
