@@ -24,13 +24,18 @@ from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.rows import ArrayRows
 
 _NOUNS = (
-    "person|patient|subject|participant|respondent|customer|client|user|student|employee|player|household|"
-    "family|account|store|shop|site|school|firm|company|hospital|device|machine|sensor|vehicle|product|item"
+    "person|patient|subject|subj|participant|respondent|customer|cust|client|user|student|employee|emp|player|"
+    "member|worker|driver|doctor|teacher|agent|seller|vendor|supplier|merchant|household|family|account|acct|"
+    "policy|store|shop|branch|site|station|school|firm|company|clinic|"
+    "hospital|farm|animal|device|machine|engine|sensor|meter|vehicle|product|item|article"
 )
-_NAMES_AN_ID = rf"(.* )?(id|uid|identifier)|({_NOUNS}) ?(id|no|nr|nbr|number|code|key)?"
+_WITH_AN_ENDING = "contract|loan|claim|case|order|invoice|batch|lot|serial"  # Alone, these may be amounts.
+_NUMBERED = rf"({_NOUNS}|{_WITH_AN_ENDING}) ?(id|no|nr|nbr|num|number|code|key|ref)"
+_NAMES_AN_ID = rf"(.* )?(id|uid|pid|identifier|mrn|sku|{_NUMBERED})|{_NOUNS}"
 _NAMES_A_BIRTH = r".*birth.*|(.* )?(dob|born)"
 _FEWEST_IDS, _FEWEST_UNNAMED_IDS, _FEWEST_DATES = 15, 30, 5
 _FEWEST_GROUPS = 3
+_FEW_GAPS, _SHARP_END = 0.05, 0.05  # Shares of the rows; of the span, for the last fiftieth of the dates.
 _LEARNABLE = 0.25  # A share of the rows.
 
 
@@ -63,9 +68,11 @@ def describe_with_roles(
         raise DataError(f"Expected a different column for each of groups, time and exposure; got {chosen}.")
     groups, time, exposure = given.values()
     others = [name for name in names if name not in chosen]
-    if roles.groups is None and named:
-        groups = _find_groups(reader, others)
-    fixed: dict[str, ColumnType] = {}
+    ids = _columns_of_ids(reader, others) if roles.groups is not False and named else []
+    if groups is None and ids:
+        groups = ids.pop()
+    # Read as a number, a new ID would be taken for its neighbour.
+    fixed: dict[str, ColumnType] = {name: "category" for name in ids if column_type(reader, name) == "number"}
     if groups and (_ids_can_be_learned(reader, groups, roles) or reader.is_declared_categorical(groups)):
         fixed[groups] = "category"
     if time:
@@ -121,8 +128,8 @@ def are_ids(name: str, sizes: np.ndarray) -> bool:
     )
 
 
-def _find_groups(reader: TableReader, names: list[str]) -> str | None:
-    """Text with many recurring values, or whole numbers under the name of an ID."""
+def _columns_of_ids(reader: TableReader, names: list[str]) -> list[str]:
+    """Text with many recurring values, or whole numbers under the name of an ID. The likeliest comes last."""
     found = []
     for name in names:
         kind, is_named = column_type(reader, name), bool(re.fullmatch(_NAMES_AN_ID, words(name)))
@@ -132,7 +139,7 @@ def _find_groups(reader: TableReader, names: list[str]) -> str | None:
             sizes = _sizes(reader, name)
             if are_ids(name, sizes) and sizes[sizes > 1].sum() >= REPEATED * len(reader.table.lines):
                 found.append((is_named, len(sizes), name))
-    return max(found)[2] if found else None
+    return [name for _, _, name in sorted(found)]
 
 
 def _ids_can_be_learned(reader: TableReader, name: str, roles: Roles) -> bool:
@@ -149,13 +156,19 @@ def require_groups(count: int, what: str) -> None:
 
 
 def _find_time(reader: TableReader, description: Description) -> str | None:
-    """The column of dates with the fewest gaps, other than dates of birth."""
+    """The column of dates that new rows are likeliest to go beyond, other than dates of birth.
+
+    It has few gaps. It ends sharply, where the table was cut off, as a date of expiry does not. And of
+    several such, it is the latest.
+    """
     found = {}
     for name in description.named("date"):
-        days = column_values(reader, name, "date", description)
-        if not re.fullmatch(_NAMES_A_BIRTH, words(name)) and pd.Series(days).nunique() >= _FEWEST_DATES:
-            found[name] = np.isnan(days).mean()
-    return min((name for name in found if found[name] < 0.5), key=found.__getitem__, default=None)
+        days = pd.Series(column_values(reader, name, "date", description))
+        is_birth, gaps = re.fullmatch(_NAMES_A_BIRTH, words(name)), days.isna().mean()
+        if not is_birth and days.nunique() >= _FEWEST_DATES and gaps < 0.5:
+            tails_off = days.max() - days.quantile(0.98) > _SHARP_END * (days.max() - days.min())
+            found[name] = (max(gaps, _FEW_GAPS), tails_off, -days.median())
+    return min(found, key=found.__getitem__, default=None)
 
 
 def subjects_of(ids: np.ndarray) -> np.ndarray:
@@ -208,6 +221,8 @@ def role_notes(
         notes.append(f"{what} groups{effect}{off}")
     if description.time:
         off = f" {roles.turned_off('time')} turns this off." * (roles.time is None)
+        if roles.time is None and len(description.named("date")) > 1:
+            off += f" {roles.named('time')} can also name another of the dates."
         who = "a trial model" if validation_is_given else "validation"
         notes.append(
             f"Column {description.time!r} is the time, so {who} holds out the latest rows, for the sake "

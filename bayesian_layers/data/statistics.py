@@ -50,8 +50,10 @@ def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
     numbers = (x["numbers"] if isinstance(x, dict) else x) if names else np.empty((1, 0))
     mean, scale = np.reshape([_mean_and_scale(column) for column in numbers.T], (-1, 2)).T
     cycles, latest = [], []
+    times = numbers[:, names.index(schema.time)] if schema.time else None
     for i, name in enumerate(names):
-        if schema.columns[name] != "date" and name != schema.time:
+        is_time = schema.columns[name] == "date" or name == schema.time
+        if not is_time and (times is None or name == schema.exposure or not _counts(times, numbers[:, i])):
             continue
         days = np.unique(numbers[:, i][~np.isnan(numbers[:, i])])
         latest.append([i, float(days.max(initial=-np.finfo(np.float32).max))])
@@ -72,6 +74,13 @@ def _of_table(schema: Schema, x: Features) -> dict[str, Any]:
         "fills": learn_fills(numbers, cycles, is_feature, [int(i) for i, _ in latest])
         | {"is_filled": (~has_gaps).tolist()},
     }
+
+
+def _counts(times: np.ndarray, values: np.ndarray) -> bool:
+    """Whether values rise with the time and never fall, as a year does. Later rows will go beyond them."""
+    is_known = ~np.isnan(times + values)
+    steps = np.diff(values[is_known][np.lexsort((values[is_known], times[is_known]))])
+    return bool(is_known.mean() > 0.5 and steps.any() and (steps >= 0).all())
 
 
 def learn_fills(

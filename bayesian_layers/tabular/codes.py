@@ -27,7 +27,8 @@ class ColumnCodes(Layer):
     cosine of `2 pi x / period`; and each category's place in its vocabulary, or -1.
 
     Args:
-        latest: `(column, value)` for each column of dates. A later one reads as that; its cycles go on.
+        latest: `(column, value)` for each column of dates, or of numbers that rise with the time. A later
+            one reads as that; its cycles go on.
         time: the column of the rows' own time.
         fills: `statistics.learn_fills`, for the numbers that training hardly ever saw blank.
         costs: `[cases, 2, targets]`: the shift and the variance that each case adds to the prediction. The

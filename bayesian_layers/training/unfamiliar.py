@@ -89,6 +89,7 @@ def _trend(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
     """The `trend` of `ColumnCodes`. The model does not carry a trend on, so it must allow for one.
 
     Early rows are moved later by about half the table's span, and by whole cycles, so that no season counts.
+    Their other dates, and numbers such as the year, are those of a row from that time.
     """
     if layer.time is None:
         return np.zeros(0)
@@ -103,8 +104,12 @@ def _trend(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
         return np.zeros(0)
     some = np.random.default_rng(0).permutation(early)[:_MOST_ROWS]
     x = take_rows(train.x, some)
-    then, later = meter.answers(x), meter.answers(_with_value(x, "numbers", layer.time, times[some] + lag))
-    slope = meter.change(then, later) / lag
+    order, columns = np.argsort(times), [int(column) for column, _ in layer.latest]
+    numbers = train.x["numbers"] if isinstance(train.x, dict) else train.x
+    lenders = order[np.searchsorted(times[order], times[some] + lag)]
+    moved = _with_value(x, "numbers", columns, numbers[lenders][:, columns])
+    moved = _with_value(moved, "numbers", layer.time, times[some] + lag)
+    slope = meter.change(meter.answers(x), meter.answers(moved)) / lag
     reach = float(f"{span * _MOST_SPANS:.2g}")  # Rounded, or it would give away the earliest row's time.
     return np.stack([slope, np.minimum(slope * reach, meter.largest_change)])
 
@@ -134,7 +139,7 @@ def keep_costs(
         layer.trend = np.nan_to_num(trend / np.sqrt(scale)).tolist()
 
 
-def _with_value(x: Any, kind: str, column: int, value: Any) -> Features:
+def _with_value(x: Any, kind: str, column: int | list[int], value: Any) -> Features:
     changed = (x[kind] if isinstance(x, dict) else x).copy()
     changed[:, column] = value
     return x | {kind: changed} if isinstance(x, dict) else changed

@@ -49,6 +49,10 @@ def test_validation_rows_that_are_given_are_not_said_to_be_held_out(tmp_path):
     [
         ("patientId", PERSON, True),
         ("store", PERSON, True),
+        ("policy_no", PERSON, True),
+        ("CUSTID", PERSON, True),
+        ("week_no", PERSON, False),
+        ("loan", PERSON, False),
         ("age", PERSON, False),
         ("country", np.where(VISIT > 0, "here", FRAME["who"]), False),
         ("name", [f"n{number}" for number in range(240)], False),
@@ -146,3 +150,21 @@ def test_things_that_are_measured_again_are_held_out_whole_though_they_have_no_i
         assert any("Rows with the same inputs form groups" in note for note in dataset.notes)
     assert read_frame(frame, Y, groups=False).train.subjects is None
     assert read_frame(pd.DataFrame({"age": PERSON + 20}), Y).train.subjects is None  # Ages recur by chance.
+
+
+def test_a_second_column_of_ids_is_of_categories_too():
+    frame = FRAME[["years"]].assign(store_id=np.arange(240) % 16, product_id=PERSON)
+    schema = read_frame(frame, Y).schema
+    assert (schema.groups, schema.named("category")) == ("product_id", ["store_id", "product_id"])
+    assert read_frame(frame, Y, groups="store_id").schema.named("category") == ["store_id", "product_id"]
+    assert not read_frame(frame, Y, groups=False).schema.named("category")
+
+
+def test_of_several_dates_the_time_is_the_one_at_which_the_table_ends():
+    random = np.random.default_rng(0)
+    day, before, ahead = random.integers(0, [[700], [2000], [2000]], (3, 240))
+    days = {"joined": day - before, "first": day * 0 - before, "expires": day + ahead, "sold": day}
+    frame = pd.DataFrame({name: pd.to_datetime(18_000 + own, unit="D") for name, own in days.items()})
+    dataset = read_frame(frame, Y)
+    assert dataset.schema.time == "sold"
+    assert "another of the dates" in " ".join(dataset.notes)

@@ -130,3 +130,20 @@ def test_a_trend_widens_a_row_by_how_far_it_would_have_gone_but_a_season_does_no
         model.attach(bl.calibration.VarianceScale(4.0))  # As an update may; the cost is to stay the same.
         _renew_costs(model, dataset.schema, None, 1.0)
         np.testing.assert_allclose(codes.trend, before / 2)
+
+
+def test_a_later_year_reads_as_the_last_one_and_its_trend_widens_the_row():
+    def on(days):
+        day = pd.Timestamp("2021-01-01") + pd.to_timedelta(days, "D")
+        return pd.DataFrame({"day": day, "year": day.year, "month": day.month})
+
+    dataset = read_frame(on(np.arange(730)), np.arange(730.0)[:, None])
+    inputs, _ = flat_features(dataset)
+    codes = ColumnCodes(**{name: dataset.statistics[name] for name in ("cycles", "latest", "time", "fills")})
+    head = keras.layers.Dense(1, use_bias=False)
+    model = bl.BayesianModel(keras.Model(inputs, head(codes(inputs))), bl.likelihoods.Gaussian(0.5))
+    head.set_weights([np.eye(head.kernel.shape[0], 1, -1)])  # It predicts the year.
+    measure_costs(model, dataset, {})
+    found = model.predict(frame_inputs(on(729 + np.array([365, 730])), dataset.schema), verbose=0)
+    np.testing.assert_allclose(found["mean"], 2022, rtol=1e-6)
+    np.testing.assert_allclose(found["epistemic_variance"][:, 0] ** 0.5, [1, 2], rtol=0.03)
