@@ -17,10 +17,11 @@ import numpy as np
 import pandas as pd
 
 import bayesian_layers as bl
-from bayesian_layers.data import ArrayRows, Dataset, Schema
+from bayesian_layers.data import ArrayRows, Dataset, Schema, read_frame
 from bayesian_layers.experiments.cli import main
 from bayesian_layers.experiments.config import Settings
 from bayesian_layers.experiments.running.run import run
+from bayesian_layers.inference._networks import WithOwnNoise
 from bayesian_layers.likelihoods.positive import LogNormalByMean
 from bayesian_layers.model.objective import UnsavedPenalty
 from bayesian_layers.models.backbones.heads import Precomputed
@@ -143,6 +144,18 @@ def images():
     return model, pictures(3)[0]
 
 
+def other_units_and_long_features():
+    """A member that answers in another's units, with a flag that counts the length of its features."""
+    x = np.random.default_rng(0).normal(size=(60, 2)).astype("float32")
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(4, "relu"), keras.layers.Dense(1)])
+    gaussian = bl.likelihoods.Gaussian(2.0, target_mean=10.0, target_scale=3.0)
+    shared = bl.likelihoods.Heteroscedastic(target_mean=8.0, target_scale=5.0)
+    model = bl.BayesianModel(WithOwnNoise(network, gaussian, [[8.0], [5.0]]), shared)
+    model.predict(x, verbose=0)
+    attach_flag(model, read_frame(x, x[:, :1]), 0.2, own_score="distance")
+    return model, x[:4] * np.float32([[1], [1], [10], [100]])
+
+
 def compile_arguments():
     needed = {"ClasswiseCalibrationError": [3]}
     kinds = {name: getattr(bl.metrics, name) for name in bl.metrics.__all__}
@@ -238,7 +251,7 @@ def checks_of(folder, kind):
 
 
 MODELS = (distance_scaling, label_shift_and_flags, amounts, origins_and_update, scaled_gp)
-MODELS += (laplace_of_probabilities, trend_and_fading, images)
+MODELS += (laplace_of_probabilities, trend_and_fading, other_units_and_long_features, images)
 
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
