@@ -282,7 +282,8 @@ def lowest_nll_factor(
 ) -> float:
     """The factor whose stage, `make(factor)`, gives the rows the lowest NLL. It searches the logarithm."""
     nll = functools.partial(_nll, make, rows)
-    return math.exp(scipy.optimize.minimize_scalar(nll, bounds=log_bounds, options={"xatol": tolerance}).x)
+    found = scipy.optimize.minimize_scalar(nll, bounds=log_bounds, options={"xatol": tolerance})
+    return math.exp(found.x) if found.fun < nll(0.0) else 1.0  # A mixture's NLL has several minima.
 
 
 def _nll(make: Callable[[float], Stage], rows: HeldOut, log_factor: float) -> float:

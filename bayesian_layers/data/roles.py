@@ -27,15 +27,16 @@ _NOUNS = (
     "person|patient|subject|subj|participant|respondent|customer|cust|client|user|student|employee|emp|player|"
     "member|worker|driver|doctor|teacher|agent|seller|vendor|supplier|merchant|household|family|account|acct|"
     "policy|store|shop|branch|site|station|school|firm|company|clinic|"
-    "hospital|farm|animal|device|machine|engine|sensor|meter|vehicle|product|item|article"
+    "hospital|farm|animal|device|machine|sensor|vehicle|product|item|article"
 )
-_WITH_AN_ENDING = "contract|loan|claim|case|order|invoice|batch|lot|serial"  # Alone, these may be amounts.
-_NUMBERED = rf"({_NOUNS}|{_WITH_AN_ENDING}) ?(id|no|nr|nbr|num|number|code|key|ref)"
+_EVENTS = "contract|loan|claim|case|order|invoice|batch|lot|serial"  # Alone, these may name amounts.
+_NUMBERED = rf"({_NOUNS}|{_EVENTS}|engine|meter) ?(id|no|nr|nbr|number|code|key|ref)"
 _NAMES_AN_ID = rf"(.* )?(id|uid|pid|identifier|mrn|sku|{_NUMBERED})|{_NOUNS}"
 _NAMES_A_BIRTH = r".*birth.*|(.* )?(dob|born)"
+_NAMES_THE_FUTURE = r"(.* )?(expir|exp |due|end|until|valid|deadline|matur|renew|next).*"
 _FEWEST_IDS, _FEWEST_UNNAMED_IDS, _FEWEST_DATES = 15, 30, 5
 _FEWEST_GROUPS = 3
-_FEW_GAPS, _SHARP_END = 0.05, 0.05  # Shares of the rows; of the span, for the last fiftieth of the dates.
+_FEW_GAPS, _CLEARLY_LATER = 0.05, 0.05  # A share of the rows; of the dates' span.
 _LEARNABLE = 0.25  # A share of the rows.
 
 
@@ -138,8 +139,9 @@ def _columns_of_ids(reader: TableReader, names: list[str]) -> list[str]:
         ):
             sizes = _sizes(reader, name)
             if are_ids(name, sizes) and sizes[sizes > 1].sum() >= REPEATED * len(reader.table.lines):
-                found.append((is_named, len(sizes), name))
-    return [name for _, _, name in sorted(found)]
+                is_event = bool(re.search(rf"\b({_EVENTS})", words(name)))  # People and things come first.
+                found.append((is_named, not is_event, len(sizes), name))
+    return [name for *_, name in sorted(found)]
 
 
 def _ids_can_be_learned(reader: TableReader, name: str, roles: Roles) -> bool:
@@ -156,19 +158,22 @@ def require_groups(count: int, what: str) -> None:
 
 
 def _find_time(reader: TableReader, description: Description) -> str | None:
-    """The column of dates that new rows are likeliest to go beyond, other than dates of birth.
+    """The column of dates at which the table was cut off, so that new rows will go beyond it.
 
-    It has few gaps. It ends sharply, where the table was cut off, as a date of expiry does not. And of
-    several such, it is the latest.
+    It has few gaps, and is no date of birth or of expiry. Of several, it is the first that ends last, or
+    nearly so.
     """
-    found = {}
+    dates, ranks = {}, {}
     for name in description.named("date"):
         days = pd.Series(column_values(reader, name, "date", description))
         is_birth, gaps = re.fullmatch(_NAMES_A_BIRTH, words(name)), days.isna().mean()
         if not is_birth and days.nunique() >= _FEWEST_DATES and gaps < 0.5:
-            tails_off = days.max() - days.quantile(0.98) > _SHARP_END * (days.max() - days.min())
-            found[name] = (max(gaps, _FEW_GAPS), tails_off, -days.median())
-    return min(found, key=found.__getitem__, default=None)
+            dates[name] = days.quantile([0.1, 0.9]).to_numpy()
+            ranks[name] = (max(gaps, _FEW_GAPS), bool(re.fullmatch(_NAMES_THE_FUTURE, words(name))))
+    if not (best := [name for name in dates if ranks[name] == min(ranks.values())]):
+        return None
+    start, end = max((dates[name] for name in best), key=lambda ends: ends[1])
+    return next(name for name in best if dates[name][1] >= end - _CLEARLY_LATER * (end - start))
 
 
 def subjects_of(ids: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from bayesian_layers.data.copies import are_copies_of, group_copies, in_order_of_values, merge_copies
+from bayesian_layers.data.copies import group_copies, in_order_of_values, merge_copies
 from bayesian_layers.data.errors import DataError
 from bayesian_layers.data.rows import ArrayRows, StoredRows
 from bayesian_layers.data.schema import Schema
@@ -48,23 +48,35 @@ def add_latest(
 ) -> tuple[ArrayRows, ArrayRows]:
     """The training and validation rows, with the `latest` ones that were set aside before the split.
 
-    A copy adds nothing, and the rows of a group that is held out, there or in the `others`, stay held out.
+    A row goes where its copies or its group are. If that is one of the `others`, it is left out.
     """
-    latest = merge_copies(_grouped(latest)) if schema.is_table else latest
-    copies = [are_copies_of(latest, rows, is_table=schema.is_table) for rows in (train, validation, *others)]
-    latest = latest.take(np.flatnonzero(~np.any(copies, 0)))
+    if schema.is_table:  # In both, the lightest row stands for one that has no copies.
+        latest = merge_copies(_grouped(latest))
+        unit = min(_weights(train).min(), _weights(validation).min())
+        latest.weight = _weights(latest) * (unit / _weights(latest).min())
+    parts = [latest, train, validation, *others]
+    together = group_copies(ArrayRows.joined(parts), is_table=schema.is_table)
+    ends = np.cumsum([part.rows for part in parts])
+    own, *copies = np.split(np.arange(ends[-1]) if together.groups is None else together.groups, ends[:-1])
 
-    def in_groups_of(rows: ArrayRows) -> np.ndarray:
+    def belong_to(rows: ArrayRows, groups: np.ndarray) -> np.ndarray:
         if latest.subjects is None or rows.subjects is None or not splitter_for(schema, 0).by_subject:
-            return np.zeros(latest.rows, bool)
-        return np.isin(latest.subjects, rows.subjects)
+            return np.isin(own, groups)
+        return np.isin(own, groups) | np.isin(latest.subjects, rows.subjects)
 
-    held = [in_groups_of(rows) for rows in (validation, *others)]
-    train = ArrayRows.joined([train, latest.take(np.flatnonzero(~np.any(held, 0)))])
-    train = train.take(np.random.default_rng(0).permutation(train.rows))
-    if held[0].any():
-        validation = ArrayRows.joined([validation, latest.take(np.flatnonzero(held[0]))])
-    return train if schema.is_table else group_copies(train, is_table=False), validation
+    def extended(rows: ArrayRows, groups: np.ndarray, chosen: np.ndarray) -> ArrayRows:
+        rows = ArrayRows.joined([rows, latest.take(np.flatnonzero(chosen))])
+        rows.groups = None if together.groups is None else np.r_[groups, own[chosen]]
+        rows = merge_copies(rows) if schema.is_table else rows
+        return rows.take(np.random.default_rng(0).permutation(rows.rows))
+
+    held = list(map(belong_to, parts[2:], copies[1:]))
+    train = extended(train, copies[0], ~np.any(held, 0))
+    return train, extended(validation, copies[1], held[0]) if held[0].any() else validation
+
+
+def _weights(rows: ArrayRows) -> np.ndarray:
+    return np.ones(rows.rows, np.float32) if rows.weight is None else rows.weight
 
 
 def _grouped(rows: ArrayRows) -> ArrayRows:

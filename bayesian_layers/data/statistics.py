@@ -80,7 +80,7 @@ def _counts(times: np.ndarray, values: np.ndarray) -> bool:
     """Whether values rise with the time and never fall, as a year does. Later rows will go beyond them."""
     is_known = ~np.isnan(times + values)
     steps = np.diff(values[is_known][np.lexsort((values[is_known], times[is_known]))])
-    return bool(is_known.mean() > 0.5 and steps.any() and (steps >= 0).all())
+    return bool(is_known.mean() > 0.5 and np.ptp(times[is_known]) and steps.any() and (steps >= 0).all())
 
 
 def learn_fills(

@@ -120,6 +120,9 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Returns each row's most probable class, or under `bl.decisions.LeastCost` its cheapest.
 
+        Between two classes, and for several labels a row, the threshold of `fit_miss_rate` decides if there
+        is one.
+
         The first columns of the costs stand for `classes_`. A row that gets a further action, such as asking
         a person, gets None. With several labels a row, each gets 0 or 1, as in `y`.
 

@@ -49,7 +49,7 @@ class _Logits(Likelihood):
         return logits if variance is None else logits * tf.math.rsqrt(1 + math.pi / 8 * variance)
 
     def blurred(self, parameters: tf.Tensor, shift: Any, variance: Any) -> tuple[Likelihood, tf.Tensor]:
-        return self, parameters * tf.math.rsqrt(1 + variance)
+        return self, parameters * tf.math.rsqrt(1 + variance) + shift
 
     def mixture_log_prob(
         self, parameters: tf.Tensor, y: tf.Tensor, weight: tf.Tensor | None = None

@@ -1,5 +1,6 @@
 """Finds, from the data of a network's first `fit`, the units in which the network should work."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -161,7 +162,12 @@ class DataSample:
             y = np.where(counts, y.astype(np.float64), np.nan)
             if left > 0:
                 rows = min(left, max(_PROBED_ENTRIES // row_size(own.x), 2), len(y))
-                returned = adapting.returned_for(self._networks[0], slice_rows(own.x, slice(rows)))
+                order = np.random.default_rng(0).permutation(len(y))  # The rows may be sorted.
+                y, x = (
+                    y[order],
+                    tf.nest.map_structure(functools.partial(tf.gather, indices=order[:rows]), own.x),
+                )
+                returned = adapting.returned_for(self._networks[0], x)
                 returned = self._outputs.by_name(returned)[name]
                 values, mask = self._outputs.values(name, returned), output_mask(returned)
                 outputs.append(tf.reshape(values, [-1, values.shape[-1]]))

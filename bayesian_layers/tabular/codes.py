@@ -37,6 +37,7 @@ class ColumnCodes(Layer):
         horizon: how much later a time is when its cost starts to grow in proportion. None if it never does.
         trend: `[2, targets]`: how fast the prediction changed with time in training, and the most that it is
             expected to change from now on. A later time costs at least the square of that change.
+        prior: for classes, the logits on which a row falls back as its variance grows.
     """
 
     accepts_missing = True
@@ -52,12 +53,13 @@ class ColumnCodes(Layer):
         costs: Sequence[Any] = (),
         horizon: float | None = None,
         trend: Sequence[Any] = (),
+        prior: Sequence[float] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})  # Raw values need more than half precision.
         self.set_options(cycles=list(map(list, cycles)), vocabularies=list(map(list, vocabularies)))
         self.set_options(latest=list(map(list, latest)), time=time, fills=fills)
-        self.set_options(costs=list(costs), horizon=horizon, trend=list(trend))
+        self.set_options(costs=list(costs), horizon=horizon, trend=list(trend), prior=list(prior))
         self.supports_jit = not vocabularies  # XLA has no strings.
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
@@ -96,6 +98,9 @@ class ColumnCodes(Layer):
             count, later = 2 * numbers.shape[1], self._cost_of_time(numbers, costs[-1, 1])
             # Within one period, a blank number and the drift each move all rows alike, and may do so one way.
             variances += later + 2 * tf.stop_gradient(tf.sqrt(later * (cases[:, :count] @ costs[:count, 1])))
+        if self.prior:
+            kept = tf.math.rsqrt(1 + variances)
+            shifts = kept * shifts + (1 - kept) * np.array(list(self.prior), np.float32)
         return tf.concat([shifts, variances], 1)
 
     def _places(self, categories: tf.Tensor, column: int) -> tf.Tensor:

@@ -18,6 +18,7 @@ from bayesian_layers.tabular.beyond_range import LARGEST_GUESS, BeyondRange
 from bayesian_layers.tabular.binning import describe_categories, describe_number
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.tabular.embeddings import CategoryEmbeddings, PiecewiseEncoder
+from bayesian_layers.training.class_shares import prior_logits
 from bayesian_layers.training.networks import new_inputs, offset_by_exposure
 
 _MOST_ONE_HOT = 48  # A column with more values gets embeddings.
@@ -26,6 +27,7 @@ _DESCRIBED_ROWS = 100_000
 _CODED_AT_ONCE = 8192
 _VANISHING = 1e30  # A feature that is divided by it is 0.
 _LEAST_GUESS = 1.3  # Far rows then have more than the targets' variance.
+_UNEVEN, _MOST_LOGIT_GUESS = 0.5, 0.5  # In logits: 27 rows to 73; what raises a rare class by half.
 _CODING = ("cycles", "vocabularies", "latest", "time", "fills")
 _CYCLE_DECIMALS = 3  # Equal points of a cycle differ in their last bits, and so do runtimes' cosines.
 
@@ -134,11 +136,20 @@ class CodedTable:
         """The options of `BeyondRange` under which far rows get about the targets' mean."""
         if isinstance(likelihood, LogLinked):
             return self._fading_of_logarithms(likelihood)
-        if self._dataset.task != "regression" or (y := self.train.y).min() < 0:
+        if likelihood.is_classification:
+            return self._fading_of_logits(likelihood)
+        if (y := self.train.y).min() < 0:
             return {}
         # Guesses below zero are cut off, which would raise the mean.
         room = np.min(y.mean(0) / np.maximum(y.std(0), 1e-30)) / LARGEST_GUESS
         return {"most": float(f"{np.clip(room, _LEAST_GUESS, 100):.2g}")}
+
+    def _fading_of_logits(self, likelihood: Likelihood) -> dict[str, Any]:
+        """Members that each grow sure of another class would make all the classes equally likely."""
+        prior = prior_logits(likelihood, self.train, self._dataset.num_outputs)
+        if not prior.size or np.abs(prior).max() < _UNEVEN * (1 + (self._dataset.task == "multilabel")):
+            return {}
+        return {"most": _MOST_LOGIT_GUESS, "rest": prior.tolist()}
 
     def _fading_of_logarithms(self, likelihood: LogLinked) -> dict[str, Any]:
         """Outputs of 0 would give a modest spread, where amounts may vary by several times their mean."""

@@ -20,7 +20,9 @@ _STEADIER_THAN_COUNTS = 0.6  # A variance over the mean. No family of counts goe
 _LARGE_COUNT = 30.0  # From this mean, counts are much like real numbers.
 _SLIGHTLY_BIASED, _BIASED = 0.05, 0.2  # The mean error over the errors' mean size. An exponential's is 0.3.
 _SIGNIFICANT, _NEGLIGIBLE = 2.5, 0.01  # The mean error: in standard errors; over the targets' deviation.
+_HARMLESS = 0.02  # A rise of the NLL.
 _FEWEST_ROWS = 20
+_MOST_GRADES, _ROWS_AT_AN_END, _SHARE_AT_AN_END = 11, 10, 0.05
 
 
 class Family(NamedTuple):
@@ -92,7 +94,7 @@ def moves_for_total(mixture: likelihoods.MixtureNormal, rows: OutOfFold) -> tupl
     """The slopes and shifts of a mixture's outputs that make amounts add up, since its NLL loses their tail.
 
     Amounts come here when a few are below zero, as refunds are. Each component moves by a factor, so one that
-    stands for the zeros stays where it is.
+    stands for the zeros stays where it is. If a narrow one stands for anything else, nothing moves.
     """
     mean = np.asarray(rows.under(mixture).predictive.mean)
     total, found, size = (np.average(one, 0, rows.weight) for one in (rows.y, mean, np.abs(rows.y)))
@@ -102,11 +104,21 @@ def moves_for_total(mixture: likelihoods.MixtureNormal, rows: OutOfFold) -> tupl
     slopes, shifts = np.ones(rows.outputs.shape[-1], np.float32), np.zeros(rows.outputs.shape[-1], np.float32)
     slopes[: starts.size] = np.tile(1 + growth, mixture.components)
     shifts[: starts.size] = np.ravel(growth * (starts - mixture.standardised(np.zeros(len(total)))))
-    return slopes, shifts
+    moved = rows._replace(outputs=rows.outputs * slopes + shifts)
+    does_harm = moved.under(mixture).nll() > rows.under(mixture).nll() + _HARMLESS
+    return (np.ones_like(slopes), np.zeros_like(shifts)) if does_harm else (slopes, shifts)
 
 
 def limits_of(y: np.ndarray) -> tuple[float | None, float | None]:
-    """0 for targets that are never negative; and 1 too for shares, which come near 1 and never pass it."""
+    """0 for targets that are never negative; and 1 too for shares, which come near 1 and never pass it.
+
+    A rating's few grades end where many rows are at the lowest or the highest.
+    """
+    if not (y % 1).any() and 0 < np.ptp(y) < _MOST_GRADES:
+        many = max(_ROWS_AT_AN_END, _SHARE_AT_AN_END * len(y))
+        low, high = (float(end) if (y == end).sum(0).min() >= many else None for end in (y.min(), y.max()))
+        if low is not None and high is not None:
+            return low, high
     if len(y) < _FEWEST_ROWS or y.min() < 0:
         return None, None
     return 0.0, 1.0 if y.max() <= 1 and (y > 0.95).sum(0).min() >= max(0.01 * len(y), 3) else None

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bayesian_layers._compat.private import layers_of
 from bayesian_layers.calibration.conformal.quantile import rows_needed
 from bayesian_layers.calibration.distances import (
     FEWEST_ROWS,
@@ -20,7 +19,6 @@ from bayesian_layers.evaluation.ood_stage import OutOfDistribution, UncertaintyF
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.model.access import features_of, stamp_of
 from bayesian_layers.model.held_out import input_batches
-from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.training.few_labels import FOLDS, cut_folds, learned_rows, learned_splits
 
 DEFAULT_RATE = 0.05  # On a pretrained model. Others get a flag only if the user gives a rate.
@@ -59,7 +57,7 @@ def attach_flag(
     """
     names, learned = _threshold_splits(dataset, rate or DEFAULT_RATE, few_labels)
     held_out = [dataset.splits[name] for name in names]
-    is_surer_far_away = dataset.is_table and own_score == "confidence" and not layers_of(model, BeyondRange)
+    is_surer_far_away = dataset.is_table and own_score == "confidence"
     scores = None if dataset.pretrained or is_surer_far_away else _uncertainties(model, held_out, own_score)
     stage: Any
     if scores is not None:

@@ -42,11 +42,11 @@ def fit_stage(rows: HeldOut, members: int) -> Stage | None:
         return best_temperature(rows)
     if not likelihood.support.is_real_line and likelihood.widened(1.0) is None:
         return None
-    if likelihood.support.closed or isinstance(likelihood, MixtureNormal):  # Ties would upset the coverage.
-        factor = lowest_nll_factor(VarianceScale, rows, _LOG_FACTORS, _LOG_TOLERANCE)
-    else:
-        factor = _covering(rows)
-    return VarianceScale(_for_more_members(factor, rows, members))
+    if not likelihood.support.closed and not isinstance(likelihood, MixtureNormal):
+        return VarianceScale(_for_more_members(_covering(rows), rows, members))
+    factor = lowest_nll_factor(VarianceScale, rows, _LOG_FACTORS, _LOG_TOLERANCE)  # Ties upset a coverage.
+    # Any other factor may move a mixture's narrow component off its rows.
+    return VarianceScale(_for_more_members(factor, rows, members) if likelihood.support.closed else factor)
 
 
 def _covering(rows: HeldOut) -> float:

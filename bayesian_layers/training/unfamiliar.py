@@ -3,20 +3,24 @@
 `ColumnCodes` keeps the costs, and widens each row's prediction by those that apply to it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 
 from bayesian_layers._compat.private import layers_of
-from bayesian_layers.calibration.scaling import VarianceScale
+from bayesian_layers.calibration.scaling import Temperature, VarianceScale
 from bayesian_layers.data import ArrayRows, Dataset, Schema
 from bayesian_layers.data.roles import numbers_in
 from bayesian_layers.data.rows import Features, count_rows, join_rows, take_rows
+from bayesian_layers.likelihoods import Bernoulli
 from bayesian_layers.likelihoods.positive import LogLinked, LogNormal, LogNormalByMean
 from bayesian_layers.model import BayesianModel
 from bayesian_layers.tabular.codes import ColumnCodes
+from bayesian_layers.training.class_shares import prior_logits
+from bayesian_layers.training.softening import bisect, softening, softening_and_shift
 from bayesian_layers.training.trial import Held
 
 _LEVEL = 0.9
@@ -27,8 +31,8 @@ _DRIFTS = 0.5  # A later date that adds this share of the variance will add more
 _GAMMA_MARGIN = 1.2
 _PERIODS, _ROWS_OF_A_PERIOD = 6, 60
 _LONGEST_LAG, _MOST_SPANS = 0.75, 3  # Times the span of the training rows.
-_HALVINGS = 24
-_SOFTEST = 10.0  # The logarithm of the largest divisor of logits.
+_IN_STEP = 0.9  # The correlation from which another date moves with the time.
+_FINER = 4  # So many times as many rows stand for weighted ones.
 
 
 class _Answers(NamedTuple):
@@ -45,12 +49,33 @@ def forget_costs(model: BayesianModel) -> list[ColumnCodes]:
     """Returns the layers that keep them."""
     layers = list(layers_of(model.network, ColumnCodes))
     for layer in (layer for layer in layers if layer.costs):
-        layer.costs, layer.horizon, layer.trend = [], None, []
+        layer.costs, layer.horizon, layer.trend, layer.prior = [], None, [], []
     return layers
 
 
 def predicted_mean(model: BayesianModel, x: Features) -> np.ndarray:
     return np.asarray(model.predictive(x, batch_size=_BATCH_SIZE).mean, np.float64)
+
+
+def unweighted(held: Held) -> Held:
+    """Each row as often as its weight says."""
+    if held.rows.weight is None:
+        return held
+    places = _some_rows(held.rows.weight, _FINER * held.rows.rows)
+    return Held(held.rows.take(places), held.mean[places])
+
+
+def _some_rows(weight: np.ndarray, count: int) -> np.ndarray:
+    """The places of `count` rows, each in proportion to its weight."""
+    order = np.random.default_rng(0).permutation(len(weight))
+    ends = np.cumsum(weight[order], dtype=np.float64)
+    return order[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
+
+
+def _sample(rows: ArrayRows, places: np.ndarray, most: int) -> np.ndarray:
+    if rows.weight is None:
+        return np.random.default_rng(0).permutation(places)[:most]
+    return places[_some_rows(rows.weight[places], most)]
 
 
 def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, Held]) -> list[str]:
@@ -60,10 +85,14 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
     """
     if not (layers := forget_costs(model)) or layers[0].fills is None:
         return []
+    prior = prior_logits(model.likelihood, dataset.train.in_memory(), dataset.num_outputs)
+    for layer in layers:
+        layer.prior = (prior * _temperature(model)).tolist()
     schema, meter = dataset.schema, Meter(model)
     costs, horizon, notes = _costs_of_blanks(meter, dataset, layers[0]), None, []
     categories = schema.named("category")
     for case, held in trials.items():
+        count, held = held.rows.rows, unweighted(held)
         x, places = held.rows.x, [-1]
         if case == "new":
             column = categories.index(str(schema.groups))
@@ -75,7 +104,7 @@ def measure_costs(model: BayesianModel, dataset: Dataset, trials: Mapping[str, H
             horizon = horizon_of(held, schema, growth)
         what = "a later date" if case == "later" else "a new group"
         notes.append(
-            f"By {held.rows.rows:,} held-out rows, {what} makes the spread {np.sqrt(1 + growth):.2f} times "
+            f"By {count:,} held-out rows, {what} makes the spread {np.sqrt(1 + growth):.2f} times "
             "as large. That carries over to the final model."
         )
     trend = _trend(meter, dataset, layers[0])
@@ -89,7 +118,7 @@ def _trend(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
     """The `trend` of `ColumnCodes`. The model does not carry a trend on, so it must allow for one.
 
     Early rows are moved later by about half the table's span, and by whole cycles, so that no season counts.
-    Their other dates, and numbers such as the year, are those of a row from that time.
+    What moves with the time, such as the year, comes from a row of that time.
     """
     if layer.time is None:
         return np.zeros(0)
@@ -102,10 +131,18 @@ def _trend(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np.ndarray:
     early = np.flatnonzero(times + lag <= np.nanmax(times))
     if not lag or not early.size:
         return np.zeros(0)
-    some = np.random.default_rng(0).permutation(early)[:_MOST_ROWS]
+    some = _sample(train, early, _MOST_ROWS)
     x = take_rows(train.x, some)
-    order, columns = np.argsort(times), [int(column) for column, _ in layer.latest]
     numbers = train.x["numbers"] if isinstance(train.x, dict) else train.x
+    kinds, order = (
+        [dataset.schema.columns[name] for name in dataset.schema.named("number", "date")],
+        np.argsort(times),
+    )
+    columns = [
+        column
+        for column in (int(place) for place, _ in layer.latest)
+        if kinds[column] == "number" or pd.Series(times).corr(pd.Series(numbers[:, column])) > _IN_STEP
+    ]
     lenders = order[np.searchsorted(times[order], times[some] + lag)]
     moved = _with_value(x, "numbers", columns, numbers[lenders][:, columns])
     moved = _with_value(moved, "numbers", layer.time, times[some] + lag)
@@ -122,6 +159,10 @@ def horizon_of(later: Held, schema: Schema, growth: float) -> float | None:
 
 def variance_scale(model: BayesianModel) -> float:
     return float(np.prod([stage.factor for stage in model.stages if isinstance(stage, VarianceScale)]))
+
+
+def _temperature(model: BayesianModel) -> float:
+    return float(np.prod([stage.temperature for stage in model.stages if isinstance(stage, Temperature)]))
 
 
 def keep_costs(
@@ -156,7 +197,7 @@ def _costs_of_blanks(meter: "Meter", dataset: Dataset, layer: ColumnCodes) -> np
     changes += [("categories", column, _UNKNOWN) for column in range(len(sizes))]
     rows = np.clip(_ROWS_IN_ALL // (len(changes) + 1), _FEWEST_ROWS, _MOST_ROWS)
     train: ArrayRows = dataset.train.in_memory()
-    some, periods = np.random.default_rng(0).permutation(train.rows)[:rows], 1
+    some, periods = _sample(train, np.arange(train.rows), int(rows)), 1
     if time := dataset.schema.time:  # New rows come a period at a time, so the cost is that of the worst.
         some = some[np.argsort(numbers_in(train, dataset.schema, time)[some])]
         periods = int(np.clip(len(some) // _ROWS_OF_A_PERIOD, 1, _PERIODS))
@@ -186,6 +227,12 @@ class Meter:
         self._is_like_gamma = self._is_logarithmic and not is_log_normal
         # In a logarithm, a greater variance would pile the distribution up at zero.
         self.largest_change = 1.0 if self._is_logarithmic else np.inf
+        # Shifts and priors of logits are kept as they are before the temperature.
+        self._temperature, layers = _temperature(model), layers_of(model.network, ColumnCodes)
+        prior = np.array([list(layer.prior) for layer in layers[:1]]) / self._temperature
+        self._has_prior, self._has_labels = bool(prior.size), isinstance(model.likelihood, Bernoulli)
+        prior = np.stack([0 * prior[0], prior[0]], -1) if self._has_labels and prior.size else prior
+        self._prior = prior if prior.size else np.zeros(1)
         df = getattr(model.likelihood, "df", None) or 0
         # For its variance, a Student-t's interval is narrower than a Normal's.
         self._z = stats.t.ppf((1 + _LEVEL) / 2, df) * np.sqrt(1 - 2 / df) if df >= 4 else _Z
@@ -208,13 +255,17 @@ class Meter:
     def change(self, before: _Answers, after: _Answers) -> np.ndarray:
         """`[targets]`: the root of the variance that would make up for what moved all rows alike."""
         if self._likelihood.is_classification:
-            return np.sqrt(_softening(before.location[None], after.location)[0])
+            return np.sqrt(softening(before.location[None], after.location, self._prior)[0])
         return np.abs(np.mean(after.location - before.location, 0))
 
     def cost_of_hiding(self, whole: _Answers, hidden: _Answers, periods: int) -> np.ndarray:
         """`[cases, 2, targets]`, from `hidden` answers for each case. The rows are in order of time."""
+        if self._has_prior:
+            variance, shift = softening_and_shift(hidden.location, whole.location, self._prior)
+            shift = shift[..., 1] - shift[..., 0] if self._has_labels else shift[:, 0] - shift.mean(-1)
+            return np.stack(np.broadcast_arrays(shift * self._temperature, variance), 1)
         if self._likelihood.is_classification:
-            variance = _softening(hidden.location, whole.location)
+            variance = softening(hidden.location, whole.location, self._prior)
             return np.stack([np.zeros_like(variance), variance], 1)
         moves = whole.location - hidden.location
         if self._is_logarithmic:
@@ -238,7 +289,7 @@ class Meter:
             inside = special.ndtr((reach - moves) / deviation) - special.ndtr((-reach - moves) / deviation)
             return inside.mean(-2) < _LEVEL - 1e-6
 
-        covering = _bisect(is_short, 2 * np.sqrt(largest)) ** 2 * (_Z / self._z) ** 2
+        covering = bisect(is_short, 2 * np.sqrt(largest)) ** 2 * (_Z / self._z) ** 2
         if not self._is_like_gamma:
             return np.maximum(covering, moment)
         # Given a log-normal's great variance, a gamma would pile up at zero. So the factors' own is a bound.
@@ -253,8 +304,10 @@ class Meter:
         y, whole = held.rows.y, self.answers(held.rows.x)
         if self._likelihood.is_classification:
             labels = np.eye(held.mean.shape[-1])[y] if y.ndim == 1 else y
-            added = _softening(self._probabilities(held.mean)[None], self._probabilities(labels))[0]
-            return added, float(added[0])
+            added = softening(self._probabilities(held.mean)[None], self._probabilities(labels), self._prior)[
+                0
+            ]
+            return added, float(added.max())
         given = whole.variance if x is held.rows.x else self.answers(x).variance
         if self._is_logarithmic:  # A zero has no logarithm, so the final model stands in for the targets.
             least = np.exp(np.minimum(whole.location - 2, np.quantile(whole.location, 0.1, 0)))
@@ -265,23 +318,3 @@ class Meter:
             added = np.maximum(np.quantile(np.square(errors / self._z) - given, _LEVEL, 0), 0)
         usual = np.median(whole.variance, 0)
         return added, float(np.max((added + np.median(given, 0)) / usual - 1))
-
-
-def _softening(probabilities: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each case, the v for which logits / sqrt(1 + v) have the lowest cross-entropy, as `[cases, 1]`."""
-    logits = np.log(np.maximum(probabilities, 1e-30))
-
-    def is_short(log_divisor: np.ndarray) -> np.ndarray:
-        softened = special.softmax(logits / np.exp(log_divisor)[:, None, None, None], -1)
-        return np.sum((softened - wanted) * logits, (1, 2, 3)) > 0
-
-    return np.expm1(2 * _bisect(is_short, np.full(len(logits), _SOFTEST)))[:, None]
-
-
-def _bisect(is_short: Callable[[np.ndarray], np.ndarray], high: np.ndarray) -> np.ndarray:
-    """For each entry, where from 0 to `high` the value stops being short."""
-    low = np.zeros_like(high)
-    for _ in range(_HALVINGS):
-        short = is_short(middle := (low + high) / 2)
-        low, high = np.where(short, middle, low), np.where(short, high, middle)
-    return low

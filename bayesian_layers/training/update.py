@@ -19,7 +19,14 @@ from bayesian_layers.predictive import Threshold
 from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.trial import Held, latest_rows
-from bayesian_layers.training.unfamiliar import Meter, horizon_of, keep_costs, predicted_mean, variance_scale
+from bayesian_layers.training.unfamiliar import (
+    Meter,
+    horizon_of,
+    keep_costs,
+    predicted_mean,
+    unweighted,
+    variance_scale,
+)
 
 _FEWEST_ROWS, _FEWEST_LATER, _MOST_HELD = 20, 100, 10_000
 _RATE = 0.03  # A table's small network bears larger steps than a pretrained one.
@@ -123,7 +130,7 @@ def _later_rows(model: BayesianModel, schema: Schema, rows: ArrayRows) -> Held |
         groups = rows.x["categories"][:, schema.named("category").index(str(schema.groups))]
         is_later &= np.isin(groups, schema.categories[str(schema.groups)])
     later = rows.take(np.flatnonzero(is_later)[:_MOST_HELD])
-    return Held(later, predicted_mean(model, later.x)) if later.rows >= _FEWEST_LATER else None
+    return unweighted(Held(later, predicted_mean(model, later.x))) if later.rows >= _FEWEST_LATER else None
 
 
 def _renew_costs(model: BayesianModel, schema: Schema, later: Held | None, scale: float) -> None:

@@ -53,6 +53,8 @@ def test_validation_rows_that_are_given_are_not_said_to_be_held_out(tmp_path):
         ("CUSTID", PERSON, True),
         ("week_no", PERSON, False),
         ("loan", PERSON, False),
+        ("engine", PERSON, False),
+        ("employee_num", PERSON, False),
         ("age", PERSON, False),
         ("country", np.where(VISIT > 0, "here", FRAME["who"]), False),
         ("name", [f"n{number}" for number in range(240)], False),
@@ -158,6 +160,7 @@ def test_a_second_column_of_ids_is_of_categories_too():
     assert (schema.groups, schema.named("category")) == ("product_id", ["store_id", "product_id"])
     assert read_frame(frame, Y, groups="store_id").schema.named("category") == ["store_id", "product_id"]
     assert not read_frame(frame, Y, groups=False).schema.named("category")
+    assert read_frame(frame.assign(invoice_no=np.arange(240) // 3), Y).schema.groups == "product_id"
 
 
 def test_of_several_dates_the_time_is_the_one_at_which_the_table_ends():
@@ -165,6 +168,8 @@ def test_of_several_dates_the_time_is_the_one_at_which_the_table_ends():
     day, before, ahead = random.integers(0, [[700], [2000], [2000]], (3, 240))
     days = {"joined": day - before, "first": day * 0 - before, "expires": day + ahead, "sold": day}
     frame = pd.DataFrame({name: pd.to_datetime(18_000 + own, unit="D") for name, own in days.items()})
+    frame["shipped"] = frame["sold"] + pd.Timedelta(days=3)
+    frame.loc[0, "sold"] += pd.Timedelta(days=900)
     dataset = read_frame(frame, Y)
     assert dataset.schema.time == "sold"
     assert "another of the dates" in " ".join(dataset.notes)

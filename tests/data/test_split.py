@@ -130,3 +130,15 @@ def test_the_latest_rows_bring_nothing_that_is_held_out_into_training(error, tmp
         assert not np.isin(rows.x, dataset.train.x).any()
     for rows in dataset.train, dataset.validation:
         assert rows.rows == len(np.unique(rows.x)) * (8 if error else 1)
+
+
+def test_equal_rows_among_the_latest_keep_their_weight(tmp_path):
+    frame = pd.DataFrame(levels(4, 3000, 3), columns=list("abc"))
+    frame["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(3000) // 10, "D")
+    frame["cost"] = (RANDOM.random(3000) < 0.1) * RANDOM.uniform(900, 1100, 3000).round(2)
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    before = read_files(tmp_path / "table.csv", split_by="day")
+    means = [
+        np.average(one.train.y[:, 0], 0, one.train.weight) for one in (before, before.with_latest_rows())
+    ]
+    assert means[1] == pytest.approx(means[0], rel=0.15)

@@ -241,5 +241,7 @@ def test_fine_tuning_a_trained_network_starts_its_noise_from_its_errors(unit):
     network.set_weights([np.array([[unit], [0]]), np.zeros(1)])
     model = bl.BayesianModel(network, "gaussian")
     model.compile(keras.optimizers.Adam(1e-5))
-    model.fit(X, unit * Z, verbose=0)
+    x, errors = np.tile(X, (8, 1)), np.tile(Z - X[:, 0], 8)
+    errors = errors[np.argsort(np.abs(errors))]  # The first rows alone would give far too small a noise.
+    model.fit(x, unit * (x[:, 0] + errors), batch_size=512, verbose=0)
     assert model.likelihood.scale.numpy() == pytest.approx(0.1 * unit, rel=0.1)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
 import bayesian_layers as bl
 from bayesian_layers.layers.member_layers import DenseMembers
-from bayesian_layers.training.families import moves_for_total
+from bayesian_layers.training.families import limits_of, moves_for_total
 from bayesian_layers.training.folds import Folds
 from bayesian_layers.training.noise import fit_noise_shape
 from bayesian_layers.training.out_of_fold import OutOfFold, fit_stage
@@ -95,3 +95,30 @@ def test_a_mixture_of_amounts_with_a_refund_is_moved_to_their_total_and_keeps_it
     moved = rows._replace(outputs=rows.outputs * slopes + shifts).under(mixture).predictive
     np.testing.assert_allclose(moved.mean[0], [y[:, 0].mean(), 0.1], rtol=1e-4)
     assert float(moved.parameters.draws[0, 0, 0, 0]) == pytest.approx(0, abs=1e-3)
+
+
+def test_a_mixtures_narrow_component_stays_on_its_rows():
+    y = np.float32(np.r_[-20, np.full(899, 30), np.random.default_rng(0).lognormal(6, 1, 100)])[:, None]
+    mixture = bl.likelihoods.MixtureNormal(2).scaled_to(y)
+    locations = mixture.standardised(np.array([30, 500])) - stats.norm.ppf([0.25, 0.75])
+    outputs = np.float32(np.r_[locations, -6, 2, np.log([0.9, 0.1])])
+    rows = OutOfFold(np.tile(outputs, (1000, 2, 1)), y, np.ones(1000, np.float32))
+    np.testing.assert_array_equal(moves_for_total(mixture, rows)[0], 1)
+    lower, upper = fit_stage(rows.under(mixture), 10).adjust(rows.under(mixture).predictive).interval(0.5)
+    assert lower[0, 0] < 30 < upper[0, 0]
+
+
+def test_a_rare_class_keeps_its_share_in_all_and_far_from_the_data():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1500, 3))
+    y = random.random(1500) < special.expit(x[:, 0] - 3.5)
+    classifier = bl.estimators.BayesianClassifier(epochs=3, random_state=0).fit(x, y)
+    classifier.detach(bl.calibration.Temperature)
+    assert classifier.predict_proba(x)[:, 1].mean() == pytest.approx(y.mean(), rel=0.05)
+    far = classifier.predict_proba(np.c_[x[:5, :2], np.full(5, -999)])[:, 1]
+    assert (y.mean() / 2 < far).all() and (far < 2 * y.mean()).all()
+
+
+def test_a_rating_ends_at_its_lowest_and_highest_grade_but_a_count_tails_off():
+    assert limits_of(np.repeat(np.arange(1.0, 6), 40)[:, None]) == (1, 5)
+    assert limits_of(np.repeat(np.arange(1.0, 6), [80, 60, 40, 15, 5])[:, None]) == (0, None)

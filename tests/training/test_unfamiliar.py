@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from scipy import special
 
 import bayesian_layers as bl
-from bayesian_layers.data import read_frame
+from bayesian_layers.data import ArrayRows, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
+from bayesian_layers.data.rows import join_rows
 from bayesian_layers.tabular.codes import ColumnCodes
 from bayesian_layers.training.folds import Folds
 from bayesian_layers.training.networks import flat_features
-from bayesian_layers.training.unfamiliar import measure_costs
+from bayesian_layers.training.trial import Held
+from bayesian_layers.training.unfamiliar import measure_costs, unweighted
 from bayesian_layers.training.update import _renew_costs
 
 A, B, C, NOISE = np.random.default_rng(0).normal(size=(4, 600))
@@ -24,9 +26,10 @@ FRAME = pd.DataFrame(
 )
 
 
-def linear_model(likelihood, kernel):
+def linear_model(likelihood, kernel, labels=None):
     """Its outputs are (a, b, twin, left, right) @ kernel."""
-    dataset = read_frame(FRAME, A[:, None])
+    names = () if labels is None else list("xyz")[: len(kernel[0])]
+    dataset = read_frame(FRAME, A[:, None] if labels is None else np.int32(labels), class_names=names)
     inputs, features = flat_features(dataset)
     head = keras.layers.Dense(len(kernel[0]), use_bias=False)
     model = bl.BayesianModel(keras.Model(inputs, head(features)), likelihood)
@@ -63,7 +66,7 @@ def test_a_blank_keeps_the_total_of_counts_and_spreads_them_as_the_column_would(
 
 
 def test_a_blank_softens_probabilities_to_their_average_over_the_column():
-    model, rows = linear_model("categorical", [[0, 3], [0, 0], [0, 0], [0, -2], [0, 2]])
+    model, rows = linear_model("categorical", [[0, 3], [0, 0], [0, 0], [0, -2], [0, 2]], A > 0)
     found = model.predict(rows(a=None), verbose=0)["mean"][C > 0, 1]
     np.testing.assert_allclose(found, special.expit(3 * A + 2).mean(), atol=0.04)
 
@@ -147,3 +150,45 @@ def test_a_later_year_reads_as_the_last_one_and_its_trend_widens_the_row():
     found = model.predict(frame_inputs(on(729 + np.array([365, 730])), dataset.schema), verbose=0)
     np.testing.assert_allclose(found["mean"], 2022, rtol=1e-6)
     np.testing.assert_allclose(found["epistemic_variance"][:, 0] ** 0.5, [1, 2], rtol=0.03)
+
+
+def test_a_blank_leaves_a_rare_class_beside_common_ones_as_rare_as_it_was():
+    kernel = [[2, -2, 0], [0, 0, 0.5], [0, 0, 0], [2, 0, -3], [0, 2, -3]]
+    model, rows = linear_model("categorical", kernel, np.where(B > 2.4, 2, A < 0))
+    whole = model.predict(rows(), verbose=0)["mean"][:, 2].mean()
+    for blanks in {"a": None}, {"side": "new"}, {"a": None, "side": "new"}:
+        found = model.predict(rows(**blanks), verbose=0)["mean"][:, 2].mean()
+        assert 0.5 * whole < found < 1.5 * whole, blanks
+
+
+def test_a_blank_softens_only_the_label_that_reads_it():
+    model, rows = linear_model("bernoulli", [[3, 0], [0, 1], [0, 0], [-2, -4], [2, -4]], np.c_[A > 0, B > 2])
+    whole, blank = (model.predict(x, verbose=0)["mean"] for x in (rows(), rows(a=None)))
+    np.testing.assert_allclose(blank[:, 1], whole[:, 1], rtol=0.02)
+    np.testing.assert_allclose(blank[C > 0, 0], whole[C > 0, 0].mean(), atol=0.04)
+
+
+def test_a_trial_counts_each_row_by_its_weight():
+    model, rows = linear_model("categorical", [[0, 1], [0, 0], [0, 0], [0, -3], [0, -3]], A > 1.5)
+    chances = model.predict(rows(), verbose=0)["mean"].astype(float)
+    # Each row stands twice, once with each label, and weighs that label's probability.
+    both = ArrayRows(join_rows([rows()] * 2), np.repeat([0, 1], 600), np.float32(chances.T.ravel()))
+    dataset = read_frame(FRAME, np.int32(A > 1.5), class_names="xy", time="twin")
+    held = unweighted(Held(both, np.tile(chances, (2, 1))))
+    assert held.rows.y.mean() == pytest.approx(chances[:, 1].mean(), rel=0.15)
+    assert "spread 1.0" in measure_costs(model, dataset, {"later": Held(both, np.tile(chances, (2, 1)))})[0]
+
+
+def test_a_date_of_birth_makes_no_trend():
+    day = pd.Timestamp("2021-01-01") + pd.to_timedelta(np.arange(600), "D")
+    frame = pd.DataFrame({"day": day, "born": pd.to_datetime((3000 * A).round(), unit="D")})
+    dataset = read_frame(frame, np.int32(A > 0), class_names="xy")
+    inputs, features = flat_features(dataset)
+    head = keras.layers.Dense(2, use_bias=False)
+    model = bl.BayesianModel(keras.Model(inputs, head(features)), "categorical")
+    head.set_weights([3 * np.eye(head.kernel.shape[0], 2) * [0, 1]])  # It reads the date of birth alone.
+    measure_costs(model, dataset, {})
+    now, later = (
+        frame_inputs(frame.assign(day=day[-1] + pd.Timedelta(days=n)), dataset.schema) for n in (0, 99)
+    )
+    np.testing.assert_allclose(model.predict(later)["mean"], model.predict(now)["mean"], atol=1e-3)

@@ -12,6 +12,7 @@ from bayesian_layers._draws.members import FixedBlocks
 from bayesian_layers.data import ArrayRows
 from bayesian_layers.likelihoods.positive import LogLinked
 from bayesian_layers.metrics.crps import mean_absolute
+from bayesian_layers.training.class_shares import has_plain_logits, shifts_for_shares
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.folds import Folds, FoldValidator, less_origin
 from bayesian_layers.training.job import Job
@@ -88,11 +89,8 @@ def train_ensemble(
     weight = np.ones(held.rows, np.float32) if held.weight is None else held.weight
     held_out = OutOfFold(outputs.reshape(held.rows, -1, job.width), less_origin(likelihood, held.y), weight)
     ensemble = Ensemble(body, candidates, held_out, folds.rows[some])
-    return (
-        _with_right_total(ensemble, table, rows, likelihood)
-        if isinstance(likelihood, LogLinked)
-        else ensemble
-    )
+    has_total = isinstance(likelihood, LogLinked) or has_plain_logits(likelihood)
+    return _with_right_total(ensemble, table, rows, likelihood) if has_total else ensemble
 
 
 def _best_groups(losses: np.ndarray, count: int | None) -> list[int]:
@@ -106,14 +104,20 @@ def _best_groups(losses: np.ndarray, count: int | None) -> list[int]:
 
 
 def _with_right_total(
-    ensemble: Ensemble, table: CodedTable, rows: ArrayRows, likelihood: LogLinked
+    ensemble: Ensemble, table: CodedTable, rows: ArrayRows, likelihood: likelihoods.Likelihood
 ) -> Ensemble:
-    """Scales the means so that they add up to the training targets. An NLL gives large ones less weight."""
+    """Moves the means so that they add up to the training targets.
+
+    An NLL gives large amounts less weight, and a training that is cut short leaves a rare class too rare.
+    """
     network = table.for_training(ensemble.body, likelihood)
     rows = rows.take(np.arange(min(rows.rows, _SUMMED_ROWS)))
     with FixedBlocks().active():  # Each row goes to one member.
         parts = np.array_split(np.asarray(rows.x), math.ceil(rows.rows / _SUMMED_AT_ONCE))
         outputs = tf.concat([network(part, training=False) for part in parts], 0)
+    if not isinstance(likelihood, LogLinked):
+        shifts = shifts_for_shares(likelihood, outputs.numpy(), rows)
+        return ensemble.with_outputs_moved(np.ones_like(shifts), shifts)
     means = np.asarray(likelihood.mean(likelihood.parameters(outputs)), np.float64)
     wanted, found = (np.average(part, 0, rows.weight) for part in (less_origin(likelihood, rows.y), means))
     shifts = np.zeros(outputs.shape[-1], np.float32)

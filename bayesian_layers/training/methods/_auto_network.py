@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from bayesian_layers.data import Dataset
 from bayesian_layers.layers.member_layers import DenseMembers
+from bayesian_layers.likelihoods import Bernoulli, Categorical
 from bayesian_layers.tabular.gates import GatedDenseMembers
+from bayesian_layers.training.class_shares import prior_logits
 from bayesian_layers.training.coded_table import CodedTable
 from bayesian_layers.training.job import Job
 
@@ -107,12 +108,9 @@ def members_network(
     head: Any
     head = DenseMembers(job.width, dropout=dropout, name="head", **options((2 / x.shape[1]) ** 0.5, 0.1, 0.0))
     network = keras.Model(start.codes, head(x), name=name)
-    if job.dataset.task == "classification":  # Or the first steps would go on learning how rare a class is.
-        counts = 1 + np.bincount(table.train.y, table.train.weight, job.dataset.num_outputs)
-        kernel, bias = head.get_weights()
-        bias[:, : len(counts)] += (np.log(counts) - np.log(counts).mean()) / head.bias_gain
+    if job.dataset.task != "regression":  # Or the first steps would go on learning how rare a class is.
+        kind = Bernoulli() if job.dataset.task == "multilabel" else Categorical()
+        prior, (kernel, bias) = prior_logits(kind, table.train, job.dataset.num_outputs), head.get_weights()
+        bias[:, : len(prior)] += prior / head.bias_gain
         head.set_weights([kernel, bias])
-    elif job.dataset.task == "multilabel":
-        shares, rows = np.average(table.train.y, 0, table.train.weight), table.train.rows
-        head.bias.assign(head.bias + np.log((1 + rows * shares) / (1 + rows * (1 - shares))) / head.bias_gain)
     return network
