@@ -130,3 +130,12 @@ def test_input_noise_follows_each_columns_units_and_vanishes_where_classes_overl
     assert 0.2 < small < 8 / 4 and large == pytest.approx(100 * small, rel=0.1) and constant == 0
     assert max(input_noise(table(x, random.permutation(labels)))[:1], default=0) < 0.01 * small
     assert input_noise(table(x, x[:, 0])) == ()
+
+
+def test_tabm_gets_few_bins_where_a_class_has_few_rows():
+    x = np.random.default_rng(0).normal(size=(4000, 2))
+    datasets = (read_frame(x, np.int32(x[:, 0] > cut), class_names="ab") for cut in (0, 2))
+    even, rare = (
+        plan_job("tabm", one, TrainingOptions(), Workspace())[0].plan.own["bins"] for one in datasets
+    )
+    assert even > 10 and rare == 1

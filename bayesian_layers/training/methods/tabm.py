@@ -1,6 +1,7 @@
 """TabM (Gorishniy et al., 2025)."""
 
 import keras
+import numpy as np
 
 from bayesian_layers.layers import DenseBatchEnsemble
 from bayesian_layers.layers.member_layers import DenseMembers
@@ -11,12 +12,17 @@ from bayesian_layers.training.job import Job
 from bayesian_layers.training.methods import METHODS
 
 _BINS, _UNITS, _DROPOUT = 24, 128, 0.1
+_ROWS_OF_A_BIN = 50
 
 
 def _defaults(planner: Planner) -> None:
+    bins = _BINS / max(2 * planner.plan.weight_decay, 1)
+    if planner.dataset.task == "classification":  # The rows outside the commonest class carry the evidence.
+        counts = np.bincount(planner.dataset.train.targets())
+        bins = min(bins, (counts.sum() - counts.max()) / _ROWS_OF_A_BIN)
     planner.choose_own(
-        "Each bin is one more way to fit the noise, so a table that needs a strong decay gets few.",
-        bins=max(int(_BINS / max(2 * planner.plan.weight_decay, 1)), 1),
+        "Each bin is one more way to fit the noise, so a table that tells little gets few.",
+        bins=max(int(bins), 1),
     )
     planner.choose("These suit TabM.", clip_norm=1.0, patience=6)
     planner.derive(xla_from_steps=FEWEST_STEPS_FOR_XLA / 4)  # A step costs about four of a plain MLP's.
