@@ -10,7 +10,7 @@ The estimators and the command both train through here. Each part imports only t
 | `methods/` | A file for each method |
 | `job.py` | What a method is given: the data, the plan, its networks and `fit` |
 | `defaults.py`, `families.py`, `probes.py`, `cifar.py` | Every choice that the user left, with its reason |
-| `unfamiliar.py`, `trial.py` | How much to widen for blanks, new groups and later dates |
+| `unfamiliar.py`, `meter.py`, `trial.py` | How much to widen for blanks, new groups and later dates |
 | `softening.py`, `class_shares.py` | The same for classes, which fall back on their shares |
 | `noise.py`, `folds.py`, `out_of_fold.py` | What is fitted to held-out rows after the weights |
 | `networks.py`, `coded_table.py`, `pretrained/` | The start of a network for each form of rows |

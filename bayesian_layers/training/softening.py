@@ -17,14 +17,14 @@ _STILL_ROWS = 0.5  # So many rows of each class hold its shift back.
 
 def softening(probabilities: np.ndarray, wanted: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """The v of lowest cross-entropy with no shift, `[cases, labels]`."""
-    return _best_variance(_logarithm(probabilities) - prior, prior, wanted)
+    return _best_variance(logarithm(probabilities) - prior, prior, wanted)
 
 
 def softening_and_shift(
     probabilities: np.ndarray, wanted: np.ndarray, prior: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Also the shift, `[cases, labels, classes]`, under which each class keeps its share."""
-    evidence = _logarithm(probabilities) - prior
+    evidence = logarithm(probabilities) - prior
     centre = evidence.mean(1, keepdims=True)  # About it, the shift and v hardly depend on each other.
     base, total = prior + centre, wanted.sum(-3, keepdims=True) + _STILL_ROWS
     for _ in range(_ROUNDS):
@@ -36,7 +36,7 @@ def softening_and_shift(
     return variance, ((base - prior) * divisor - centre)[:, 0]
 
 
-def _logarithm(probabilities: np.ndarray) -> np.ndarray:
+def logarithm(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, 1e-30))
 
 

@@ -18,9 +18,9 @@ from bayesian_layers.model.updating import update
 from bayesian_layers.predictive import Threshold
 from bayesian_layers.tabular.beyond_range import BeyondRange
 from bayesian_layers.tabular.codes import ColumnCodes
+from bayesian_layers.training.meter import Meter
 from bayesian_layers.training.trial import Held, latest_rows
 from bayesian_layers.training.unfamiliar import (
-    Meter,
     horizon_of,
     keep_costs,
     predicted_mean,

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 import bayesian_layers as bl
+from bayesian_layers._compat.private import layers_of
 from bayesian_layers.data import ArrayRows, read_frame
 from bayesian_layers.data.columns.frames import frame_inputs
 from bayesian_layers.data.rows import join_rows
@@ -192,3 +193,15 @@ def test_a_date_of_birth_makes_no_trend():
         frame_inputs(frame.assign(day=day[-1] + pd.Timedelta(days=n)), dataset.schema) for n in (0, 99)
     )
     np.testing.assert_allclose(model.predict(later)["mean"], model.predict(now)["mean"], atol=1e-3)
+
+
+def test_a_drifting_rate_softens_later_rows_by_its_change_and_no_more():
+    day = pd.Timestamp("2021-01-01") + pd.to_timedelta(np.arange(600), "D")
+    dataset = read_frame(pd.DataFrame({"day": day}), np.int32(A > 1.5), class_names="xy")
+    inputs, features = flat_features(dataset)
+    head = keras.layers.Dense(2)
+    model = bl.BayesianModel(keras.Model(inputs, head(features)), "categorical")
+    head.set_weights([np.eye(head.kernel.shape[0], 2, 1) * 0.3, np.array([0, -2.6])])
+    measure_costs(model, dataset, {})
+    (codes,) = layers_of(model.network, ColumnCodes)
+    assert codes.trend[0][0] == pytest.approx((np.pi / 8) ** 0.5 * 0.3 / codes.scale[0], rel=0.01)
