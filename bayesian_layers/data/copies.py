@@ -40,7 +40,7 @@ def _repeats_of_all(equal: np.ndarray) -> np.ndarray | None:
 
 def merge_copies(rows: ArrayRows) -> ArrayRows:
     """Makes each group one heavier row. The weights then average 1, and are left out if they are equal."""
-    weight = np.ones(rows.rows) if rows.weight is None else rows.weight
+    weight = rows.each_weight()
     if rows.groups is not None:
         _, first, group = np.unique(rows.groups, return_index=True, return_inverse=True)
         rows, weight = rows.take(first), np.bincount(group, weight)

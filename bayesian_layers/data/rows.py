@@ -120,12 +120,16 @@ class ArrayRows(StoredRows):
     @classmethod
     def joined(cls, parts: Sequence[ArrayRows]) -> Self:
         """The parts' rows, one after another."""
-        weights = [np.ones(part.rows, np.float32) if part.weight is None else part.weight for part in parts]
+        weights = [part.each_weight() for part in parts]
         weight = np.concatenate(weights) if any(part.weight is not None for part in parts) else None
         known = [part.subjects for part in parts if part.subjects is not None]
         subjects = np.concatenate(known) if len(known) == len(parts) else None
         x, y = join_rows([part.x for part in parts]), np.concatenate([part.y for part in parts])
         return cls(x, y, weight, subjects=subjects)
+
+    def each_weight(self) -> np.ndarray:
+        """`weight`, or ones if there is none."""
+        return np.ones(self.rows, np.float32) if self.weight is None else self.weight
 
     def targets(self) -> np.ndarray:
         return self.y

@@ -52,8 +52,8 @@ def add_latest(
     """
     if schema.is_table:  # In both, the lightest row stands for one that has no copies.
         latest = merge_copies(_grouped(latest))
-        unit = min(_weights(train).min(), _weights(validation).min())
-        latest.weight = _weights(latest) * (unit / _weights(latest).min())
+        unit = min(train.each_weight().min(), validation.each_weight().min())
+        latest.weight = latest.each_weight() * (unit / latest.each_weight().min())
     parts = [latest, train, validation, *others]
     together = group_copies(ArrayRows.joined(parts), is_table=schema.is_table)
     ends = np.cumsum([part.rows for part in parts])
@@ -73,10 +73,6 @@ def add_latest(
     held = list(map(belong_to, parts[2:], copies[1:]))
     train = extended(train, copies[0], ~np.any(held, 0))
     return train, extended(validation, copies[1], held[0]) if held[0].any() else validation
-
-
-def _weights(rows: ArrayRows) -> np.ndarray:
-    return np.ones(rows.rows, np.float32) if rows.weight is None else rows.weight
 
 
 def _grouped(rows: ArrayRows) -> ArrayRows:

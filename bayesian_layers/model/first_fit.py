@@ -163,10 +163,8 @@ class DataSample:
             if left > 0:
                 rows = min(left, max(_PROBED_ENTRIES // row_size(own.x), 2), len(y))
                 order = np.random.default_rng(0).permutation(len(y))  # The rows may be sorted.
-                y, x = (
-                    y[order],
-                    tf.nest.map_structure(functools.partial(tf.gather, indices=order[:rows]), own.x),
-                )
+                x = tf.nest.map_structure(functools.partial(tf.gather, indices=order[:rows]), own.x)
+                y = y[order]
                 returned = adapting.returned_for(self._networks[0], x)
                 returned = self._outputs.by_name(returned)[name]
                 values, mask = self._outputs.values(name, returned), output_mask(returned)

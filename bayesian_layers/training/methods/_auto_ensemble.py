@@ -86,7 +86,7 @@ def train_ensemble(
     # Where most targets are zero, the others are all needed.
     some = random.permutation(len(folds.rows))[: CALIBRATION_ROWS * (10 if likelihood.support.closed else 1)]
     held, outputs = rows.take(folds.rows[some]), folds.by_row(outputs)[some][:, kept]
-    weight = np.ones(held.rows, np.float32) if held.weight is None else held.weight
+    weight = held.each_weight()
     held_out = OutOfFold(outputs.reshape(held.rows, -1, job.width), less_origin(likelihood, held.y), weight)
     ensemble = Ensemble(body, candidates, held_out, folds.rows[some])
     has_total = isinstance(likelihood, LogLinked) or has_plain_logits(likelihood)

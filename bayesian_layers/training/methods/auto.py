@@ -111,7 +111,7 @@ def _better_family(job: Job, table: CodedTable, ensemble: Ensemble) -> Family | 
 
 
 def _centred(job: Job, ensemble: Ensemble) -> Ensemble:
-    """Removes what is left of a Normal's bias: by a factor for targets that are never negative."""
+    """Removes a Normal's or a mixture's bias: by a factor for targets that are never negative."""
     likelihood, rows, count = job.likelihood(), ensemble.held_out, job.dataset.num_outputs
     if isinstance(likelihood, likelihoods.MixtureNormal):
         return ensemble.with_outputs_moved(*moves_for_total(likelihood, rows))
