@@ -49,3 +49,13 @@ def test_a_long_call_shows_its_rows_on_a_terminal(is_terminal, verbose, capsys, 
     model = bl.BayesianModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), "categorical")
     model.predict(slow_batches(), verbose=verbose)
     assert ("Predicting: 6 rows read" in capsys.readouterr().err) == bool(is_terminal and verbose)
+
+
+def test_a_trial_does_not_begin_the_quiet_time_again(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
+    first = Progress("auto", quiet_seconds=10)
+    monkeypatch.setattr("time.monotonic", lambda: 9.0)
+    trial = first.followed_by("auto (trial)")
+    assert not trial.is_shown
+    monkeypatch.setattr("time.monotonic", lambda: 10.0)
+    assert trial.is_shown
